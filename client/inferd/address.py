@@ -1,0 +1,82 @@
+"""Where daemons listen, and where clients look for them."""
+
+import os
+import socket
+from pathlib import Path
+from typing import NamedTuple
+
+from inferd.errors import InvalidArgument
+
+SYSTEM_SOCKET = Path("/run/inferd/inferd.sock")
+MAX_SOCKET_PATH = 107
+
+
+class UnixAddress(NamedTuple):
+    path: Path
+
+    def __str__(self) -> str:
+        return f"unix:{self.path}"
+
+    def probe(self) -> OSError | None:
+        """Why nobody can be reached here, or None if something is listening."""
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.settimeout(1)
+            try:
+                probe.connect(str(self.path))
+            except OSError as error:
+                return error
+        return None
+
+
+class TcpAddress(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+Address = UnixAddress | TcpAddress
+
+
+def parse(text: str) -> Address:
+    """Read `unix:PATH` or `HOST:PORT`."""
+    if text.startswith(("unix:", "/")):
+        name = text.removeprefix("unix://").removeprefix("unix:")
+        path = Path(name).expanduser().absolute()
+        if len(bytes(path)) > MAX_SOCKET_PATH:
+            raise InvalidArgument(
+                f"the socket path {path} is longer than the {MAX_SOCKET_PATH} bytes Linux allows"
+            )
+        if name:
+            return UnixAddress(path)
+    else:
+        host, _, port = text.rpartition(":")
+        if host and "/" not in host and port.isdecimal() and int(port) < 65536:
+            return TcpAddress(host.strip("[]"), int(port))
+    raise InvalidArgument(f"{text!r} is not an address; write unix:PATH or HOST:PORT")
+
+
+def user_socket() -> Path:
+    """The socket of a daemon that this user started with no flags."""
+    if runtime := os.environ.get("XDG_RUNTIME_DIR"):
+        return Path(runtime, "inferd", "inferd.sock")
+    return Path(f"/tmp/inferd-{os.getuid()}", "inferd.sock")
+
+
+def is_own(folder: Path) -> bool:
+    """Whether this user owns a folder. In /tmp, anybody could have made it first."""
+    try:
+        return folder.lstat().st_uid == os.getuid()
+    except OSError:
+        return False
+
+
+def find(address: str | None) -> Address:
+    """The given address, else `INFERD_ADDRESS`, else the user's socket, else the system's."""
+    if chosen := address or os.environ.get("INFERD_ADDRESS"):
+        return parse(chosen)
+    user = UnixAddress(user_socket())
+    if is_own(user.path.parent) and (user.probe() is None or not SYSTEM_SOCKET.exists()):
+        return user
+    return UnixAddress(SYSTEM_SOCKET)

@@ -1,0 +1,86 @@
+"""The one error hierarchy, shared by the lane, gRPC, the library and the command."""
+
+import re
+from typing import ClassVar
+
+_BY_REASON: dict[str, type["Error"]] = {}
+
+
+class Error(Exception):
+    """Any failure of inferd. The message says what was wrong and, where it can, what to do."""
+
+    code: ClassVar[str] = "UNKNOWN"
+    """The name of the gRPC status code."""
+    reason: ClassVar[str] = "ERROR"
+    """The name of the class on the wire."""
+
+    def __init_subclass__(cls) -> None:
+        cls.reason = re.sub(r"(?<!^)(?=[A-Z])", "_", cls.__name__).upper()
+        _BY_REASON.setdefault(cls.reason, cls)
+
+
+class InvalidArgument(Error):
+    """A name, a value, an option or a file is wrong."""
+
+    code = "INVALID_ARGUMENT"
+
+
+class LoadFailed(InvalidArgument):
+    """The model could not be read, compiled or loaded."""
+
+
+class RunFailed(InvalidArgument):
+    """The inputs were of the declared types and shapes, but an operator refused them."""
+
+
+class NotFound(Error):
+    """There is no such model, version, trace or file."""
+
+    code = "NOT_FOUND"
+
+
+class FailedPrecondition(Error):
+    """The call makes no sense in the present state, such as a second `start_trace`."""
+
+    code = "FAILED_PRECONDITION"
+
+
+class ResourceExhausted(Error):
+    """A limit was reached. The message names the limit and its setting."""
+
+    code = "RESOURCE_EXHAUSTED"
+
+
+class EngineCrashed(Error):
+    """The request killed the engine, and did so again when it ran alone."""
+
+    code = "ABORTED"
+
+
+class Unavailable(Error):
+    """The daemon, or the model hub, cannot be reached."""
+
+    code = "UNAVAILABLE"
+
+
+class DeadlineExceeded(Error):
+    """The timeout passed before the answer came."""
+
+    code = "DEADLINE_EXCEEDED"
+
+
+class Cancelled(Error):
+    """The call was given up before it ended."""
+
+    code = "CANCELLED"
+
+
+class Internal(Error):
+    """A fault in inferd or its machine. The daemon's log has more."""
+
+    code = "INTERNAL"
+
+
+def from_reason(reason: str, message: str) -> Error:
+    """Rebuild an error that crossed a process boundary."""
+    return _BY_REASON.get(reason, Error)(message)

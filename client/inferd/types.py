@@ -1,0 +1,157 @@
+"""The frozen values that the library returns. The protos document each field."""
+
+from datetime import datetime
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+Shape: TypeAlias = tuple[int | str | None, ...]
+"""Each dimension is a size, a name, or None where it is free and has no name."""
+
+ModelState: TypeAlias = Literal["cold", "loading", "warm"]
+CaptureState: TypeAlias = Literal["recording", "complete", "incomplete", "failed"]
+Optimization: TypeAlias = Literal["none", "basic", "extended", "all"]
+
+
+def format_shape(shape: Shape) -> str:
+    """Write a shape as `[batch,16,?]`."""
+    return "[" + ",".join("?" if size is None else str(size) for size in shape) + "]"
+
+
+class ValueSpec(Struct, frozen=True):
+    """What a model declares about one of its inputs or outputs."""
+
+    name: str
+    type: str
+    """`float32`, or a container: `sequence(float32)`, `map(int64,float32)`, `optional(bool)`."""
+    shape: Shape | None = None
+    """The shape of the tensor, or of the tensors in the container; None if the rank is unknown."""
+    has_default: bool = False
+    index_limit: int | None = None
+    """The number of rows in the table that this input indexes, as token ids do."""
+
+    @property
+    def dtype(self) -> str:
+        """The type of the innermost elements: `float32` for `sequence(map(int64,float32))`."""
+        return self.type.rstrip(")").replace(",", "(").rpartition("(")[2]
+
+    @property
+    def required(self) -> bool:
+        """Whether every call must give this input."""
+        return not self.has_default and not self.type.startswith("optional(")
+
+    def describe(self) -> str:
+        """The type with its shape, such as `int64[batch,sequence]`."""
+        if self.shape is None:
+            return self.type
+        bare = self.type.rstrip(")")
+        return bare + format_shape(self.shape) + self.type[len(bare) :]
+
+
+class ModelOptions(Struct, frozen=True, forbid_unknown_fields=True):
+    """How a model is compiled and run."""
+
+    threads: int = 0
+    optimization: Optimization = "all"
+    config: dict[str, str] = {}
+    dimensions: dict[str, int] = {}
+    provider: str = "cpu"
+    provider_options: dict[str, str] = {}
+    warmup_shapes: dict[str, tuple[int, ...]] = {}
+    custom_ops: tuple[str, ...] = ()
+
+
+class File(Struct, frozen=True):
+    """One file of a model, identified by its content."""
+
+    name: str
+    digest: str
+    size: int
+
+
+class ModelVersion(Struct, frozen=True):
+    """One of the versions that a name has had."""
+
+    version: int
+    digest: str
+    source: str
+    create_time: datetime
+
+
+class Model(Struct, frozen=True, kw_only=True):
+    """A name that the daemon serves, described by its current version."""
+
+    name: str
+    version: int
+    state: ModelState
+    device: str
+    inputs: tuple[ValueSpec, ...]
+    outputs: tuple[ValueSpec, ...]
+    cache_hit: bool
+    source: str
+    digest: str
+    size: int
+    memory: int
+    hits: int
+    errors: int
+    last_use_time: datetime | None = None
+    pinned: bool
+    keep_alive: float | None = None
+    options: ModelOptions
+    uncompiled_reason: str
+    versions: tuple[ModelVersion, ...]
+
+
+class Progress(Struct, frozen=True):
+    """What a long call is doing. Stages that move bytes count them in `done` and `total`."""
+
+    stage: str
+    done: int = 0
+    total: int = 0
+
+
+class CaptureOptions(Struct, frozen=True):
+    """What a capture records."""
+
+    models: tuple[str, ...] = ()
+    max_size: int | None = None
+
+
+class Capture(Struct, frozen=True, kw_only=True):
+    """A trace that is being recorded, or is stored."""
+
+    id: str
+    state: CaptureState
+    options: CaptureOptions
+    start_time: datetime
+    end_time: datetime | None = None
+    runs: int = 0
+    dropped_runs: int = 0
+    size: int = 0
+    problem: str = ""
+
+
+class Engine(Struct, frozen=True, kw_only=True):
+    """The process that runs the models on one device."""
+
+    device: str
+    pid: int | None = None
+    restarts: int
+    runtime_version: str
+    profiler: str
+    memory_used: int
+    memory_budget: int
+
+
+class Status(Struct, frozen=True, kw_only=True):
+    """The daemon at a glance."""
+
+    version: str
+    pid: int
+    start_time: datetime
+    addresses: tuple[str, ...]
+    ready: bool
+    engines: tuple[Engine, ...]
+    models: int
+    warm_models: int
+    capture: Capture | None = None

@@ -1,0 +1,1 @@
+"""Stubs generated from protos/inferd/v1 by `make protos`."""

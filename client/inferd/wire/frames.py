@@ -1,0 +1,93 @@
+"""The messages of a lane, in MessagePack.
+
+A frame is an array of its fields, so a field added at the end with a default needs no new protocol
+version. Values are a tagged union, so that other kinds of input can join it.
+"""
+
+from typing import Annotated, TypeAlias
+
+from msgspec import Meta, Struct
+
+PROTOCOL_VERSION = 1
+
+Count: TypeAlias = Annotated[int, Meta(ge=0)]
+
+
+class _Frame(Struct, array_like=True, gc=False):
+    pass
+
+
+class Span(_Frame):
+    """A range of bytes in a payload."""
+
+    offset: Count
+    size: Count
+
+
+class Tensor(_Frame, tag=1):
+    """A tensor, laid out as in values.proto. A small one holds its own bytes."""
+
+    dtype: int
+    shape: tuple[Count, ...]
+    data: bytes | Span
+    untyped: bool = False
+
+
+class Sequence(_Frame, tag=2):
+    items: list["Value"]
+
+
+class Map(_Frame, tag=3):
+    keys: Tensor
+    values: Tensor
+
+
+Value: TypeAlias = Tensor | Sequence | Map | None
+
+
+class Request(_Frame, tag=10):
+    """A call. Its payload is the first `payload_size` bytes of the lane's shared memory."""
+
+    model: str
+    inputs: dict[str, Value]
+    payload_size: Count = 0
+    outputs: list[str] | None = None
+    version: Count = 0
+    suspect: bool = False
+    request_id: str = ""
+
+
+class Reply(_Frame, tag=11):
+    """The outputs. Their payload lies after the request's, which thus stays fit to send again."""
+
+    outputs: dict[str, Value]
+    payload_offset: Count
+    payload_size: Count
+    version: int
+
+
+class Failure(_Frame, tag=12):
+    reason: str
+    message: str
+
+
+class NotHere(_Frame, tag=13):
+    """The engine has no usable artifact under that name. The daemon can make one, or say why not."""
+
+
+class RunningAlone(_Frame, tag=14):
+    """Precedes the answer to a suspect: if the engine dies now, this request is the cause."""
+
+
+class Welcome(_Frame, tag=15):
+    """The engine accepted the ticket and the shared memory."""
+
+
+class Spilled(_Frame, tag=16):
+    """Stands for a frame too long for the socket, which lies in shared memory instead."""
+
+    offset: Count
+    size: Count
+
+
+Answer: TypeAlias = Reply | Failure | NotHere | RunningAlone | Welcome

@@ -1,0 +1,99 @@
+"""One end of a lane: a Unix socket for frames, and shared memory for payloads."""
+
+import asyncio
+import select
+import socket
+from time import perf_counter
+from typing import Self, TypeVar
+
+from msgspec import msgpack
+
+from inferd.wire.arena import Arena
+from inferd.wire.codec import align
+from inferd.wire.frames import Answer, Reply, Request, Spilled
+
+SPIN_SECONDS = 200e-6
+"""How long to poll before sleeping. Waking a sleeping thread costs more than a small model's run."""
+
+_MAX_FRAME = 1 << 16
+_encode = msgpack.Encoder().encode
+
+REQUESTS: msgpack.Decoder[Request | Spilled] = msgpack.Decoder(Request | Spilled)
+ANSWERS: msgpack.Decoder[Answer | Spilled] = msgpack.Decoder(Answer | Spilled)
+
+F = TypeVar("F")
+
+
+class Lane:
+    """Carries one request at a time. Closing it cancels that request."""
+
+    def __init__(self, sock: socket.socket, arena: Arena) -> None:
+        self.socket = sock
+        self.arena = arena
+        self._poll = select.poll()
+        self._poll.register(sock, select.POLLIN)
+
+    @classmethod
+    def connect(cls, path: str, ticket: bytes, arena: Arena) -> Self:
+        """Offer the engine a ticket and the memory. It answers with Welcome or Failure."""
+        sock = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        try:
+            sock.setblocking(False)
+            sock.connect(path)
+            sock.setblocking(True)
+            socket.send_fds(sock, [ticket], [arena.fd])
+        except OSError:
+            sock.close()
+            raise
+        return cls(sock, arena)
+
+    def send(self, frame: Request | Answer, used: int = 0) -> None:
+        """Send a frame. The first `used` bytes of the memory hold payloads. Never blocks for long."""
+        data = _encode(frame)
+        if len(data) > _MAX_FRAME:
+            offset = align(used)
+            self.arena.reserve(offset, len(data))[:] = data
+            data = _encode(Spilled(offset, len(data)))
+        self.socket.send(data, socket.MSG_NOSIGNAL)
+
+    def receive(self, decoder: msgpack.Decoder[F | Spilled]) -> F:
+        """Wait for the next frame. Raises ConnectionError if the other end is gone."""
+        data = self.socket.recv(_MAX_FRAME)
+        if not data:
+            raise ConnectionResetError("the lane is closed")
+        frame = decoder.decode(data)
+        if isinstance(frame, Spilled):
+            frame = decoder.decode(bytes(self.arena.read(frame.offset, frame.size)))
+            if isinstance(frame, Spilled):
+                raise ConnectionAbortedError("a spilled frame points at another")
+        return frame
+
+    def payload(self, reply: Reply) -> memoryview:
+        return self.arena.read(reply.payload_offset, reply.payload_size)
+
+    def spin(self) -> bool:
+        """Poll briefly, and say whether a frame has come."""
+        poll, until = self._poll.poll, perf_counter() + SPIN_SECONDS
+        while not poll(0):
+            if perf_counter() > until:
+                return False
+        return True
+
+    def wait(self, timeout: float | None) -> bool:
+        """Sleep until a frame comes, and say whether it did."""
+        return bool(self._poll.poll(None if timeout is None else min(timeout * 1e3, 2**31 - 1)))
+
+    async def readable(self) -> None:
+        """Wait for a frame without blocking the event loop."""
+        loop = asyncio.get_running_loop()
+        ready = asyncio.Event()
+        fd = self.socket.fileno()
+        loop.add_reader(fd, ready.set)
+        try:
+            await ready.wait()
+        finally:
+            loop.remove_reader(fd)
+
+    def close(self) -> None:
+        self.socket.close()
+        self.arena.close()
