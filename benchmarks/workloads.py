@@ -1,0 +1,81 @@
+"""The models that the benchmarks run, each with an input."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+from huggingface_hub import hf_hub_download
+from onnx import TensorProto, helper
+
+from contenders import Tensors
+from failures import WorkloadUnavailable
+
+
+@dataclass(frozen=True)
+class Workload:
+    title: str
+    model: Path
+    feed: Tensors
+    burst: int
+    """Calls in one turn: enough to keep the slowest contender busy for about half a second."""
+
+
+def relu(folder: Path) -> Workload:
+    """No work and no data, which leaves the cost of a call."""
+    shape = (1, 16)
+    model = _save_operator("Relu", shape, shape, folder)
+    return Workload("Relu, float32[1,16]", model, {"x": _noise(shape)}, burst=500)
+
+
+def pooling(folder: Path) -> Workload:
+    """Little work on 600 KB, which leaves the cost of moving an image."""
+    shape = (1, 3, 224, 224)
+    model = _save_operator("GlobalAveragePool", shape, (1, 3, 1, 1), folder)
+    return Workload("Pooling, float32[1,3,224,224]", model, {"x": _noise(shape)}, burst=200)
+
+
+def minilm(folder: Path) -> Workload:
+    """A real model on a short sentence. It stays in the hub's cache rather than in `folder`."""
+    repository = "Xenova/all-MiniLM-L6-v2"
+    try:
+        model = Path(hf_hub_download(repository, "onnx/model.onnx"))
+    except OSError as error:
+        raise WorkloadUnavailable(
+            f"cannot download {repository} ({type(error).__name__}); is this machine offline?"
+        ) from error
+    tokens = np.random.default_rng(0).integers(1000, 30000, (1, 16), dtype=np.int64)
+    feed = {
+        "input_ids": tokens,
+        "attention_mask": np.ones_like(tokens),
+        "token_type_ids": np.zeros_like(tokens),
+    }
+    return Workload("MiniLM, 16 tokens", model, feed, burst=60)
+
+
+WORKLOADS: dict[str, Callable[[Path], Workload]] = {
+    "relu": relu,
+    "pooling": pooling,
+    "minilm": minilm,
+}
+
+
+def _noise(shape: tuple[int, ...]) -> np.ndarray:
+    return np.random.default_rng(0).standard_normal(shape, dtype=np.float32)
+
+
+def _save_operator(
+    op_type: str, input_shape: tuple[int, ...], output_shape: tuple[int, ...], folder: Path
+) -> Path:
+    graph = helper.make_graph(
+        [helper.make_node(op_type, ["x"], ["y"])],
+        op_type,
+        [helper.make_tensor_value_info("x", TensorProto.FLOAT, input_shape)],
+        [helper.make_tensor_value_info("y", TensorProto.FLOAT, output_shape)],
+    )
+    # onnx's default versions can be newer than onnxruntime accepts.
+    model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)])
+    path = folder / f"{op_type}.onnx"
+    onnx.save(model, path)
+    return path
