@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 import msgspec
 from google.protobuf.message import Message
 
+from inferd.errors import InvalidArgument
+
 M = TypeVar("M", bound=Message)
 S = TypeVar("S")
 
@@ -15,12 +17,18 @@ _SHAPE = "inferd.v1.Shape"
 
 def build(kind: type[M], **fields: Any) -> M:
     """A message from Python values: structs, datetimes, seconds, shapes and lower-case enum names."""
-    return kind(**_to_fields(kind.DESCRIPTOR, fields))
+    try:
+        return kind(**_to_fields(kind.DESCRIPTOR, fields))
+    except (TypeError, ValueError) as error:
+        raise InvalidArgument(f"an argument has the wrong type or range: {error}") from None
 
 
 def read(message: Message, kind: type[S]) -> S:
     """The value of type `kind` that a message stands for. Absent fields take their defaults."""
-    return msgspec.convert(_from_message(message), kind)
+    try:
+        return msgspec.convert(_from_message(message), kind)
+    except msgspec.ValidationError as error:
+        raise InvalidArgument(f"wrong {message.DESCRIPTOR.name}: {error}") from None
 
 
 def _to_fields(descriptor: Any, values: dict[str, Any]) -> dict[str, Any]:

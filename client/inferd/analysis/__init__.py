@@ -1,0 +1,1 @@
+"""Pure functions over trace files and models. Nothing here needs a daemon."""

@@ -1,0 +1,79 @@
+"""The trace file: Trace Event JSON, as the daemon writes it and `inferd.Trace` reads it.
+
+Times are microseconds since the capture started, on the machine's monotonic clock.
+"""
+
+from datetime import datetime
+from typing import Any
+
+from msgspec import Struct, field
+
+from inferd.analysis.graph import Graph
+
+FORMAT_VERSION = 1
+
+
+class Args(Struct, omit_defaults=True, gc=False):
+    """What an event is about. Each category sets the fields that apply to it."""
+
+    name: str = ""
+    """The name of a process or a track, in a metadata event."""
+    model: str = ""
+    version: int = 0
+    request_id: str = ""
+    node: str = ""
+    op_type: str = ""
+    provider: str = ""
+    inputs: str = ""
+    """An operator's, as `float32[1,16] int64[2]`; a request's, as `x=float32[1,16]`."""
+    outputs: str = ""
+    caller: str = ""
+    """The calling process as `NAME (PID)`, where it is known."""
+    error: str = ""
+    detail: str = ""
+
+
+class Event(Struct, omit_defaults=True, gc=False):
+    """A span (`ph` is X), an instant (i) or a name for a track (M).
+
+    A `request` holds a `queue` span and a `run`, which holds each `op`; an operator such as Loop
+    holds those of its body. Things that happen to a model are of category `model`.
+    """
+
+    ph: str
+    name: str
+    pid: int
+    tid: int
+    cat: str = ""
+    ts: float | None = None
+    dur: float | None = None
+    args: Args = field(default_factory=Args)
+
+
+class TracedModel(Struct, frozen=True):
+    name: str
+    version: int
+    digest: str
+    provider: str
+    graph: Graph
+    """The optimised graph, whose nodes the operator events name."""
+
+
+class Header(Struct, frozen=True, kw_only=True):
+    format_version: int
+    id: str
+    start_time: datetime
+    host: str
+    runs: int
+    dropped_runs: int
+    complete: bool
+    problem: str = ""
+    profiler: str
+    versions: dict[str, str]
+    device: dict[str, Any]
+    models: tuple[TracedModel, ...]
+
+
+class TraceFile(Struct):
+    events: list[Event] = field(name="traceEvents")
+    header: Header = field(name="metadata")

@@ -1,0 +1,154 @@
+"""The gRPC side of a client: stubs, deadlines, reconnection and the translation of errors."""
+
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+from typing import Any, TypeVar
+
+import grpc
+
+from inferd import errors
+from inferd.address import SYSTEM_SOCKET, Address, UnixAddress, user_socket
+from inferd.calls.transport import Transport
+from inferd.v1 import (
+    blobs_pb2_grpc,
+    inference_pb2_grpc,
+    models_pb2_grpc,
+    status_pb2,
+    status_pb2_grpc,
+    traces_pb2_grpc,
+)
+
+T = TypeVar("T")
+
+CONNECT_SECONDS = 10.0
+_RETRY_SECONDS = 0.05
+_BY_CODE: dict[str, type[errors.Error]] = {
+    kind.code: kind for kind in errors.Error.__subclasses__() if kind.__module__ == errors.__name__
+}
+
+
+def deadline_after(timeout: float | None) -> float | None:
+    """The moment on the monotonic clock at which a timeout passes."""
+    if timeout is None:
+        return None
+    if not (isinstance(timeout, int | float) and timeout >= 0):
+        raise errors.InvalidArgument(f"a timeout is a number of seconds, not {timeout!r}")
+    return time.monotonic() + timeout if timeout < 1e9 else None
+
+
+def time_left(deadline: float | None) -> float | None:
+    return None if deadline is None else max(deadline - time.monotonic(), 0.0)
+
+
+def timed_out() -> errors.DeadlineExceeded:
+    return errors.DeadlineExceeded("the timeout passed before the daemon answered")
+
+
+class Connection:
+    def __init__(self, address: Address, transport: Transport, reconnect_timeout: float) -> None:
+        self.address = address
+        self.transport = transport
+        self._reconnect_timeout = reconnect_timeout
+        self._closed_because = ""
+        self.blobs = blobs_pb2_grpc.BlobServiceStub(transport.channel)
+        self.inference = inference_pb2_grpc.InferenceServiceStub(transport.channel)
+        self.models = models_pb2_grpc.ModelServiceStub(transport.channel)
+        self.status = status_pb2_grpc.StatusServiceStub(transport.channel)
+        self.traces = traces_pb2_grpc.TraceServiceStub(transport.channel)
+
+    async def open(self) -> None:
+        """Fail at once if no daemon is there: only one that was seen before is waited for."""
+        request = status_pb2.GetStatusRequest()
+        try:
+            await self.transport.call(self.status.GetStatus, request, CONNECT_SECONDS)
+        except grpc.RpcError as failure:
+            await self.close()
+            error = self._translate(failure)
+            timed_out = isinstance(error, errors.DeadlineExceeded)
+            raise (self._unreachable() if timed_out else error) from None
+
+    async def close(self) -> None:
+        if not self._closed_because:
+            self._closed_because = "this client is closed"
+            await self.transport.close()
+
+    def abandon(self, reason: str) -> None:
+        """Refuse all further calls, without touching the channel."""
+        self._closed_because = reason
+
+    async def call(self, method: Any, request: Any, deadline: float | None) -> Any:
+        """Call an RPC that is safe to repeat."""
+        return await self.persist(lambda left: self.transport.call(method, request, left), deadline)
+
+    async def call_once(self, method: Any, request: Any, deadline: float | None) -> Any:
+        """Wait until the daemon is there, then call an RPC that must not happen twice."""
+        await self.call(self.status.GetStatus, status_pb2.GetStatusRequest(), deadline)
+        try:
+            return await self.transport.call(method, request, time_left(deadline))
+        except grpc.RpcError as failure:
+            raise self._translate(failure) from None
+
+    async def stream(
+        self,
+        method: Any,
+        request: Callable[[], Any],
+        consume: Callable[[AsyncGenerator[Any]], Awaitable[T]],
+        deadline: float | None,
+    ) -> T:
+        """Call a streaming RPC that is safe to repeat. `consume` starts afresh each time."""
+
+        async def attempt(left: float | None) -> T:
+            async with aclosing(self.transport.stream(method, request(), left)) as responses:
+                return await consume(responses)
+
+        return await self.persist(attempt, deadline)
+
+    async def persist(
+        self, attempt: Callable[[float | None], Awaitable[T]], deadline: float | None
+    ) -> T:
+        """Repeat an attempt while the daemon is away, up to the deadline or else for a while."""
+        give_up = deadline
+        while True:
+            if self._closed_because:
+                raise errors.FailedPrecondition(self._closed_because)
+            try:
+                return await attempt(time_left(deadline))
+            except grpc.RpcError as failure:
+                error = self._translate(failure)
+            give_up = give_up or time.monotonic() + self._reconnect_timeout
+            away = isinstance(error, errors.Unavailable | errors.Cancelled)
+            if not away or time.monotonic() + 2 * _RETRY_SECONDS > give_up:
+                raise error
+            await self.transport.sleep(_RETRY_SECONDS)
+
+    def _translate(self, failure: Any) -> errors.Error:
+        from google.rpc import error_details_pb2, status_pb2
+
+        for key, value in failure.trailing_metadata() or ():
+            if key == "grpc-status-details-bin":
+                status, info = status_pb2.Status.FromString(value), error_details_pb2.ErrorInfo()
+                if any(detail.Unpack(info) for detail in status.details):
+                    return errors.from_reason(info.reason, status.message)
+        if failure.code() == grpc.StatusCode.UNAVAILABLE:
+            return self._unreachable()
+        if failure.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+            return timed_out()
+        return _BY_CODE.get(failure.code().name, errors.Error)(failure.details())
+
+    def _unreachable(self) -> errors.Unavailable:
+        address = self.address
+        if not isinstance(address, UnixAddress):
+            return errors.Unavailable(
+                f"no daemon answers at {address}; start one with `inferd --listen {address}`"
+            )
+        problem = address.probe()
+        if problem is None:
+            return errors.Unavailable(f"the daemon at {address.path} does not answer")
+        if isinstance(problem, PermissionError):
+            return errors.Unavailable(
+                f"no permission to open {address.path}; only its owner and its group may"
+            )
+        usual = address.path in (SYSTEM_SOCKET, user_socket())
+        how = "`inferd`" if usual else f"`inferd --listen {address}`"
+        return errors.Unavailable(f"no daemon at {address.path}; start one with {how}")

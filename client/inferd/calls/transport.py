@@ -1,0 +1,123 @@
+"""The few operations in which blocking and asyncio differ."""
+
+import asyncio
+import concurrent.futures
+import os
+import time
+from collections.abc import AsyncGenerator, Callable
+from contextlib import suppress
+from typing import Any, Protocol, TypeVar
+
+import grpc
+
+from inferd.wire.lane import SPIN_SECONDS, Lane
+
+T = TypeVar("T")
+
+_CHANNEL_OPTIONS = [
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.max_send_message_length", -1),
+    # gRPC's own back-off would leave a restarted daemon unused for seconds.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.enable_http_proxy", 0),
+]
+
+
+class Transport(Protocol):
+    channel: Any
+
+    async def call(self, method: Any, request: Any, timeout: float | None) -> Any:
+        """Call an RPC that gives one response."""
+
+    def stream(self, method: Any, request: Any, timeout: float | None) -> AsyncGenerator[Any]:
+        """Call an RPC that gives a stream. Closing the generator cancels the call."""
+
+    async def wait_for_frame(self, lane: Lane, timeout: float | None) -> bool:
+        """Wait until the lane has a frame, and say whether it has."""
+
+    async def wait(self, future: concurrent.futures.Future[None], timeout: float | None) -> None:
+        """Wait until the future is done, or the time is up."""
+
+    async def offload(self, work: Callable[[], T]) -> T:
+        """Do work that blocks."""
+
+    async def sleep(self, seconds: float) -> None: ...
+
+    async def close(self) -> None: ...
+
+
+class BlockingTransport:
+    def __init__(self, target: str) -> None:
+        self.channel = grpc.insecure_channel(target, _CHANNEL_OPTIONS)
+        self._has_spare_core = len(os.sched_getaffinity(0)) > 1
+        self._answers_come_fast = False
+
+    async def call(self, method: Any, request: Any, timeout: float | None) -> Any:
+        return method(request, timeout=timeout)
+
+    async def stream(self, method: Any, request: Any, timeout: float | None) -> AsyncGenerator[Any]:
+        call = method(request, timeout=timeout)
+        try:
+            for response in call:
+                yield response
+        finally:
+            call.cancel()
+
+    async def wait_for_frame(self, lane: Lane, timeout: float | None) -> bool:
+        # Polling pays only if the answer comes at once. Otherwise it takes a core from the model.
+        if self._answers_come_fast and lane.spin():
+            return True
+        start = time.perf_counter()
+        came = lane.wait(timeout)
+        fast = time.perf_counter() - start < SPIN_SECONDS
+        self._answers_come_fast = fast and self._has_spare_core
+        return came
+
+    async def wait(self, future: concurrent.futures.Future[None], timeout: float | None) -> None:
+        concurrent.futures.wait([future], timeout)
+
+    async def offload(self, work: Callable[[], T]) -> T:
+        return work()
+
+    async def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    async def close(self) -> None:
+        self.channel.close()
+
+
+class AsyncioTransport:
+    def __init__(self, target: str) -> None:
+        self.channel = grpc.aio.insecure_channel(target, _CHANNEL_OPTIONS)
+
+    async def call(self, method: Any, request: Any, timeout: float | None) -> Any:
+        return await method(request, timeout=timeout)
+
+    async def stream(self, method: Any, request: Any, timeout: float | None) -> AsyncGenerator[Any]:
+        call = method(request, timeout=timeout)
+        try:
+            async for response in call:
+                yield response
+        finally:
+            call.cancel()
+
+    async def wait_for_frame(self, lane: Lane, timeout: float | None) -> bool:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await lane.readable()
+                return True
+        return False
+
+    async def wait(self, future: concurrent.futures.Future[None], timeout: float | None) -> None:
+        await asyncio.wait([asyncio.wrap_future(future)], timeout=timeout)
+
+    async def offload(self, work: Callable[[], T]) -> T:
+        return await asyncio.to_thread(work)
+
+    async def sleep(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
+
+    async def close(self) -> None:
+        await self.channel.close(None)

@@ -1,0 +1,92 @@
+"""The blocking client."""
+
+import functools
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from inferd import address as addresses
+from inferd.calls.connection import Connection
+from inferd.calls.core import Calls
+from inferd.calls.transport import BlockingTransport
+from inferd.types import Capture
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _finish(call: Coroutine[Any, Any, T]) -> T:
+    try:
+        call.send(None)
+    except StopIteration as stop:
+        return stop.value  # type: ignore[no-any-return]
+    raise AssertionError("a call suspended on the blocking transport")
+
+
+def _blocking(
+    method: Callable[Concatenate[Calls, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate["Client", P], T]:
+    @functools.wraps(method)
+    def call(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return _finish(method(self._calls, *args, **kwargs))
+
+    return call
+
+
+def _tracing(
+    start: Callable[Concatenate["Client", P], Capture],
+) -> Callable[Concatenate["Client", P], Iterator[Capture]]:
+    def trace(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> Iterator[Capture]:
+        """Trace for the length of a `with` block. Takes the arguments of `start_trace`."""
+        capture = start(self, *args, **kwargs)
+        try:
+            yield capture
+        finally:
+            self.stop_trace(capture.id)
+
+    return trace
+
+
+class Client:
+    """A connection to a daemon, made by `connect`. Safe to share between threads."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._calls = Calls(connection)
+        self.address = str(connection.address)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    close = _blocking(Calls.close)
+    status = _blocking(Calls.status)
+    infer = _blocking(Calls.infer)
+
+    load = _blocking(Calls.load)
+    model = _blocking(Calls.model)
+    models = _blocking(Calls.models)
+    update = _blocking(Calls.update)
+    rollback = _blocking(Calls.rollback)
+    unload = _blocking(Calls.unload)
+    remove = _blocking(Calls.remove)
+
+    start_trace = _blocking(Calls.start_trace)
+    stop_trace = _blocking(Calls.stop_trace)
+    trace = contextmanager(_tracing(start_trace))
+    traces = _blocking(Calls.traces)
+    pull_trace = _blocking(Calls.pull_trace)
+    remove_trace = _blocking(Calls.remove_trace)
+
+
+def connect(address: str | None = None, *, reconnect_timeout: float = 10.0) -> Client:
+    """Connect to `unix:PATH` or `HOST:PORT`, or raise `Unavailable` if no daemon is there.
+
+    The default is `INFERD_ADDRESS`, then the user's socket, then the system's. If the daemon goes
+    away later, a call with no timeout of its own waits `reconnect_timeout` seconds for it.
+    """
+    found = addresses.find(address)
+    connection = Connection(found, BlockingTransport(str(found)), reconnect_timeout)
+    _finish(connection.open())
+    return Client(connection)

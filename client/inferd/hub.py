@@ -1,0 +1,57 @@
+"""Models on the Hugging Face hub. Its library keeps the cache and draws the progress bar."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from inferd.errors import InvalidArgument, NotFound, Unavailable
+
+SCHEME = "hf://"
+
+
+class HubFile(NamedTuple):
+    repository: str
+    revision: str | None
+    file: str
+
+    def download(self, file: str | None = None) -> Path:
+        """Fetch this file, or another of the same repository, unless it is cached."""
+        from huggingface_hub import hf_hub_download
+
+        file = file or self.file
+        with _translated(f"{SCHEME}{self.repository}/{file}"):
+            return Path(hf_hub_download(self.repository, file, revision=self.revision))
+
+
+def locate(url: str) -> HubFile:
+    """Read `hf://OWNER/REPO[@REVISION]/FILE`."""
+    match = re.fullmatch(r"([^/@]+/[^/@]+)(?:@([^/]+))?/(.*[^/])", url.removeprefix(SCHEME))
+    if not match:
+        raise InvalidArgument(
+            f"{url!r} does not name a file; write hf://OWNER/REPO/FILE, "
+            "such as hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
+        )
+    return HubFile(match[1], match[2], match[3])
+
+
+@contextmanager
+def _translated(url: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise NotFound(f"{url} is gated; accept its terms and run `hf auth login`") from error
+    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError) as error:
+        raise NotFound(
+            f"the hub has no repository or revision for {url}; if it is private, run `hf auth login`"
+        ) from error
+    except errors.RemoteEntryNotFoundError as error:
+        raise NotFound(f"the hub has no file {url}") from error
+    except errors.HFValidationError as error:
+        raise InvalidArgument(f"{url} is not a valid address on the hub: {error}") from error
+    except Exception as error:  # Its HTTP library's errors come through, and that library changes.
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise Unavailable(f"cannot download {url}: {cause}") from error

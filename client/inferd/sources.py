@@ -1,0 +1,130 @@
+"""Finding a model's files, on disk or on the Hugging Face hub, with the caller's permissions."""
+
+import hashlib
+import io
+import mmap
+import os
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath
+from typing import BinaryIO, NamedTuple, TypeAlias
+
+from inferd import hub, names
+from inferd.errors import InvalidArgument, LoadFailed, NotFound
+from inferd.types import File
+
+ModelSource: TypeAlias = str | os.PathLike[str] | bytes
+"""A file, a folder, `hf://OWNER/REPO/FILE`, or the bytes of an ONNX file."""
+
+MAIN_FILE = "model.onnx"
+
+# A model refers to other files only if its bytes hold one of these field values.
+_REFERENCES = (b"\x0a\x08location", b"ep_cache_context")
+
+
+class LocalFile(NamedTuple):
+    file: File
+    content: Path | bytes
+
+    def open(self) -> BinaryIO:
+        return _open(self.content)
+
+
+class Source(NamedTuple):
+    description: str
+    default_name: str
+    files: list[LocalFile]
+    """The ONNX file first."""
+
+
+def resolve(source: ModelSource) -> Source:
+    """Find and hash a model's files, downloading them if they are on the hub."""
+    if isinstance(source, bytes):
+        return Source("bytes", "model", _collect(source, _no_side_files))
+    text = os.fspath(source)
+    if text.startswith(hub.SCHEME):
+        remote = hub.locate(text)
+        folder = PurePosixPath(remote.file).parent
+        files = _collect(remote.download(), lambda name: remote.download(str(folder / name)))
+        stem, repository = PurePosixPath(remote.file).stem, remote.repository.partition("/")[2]
+        name = repository + stem.removeprefix("model") if stem.startswith("model") else stem
+        return Source(text, names.model_name_from(name), files)
+    if "://" in text or not text:
+        raise InvalidArgument(f"{text!r} is not a file, a folder or hf://OWNER/REPO/FILE")
+    path = Path(os.path.abspath(Path(text).expanduser()))  # noqa: PTH100 - symlinks must stay
+    name = path.stem
+    if os.path.isdir(path):  # noqa: PTH112 - false, not an error, where it may not be read
+        name, path = path.name, _model_in(path)
+    files = _collect(path, lambda name: _beside(path, name))
+    return Source(str(path), names.model_name_from(name), files)
+
+
+def _model_in(folder: Path) -> Path:
+    found = sorted(folder.glob("*.onnx")) or sorted(folder.glob("*/*.onnx"))
+    preferred = [path for path in found if path.name == MAIN_FILE]
+    for candidates in (found, preferred):
+        if len(candidates) == 1:
+            return candidates[0]
+    if not found:
+        raise NotFound(f"there is no .onnx file in {folder}")
+    choices = ", ".join(str(path.relative_to(folder)) for path in found)
+    raise InvalidArgument(f"{folder} holds several models; name one of {choices}")
+
+
+def _beside(model: Path, name: str) -> Path:
+    """A side file lies beside the model as it was named, or else beside the target of its link."""
+    near, far = model.parent / name, model.resolve().parent / name
+    if not near.exists() and not far.exists():
+        raise NotFound(f"{model} keeps data in {name}, but there is no file at {near}")
+    return near if near.exists() else far
+
+
+def _no_side_files(name: str) -> Path:
+    raise InvalidArgument(f"the model keeps data in {name}, so give it as a file and not as bytes")
+
+
+def _collect(main: Path | bytes, find: Callable[[str], Path]) -> list[LocalFile]:
+    first = _hashed(main.name if isinstance(main, Path) else MAIN_FILE, main)
+    if not first.file.size:
+        raise LoadFailed(f"{first.file.name} is empty, so it is not an ONNX model")
+    side = dict.fromkeys(names.file_name(location) for location in _side_files(main))
+    return [first, *(_hashed(name, find(name)) for name in side)]
+
+
+def _side_files(main: Path | bytes) -> list[str]:
+    if isinstance(main, bytes):
+        return _side_files_in(main)
+    with _open(main) as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+        return _side_files_in(data)
+
+
+def _side_files_in(data: bytes | mmap.mmap) -> list[str]:
+    if all(data.find(reference) < 0 for reference in _REFERENCES):
+        return []  # The usual case, which saves importing onnx and parsing the weights.
+    from google.protobuf.message import DecodeError
+    from onnx import ModelProto
+
+    from inferd.analysis import walk
+
+    try:
+        return walk.side_files(ModelProto.FromString(data[:]))
+    except DecodeError:
+        return []  # The daemon says what is wrong with it, as for any other broken file.
+
+
+def _hashed(name: str, content: Path | bytes) -> LocalFile:
+    with _open(content) as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+        return LocalFile(File(name, digest, file.seek(0, os.SEEK_END)), content)
+
+
+def _open(content: Path | bytes) -> BinaryIO:
+    if isinstance(content, bytes):
+        return io.BytesIO(content)
+    try:
+        if content.exists() and not content.is_file():
+            raise InvalidArgument(f"{content} is not a regular file")
+        return content.open("rb")
+    except FileNotFoundError:
+        raise NotFound(f"there is no file or folder at {content}") from None
+    except OSError as error:
+        raise InvalidArgument(f"cannot read {content}: {error.strerror}") from error
