@@ -1,0 +1,3 @@
+from inferd_daemon.main import main
+
+main()

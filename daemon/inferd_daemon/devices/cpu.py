@@ -1,0 +1,67 @@
+"""The processor and the memory, as far as this process may use them."""
+
+import math
+import os
+import platform
+from collections.abc import Iterator
+from pathlib import Path
+
+from msgspec import Struct
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+class CpuFacts(Struct, frozen=True):
+    """Read once by each engine. Cache keys and trace headers use this value."""
+
+    name: str
+    architecture: str
+    features: tuple[str, ...]
+    """Everything in /proc/cpuinfo. A kernel laid out for AVX-512 is silently wrong on AVX2."""
+    cores: int
+
+
+def query() -> CpuFacts:
+    first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+    pairs = (line.partition(":") for line in first.splitlines())
+    info = {key.strip(): value.strip() for key, _, value in pairs}
+    return CpuFacts(
+        name=info.get("model name") or info.get("CPU part", "unknown"),
+        architecture=platform.machine(),
+        features=tuple(sorted((info.get("flags") or info.get("Features", "")).split())),
+        cores=usable_cores(),
+    )
+
+
+def usable_cores() -> int:
+    """The cores in the affinity mask, or fewer under a cgroup's quota."""
+    cores = len(os.sched_getaffinity(0))
+    quotas = [text.split() for text in _cgroup_values("", "cpu.max")]
+    periods = _cgroup_values("cpu", "cpu.cfs_period_us")
+    quotas += map(list, zip(_cgroup_values("cpu", "cpu.cfs_quota_us"), periods, strict=False))
+    for quota, period in quotas:
+        if quota.isdecimal():
+            cores = min(cores, math.ceil(int(quota) / int(period)))
+    return cores
+
+
+def usable_memory() -> int:
+    """The machine's memory, or less under a cgroup's limit."""
+    limits = [*_cgroup_values("", "memory.max"), *_cgroup_values("", "memory.high")]
+    limits += _cgroup_values("memory", "memory.limit_in_bytes")
+    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([machine, *(int(limit) for limit in limits if limit.isdecimal())])
+
+
+def _cgroup_values(controller: str, name: str) -> Iterator[str]:
+    """A file of this process's cgroup and of those above it. Version 2 has the empty controller."""
+    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if controller in controllers.split(","):
+            relative = Path(group.lstrip("/"))
+            for folder in (relative, *relative.parents):
+                try:
+                    yield (_CGROUPS / controller / folder / name).read_text().strip()
+                except OSError:
+                    continue

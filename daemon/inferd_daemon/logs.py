@@ -1,0 +1,41 @@
+"""Logging to standard error: for people on a terminal, and as JSON lines anywhere else."""
+
+import logging
+import sys
+from typing import Literal, TypeAlias
+
+import structlog
+
+Level: TypeAlias = Literal["debug", "info", "warning", "error"]
+
+
+def configure(level: str, process: str) -> None:
+    terminal = sys.stderr.isatty()
+    stamp = structlog.processors.TimeStamper("%H:%M:%S" if terminal else "iso", utc=not terminal)
+    shared: list[structlog.typing.Processor] = [
+        structlog.contextvars.merge_contextvars,
+        structlog.processors.add_log_level,
+        lambda _logger, _method, event: {**event, "process": process},
+        stamp,
+    ]
+    render: list[structlog.typing.Processor] = (
+        [structlog.dev.ConsoleRenderer(exception_formatter=structlog.dev.plain_traceback)]
+        if terminal
+        else [structlog.processors.format_exc_info, structlog.processors.JSONRenderer(default=str)]
+    )
+    structlog.configure(
+        processors=[*shared, structlog.stdlib.ProcessorFormatter.wrap_for_formatter],
+        wrapper_class=structlog.make_filtering_bound_logger(level),
+        logger_factory=lambda *_: logging.getLogger("inferd"),
+        cache_logger_on_first_use=True,
+    )
+    # Going through `logging` gives the libraries' messages the same form, and means that a closed
+    # or full standard error fails no request.
+    handler = logging.StreamHandler()
+    strip = structlog.stdlib.ProcessorFormatter.remove_processors_meta
+    handler.setFormatter(
+        structlog.stdlib.ProcessorFormatter(processors=[strip, *render], foreign_pre_chain=shared)
+    )
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.getLogger("inferd").setLevel(logging.DEBUG)
+    logging.captureWarnings(True)

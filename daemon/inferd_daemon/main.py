@@ -1,0 +1,67 @@
+"""The `inferd` command."""
+
+import argparse
+import os
+import socket
+import sys
+from pathlib import Path
+
+import uvloop
+
+from inferd import Error, InvalidArgument, __version__
+from inferd_daemon import logs, settings
+from inferd_daemon.daemon import serve
+
+_EXAMPLES = """\
+examples:
+  inferd                                   serve on this user's socket
+  inferd --listen 127.0.0.1:7070           serve on loopback TCP instead
+  inferd --config inferd.toml --memory-budget 8GB
+
+Each flag is also a variable (INFERD_STATE_DIR) and a key in the config file (state_dir).
+A flag beats a variable, which beats the file."""
+
+_PLACEHOLDERS = {"listen": "ADDRESS", "dir": "DIR", "size": "SIZE", "budget": "SIZE"}
+
+
+def main() -> None:
+    arguments = _parser().parse_args()
+    lifeline = None if arguments.lifeline is None else socket.socket(fileno=arguments.lifeline)
+    try:
+        chosen = settings.load(vars(arguments), arguments.config)
+        logs.configure(chosen.log_level, "daemon")
+        os.umask(0o077)  # Models, inputs and traces are private. Sockets are opened up one by one.
+        uvloop.run(serve(chosen, lifeline))
+    except (Error, OSError) as error:
+        if lifeline:
+            lifeline.send(f"failed {error}".encode())
+        else:
+            print(f"inferd: {error}", file=sys.stderr)
+        sys.exit(2 if type(error) is InvalidArgument else 1)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="inferd",
+        description="Keep ONNX models warm, run them for other processes, and trace them live.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"inferd {__version__}")
+    parser.add_argument(
+        "--config",
+        type=Path,
+        default=os.environ.get("INFERD_CONFIG") or None,
+        metavar="FILE",
+        help="a TOML file of settings",
+    )
+    for name, description in settings.DESCRIPTIONS.items():
+        parser.add_argument(
+            "--" + name.replace("_", "-"),
+            action="append" if settings.is_repeatable(name) else "store",
+            metavar=_PLACEHOLDERS.get(name.rpartition("_")[2], "VALUE"),
+            help=description,
+        )
+    parser.add_argument("--lifeline", type=int, help=argparse.SUPPRESS)  # See inferd.embedded.
+    return parser

@@ -1,0 +1,28 @@
+"""This process's own memory."""
+
+import ctypes
+import os
+from pathlib import Path
+
+_LIBC = ctypes.CDLL(None)
+
+
+def give_back() -> None:
+    """Return freed memory to the system, which glibc otherwise keeps for itself."""
+    if trim := getattr(_LIBC, "malloc_trim", None):
+        trim(0)
+
+
+def resident() -> int:
+    """The bytes in RAM, mapped files included."""
+    return _pages()[1] * os.sysconf("SC_PAGE_SIZE")
+
+
+def private() -> int:
+    """The bytes in RAM that no file backs."""
+    _, in_ram, shared, *_ = _pages()
+    return (in_ram - shared) * os.sysconf("SC_PAGE_SIZE")
+
+
+def _pages() -> list[int]:
+    return [int(count) for count in Path("/proc/self/statm").read_text().split()]

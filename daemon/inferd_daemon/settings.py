@@ -1,0 +1,147 @@
+"""The daemon's settings. Each comes from a flag, an INFERD_* variable or the file, in that order."""
+
+import difflib
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import msgspec
+from msgspec import Meta, Struct, field
+
+from inferd import address
+from inferd.errors import InvalidArgument
+from inferd.units import parse_duration, parse_size
+from inferd_daemon.devices.cpu import usable_memory
+from inferd_daemon.logs import Level
+
+
+class Size(int):
+    """Bytes, written as `512MB`."""
+
+
+class Seconds(float):
+    """A duration, written as `90s`."""
+
+
+def _help(text: str, **limits: Any) -> Meta:
+    return Meta(description=text, **limits)
+
+
+def _folder(systemd: str, xdg: str, usual: str) -> Path:
+    if _is_a_service() and (given := os.environ.get(systemd)):
+        return Path(given.partition(":")[0])
+    return Path(os.environ.get(xdg) or Path.home() / usual, "inferd")
+
+
+def _socket() -> tuple[str, ...]:
+    if _is_a_service() and (given := os.environ.get("RUNTIME_DIRECTORY")):
+        return (f"unix:{given.partition(':')[0]}/inferd.sock",)
+    return (f"unix:{address.user_socket()}",)
+
+
+def _is_a_service() -> bool:
+    """Whether systemd's variables are meant for this process, and not inherited from another."""
+    return os.environ.get("SYSTEMD_EXEC_PID", str(os.getpid())) == str(os.getpid())
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    listen: Annotated[
+        tuple[str, ...], _help("unix:PATH or a loopback HOST:PORT; repeatable", min_length=1)
+    ] = field(default_factory=_socket)
+    state_dir: Annotated[Path, _help("where models and traces are kept")] = field(
+        default_factory=lambda: _folder("STATE_DIRECTORY", "XDG_STATE_HOME", ".local/state")
+    )
+    cache_dir: Annotated[Path, _help("where compiled models are kept")] = field(
+        default_factory=lambda: _folder("CACHE_DIRECTORY", "XDG_CACHE_HOME", ".cache")
+    )
+    cache_size: Annotated[Size, _help("the most disk for compiled models")] = Size(20 * 10**9)
+    memory_budget: Annotated[Size, _help("the most memory for warm models")] = field(
+        default_factory=lambda: Size(usable_memory() // 2)
+    )
+    keep_alive: Annotated[Seconds, _help("evict models idle for so long; 0 is never")] = Seconds(0)
+    keep_versions: Annotated[int, _help("versions kept for each model", ge=1)] = 5
+    max_request_size: Annotated[Size, _help("the most input for one call")] = Size(4 << 30)
+    max_model_size: Annotated[Size, _help("the largest file of a model")] = Size(64 << 30)
+    max_lanes: Annotated[int, _help("the most lanes that clients may hold", ge=0)] = 512
+    profiler: Annotated[
+        Literal["auto", "run", "session"], _help("how operators are timed: auto, run or session")
+    ] = "auto"
+    profile_dir: Annotated[
+        Path | None, _help("trace from start-up, and write a file for each model here")
+    ] = None
+    trace_max_size: Annotated[Size, _help("a capture keeps the newest runs that fit")] = Size(
+        256 * 10**6
+    )
+    drain_timeout: Annotated[Seconds, _help("how long a stop waits for running work")] = Seconds(30)
+    log_level: Annotated[Level, _help("debug, info, warning or error")] = "info"
+
+
+FIELDS = {info.name: info.type for info in msgspec.structs.fields(Settings)}
+
+DESCRIPTIONS = {
+    name: get_args(kind)[1].description
+    for name, kind in FIELDS.items()
+    if get_origin(kind) is Annotated
+}
+"""The settings that have a flag and a variable. The others are tables in the file."""
+
+
+def is_repeatable(name: str) -> bool:
+    return get_origin(get_args(FIELDS[name])[0]) is tuple
+
+
+def load(flags: Mapping[str, Any], config: Path | None) -> Settings:
+    """Merge the three sources. An error names the source of the value that is wrong."""
+    values = _from_file(config) if config else {}
+    for name in DESCRIPTIONS:
+        variable = f"INFERD_{name.upper()}"
+        if flags.get(name) is not None:
+            values[name] = _convert(name, flags[name], "--" + name.replace("_", "-"), Path.cwd())
+        elif text := os.environ.get(variable):
+            value = [part.strip() for part in text.split(",")] if is_repeatable(name) else text
+            values[name] = _convert(name, value, variable, Path.cwd())
+    return Settings(**values)
+
+
+def _from_file(path: Path) -> dict[str, Any]:
+    try:
+        data = path.read_bytes()
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        table = tomllib.loads(text)
+    except OSError as error:
+        raise InvalidArgument(f"cannot read {path}: {error.strerror}") from None
+    except (UnicodeError, tomllib.TOMLDecodeError) as error:
+        raise InvalidArgument(f"{path} is not valid TOML: {error}") from None
+    values = {}
+    for name, value in table.items():
+        if name not in FIELDS:
+            close = difflib.get_close_matches(name.lower(), FIELDS, n=1)
+            hint = f"did you mean {close[0]!r}?" if close else "`inferd --help` lists them"
+            raise InvalidArgument(f"{path}: there is no setting {name!r}; {hint}")
+        if name in DESCRIPTIONS and is_repeatable(name) and isinstance(value, str):
+            value = [value]
+        values[name] = _convert(name, value, f"{path}: {name}", path.absolute().parent)
+    return values
+
+
+def _convert(name: str, value: Any, origin: str, base: Path) -> Any:
+    def custom(kind: type, value: Any) -> Any:
+        if kind is Size:
+            return Size(parse_size(value))
+        if kind is Seconds:
+            return Seconds(parse_duration(value))
+        if not isinstance(value, str) or not value:
+            raise InvalidArgument(f"{value!r} is not a path")
+        return base / Path(value).expanduser()
+
+    if name == "profile_dir" and value == "":
+        return None
+    try:
+        return msgspec.convert(value, FIELDS[name], strict=False, dec_hook=custom)
+    except msgspec.ValidationError as error:
+        meaning = f" ({DESCRIPTIONS[name]})" if name in DESCRIPTIONS else ""
+        raise InvalidArgument(f"{origin}: {error}{meaning}") from None
+    except InvalidArgument as error:
+        raise InvalidArgument(f"{origin}: {error}") from None

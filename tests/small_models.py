@@ -1,0 +1,61 @@
+"""Small ONNX models, written in ONNX's text syntax and returned as bytes."""
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+
+def model(text, weights=None, *, opset=21, ir_version=10):
+    """`text` is a graph, such as `(float[N] x) => (float[N] y) { y = Relu(x) }`."""
+    imports = f'"" : {opset}, "ai.onnx.ml" : 3, "com.microsoft" : 1'
+    proto = onnx.parser.parse_model(
+        f"<ir_version: {ir_version}, opset_import: [{imports}]> graph {text}"
+    )
+    for name, array in (weights or {}).items():
+        proto.graph.initializer.append(numpy_helper.from_array(np.asarray(array), name))
+    return proto.SerializeToString()
+
+
+def relu():
+    return model("(float[batch,4] x) => (float[batch,4] y) { y = Relu(x) }")
+
+
+def add(amount):
+    return model("(float[N] x) => (float[N] y) { y = Add(x, k) }", {"k": np.float32(amount)})
+
+
+def matmul(size, seed=0):
+    """A model with `4 * size**2` bytes of weights."""
+    weights = np.random.default_rng(seed).standard_normal((size, size), dtype=np.float32)
+    return model(
+        f"(float[batch,{size}] x) => (float[batch,{size}] y) {{ y = MatMul(x, w) }}", {"w": weights}
+    )
+
+
+def counter():
+    """Counts to `n` in a Loop, so a caller chooses how long it runs: a few microseconds a step."""
+    return model("""(int64 n) => (float total) {
+        zero = Constant<value = float {0}>()
+        total = Loop(n, , zero) <body = step (int64 i, bool go, float sum) => (bool on, float more) {
+            on = Identity(go)
+            one = Constant<value = float {1}>()
+            more = Add(sum, one)
+        }>
+    }""")
+
+
+def divide():
+    """Given `FATAL`, it kills the process that runs it, with SIGFPE."""
+    return model("(int32[N] a, int32[N] b) => (int32[N] y) { y = Div(a, b) }")
+
+
+FATAL = {"a": np.array([-(2**31)], np.int32), "b": np.array([-1], np.int32)}
+
+
+def in_process(source, feed):
+    """What onnxruntime itself answers."""
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(source, providers=["CPUExecutionProvider"])
+    names = [output.name for output in session.get_outputs()]
+    return dict(zip(names, session.run(names, feed), strict=True))
