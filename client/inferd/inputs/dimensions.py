@@ -6,6 +6,9 @@ from collections.abc import Mapping, Sequence
 from inferd.errors import InvalidArgument
 from inferd.types import ValueSpec, format_shape
 
+SEQUENCE_NAME = r"seq|length|token|time|frame|phone"
+"""What the name of a dimension contains if it counts the steps of a sequence."""
+
 _SEQUENCE = 16
 _IMAGE_SIDE = 224
 _CHANNELS = 3
@@ -16,7 +19,7 @@ _DEFAULTS = (
     (r"height|width|^[hw]$", _IMAGE_SIDE),
     (r"channel|^c$", _CHANNELS),
     (r"num_samples|audio|wave", _AUDIO_SAMPLES),
-    (r"seq|length|token|time|frame", _SEQUENCE),
+    (SEQUENCE_NAME, _SEQUENCE),
 )
 
 # Exporters give a decoder's mask these names, whatever the number of new tokens.

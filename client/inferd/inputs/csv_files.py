@@ -1,0 +1,145 @@
+"""Tensors from the cells of a table, and tables from tensors."""
+
+import csv
+import io
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from inferd.errors import InvalidArgument
+from inferd.inputs.declared import fits, is_tensor, shaped
+from inferd.inputs.dimensions import SEQUENCE_NAME
+from inferd.inputs.literals import is_number, to_vector
+from inferd.inputs.numpy_files import widened
+from inferd.inputs.tables import Table, column_name, read_table
+from inferd.types import Shape, ValueSpec, format_shape
+
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+
+
+def parse(text: str, specs: Sequence[ValueSpec]) -> Table:
+    numeric = all(spec.dtype != "string" for spec in specs)
+    names = frozenset(spec.name.casefold() for spec in specs)
+    return read_table(text, numeric=numeric, names=names)
+
+
+def named_columns(table: Table, spec: ValueSpec) -> list[int]:
+    """The columns headed `x`, or `x[0]`, `x[1]` and so on. Case counts only where it has to."""
+    header = table.header or [""] * len(table.rows[0].cells)
+    loose = [c for c in table.columns if column_name(header[c]) == spec.name.casefold()]
+    columns = [c for c in loose if header[c].startswith(spec.name)] or loose
+    exact = [c for c in table.columns if header[c] == spec.name]
+    return exact or sorted(columns, key=lambda c: _subscript(header[c]))
+
+
+def _subscript(heading: str) -> int:
+    match = re.search(r"\[(\d+)\]$", heading)
+    return int(match[1]) if match else 0
+
+
+def own_columns(table: Table, spec: ValueSpec) -> list[int]:
+    """The columns for an input that has the file to itself."""
+    named = named_columns(table, spec)
+    # Under `x,y,z`, an input called `x` that is three wide takes all three.
+    wide = spec.shape is not None and spec.shape[1:] == (len(table.columns),)
+    return named if named and not (wide and len(named) == 1) else table.columns
+
+
+def to_tensor(table: Table, columns: list[int], spec: ValueSpec) -> NDArray[Any]:
+    if not is_tensor(spec):
+        raise InvalidArgument("a table holds only tensors, so use .json or .pb")
+
+    def place(index: int) -> str:
+        row, column = divmod(index, len(columns))
+        return f"line {table.rows[row].line}, column {columns[column] + 1}"
+
+    cells = [row.cells[column] for row in table.rows for column in columns]
+    if spec.dtype != "string":
+        cells = _with_decimal_points(cells, table.delimiter, place)
+    matrix = to_vector(cells, spec.dtype, place).reshape(len(table.rows), len(columns))
+    return _arranged(matrix, spec.shape)
+
+
+def _with_decimal_points(
+    cells: list[str], delimiter: str, place: Callable[[int], str]
+) -> list[str]:
+    """Replace decimal commas, if that is all that the commas can be."""
+    found = [i for i, cell in enumerate(cells) if "," in cell and is_number(cell.replace(",", ""))]
+    if not found:
+        return cells
+    thousands = delimiter != ";" and all(_THOUSANDS.fullmatch(cells[i]) for i in found)
+    mixed = any("." in cell for cell in cells)
+    cells = cells.copy()
+    for index in found:
+        if thousands or mixed or cells[index].count(",") > 1:
+            raise InvalidArgument(
+                f"{place(index)}: the comma in {cells[index]!r:.40} may mark decimals or "
+                "thousands, so write all numbers like 1234.5"
+            )
+        cells[index] = cells[index].replace(",", ".")
+    return cells
+
+
+def lines_to_tensor(text: str, spec: ValueSpec) -> NDArray[Any]:
+    """Plain text, in which each line that is not blank is one string, commas and all."""
+    lines = {n: line for n, line in enumerate(re.split(r"\r\n?|\n", text), 1) if line.strip()}
+    if not lines:
+        raise InvalidArgument("it has no lines of text")
+    vector = to_vector(list(lines.values()), "string", lambda i: f"line {list(lines)[i]}")
+    return _arranged(vector.reshape(-1, 1), spec.shape)
+
+
+def _arranged(matrix: NDArray[Any], declared: Shape | None) -> NDArray[Any]:
+    """A table always has two dimensions, whatever the tensor that was saved in it had."""
+    rows, columns = matrix.shape
+    if declared is None:
+        return matrix.ravel() if 1 in matrix.shape else matrix
+    if columns == 1 < rows and fits((rows, 1), declared) and fits((1, rows), declared):
+        if not re.search(SEQUENCE_NAME, str(declared[1]).lower()):
+            raise InvalidArgument(
+                f"one column may be [{rows},1] or [1,{rows}], so write one row or use .json"
+            )
+        return matrix.T
+    item = tuple(size for size in declared[1:] if isinstance(size, int))
+    if math.prod(item) == columns and fits((rows, *item), declared):
+        return matrix.reshape(rows, *item)  # Each row is an item, flattened.
+    if fits(matrix.shape, declared):
+        return matrix
+    try:
+        return shaped(matrix.ravel() if 1 in matrix.shape else matrix, declared)
+    except InvalidArgument:
+        raise InvalidArgument(f"its rows and columns are {format_shape(matrix.shape)}") from None
+
+
+def dumps(arrays: Mapping[str, NDArray[Any]]) -> str:
+    """A header, then a row for each item of the batch."""
+    header: list[str] = []
+    blocks: list[NDArray[Any]] = []
+    for name, array in arrays.items():
+        if array.ndim > 2 or not array.size:
+            raise InvalidArgument(
+                f"a table cannot show the {format_shape(array.shape)} of {name!r}"
+            )
+        block = array.reshape(len(array) if array.ndim else 1, -1)
+        if blocks and len(block) != len(blocks[0]):
+            raise InvalidArgument(f"{name!r} and {header[0]!r} have different numbers of rows")
+        bare = array.ndim < 2 and name[:1].isalpha() and name.isidentifier() and not is_number(name)
+        header += [name] if bare else [f"{name}[{i}]" for i in range(block.shape[1])]
+        blocks.append(block)
+    text = io.StringIO()
+    # Quotes keep the spaces at the ends of strings, and tell an empty string from a blank line.
+    has_text = any(block.dtype == object for block in blocks)
+    writer = csv.writer(
+        text, lineterminator="\n", quoting=csv.QUOTE_ALL if has_text else csv.QUOTE_MINIMAL
+    )
+    writer.writerow(header)
+    writer.writerows(np.hstack([_spelled(block) for block in blocks]).tolist())
+    return text.getvalue()
+
+
+def _spelled(array: NDArray[Any]) -> NDArray[Any]:
+    return array if array.dtype == object else widened(array).astype(str).astype(object)
