@@ -1,0 +1,1 @@
+"""infer-ctl. Each module in `commands` holds one command or group; the others serve them all."""

@@ -1,0 +1,218 @@
+"""`infer-ctl model`: what the daemon serves."""
+
+from typing import Annotated
+
+import typer
+from rich.text import Text
+
+from inferd.cli import flags, output
+from inferd.cli.model_flags import as_flags, model_options
+from inferd.cli.progress import showing_progress
+from inferd.cli.tables import Cell, table
+from inferd.client import connect
+from inferd.types import Model, ModelOptions, ValueSpec
+from inferd.units import format_duration, format_size
+
+app = flags.group(
+    "model",
+    "Load, inspect and remove models.",
+    flags.examples("infer-ctl model load model.onnx --name m", "infer-ctl model show m"),
+)
+
+Pin = Annotated[
+    bool | None, typer.Option("--pin/--no-pin", help="Whether it stays in memory for good.")
+]
+KeepAlive = Annotated[
+    float | None,
+    typer.Option(
+        metavar="TIME",
+        parser=flags.duration,
+        help="How long it stays in memory without a call, such as 5m; 0 is the daemon's setting.",
+    ),
+]
+
+_STATE_STYLES = {"warm": "green", "loading": "yellow", "cold": "blue"}
+
+
+@app.command(
+    epilog=flags.examples(
+        "infer-ctl model load hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx --name minilm",
+        "infer-ctl model load model.onnx --threads 2 --set batch_size=1 --pin",
+    )
+)
+@flags.bundles(options=model_options)
+def load(
+    source: flags.Source,
+    *,
+    name: Annotated[
+        str | None,
+        typer.Option(
+            "--name", metavar="NAME", help="The name to serve it as; by default the file's."
+        ),
+    ] = None,
+    options: ModelOptions,
+    pin: Pin = None,
+    keep_alive: KeepAlive = None,
+    address: flags.Address = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Serve a model, or a new version of one."""
+    with connect(address) as client, showing_progress() as progress:
+        model = client.load(
+            source, name, options=options, pin=pin, keep_alive=keep_alive, progress=progress
+        )
+    if as_json:
+        output.json(model)
+        return
+    output.heading(f"Loaded {model.name}, version {model.version}, on {model.device}")
+    output.fields(_signature(model) | {"compiled": _compiled(model)})
+
+
+@app.command("list", epilog=flags.examples("infer-ctl model list --json"))
+def list_(address: flags.Address = None, as_json: flags.Json = False) -> None:
+    """List the models, with their state and use."""
+    with connect(address) as client:
+        models = client.models()
+    if as_json:
+        output.json(models)
+    elif models:
+        columns = ["~NAME", ">VERSION", "STATE", "DEVICE", ">MEMORY", ">HITS", "LAST USE"]
+        table(columns, map(_row, models))
+    else:
+        output.note("There are no models; load one with `infer-ctl model load SOURCE`.")
+
+
+@app.command(epilog=flags.examples("infer-ctl model show minilm"))
+def show(name: flags.ModelName, address: flags.Address = None, as_json: flags.Json = False) -> None:
+    """Show a model's signature, options and versions."""
+    with connect(address) as client:
+        model = client.model(name)
+    if as_json:
+        output.json(model)
+        return
+    calls = f"{output.count(model.hits, 'hit')}, {output.count(model.errors, 'error')}"
+    output.heading(f"{model.name}, version {model.version}")
+    output.fields(
+        {
+            "state": f"{model.state} on {model.device}, {_retention(model)}",
+            "memory": f"{format_size(model.memory)} when warm" if model.memory else "",
+            "use": f"{calls}, last used {_last_use(model)}" if model.last_use_time else calls,
+            "source": f"{model.source} ({format_size(model.size)})",
+            "digest": model.digest,
+            "compiled": _compiled(model),
+            "options": as_flags(model.options) or "the defaults",
+        }
+        | _signature(model)
+    )
+    output.line()
+    table(
+        ["VERSION", "LOADED", "DIGEST", "~SOURCE"],
+        (
+            [
+                f"{each.version} (current)" if each.version == model.version else str(each.version),
+                output.local_time(each.create_time),
+                each.digest[:12],
+                each.source,
+            ]
+            for each in model.versions
+        ),
+    )
+
+
+@app.command(epilog=flags.examples("infer-ctl model update minilm --no-pin --keep-alive 10m"))
+def update(
+    name: flags.ModelName,
+    pin: Pin = None,
+    keep_alive: KeepAlive = None,
+    address: flags.Address = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Change how long a model stays in memory."""
+    if pin is None and keep_alive is None:
+        raise typer.BadParameter("nothing to change; give --pin, --no-pin or --keep-alive")
+    with connect(address) as client:
+        model = client.update(name, pin=pin, keep_alive=keep_alive)
+    output.result(model, f"{model.name} is {_retention(model)}", as_json)
+
+
+@app.command(epilog=flags.examples("infer-ctl model rollback minilm --to 2"))
+def rollback(
+    name: flags.ModelName,
+    to: Annotated[
+        int | None,
+        typer.Option(
+            metavar="VERSION", min=1, help="By default, the version that the current one replaced."
+        ),
+    ] = None,
+    address: flags.Address = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Serve an earlier version of a model."""
+    with connect(address) as client:
+        model = client.rollback(name, to)
+    output.result(model, f"{model.name} now serves version {model.version}", as_json)
+
+
+@app.command(epilog=flags.examples("infer-ctl model unload minilm"))
+def unload(
+    name: flags.ModelName, address: flags.Address = None, as_json: flags.Json = False
+) -> None:
+    """Free a model's memory. The next call loads it again."""
+    with connect(address) as client:
+        client.unload(name)
+        model = client.model(name)
+    output.result(model, f"Unloaded {name}; the next call loads it again", as_json)
+
+
+@app.command(epilog=flags.examples("infer-ctl model remove minilm"))
+def remove(
+    name: flags.ModelName, address: flags.Address = None, as_json: flags.Json = False
+) -> None:
+    """Forget a model and all its versions."""
+    with connect(address) as client:
+        client.remove(name)
+    output.result({"name": name}, f"Removed {name}", as_json)
+
+
+def _row(model: Model) -> list[Cell]:
+    state = model.state + (", pinned" if model.pinned else "")
+    return [
+        model.name,
+        str(model.version),
+        Text(state, style=_STATE_STYLES[model.state]),
+        model.device,
+        format_size(model.memory) if model.state == "warm" else "-",
+        f"{model.hits:,}",
+        _last_use(model),
+    ]
+
+
+def _last_use(model: Model) -> str:
+    return f"{output.since(model.last_use_time)} ago" if model.last_use_time else "-"
+
+
+def _retention(model: Model) -> str:
+    if model.pinned:
+        return "pinned"
+    if model.keep_alive:
+        return f"kept for {format_duration(model.keep_alive)} after a call"
+    return "not pinned"
+
+
+def _compiled(model: Model) -> str:
+    if model.uncompiled_reason:
+        return f"no, it is served from source: {model.uncompiled_reason}"
+    return "found in the cache" if model.cache_hit else "by its latest load"
+
+
+def _signature(model: Model) -> dict[str, str | list[str]]:
+    width = max((len(spec.name) for spec in (*model.inputs, *model.outputs)), default=0)
+
+    def describe(spec: ValueSpec) -> str:
+        default = " (has a default)" if spec.has_default else ""
+        return f"{spec.name:{width}}  {spec.describe()}{default}"
+
+    return {
+        "inputs": [describe(spec) for spec in model.inputs] or "none",
+        "outputs": [describe(spec) for spec in model.outputs],
+    }

@@ -1,0 +1,70 @@
+"""`infer-ctl profile`: from a model's file to its report, on a private daemon."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from msgspec.structs import replace
+
+from inferd.cli import flags, output
+from inferd.cli.input_flags import InputSources, input_sources
+from inferd.cli.model_flags import model_options
+from inferd.cli.previews import describe
+from inferd.cli.progress import showing_progress
+from inferd.cli.report import DEFAULT_TOP, Top, print_report
+from inferd.embedding import embedded
+from inferd.types import ModelOptions, Progress
+
+app = typer.Typer()
+
+_WARMUP_RUNS = 3
+
+
+@app.command(
+    epilog=flags.examples(
+        "infer-ctl profile hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx --set sequence_length=128",
+        "infer-ctl profile model.onnx --inputs batch.npz --threads 1 -o trace.json",
+    )
+)
+@flags.bundles(inputs=input_sources, options=model_options)
+def profile(
+    source: flags.Source,
+    *,
+    runs: Annotated[int, typer.Option(metavar="N", min=1, help="How many runs to trace.")] = 20,
+    inputs: InputSources,
+    fixed: Annotated[
+        bool,
+        typer.Option("--fixed", help="Compile for the sizes of --set, as `model load --set` does."),
+    ] = False,
+    options: ModelOptions,
+    top: Top = DEFAULT_TOP,
+    destination: Annotated[
+        Path | None, typer.Option("-o", metavar="FILE", help="Keep the trace here.")
+    ] = None,
+    force: flags.Force = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Load, run, trace and report in one step, with no daemon.
+
+    Inputs that no file gives are random.
+    """
+    flags.check_destination(destination, force)
+    # `--set` goes to the compiler or to the inputs: a fixed dimension no longer has its name.
+    inputs = replace(inputs, random=True, sizes={} if fixed else inputs.sizes)
+    options = replace(options, dimensions=options.dimensions if fixed else {})
+    with embedded() as client, showing_progress() as progress:
+        model = client.load(source, options=options, progress=progress)
+        feed = inputs.read(model)
+        progress(Progress("warming up"))
+        for _ in range(_WARMUP_RUNS):
+            client.infer(model.name, feed)
+        progress(Progress("tracing"))
+        with client.trace() as capture:
+            for _ in range(runs):
+                client.infer(model.name, feed)
+        trace = client.pull_trace(capture.id, destination)
+    if feed and not as_json:
+        output.note("Inputs: " + ", ".join(f"{key} {describe(each)}" for key, each in feed.items()))
+    print_report(trace.report(), top, as_json)
+    if destination:
+        output.note(f"Saved the trace to {destination}")

@@ -1,0 +1,162 @@
+"""`infer-ctl trace`: captures of a live daemon, and their reports."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.text import Text
+
+from inferd.analysis.trace import Trace
+from inferd.cli import captures, flags, output
+from inferd.cli.report import DEFAULT_TOP, Top, print_report
+from inferd.cli.tables import Cell, table
+from inferd.client import connect
+from inferd.errors import Error, Internal
+from inferd.types import Capture
+from inferd.units import format_duration, format_size
+
+app = flags.group(
+    "trace",
+    "Record where a live daemon's time goes.",
+    flags.examples(
+        "infer-ctl trace start --model minilm",
+        "infer-ctl trace stop -o trace.json",
+        "infer-ctl trace report trace.json",
+    ),
+)
+
+TraceId = Annotated[str, typer.Argument(metavar="ID", help="As `trace list` shows it.")]
+
+_STATE_STYLES = {"recording": "green", "complete": "", "incomplete": "yellow", "failed": "red"}
+
+
+@app.command(epilog=flags.examples("infer-ctl trace start --model minilm --max-size 50MB"))
+def start(
+    model: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Trace this model, and not all of them. Repeatable."),
+    ] = None,
+    max_size: Annotated[
+        int | None,
+        typer.Option(
+            metavar="SIZE", parser=flags.size, help="Keep the newest runs that fit, such as 50MB."
+        ),
+    ] = None,
+    address: flags.Address = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Start a capture. One runs at a time."""
+    with connect(address) as client:
+        capture = client.start_trace(model, max_size=max_size)
+    output.result(capture, f"Recording trace {capture.id} of {captures.scope(capture)}", as_json)
+
+
+@app.command(epilog=flags.examples("infer-ctl trace stop -o trace.json"))
+def stop(
+    destination: Annotated[
+        Path | None, typer.Option("-o", metavar="FILE", help="Save the trace here too.")
+    ] = None,
+    force: flags.Force = False,
+    address: flags.Address = None,
+    as_json: flags.Json = False,
+) -> None:
+    """End the capture, and store its trace."""
+    flags.check_destination(destination, force)
+    with connect(address) as client:
+        capture = client.stop_trace()
+        if capture.state == "failed":
+            raise Internal(f"trace {capture.id} stopped, but was not stored: {capture.problem}")
+        if destination:
+            try:
+                client.pull_trace(capture.id, destination)
+            except Error as error:
+                retry = f"infer-ctl trace pull {capture.id} -o FILE"
+                raise type(error)(f"{error}; the trace is stored, so try `{retry}`") from error
+    output.result(capture, f"Stopped trace {capture.id}: {captures.runs(capture)}", as_json)
+    if capture.problem:
+        output.note(f"It is {capture.state}: {capture.problem}")
+    if destination:
+        output.note(f"Saved the trace to {destination}")
+
+
+@app.command(epilog=flags.examples("infer-ctl trace status"))
+def status(address: flags.Address = None, as_json: flags.Json = False) -> None:
+    """Show the running capture, if there is one."""
+    with connect(address) as client:
+        capture = client.status().capture
+    summary = f"Recording trace {captures.recording(capture)}" if capture else "Not recording"
+    output.result(capture, summary, as_json)
+
+
+@app.command("list", epilog=flags.examples("infer-ctl trace list"))
+def list_(address: flags.Address = None, as_json: flags.Json = False) -> None:
+    """List the stored traces, oldest first."""
+    with connect(address) as client:
+        traces = client.traces()
+    if as_json:
+        output.json(traces)
+    elif traces:
+        table(["ID", "STATE", "STARTED", ">LENGTH", ">RUNS", ">SIZE", "~MODELS"], map(_row, traces))
+    else:
+        output.note("There are no traces; record one with `infer-ctl trace start`.")
+
+
+@app.command(epilog=flags.examples("infer-ctl trace pull ID -o trace.json"))
+def pull(
+    id: TraceId,
+    destination: Annotated[Path, typer.Option("-o", metavar="FILE", help="Where to save it.")],
+    force: flags.Force = False,
+    address: flags.Address = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Save a trace as a file, which Perfetto opens."""
+    flags.check_destination(destination, force)
+    with connect(address) as client:
+        client.pull_trace(id, destination)
+    if as_json:
+        output.json({"id": id, "path": output.printable(str(destination))})
+    else:
+        output.note(f"Saved the trace to {destination}")
+
+
+@app.command(epilog=flags.examples("infer-ctl trace report trace.json --top 20"))
+def report(
+    trace: Annotated[
+        str,
+        typer.Argument(metavar="ID|FILE", help="A stored trace, or a file: that needs no daemon."),
+    ],
+    top: Top = DEFAULT_TOP,
+    address: flags.Address = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Show the self time of each operator type, and the slowest nodes."""
+    print_report(_open(trace, address).report(), top, as_json)
+
+
+@app.command(epilog=flags.examples("infer-ctl trace remove ID"))
+def remove(id: TraceId, address: flags.Address = None, as_json: flags.Json = False) -> None:
+    """Delete a stored trace."""
+    with connect(address) as client:
+        client.remove_trace(id)
+    output.result({"id": id}, f"Removed trace {id}", as_json)
+
+
+def _open(id_or_file: str, address: str | None) -> Trace:
+    """No id holds a dot or a slash, so a mistyped file is not looked for in a daemon."""
+    if "/" in id_or_file or "." in id_or_file or Path(id_or_file).is_file():
+        return Trace.open(id_or_file)
+    with connect(address) as client:
+        return client.pull_trace(id_or_file)
+
+
+def _row(capture: Capture) -> list[Cell]:
+    began, ended = capture.start_time, capture.end_time
+    return [
+        capture.id,
+        Text(capture.state, style=_STATE_STYLES[capture.state]),
+        output.local_time(began),
+        format_duration((ended - began).total_seconds()) if ended else "-",
+        f"{capture.runs:,}",
+        format_size(capture.size),
+        captures.scope(capture),
+    ]

@@ -1,0 +1,89 @@
+"""The flags that say what a model is run on. Use as `@bundles(inputs=input_sources)`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from msgspec import Struct
+from typer import Option
+
+from inferd.cli import flags
+from inferd.errors import InvalidArgument
+from inferd.inputs.files import read_input, read_inputs
+from inferd.inputs.random import random_inputs
+from inferd.types import Model
+
+
+class InputSources(Struct, frozen=True):
+    """Where a call's inputs come from. They can be read once the model's signature is known."""
+
+    files: dict[str, Path]
+    file_of_all: Path | None
+    random: bool
+    seed: int
+    sizes: dict[str, int]
+
+    def read(self, model: Model) -> dict[str, Any]:
+        specs = {spec.name: spec for spec in model.inputs}
+        if unknown := [name for name in self.files if name not in specs]:
+            raise InvalidArgument(
+                f"model {model.name!r} has no input {unknown[0]!r}; it takes {_signature(model)}"
+            )
+        given = read_inputs(self.file_of_all, model.inputs) if self.file_of_all else {}
+        given |= {name: read_input(path, specs[name]) for name, path in self.files.items()}
+        if self.random:
+            return random_inputs(model.inputs, sizes=self.sizes, given=given, seed=self.seed)
+        if missing := [name for name, spec in specs.items() if spec.required and name not in given]:
+            raise InvalidArgument(
+                f"input {missing[0]!r} is missing; model {model.name!r} takes {_signature(model)}; "
+                "give --input NAME=FILE, --inputs FILE or --random"
+            )
+        return given
+
+
+def input_sources(
+    files: Annotated[
+        list[str] | None,
+        Option(
+            "--input",
+            metavar="NAME=FILE",
+            help="One input, from a .npy, .npz, .pb, .json or .csv file. Repeatable.",
+        ),
+    ] = None,
+    file_of_all: Annotated[
+        Path | None, Option("--inputs", metavar="FILE", help="Several inputs, from one file.")
+    ] = None,
+    random: Annotated[
+        bool, Option("--random", help="Make up the inputs that no file gives.")
+    ] = False,
+    seed: Annotated[
+        int | None,
+        Option(
+            metavar="N", min=0, help="The seed of random inputs, by default 0. Implies --random."
+        ),
+    ] = None,
+    sizes: Annotated[
+        list[str] | None,
+        Option(
+            "--set",
+            metavar="DIM=N",
+            help="The size of a named dimension in random inputs. Implies --random. Repeatable.",
+        ),
+    ] = None,
+) -> InputSources:
+    return InputSources(
+        files=flags.pairs("--input NAME=FILE", files, _file),
+        file_of_all=file_of_all,
+        random=random or seed is not None or bool(sizes),
+        seed=seed or 0,
+        sizes=flags.pairs("--set DIM=N", sizes, flags.dimension),
+    )
+
+
+def _file(text: str) -> Path:
+    if not text:
+        raise InvalidArgument("name a file after the '='")
+    return Path(text).expanduser()  # A shell leaves the ~ in NAME=~/file as it is.
+
+
+def _signature(model: Model) -> str:
+    return ", ".join(f"{spec.name}: {spec.describe()}" for spec in model.inputs) or "no inputs"

@@ -1,0 +1,78 @@
+"""The flags that say how a model is compiled and run. Use as `@bundles(options=model_options)`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from inferd.cli import flags
+from inferd.types import ModelOptions, Optimization
+
+_DEFAULT = ModelOptions()
+
+
+def model_options(
+    threads: Annotated[
+        int,
+        Option(metavar="N", min=0, max=4096, help="Threads for one run; 0 is one for each core."),
+    ] = _DEFAULT.threads,
+    optimization: Annotated[
+        Optimization, Option(help="How far the graph is optimised.")
+    ] = _DEFAULT.optimization,
+    config: Annotated[
+        list[str] | None,
+        Option(metavar="KEY=VALUE", help="A session config entry of onnxruntime. Repeatable."),
+    ] = None,
+    sizes: Annotated[
+        list[str] | None,
+        Option("--set", metavar="DIM=N", help="Fix the size of a named dimension. Repeatable."),
+    ] = None,
+    provider: Annotated[
+        str, Option(metavar="NAME", help="The execution provider.")
+    ] = _DEFAULT.provider,
+    provider_option: Annotated[
+        list[str] | None, Option(metavar="KEY=VALUE", help="An option of the provider. Repeatable.")
+    ] = None,
+    warmup_shape: Annotated[
+        list[str] | None,
+        Option(metavar="INPUT=1x16", help="An input's shape in the warm-up run. Repeatable."),
+    ] = None,
+    custom_op: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="A library of operators in the daemon's config. Repeatable."),
+    ] = None,
+) -> ModelOptions:
+    return ModelOptions(
+        threads=threads,
+        optimization=optimization,
+        config=flags.pairs("--config KEY=VALUE", config, str),
+        dimensions=flags.pairs("--set DIM=N", sizes, flags.dimension),
+        provider=provider,
+        provider_options=flags.pairs("--provider-option KEY=VALUE", provider_option, str),
+        warmup_shapes=flags.pairs("--warmup-shape INPUT=1x16", warmup_shape, _shape),
+        custom_ops=tuple(custom_op or ()),
+    )
+
+
+def as_flags(options: ModelOptions) -> list[str]:
+    """The flags that would give these options, leaving out the defaults."""
+    shapes = {name: "x".join(map(str, shape)) for name, shape in options.warmup_shapes.items()}
+    single = [
+        f"--{name} {getattr(options, name)}"
+        for name in ("threads", "optimization", "provider")
+        if getattr(options, name) != getattr(_DEFAULT, name)
+    ]
+    paired = [
+        f"{flag} {key}={value}"
+        for flag, entries in (
+            ("--provider-option", options.provider_options),
+            ("--config", options.config),
+            ("--set", options.dimensions),
+            ("--warmup-shape", shapes),
+        )
+        for key, value in sorted(entries.items())
+    ]
+    return single + paired + [f"--custom-op {name}" for name in options.custom_ops]
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    return tuple(flags.dimension(size) for size in text.split("x")) if text else ()

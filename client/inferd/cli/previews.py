@@ -1,0 +1,44 @@
+"""One-line descriptions of the values that a model returns."""
+
+from collections.abc import Iterable
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from inferd.types import format_shape
+
+_ITEMS = 5
+_INNER_ITEMS = 2
+_CHARACTERS = 40
+
+
+def describe(value: Any) -> str:
+    """The type and shape, such as `float32[1,16]` or `sequence of 3`."""
+    if isinstance(value, np.ndarray):
+        return ("string" if value.dtype == object else value.dtype.name) + format_shape(value.shape)
+    if value is None:
+        return "optional"
+    return f"{'map' if isinstance(value, dict) else 'sequence'} of {len(value)}"
+
+
+def preview(value: Any, limit: int = _ITEMS) -> str:
+    """The first few elements."""
+    if isinstance(value, np.ndarray):
+        first = map(preview, value.flat[:limit].tolist())
+        return next(first) if value.ndim == 0 else f"[{_joined(first, value.size, limit)}]"
+    if isinstance(value, list):
+        items = (preview(item, _INNER_ITEMS) for item in value)
+        return f"[{_joined(items, len(value), _INNER_ITEMS)}]"
+    if isinstance(value, dict):
+        entries = (f"{preview(key)}: {preview(item)}" for key, item in value.items())
+        return "{" + _joined(entries, len(value), limit) + "}"
+    if isinstance(value, str):
+        return repr(value[:_CHARACTERS]) + ("..." if len(value) > _CHARACTERS else "")
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return "absent" if value is None else str(value)
+
+
+def _joined(items: Iterable[str], count: int, limit: int) -> str:
+    return ", ".join(islice(items, limit)) + (", ..." if count > limit else "")
