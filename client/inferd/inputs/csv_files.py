@@ -15,10 +15,10 @@ from inferd.inputs.declared import fits, is_tensor, shaped
 from inferd.inputs.dimensions import SEQUENCE_NAME
 from inferd.inputs.literals import is_number, to_vector
 from inferd.inputs.numpy_files import widened
-from inferd.inputs.tables import Table, column_name, read_table
+from inferd.inputs.tables import SUBSCRIPT, Table, column_name, read_table
 from inferd.types import Shape, ValueSpec, format_shape
 
-_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d*)?")
 
 
 def parse(text: str, specs: Sequence[ValueSpec]) -> Table:
@@ -37,7 +37,7 @@ def named_columns(table: Table, spec: ValueSpec) -> list[int]:
 
 
 def _subscript(heading: str) -> int:
-    match = re.search(r"\[(\d+)\]$", heading)
+    match = SUBSCRIPT.search(heading)
     return int(match[1]) if match else 0
 
 
@@ -59,29 +59,33 @@ def to_tensor(table: Table, columns: list[int], spec: ValueSpec) -> NDArray[Any]
 
     cells = [row.cells[column] for row in table.rows for column in columns]
     if spec.dtype != "string":
-        cells = _with_decimal_points(cells, table.delimiter, place)
+        cells = _with_decimal_points(cells, table, place)
     matrix = to_vector(cells, spec.dtype, place).reshape(len(table.rows), len(columns))
+    subscripted = table.header is not None and SUBSCRIPT.search(table.header[columns[0]])
+    if subscripted and fits(matrix.shape, spec.shape):  # Under `x[0]`, a column is not a vector.
+        return matrix
     return _arranged(matrix, spec.shape)
 
 
-def _with_decimal_points(
-    cells: list[str], delimiter: str, place: Callable[[int], str]
-) -> list[str]:
-    """Replace decimal commas, if that is all that the commas can be."""
-    found = [i for i, cell in enumerate(cells) if "," in cell and is_number(cell.replace(",", ""))]
-    if not found:
+def _with_decimal_points(cells: list[str], table: Table, place: Callable[[int], str]) -> list[str]:
+    """Replace decimal commas. Refuse a comma, or a point among them, that may mark thousands."""
+    commas = [
+        cell
+        for row in table.rows
+        for cell in row.cells
+        if "," in cell and is_number(re.sub("[.,]", "", cell))
+    ]
+    if not commas:
         return cells
-    thousands = delimiter != ";" and all(_THOUSANDS.fullmatch(cells[i]) for i in found)
-    mixed = any("." in cell for cell in cells)
-    cells = cells.copy()
-    for index in found:
-        if thousands or mixed or cells[index].count(",") > 1:
+    grouped = table.delimiter != ";" and all(map(_THOUSANDS.fullmatch, commas))
+    mark = "," if grouped else "."
+    for index, cell in enumerate(cells):
+        if mark in cell:
             raise InvalidArgument(
-                f"{place(index)}: the comma in {cells[index]!r:.40} may mark decimals or "
-                "thousands, so write all numbers like 1234.5"
+                f"{place(index)}: the {mark!r} in {cell!r:.40} may mark decimals or thousands, "
+                "so write all numbers like 1234.5"
             )
-        cells[index] = cells[index].replace(",", ".")
-    return cells
+    return [cell.replace(",", ".") for cell in cells]
 
 
 def lines_to_tensor(text: str, spec: ValueSpec) -> NDArray[Any]:
@@ -127,7 +131,10 @@ def dumps(arrays: Mapping[str, NDArray[Any]]) -> str:
         block = array.reshape(len(array) if array.ndim else 1, -1)
         if blocks and len(block) != len(blocks[0]):
             raise InvalidArgument(f"{name!r} and {header[0]!r} have different numbers of rows")
-        bare = array.ndim < 2 and name[:1].isalpha() and name.isidentifier() and not is_number(name)
+        # A subscript marks a heading that could be taken for a value.
+        like_a_value = not name.isidentifier() or is_number(name)
+        lone_text = len(arrays) == 1 and array.dtype == object
+        bare = array.ndim < 2 and not like_a_value and not lone_text
         header += [name] if bare else [f"{name}[{i}]" for i in range(block.shape[1])]
         blocks.append(block)
     text = io.StringIO()

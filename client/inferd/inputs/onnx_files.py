@@ -24,7 +24,9 @@ def read(data: bytes, type_: str) -> Any:
     container, inner = unwrap(type_)
     proto: Message
     if container == "optional":
-        if (optional := _parse(data, OptionalProto())) is None:
+        optional = _parse(data, OptionalProto())
+        # A bare sequence parses as an optional of its items.
+        if optional is None or (inner.startswith("sequence") and optional.HasField("tensor_value")):
             return read(data, inner)
         proto = optional
     else:
@@ -56,7 +58,7 @@ def _value(proto: Message) -> Any:
             array = numpy_helper.to_array(proto)
             return array.astype(object) if proto.data_type == TensorProto.STRING else array
         case MapProto():
-            keys = [key.decode() for key in proto.string_keys] or list(proto.keys)
+            keys = [*proto.keys, *(key.decode() for key in proto.string_keys)]
             values = (np.asarray(value).item() for value in _value(proto.values))
             return dict(zip(keys, values, strict=True))
     held = [value for field, value in proto.ListFields() if field.message_type]
@@ -75,7 +77,7 @@ def dumps(name: str, value: Any) -> bytes:
         elif isinstance(value, list):
             proto = numpy_helper.from_list(value, name)
         elif isinstance(value, dict):
-            proto = numpy_helper.from_dict(value, name)
+            proto = numpy_helper.from_dict({k: np.asarray(v) for k, v in value.items()}, name)
         else:
             proto = numpy_helper.from_array(value, name)
         return proto.SerializeToString()

@@ -10,11 +10,14 @@ from msgspec import Struct
 from inferd.errors import InvalidArgument
 from inferd.inputs.literals import is_number
 
+SUBSCRIPT = re.compile(r"\[(\d+)\]$")
+
 _DELIMITERS = "\t;|,"
 _SAMPLE = 1 << 16
+_TITLE_ROWS = 10
 _QUOTED = re.compile(r'"[^"]*"')
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?[ \t]*(?=[\r\n])')
-_INDEX_NAME = re.compile(r"|unnamed: 0(\.\d+)?", re.IGNORECASE)
+_INDEX_NAME = re.compile(r"|index|unnamed: 0(\.\d+)?", re.IGNORECASE)
 _VALUE_LIKE = re.compile(r"[-+(\[$]*[.,]?\d[^\[]{0,24}|n/?a|#n/a|null|none|[-?]", re.IGNORECASE)
 
 
@@ -40,29 +43,25 @@ def read_table(text: str, *, numeric: bool, names: frozenset[str]) -> Table:
     else:
         delimiter = _delimiter(text, numeric)
     rows = list(_rows(text, delimiter, skipped, numeric))
-    if numeric:
-        above, rows = _split_numeric(rows)
-    else:
-        named = any(column_name(cell) in names for row in rows[:1] for cell in row.cells)
-        above, rows = (rows[:1], rows[1:]) if named else ([], rows)
+    above, rows = _split_numeric(rows) if numeric else _split_text(rows, names)
     if not rows:
         raise InvalidArgument(f"it has no rows of {'numbers' if numeric else 'values'}")
-    heading = _heading(above, rows, names)
+    heading = _heading(above, rows, names) if numeric else next(reversed(above), None)
     width = _width(rows)
     header = None if heading is None else _header(heading, rows, width)
-    return Table(delimiter, rows, _data_columns(header, rows, width), header)
+    return Table(delimiter, rows, _data_columns(header, rows, width, names), header)
 
 
 def column_name(heading: str) -> str:
     """The input that a heading names: `x` for `X` and for `x[2]`."""
-    return re.sub(r"\[\d+\]$", "", heading.strip()).casefold()
+    return SUBSCRIPT.sub("", heading.strip()).casefold()
 
 
 def _delimiter(text: str, numeric: bool) -> str:
     lines = [line.strip() for line in _QUOTED.sub("q", text[:_SAMPLE]).splitlines()]
-    lines = [line for line in lines if line]
-    if numeric:  # Titles and comments have punctuation of their own.
-        lines = [line for line in lines if re.search(r"\d$", line) and line[0] != "#"] or lines
+    lines = [line for line in lines if line and not line.startswith("#")]
+    if numeric:  # A title has punctuation of its own.
+        lines = [line for line in lines if line[-1].isdecimal()] or lines
     for delimiter in _DELIMITERS:
         found = [delimiter in line for line in lines]
         if any(found) and (2 * sum(found) >= len(found) if numeric else found[0]):
@@ -71,15 +70,17 @@ def _delimiter(text: str, numeric: bool) -> str:
 
 
 def _rows(text: str, delimiter: str, skipped: int, numeric: bool) -> Iterator[Row]:
-    lines = io.StringIO(text, newline="")
+    lines = io.StringIO(text, newline="").readlines()
     source = (line.strip() for line in lines) if delimiter == " " else lines
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     reader = csv.reader(source, delimiter=delimiter, skipinitialspace=True, strict=not numeric)
     try:
         for cells in reader:
             if numeric:
                 cells = [cell.strip() for cell in cells]
-            # A lone "" is how a missing value is written in one column. It is not a blank line.
-            if any(cells) or (cells == [""] and (delimiter == " " or not numeric)):
+            # Unlike a blank line, "" is an empty string, or a missing number in a lone column.
+            quoted = '"' in lines[reader.line_num - 1]
+            if any(cells) or (quoted and (len(cells) == 1 or not numeric)):
                 yield Row(reader.line_num + skipped, cells)
     except csv.Error as error:
         raise InvalidArgument(f"line {reader.line_num + skipped}: {error}") from error
@@ -92,6 +93,19 @@ def _split_numeric(rows: list[Row]) -> tuple[list[Row], list[Row]]:
     if len(below) > 1 and all(map(_is_comment, above)) and _numbers_the_columns(below):
         return below[:1], below[1:]
     return above, below
+
+
+def _split_text(rows: list[Row], names: frozenset[str]) -> tuple[list[Row], list[Row]]:
+    """The rows down to the header, if there is one, and the rest.
+
+    A row is a header if it names an input and is the first, or names several, as data would not.
+    """
+    for index, row in enumerate(rows[:_TITLE_ROWS]):
+        named = len(names.intersection(map(column_name, row.cells)))
+        first = index == 0 and (named or all(map(SUBSCRIPT.search, row.cells)))
+        if first or named > 1:
+            return rows[: index + 1], rows[index + 1 :]
+    return [], rows
 
 
 def _is_comment(row: Row) -> bool:
@@ -130,7 +144,9 @@ def _heading(above: list[Row], rows: list[Row], names: frozenset[str]) -> Row | 
             cells = [cell for cell in (cells[0].lstrip("# "), *cells[1:]) if cell]
             if len(cells) == width:  # numpy.savetxt writes its header as a comment.
                 return Row(row.line, cells)
-        elif not _is_comment(row) and (sum(map(bool, cells)) > 1 or width <= 2):
+        elif not _is_comment(row) and width == 1:  # Spaces in its name are not separators.
+            return Row(row.line, [" ".join(cells)])
+        elif not _is_comment(row) and (sum(map(bool, cells)) > 1 or width == 2):
             return row
     return None
 
@@ -150,7 +166,7 @@ def _width(rows: list[Row]) -> int:
 
 def _header(heading: Row, rows: list[Row], width: int) -> list[str]:
     header = [cell.strip() for cell in heading.cells]
-    if 1 < len(header) == width - 1 and _counts(rows, 0):
+    if 1 < len(header) == width - 1 and _is_numbered(rows):
         return ["", *header]  # R gives its row names no heading.
     unnamed = (cell for row in rows for cell in row.cells[len(header) :])
     if any(header[width:]) or any(unnamed):
@@ -161,7 +177,9 @@ def _header(heading: Row, rows: list[Row], width: int) -> list[str]:
     return header + [""] * (width - len(header))
 
 
-def _data_columns(header: list[str] | None, rows: list[Row], width: int) -> list[int]:
+def _data_columns(
+    header: list[str] | None, rows: list[Row], width: int, names: frozenset[str]
+) -> list[int]:
     """All but empty margins and an index."""
     columns = [
         column
@@ -169,11 +187,11 @@ def _data_columns(header: list[str] | None, rows: list[Row], width: int) -> list
         if width == 1 or (header and header[column]) or any(row.cells[column] for row in rows)
     ]
     while header and len(columns) > 1 and _INDEX_NAME.fullmatch(header[columns[0]]):
+        if column_name(header[columns[0]]) in names:
+            break
         columns.pop(0)
     return columns
 
 
-def _counts(rows: list[Row], column: int) -> bool:
-    """Whether the column numbers the rows, from 0 or from 1."""
-    cells = [row.cells[column] for row in rows]
-    return any(cells == [str(start + i) for i in range(len(rows))] for start in (0, 1))
+def _is_numbered(rows: list[Row]) -> bool:
+    return all(row.cells[0] == str(number) for number, row in enumerate(rows, 1))
