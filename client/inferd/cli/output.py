@@ -1,4 +1,4 @@
-"""Printing results and notes. Nothing here imports rich, so that simple commands start fast."""
+"""Printing results and notes. It takes neither typer nor rich, so that `status` starts fast."""
 
 import os
 import sys
@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 
 import msgspec
-import typer
 
 from inferd.units import format_duration
+
+_BOLD, _DIM = "1", "2"
 
 
 def printable(text: str) -> str:
@@ -20,20 +21,22 @@ def printable(text: str) -> str:
 
 def line(text: str = "") -> None:
     """Print part of a result."""
-    typer.echo(printable(text))
+    print(printable(text), flush=True)
 
 
 def heading(text: str) -> None:
-    typer.echo(_styled(printable(text), bold=True))
+    print(_styled(printable(text), _BOLD), flush=True)
 
 
 def note(text: str) -> None:
     """Print something that is not the result, on standard error."""
-    typer.echo("\n".join(map(printable, text.split("\n"))), err=True)
+    print(*map(printable, text.split("\n")), sep="\n", file=sys.stderr)
 
 
 def json(value: object) -> None:
-    typer.echo(msgspec.json.format(msgspec.json.encode(value)))
+    """Print a result as JSON, which is UTF-8 whatever the locale says."""
+    sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
+    sys.stdout.flush()
 
 
 def result(value: object, summary: str, as_json: bool) -> None:
@@ -51,7 +54,7 @@ def fields(values: Mapping[str, str | list[str]]) -> None:
     for label, value in shown.items():
         for index, text in enumerate([value] if isinstance(value, str) else value):
             margin = ("" if index else label).ljust(width)
-            typer.echo(f"{_styled(margin, dim=True)}  {printable(text)}")
+            print(f"{_styled(margin, _DIM)}  {printable(text)}", flush=True)
 
 
 def count(number: int, noun: str) -> str:
@@ -68,8 +71,7 @@ def local_time(moment: datetime) -> str:
     return f"{moment.astimezone():%Y-%m-%d %H:%M:%S}"
 
 
-def _styled(text: str, *, bold: bool | None = None, dim: bool | None = None) -> str:
-    plain = (
-        not sys.stdout.isatty() or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
-    )
-    return text if plain else typer.style(text, bold=bold, dim=dim)
+def _styled(text: str, style: str) -> str:
+    if not sys.stdout.isatty() or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
+        return text
+    return f"\x1b[{style}m{text}\x1b[0m"

@@ -4,7 +4,6 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
-import typer
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -37,4 +36,4 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
     console = Console(force_terminal=terminal, width=None if terminal else _UNLIMITED)
     with console.capture() as drawn:
         console.print(grid)
-    typer.echo("\n".join(line.rstrip() for line in drawn.get().splitlines()))
+    print("\n".join(line.rstrip() for line in drawn.get().splitlines()), flush=True)

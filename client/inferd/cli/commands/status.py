@@ -1,11 +1,9 @@
-"""`infer-ctl status`. Scripts poll it, so it imports as little as it can."""
+"""`infer-ctl status`. Its usual forms skip typer: see `inferd.cli.main`."""
 
 import typer
 
-from inferd.cli import captures, flags, output
-from inferd.client import connect
-from inferd.types import Engine
-from inferd.units import format_size
+from inferd.cli import flags
+from inferd.cli.glance import print_status
 
 app = typer.Typer()
 
@@ -13,31 +11,4 @@ app = typer.Typer()
 @app.command(epilog=flags.examples("infer-ctl status --address 127.0.0.1:7000"))
 def status(address: flags.Address = None, as_json: flags.Json = False) -> None:
     """Show the daemon at a glance."""
-    with connect(address) as client:
-        daemon = client.status()
-    if as_json:
-        output.json(daemon)
-        return
-    state = "ready" if daemon.ready else "not ready"
-    uptime = output.since(daemon.start_time)
-    output.fields(
-        {
-            "daemon": f"{state}, inferd {daemon.version}, pid {daemon.pid}, up {uptime}",
-            "address": list(daemon.addresses),
-            "engine": [_engine(engine) for engine in daemon.engines],
-            "memory": [_memory(engine) for engine in daemon.engines],
-            "models": f"{daemon.models:,} ({daemon.warm_models:,} warm)",
-            "tracing": captures.recording(daemon.capture) if daemon.capture else "off",
-        }
-    )
-
-
-def _engine(engine: Engine) -> str:
-    process = f"pid {engine.pid}" if engine.pid else "restarting"
-    restarts = output.count(engine.restarts, "restart")
-    return f"{engine.device}, onnxruntime {engine.runtime_version}, {process}, {restarts}"
-
-
-def _memory(engine: Engine) -> str:
-    used, budget = format_size(engine.memory_used), format_size(engine.memory_budget)
-    return f"{used} of {budget} on {engine.device}"
+    print_status(address, as_json)

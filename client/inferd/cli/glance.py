@@ -1,0 +1,37 @@
+"""The daemon at a glance. Scripts poll this, so it imports neither typer nor rich."""
+
+from inferd.cli import captures, output
+from inferd.client import connect
+from inferd.types import Engine
+from inferd.units import format_size
+
+
+def print_status(address: str | None, as_json: bool) -> None:
+    with connect(address) as client:
+        daemon = client.status()
+    if as_json:
+        output.json(daemon)
+        return
+    state = "ready" if daemon.ready else "not ready"
+    uptime = output.since(daemon.start_time)
+    output.fields(
+        {
+            "daemon": f"{state}, inferd {daemon.version}, pid {daemon.pid}, up {uptime}",
+            "address": list(daemon.addresses),
+            "engine": [_engine(engine) for engine in daemon.engines],
+            "memory": [_memory(engine) for engine in daemon.engines],
+            "models": f"{daemon.models:,} ({daemon.warm_models:,} warm)",
+            "tracing": captures.recording(daemon.capture) if daemon.capture else "off",
+        }
+    )
+
+
+def _engine(engine: Engine) -> str:
+    process = f"pid {engine.pid}" if engine.pid else "restarting"
+    restarts = output.count(engine.restarts, "restart")
+    return f"{engine.device}, onnxruntime {engine.runtime_version}, {process}, {restarts}"
+
+
+def _memory(engine: Engine) -> str:
+    used, budget = format_size(engine.memory_used), format_size(engine.memory_budget)
+    return f"{used} of {budget} on {engine.device}"
