@@ -36,7 +36,7 @@ def counter():
     """Counts to `n` in a Loop, so a caller chooses how long it runs: a few microseconds a step."""
     return model("""(int64 n) => (float total) {
         zero = Constant<value = float {0}>()
-        total = Loop(n, , zero) <body = step (int64 i, bool go, float sum) => (bool on, float more) {
+        total = Loop(n, , zero) <body = g (int64 i, bool go, float sum) => (bool on, float more) {
             on = Identity(go)
             one = Constant<value = float {1}>()
             more = Add(sum, one)

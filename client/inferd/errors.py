@@ -3,6 +3,7 @@
 import re
 from typing import ClassVar
 
+_MAX_MESSAGE = 1800
 _BY_REASON: dict[str, type["Error"]] = {}
 
 
@@ -13,6 +14,13 @@ class Error(Exception):
     """The name of the gRPC status code."""
     reason: ClassVar[str] = "ERROR"
     """The name of the class on the wire."""
+
+    def __init__(self, message: str = "") -> None:
+        # gRPC carries a message in a header, twice and escaped, and allows a header 8 KB.
+        data = message.encode(errors="backslashreplace")
+        if len(data) > _MAX_MESSAGE:
+            data = data[: _MAX_MESSAGE * 2 // 3] + b" ... " + data[-_MAX_MESSAGE // 4 :]
+        super().__init__(data.decode(errors="ignore"))
 
     def __init_subclass__(cls) -> None:
         cls.reason = re.sub(r"(?<!^)(?=[A-Z])", "_", cls.__name__).upper()

@@ -55,7 +55,7 @@ class ModelOptions(Struct, frozen=True, forbid_unknown_fields=True):
     optimization: Optimization = "all"
     config: dict[str, str] = {}
     dimensions: dict[str, int] = {}
-    provider: str = "cpu"
+    provider: str | None = None
     provider_options: dict[str, str] = {}
     warmup_shapes: dict[str, tuple[int, ...]] = {}
     custom_ops: tuple[str, ...] = ()
@@ -102,6 +102,20 @@ class Model(Struct, frozen=True, kw_only=True):
     versions: tuple[ModelVersion, ...]
 
 
+class CacheEntry(Struct, frozen=True, kw_only=True):
+    """A compiled model in the daemon's disk cache."""
+
+    key: str
+    size: int
+    last_use_time: datetime
+    create_time: datetime | None = None
+    source: str = ""
+    digest: str = ""
+    provider: str = ""
+    runtime_version: str = ""
+    problem: str = ""
+
+
 class Progress(Struct, frozen=True):
     """What a long call is doing. Stages that move bytes count them in `done` and `total`."""
 
@@ -111,10 +125,15 @@ class Progress(Struct, frozen=True):
 
 
 class CaptureOptions(Struct, frozen=True):
-    """What a capture records."""
+    """What a capture records. Times are in seconds."""
 
     models: tuple[str, ...] = ()
     max_size: int | None = None
+    duration: float | None = None
+    runs: int | None = None
+    sample: int | None = None
+    slower_than: float | None = None
+    keep_inputs: bool = False
 
 
 class Capture(Struct, frozen=True, kw_only=True):

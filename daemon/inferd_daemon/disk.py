@@ -1,7 +1,10 @@
-"""Making what was written survive a power cut."""
+"""Making what was written survive a power cut, and noticing when it did not."""
 
+import hashlib
 import os
 from pathlib import Path
+
+import xxhash
 
 
 def sync(path: Path) -> None:
@@ -18,3 +21,9 @@ def publish(partial: Path, path: Path) -> None:
     sync(partial)
     partial.replace(path)
     sync(path.parent)
+
+
+def checksum(path: Path) -> str:
+    """A hash that finds damage, many times faster than SHA-256. It does not resist an attacker."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]

@@ -32,7 +32,8 @@ def main() -> None:
         logs.configure(chosen.log_level, "daemon")
         os.umask(0o077)  # Models, inputs and traces are private. Sockets are opened up one by one.
         uvloop.run(serve(chosen, lifeline))
-    except (Error, OSError) as error:
+    except* (Error, OSError) as failures:
+        error = failures.exceptions[0]
         if lifeline:
             lifeline.send(f"failed {error}".encode())
         else:

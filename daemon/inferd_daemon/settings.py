@@ -1,4 +1,4 @@
-"""The daemon's settings. Each comes from a flag, an INFERD_* variable or the file, in that order."""
+"""The daemon's settings. A flag beats an INFERD_* variable, which beats the config file."""
 
 import difflib
 import os
@@ -12,8 +12,10 @@ from msgspec import Meta, Struct, field
 
 from inferd import address
 from inferd.errors import InvalidArgument
+from inferd.types import ModelOptions
 from inferd.units import parse_duration, parse_size
 from inferd_daemon.devices.cpu import usable_memory
+from inferd_daemon.ipc.commands import PluginSettings
 from inferd_daemon.logs import Level
 
 
@@ -23,6 +25,10 @@ class Size(int):
 
 class Seconds(float):
     """A duration, written as `90s`."""
+
+
+class Location(str):
+    """A model's file or folder, or its address on the hub."""
 
 
 def _help(text: str, **limits: Any) -> Meta:
@@ -44,6 +50,17 @@ def _socket() -> tuple[str, ...]:
 def _is_a_service() -> bool:
     """Whether systemd's variables are meant for this process, and not inherited from another."""
     return os.environ.get("SYSTEMD_EXEC_PID", str(os.getpid())) == str(os.getpid())
+
+
+class Preload(ModelOptions, frozen=True, kw_only=True):
+    """A `[models.NAME]` table: a model to load at start-up, with its options."""
+
+    source: Location
+    pin: bool | None = None
+    keep_alive: Seconds | None = None
+
+    def options(self) -> ModelOptions:
+        return ModelOptions(*(getattr(self, name) for name in ModelOptions.__struct_fields__))
 
 
 class Settings(Struct, frozen=True, kw_only=True):
@@ -74,8 +91,16 @@ class Settings(Struct, frozen=True, kw_only=True):
     trace_max_size: Annotated[Size, _help("a capture keeps the newest runs that fit")] = Size(
         256 * 10**6
     )
+    trace_retention: Annotated[Seconds, _help("delete traces so old; 0 is never")] = Seconds(
+        30 * 86400
+    )
+    trace_store_size: Annotated[Size, _help("the most disk for stored traces")] = Size(5 * 10**9)
     drain_timeout: Annotated[Seconds, _help("how long a stop waits for running work")] = Seconds(30)
     log_level: Annotated[Level, _help("debug, info, warning or error")] = "info"
+
+    models: dict[str, Preload] = {}
+    providers: dict[str, PluginSettings] = {}
+    custom_ops: dict[str, Path] = {}
 
 
 FIELDS = {info.name: info.type for info in msgspec.structs.fields(Settings)}
@@ -134,6 +159,8 @@ def _convert(name: str, value: Any, origin: str, base: Path) -> Any:
             return Seconds(parse_duration(value))
         if not isinstance(value, str) or not value:
             raise InvalidArgument(f"{value!r} is not a path")
+        if kind is Location:
+            return Location(value if "://" in value else base / Path(value).expanduser())
         return base / Path(value).expanduser()
 
     if name == "profile_dir" and value == "":

@@ -4,18 +4,22 @@ import fcntl
 import os
 import shutil
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from inferd.errors import FailedPrecondition
+import msgspec
+
+from inferd.errors import FailedPrecondition, ResourceExhausted
+
+R = TypeVar("R")
 
 # Step N takes the folder from format N to N + 1. A released step never changes.
 _MIGRATIONS = [
     """
-    CREATE TABLE models (name TEXT PRIMARY KEY, record TEXT NOT NULL);
-    CREATE TABLE traces (id TEXT PRIMARY KEY, record TEXT NOT NULL);
+    CREATE TABLE models (key TEXT PRIMARY KEY, record TEXT NOT NULL);
+    CREATE TABLE traces (key TEXT PRIMARY KEY, record TEXT NOT NULL);
     """,
 ]
 FORMAT_VERSION = len(_MIGRATIONS)
@@ -26,6 +30,43 @@ class State(NamedTuple):
     scratch: Path
     """For work in progress, on the same file system. Emptied at each start."""
     database: sqlite3.Connection
+
+
+class Table(Mapping[str, R]):
+    """Records by key: read from memory, and written through to the database as JSON."""
+
+    def __init__(self, database: sqlite3.Connection, name: str, kind: type[R]) -> None:
+        self._database, self._name = database, name
+        rows = database.execute(f"SELECT key, record FROM {name} ORDER BY rowid")
+        self._records = {key: msgspec.json.decode(record, type=kind) for key, record in rows}
+
+    def __getitem__(self, key: str) -> R:
+        return self._records[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._records)
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def put(self, key: str, record: R) -> None:
+        update = "ON CONFLICT DO UPDATE SET record = excluded.record"
+        self._write(
+            f"INSERT INTO {self._name} VALUES (?, ?) {update}",
+            key,
+            msgspec.json.encode(record).decode(),
+        )
+        self._records[key] = record
+
+    def delete(self, key: str) -> None:
+        self._write(f"DELETE FROM {self._name} WHERE key = ?", key)
+        del self._records[key]
+
+    def _write(self, statement: str, *values: str) -> None:
+        try:
+            self._database.execute(statement, values)
+        except sqlite3.OperationalError as error:
+            raise ResourceExhausted(f"cannot write to the daemon's state_dir: {error}") from error
 
 
 @contextmanager

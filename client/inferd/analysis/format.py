@@ -1,6 +1,6 @@
 """The trace file: Trace Event JSON, as the daemon writes it and `inferd.Trace` reads it.
 
-Times are microseconds since the capture started, on the machine's monotonic clock.
+Times are whole microseconds since the capture started, on the machine's monotonic clock.
 """
 
 from datetime import datetime
@@ -31,10 +31,22 @@ class Args(Struct, omit_defaults=True, gc=False):
     """The calling process as `NAME (PID)`, where it is known."""
     error: str = ""
     detail: str = ""
+    feed: bytes = b""
+    """A request's inputs, for `inferd.wire.codec.unpack`, if the capture kept them."""
+    profiled: bool = False
+    """Whether a run's operators were timed, which made it slower."""
+    usual_us: int = 0
+    """How long the model's recent runs on as much input took when they were not profiled."""
+    writing_us: int = 0
+    """The end of a profiled run that onnxruntime spent writing the profile."""
+    peak_bytes: int = 0
+    """The most memory that a run's allocator had handed out, weights in it included."""
+    value: float | None = None
+    """A counter's reading."""
 
 
 class Event(Struct, omit_defaults=True, gc=False):
-    """A span (`ph` is X), an instant (i) or a name for a track (M).
+    """A span (`ph` is X), an instant (i), a counter (C) or a name for a track (M).
 
     A `request` holds a `queue` span and a `run`, which holds each `op`; an operator such as Loop
     holds those of its body. Things that happen to a model are of category `model`.
@@ -45,8 +57,8 @@ class Event(Struct, omit_defaults=True, gc=False):
     pid: int
     tid: int
     cat: str = ""
-    ts: float | None = None
-    dur: float | None = None
+    ts: int | None = None
+    dur: int | None = None
     args: Args = field(default_factory=Args)
 
 

@@ -153,11 +153,29 @@ class Calls:
         self,
         model: str | Sequence[str] | None = None,
         *,
+        duration: Duration | None = None,
+        runs: int | None = None,
+        sample: int | None = None,
+        slower_than: Duration | None = None,
+        keep_inputs: bool = False,
         max_size: Size | None = None,
         timeout: float | None = None,
     ) -> Capture:
-        """Start tracing one model, several, or by default all. One capture runs at a time."""
-        options = CaptureOptions(arguments.model_names(model), arguments.size(max_size))
+        """Start tracing one model, several, or by default all. One capture runs at a time.
+
+        It ends after `duration` or `runs`, if given, and keeps the newest requests that fit in
+        `max_size`. `sample=N` records one request in N. `slower_than` records every request that
+        took so long, and times the operators of only one in `sample`, by default 100.
+        """
+        options = CaptureOptions(
+            models=arguments.model_names(model),
+            max_size=arguments.size(max_size),
+            duration=arguments.seconds(duration),
+            runs=runs,
+            sample=sample,
+            slower_than=arguments.seconds(slower_than),
+            keep_inputs=keep_inputs,
+        )
         request = build(traces_pb2.StartTraceRequest, options=options)
         response = await self._call_once(self._connection.traces.StartTrace, request, timeout)
         return read(response.capture, Capture)

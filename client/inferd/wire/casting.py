@@ -28,7 +28,9 @@ def cast(array: NDArray[Any], name: str) -> NDArray[Any]:
         if name == "string":
             return result
         if array.dtype.kind == "f" and "float" in name:
-            kept = np.isfinite(result.astype(np.float64)) == np.isfinite(array)
+            # The smallest types have no infinity: they saturate, or give NaN in its place.
+            near = np.isclose(result.astype(np.float64), array, rtol=0.5, atol=1, equal_nan=True)
+            kept = near & (np.isfinite(result.astype(np.float64)) == np.isfinite(array))
         else:
             kept = (result.astype(array.dtype) == array) & (result.astype(np.float64) == array)
             if array.dtype.kind == "f":  # Past this, the float may be an integer already rounded.

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from msgspec import msgpack
 from numpy.typing import NDArray
 
 from inferd.errors import InvalidArgument
@@ -152,6 +153,24 @@ def decode(value: Value, payload: memoryview) -> Any:
         keys, values = view(value.keys, payload), view(value.values, payload)
         return dict(zip(keys.tolist(), values.tolist(), strict=True))
     return None
+
+
+def pack(values: dict[str, Value], payload: memoryview) -> bytes:
+    """Values with their payload, as bytes that stand alone."""
+    return msgpack.encode((values, payload))
+
+
+def unpack(data: bytes) -> dict[str, Any]:
+    """The Python values that `pack` was given. Those that came with no type are lists again."""
+    values, payload = msgpack.decode(data, type=tuple[dict[str, Value], bytes])
+    return {name: _as_sent(value, memoryview(payload)) for name, value in values.items()}
+
+
+def _as_sent(value: Value, payload: memoryview) -> Any:
+    if isinstance(value, Sequence):
+        return [_as_sent(item, payload) for item in value.items]
+    decoded = decode(value, payload)
+    return decoded.tolist() if isinstance(value, Tensor) and value.untyped else decoded
 
 
 def view(tensor: Tensor, payload: memoryview) -> NDArray[Any]:

@@ -55,6 +55,8 @@ class Request(_Frame, tag=10):
     version: Count = 0
     suspect: bool = False
     request_id: str = ""
+    capture: str = ""
+    """A capture that records no request but this one."""
 
 
 class Reply(_Frame, tag=11):

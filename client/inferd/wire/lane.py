@@ -10,7 +10,7 @@ from msgspec import msgpack
 
 from inferd.wire.arena import Arena
 from inferd.wire.codec import align
-from inferd.wire.frames import Answer, Reply, Request, Spilled
+from inferd.wire.frames import Answer, Failure, Reply, Request, Spilled
 
 SPIN_SECONDS = 200e-6
 """How long to poll before sleeping. Waking a sleeping thread costs more than a small model's run."""
@@ -48,7 +48,7 @@ class Lane:
         return cls(sock, arena)
 
     def send(self, frame: Request | Answer, used: int = 0) -> None:
-        """Send a frame. The first `used` bytes of the memory hold payloads. Never blocks for long."""
+        """Send a frame. The first `used` bytes of the memory hold payloads."""
         data = _encode(frame)
         if len(data) > _MAX_FRAME:
             offset = align(used)
@@ -97,3 +97,8 @@ class Lane:
     def close(self) -> None:
         self.socket.close()
         self.arena.close()
+
+
+def refuse(sock: socket.socket, failure: Failure) -> None:
+    """Answer a connection that is not to become a lane."""
+    sock.send(_encode(failure), socket.MSG_NOSIGNAL)

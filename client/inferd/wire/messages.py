@@ -16,7 +16,7 @@ _SHAPE = "inferd.v1.Shape"
 
 
 def build(kind: type[M], **fields: Any) -> M:
-    """A message from Python values: structs, datetimes, seconds, shapes and lower-case enum names."""
+    """A message from Python values: structs, datetimes, seconds, shapes, lower-case enum names."""
     try:
         return kind(**_to_fields(kind.DESCRIPTOR, fields))
     except (TypeError, ValueError) as error:

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
+_INSTRUCTION_SETS = ("amx", "asimd", "avx", "bf16", "f16c", "fma", "i8mm", "sme", "sse", "sve")
 
 
 class CpuFacts(Struct, frozen=True):
@@ -20,6 +21,11 @@ class CpuFacts(Struct, frozen=True):
     features: tuple[str, ...]
     """Everything in /proc/cpuinfo. A kernel laid out for AVX-512 is silently wrong on AVX2."""
     cores: int
+
+    @property
+    def instruction_sets(self) -> tuple[str, ...]:
+        """The features that onnxruntime chooses its kernels by."""
+        return tuple(name for name in self.features if name.startswith(_INSTRUCTION_SETS))
 
 
 def query() -> CpuFacts:

@@ -1,0 +1,1 @@
+"""The gRPC servicers. Each translates a request, calls what lies below, and translates back."""

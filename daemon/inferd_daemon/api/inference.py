@@ -1,0 +1,66 @@
+"""InferenceService."""
+
+from collections.abc import AsyncIterator
+from typing import Any
+
+from inferd.errors import FailedPrecondition, InvalidArgument
+from inferd.v1 import inference_pb2 as pb
+from inferd.v1 import inference_pb2_grpc
+from inferd.wire import protos
+from inferd.wire.codec import CHUNK_SIZE
+from inferd.wire.frames import PROTOCOL_VERSION
+from inferd_daemon.api.interceptor import request_id
+from inferd_daemon.inference import Inference
+from inferd_daemon.supervisor.engine import Engine
+from inferd_daemon.supervisor.lanes import issue_ticket
+
+_MAX_INLINE = 2**31 - 2**20
+
+
+class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
+    def __init__(self, inference: Inference, engine: Engine) -> None:
+        self._inference, self._engine = inference, engine
+
+    async def Infer(self, request: pb.InferRequest, context: Any) -> pb.InferResponse:
+        call = protos.request_from_proto(request, request_id.get())
+        async with self._inference.run(call, _chunks(_nothing())) as (reply, payload):
+            if len(payload) > _MAX_INLINE:
+                raise InvalidArgument("the outputs are too large for one message; use StreamInfer")
+            return protos.reply_to_proto(reply, inline=payload)
+
+    async def StreamInfer(
+        self, parts: AsyncIterator[pb.StreamInferRequest], context: Any
+    ) -> AsyncIterator[pb.StreamInferResponse]:
+        parts, calls = aiter(parts), 0
+        async for part in parts:
+            if not part.HasField("head"):
+                raise InvalidArgument("a call must begin with a head, and have no chunks to spare")
+            id = f"{request_id.get()}.{calls}" if calls else request_id.get()
+            call, calls = protos.request_from_proto(part.head, id), calls + 1
+            async with self._inference.run(call, _chunks(parts)) as (reply, payload):
+                yield pb.StreamInferResponse(head=protos.reply_to_proto(reply))
+                for start in range(0, len(payload), CHUNK_SIZE):
+                    yield pb.StreamInferResponse(chunk=bytes(payload[start : start + CHUNK_SIZE]))
+
+    async def OpenLane(self, request: pb.OpenLaneRequest, context: Any) -> pb.OpenLaneResponse:
+        if not context.peer().startswith("unix:"):
+            raise FailedPrecondition("lanes are offered on the daemon's Unix socket only")
+        if PROTOCOL_VERSION not in request.protocol_versions:
+            raise FailedPrecondition(
+                f"this daemon speaks version {PROTOCOL_VERSION} of the lane protocol"
+            )
+        return pb.OpenLaneResponse(
+            protocol_version=PROTOCOL_VERSION,
+            socket_path=self._engine.socket_path,
+            ticket=await issue_ticket(self._engine, for_daemon=False),
+        )
+
+
+async def _chunks(parts: AsyncIterator[pb.StreamInferRequest]) -> AsyncIterator[bytes]:
+    while (part := await anext(parts, None)) is not None and not part.HasField("head"):
+        yield part.chunk
+
+
+async def _nothing() -> AsyncIterator[pb.StreamInferRequest]:
+    for part in ():
+        yield part

@@ -1,0 +1,93 @@
+"""The gRPC server: its services, its addresses, its health and its end."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from inferd.address import Address, TcpAddress, UnixAddress
+from inferd.errors import FailedPrecondition
+from inferd.v1 import (
+    blobs_pb2_grpc,
+    inference_pb2_grpc,
+    models_pb2_grpc,
+    status_pb2_grpc,
+    traces_pb2_grpc,
+)
+from inferd_daemon import sockets
+from inferd_daemon.api.blobs import BlobService
+from inferd_daemon.api.inference import InferenceService
+from inferd_daemon.api.interceptor import Interceptor
+from inferd_daemon.api.models import ModelService
+from inferd_daemon.api.status import StatusService
+from inferd_daemon.api.traces import TraceService
+from inferd_daemon.parts import Parts
+
+_LAST_WRITES_SECONDS = 0.5
+
+
+class Server:
+    def __init__(self, parts: Parts) -> None:
+        self._interceptor = Interceptor()
+        message_limit = min(parts.settings.max_request_size + (4 << 20), 2**31 - 1)
+        self._server = server = grpc.aio.server(
+            interceptors=[self._interceptor],
+            options=[
+                ("grpc.max_receive_message_length", message_limit),
+                ("grpc.max_send_message_length", -1),
+                ("grpc.so_reuseport", 0),  # Or a second daemon could take half of the calls.
+            ],
+        )
+        servicers = [
+            (blobs_pb2_grpc, BlobService(parts.blobs)),
+            (inference_pb2_grpc, InferenceService(parts.inference, parts.engine)),
+            (models_pb2_grpc, ModelService(parts.catalog)),
+            (status_pb2_grpc, StatusService(parts.status)),
+            (traces_pb2_grpc, TraceService(parts.recorder, parts.catalog)),
+        ]
+        for stubs, servicer in servicers:
+            getattr(stubs, f"add_{type(servicer).__name__}Servicer_to_server")(servicer, server)
+        self._names = [f"inferd.v1.{type(servicer).__name__}" for _, servicer in servicers]
+        self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        listed = [*self._names, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(listed, server)
+
+    async def start(self, addresses: Sequence[Address]) -> list[Address]:
+        """Listen, and give the addresses with the ports that were chosen."""
+        await self.set_ready(False)
+        bound = [self._bind(address) for address in addresses]
+        await self._server.start()
+        return bound
+
+    async def set_ready(self, ready: bool) -> None:
+        answers = health_pb2.HealthCheckResponse
+        for name in ("", *self._names):
+            await self._health.set(name, answers.SERVING if ready else answers.NOT_SERVING)
+
+    async def stop(self, grace: float) -> None:
+        """Take no new calls, and give the running ones so many seconds."""
+        await self._health.enter_graceful_shutdown()
+        # gRPC itself would wait the whole time for a stream that never ends, such as a health watch.
+        stopping = asyncio.create_task(self._server.stop(grace + _LAST_WRITES_SECONDS))
+        await asyncio.sleep(0)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(grace):
+                await self._interceptor.wait_until_idle()
+        await self._server.stop(_LAST_WRITES_SECONDS)
+        await stopping
+
+    def _bind(self, address: Address) -> Address:
+        try:
+            port = self._server.add_insecure_port(str(address))
+        except RuntimeError:
+            raise FailedPrecondition(
+                f"cannot listen on {address}; is it in use, or not yours to use?"
+            ) from None
+        if isinstance(address, UnixAddress):
+            address.path.chmod(sockets.OWNER_AND_GROUP)
+            return address
+        return TcpAddress(address.host, port)

@@ -1,0 +1,49 @@
+"""Compiling a model into files that its owner takes away."""
+
+from pathlib import Path
+
+from inferd import names
+from inferd.analysis import walk
+from inferd.analysis.onnx_graph import name_nodes
+from inferd.errors import Error, InvalidArgument, LoadFailed
+from inferd_daemon.compiler import reading, saving
+from inferd_daemon.engine import sessions
+from inferd_daemon.ipc.tasks import Export
+from inferd_daemon.ipc.workers import OnStage
+
+_NOTHING_EXTERNAL = 1 << 62
+
+
+def export(task: Export, on_stage: OnStage) -> list[str]:
+    """Write the files, prove that they load, and give the names of the side files."""
+    source, recipe, path = task.source, task.recipe, Path(task.path)
+    if reading.has_context(reading.read_source(source, recipe)):
+        raise InvalidArgument(f"{source.label} is compiled already; compile its source instead")
+    # With no threshold at all, onnxruntime would go on pointing at the source's external data.
+    threshold = _NOTHING_EXTERNAL if task.external_threshold is None else task.external_threshold
+    try:
+        on_stage("compiling")
+        if recipe.provider.compiles:
+            saving.save_compiled(source, recipe, path, threshold, embed=task.embed_context)
+        else:
+            saving.save_optimized(source, recipe, path, threshold, prepack=False)
+        on_stage("checking")
+        model = reading.read_graph(path)
+        if not reading.has_context(model):
+            name_nodes(model.graph)
+            path.write_bytes(model.SerializeToString())
+        sessions.open_session(task.path, recipe, sessions.session_options(recipe, optimized=True))
+    except Error:
+        raise
+    except Exception as error:
+        complaint = reading.complaint(error, source).replace(f"{path.parent}/", "")
+        if task.external_threshold is None and _size(source.path) >= 1 << 31:
+            complaint = (
+                "an ONNX file holds at most 2 GB; give a threshold for external initializers"
+            )
+        raise LoadFailed(f"cannot compile {source.label}: {complaint}") from None
+    return [names.file_name(location) for location in walk.side_files(model)]
+
+
+def _size(model: str) -> int:
+    return sum(file.stat().st_size for file in Path(model).parent.rglob("*"))

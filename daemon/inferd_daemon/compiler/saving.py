@@ -1,0 +1,53 @@
+"""Having onnxruntime optimise a model and write the result."""
+
+from pathlib import Path
+
+import onnxruntime
+
+from inferd_daemon.engine import sessions
+from inferd_daemon.ipc.artifacts import Recipe
+from inferd_daemon.ipc.tasks import Source
+
+_PREFIX = "session.optimized_model_external_initializers_"
+
+
+def save_optimized(
+    source: Source, recipe: Recipe, path: Path, external_threshold: int | None, *, prepack: bool
+) -> None:
+    """Save the optimised graph, which is all there is for a provider that compiles nothing.
+
+    Weights in an external file are mapped rather than read. Prepacked, they are also in the layout
+    that the CPU's kernels want, so loading copies none of them. `ModelCompiler` cannot prepack.
+    """
+    options = sessions.session_options(recipe, optimized=source.precompiled)
+    options.optimized_model_filepath = str(path)
+    if external_threshold is not None:
+        options.add_session_config_entry(_PREFIX + "file_name", _data_file(path).name)
+        options.add_session_config_entry(_PREFIX + "min_size_in_bytes", str(external_threshold))
+    if prepack:
+        options.add_session_config_entry(
+            "session.save_external_prepacked_constant_initializers", "1"
+        )
+    sessions.open_session(source.path, recipe, options)
+
+
+def save_compiled(
+    source: Source, recipe: Recipe, path: Path, external_threshold: int | None, *, embed: bool
+) -> None:
+    """Save a provider's own code as EPContext nodes: inside the model, or in files beside it."""
+    options = sessions.session_options(recipe, optimized=False)
+    if not recipe.provider.library:
+        options.add_provider(recipe.provider.runtime_name, sessions.provider_options(recipe))
+    external = external_threshold is not None
+    onnxruntime.ModelCompiler(
+        options,
+        source.path,
+        embed_compiled_data_into_model=embed,
+        external_initializers_file_path=str(_data_file(path)) if external else None,
+        external_initializers_size_threshold=external_threshold or 0,
+        graph_optimization_level=sessions.LEVELS[recipe.options.optimization],  # Default: none.
+    ).compile_to_file(str(path))
+
+
+def _data_file(path: Path) -> Path:
+    return path.with_name(path.name + ".data")

@@ -1,0 +1,122 @@
+"""Putting an engine together, and carrying out the daemon's commands."""
+
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+import onnxruntime
+
+from inferd_daemon.devices import cpu
+from inferd_daemon.engine import profilers, providers
+from inferd_daemon.engine.capture import CaptureSink
+from inferd_daemon.engine.gate import Gate
+from inferd_daemon.engine.loading import Loader
+from inferd_daemon.engine.outlets import Outlet
+from inferd_daemon.engine.scheduler import Scheduler
+from inferd_daemon.engine.service import Service
+from inferd_daemon.engine.tracer import Tracer
+from inferd_daemon.engine.warm import Absent, WarmCache
+from inferd_daemon.ipc import commands
+from inferd_daemon.ipc.channel import Channel
+from inferd_daemon.ipc.commands import Command, EngineSettings, Hello, Order
+from inferd_daemon.ipc.counters import Counters
+from inferd_daemon.ipc.outcomes import attempt
+
+_TIDY_SECONDS = 0.5
+
+_IN_ORDER = (commands.Route, commands.Admit, commands.StartCapture, commands.Note)
+"""These are quick, and take effect in the order sent. Each of the others gets a thread."""
+
+
+class Engine:
+    def __init__(self, settings: EngineSettings, channel: Channel) -> None:
+        self._settings, self._channel = settings, channel
+        self._tracer = Tracer(profilers.choose(settings.profiler))
+        facts = cpu.query()
+        self.hello = Hello(
+            runtime_version=onnxruntime.__version__, profiler=self._tracer.profiler.name, cpu=facts
+        )
+        self._models = WarmCache(
+            settings.memory_budget,
+            settings.keep_alive,
+            Counters(settings.counters_fd),
+            Loader(self._tracer),
+            self._send,
+        )
+        # With a single slot, one long run would hold up every other model.
+        scheduler = Scheduler(slots=max(2, facts.cores))
+        self._service = Service(
+            self._models, scheduler, self._tracer, settings.max_request_size, facts.cores
+        )
+        listener = socket.socket(fileno=settings.listener_fd)
+        self._gate = Gate(listener, settings.max_lanes, self._service.serve)
+
+    def run(self) -> None:
+        """Serve until the daemon hangs up."""
+        _spawn("gate", self._gate.run)
+        _spawn("janitor", self._tidy)
+        with suppress(EOFError):
+            while True:
+                order = self._channel.receive(Order)
+                if isinstance(order.command, _IN_ORDER):
+                    self._obey(order)
+                else:
+                    _spawn("command", partial(self._obey, order))
+
+    def _obey(self, order: Order) -> None:
+        self._send(attempt(partial(self._perform, order.command), order.id))
+
+    def _perform(self, command: Command) -> object:
+        match command:
+            case commands.Route():
+                self._models.route(command)
+            case commands.Warm(name, version, rehearse):
+                try:
+                    self._models.release(self._models.acquire(name, version, rehearse=rehearse))
+                except Absent:
+                    return False
+                return True
+            case commands.Unload(name, keep_current):
+                self._models.unload(name, keep_current)
+            case commands.Admit(ticket, for_daemon):
+                self._gate.admit(ticket, for_daemon)
+            case commands.FindProvider(name):
+                return providers.find(name, self._settings.providers)
+            case commands.StartCapture():
+                self._start_capture(command)
+            case commands.FlushCapture(id, stop):
+                self._tracer.flush(id, detach=stop)
+            case commands.Note(event):
+                self._tracer.note(event)
+            case commands.Drain(timeout):
+                self._service.drain(timeout)
+        return None
+
+    def _start_capture(self, command: commands.StartCapture) -> None:
+        if command.id not in self._tracer.outlets:
+            sink = CaptureSink(command, lambda: self._send(commands.CaptureFull(command.id)))
+            outlet = Outlet(
+                command.id,
+                sink,
+                command.options.models,
+                max_size=command.options.max_size or 0,
+                profile_loads=command.profile_loads,
+                private=command.private,
+            )
+            self._tracer.attach(outlet)
+
+    def _tidy(self) -> None:
+        while True:
+            time.sleep(_TIDY_SECONDS)
+            self._models.tidy()
+
+    def _send(self, message: object) -> None:
+        with suppress(OSError):  # The daemon has gone, and `run` is about to notice.
+            self._channel.send(message)
+
+
+def _spawn(name: str, work: Callable[[], None]) -> None:
+    threading.Thread(target=work, name=name, daemon=True).start()

@@ -1,0 +1,84 @@
+"""Bringing a model into memory."""
+
+import threading
+import time
+from contextlib import suppress
+
+import onnxruntime
+import structlog
+
+from inferd.errors import Error, LoadFailed
+from inferd.inputs.random import random_inputs
+from inferd_daemon.engine import small_types
+from inferd_daemon.engine.runner import Runner
+from inferd_daemon.engine.tracer import Tracer
+from inferd_daemon.engine.warm import Absent, Resident
+from inferd_daemon.ipc.records import ModelEvent
+
+log = structlog.get_logger()
+
+_REHEARSAL_SECONDS = 5.0
+_CHECK_SECONDS = 0.005
+
+
+class Loader:
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+
+    def load(self, resident: Resident, rehearse: bool) -> Runner:
+        name, version, artifact = resident.name, resident.version, resident.artifact
+        if not artifact.is_intact():
+            raise Absent
+        start_ns = time.monotonic_ns()
+        try:
+            runner, profile = self._tracer.open_runner(name, version, artifact)
+        except LoadFailed:
+            if artifact.is_intact():
+                raise
+            raise Absent from None  # The cache was deleted just now.
+        event = ModelEvent(
+            kind="load",
+            model=name,
+            version=version,
+            start_ns=start_ns,
+            end_ns=time.monotonic_ns(),
+            profile=profile,
+        )
+        self._tracer.note(event, artifact)
+        if rehearse and resident.users == 1:
+            _rehearse(runner, resident)
+        return runner
+
+    def unloaded(self, runner: Runner, reason: str) -> None:
+        self._tracer.unloaded(runner, reason)
+
+
+def _rehearse(runner: Runner, resident: Resident) -> None:
+    """Run once on made-up inputs, so that the first caller finds the weights and buffers ready.
+
+    It stops when a real call is waiting, or if it goes on too long. A failure means only that the
+    model did not like the inputs.
+    """
+    description = resident.artifact.description
+    if any(map(small_types.is_small, description.inputs)):
+        return
+    options, finished = onnxruntime.RunOptions(), threading.Event()
+
+    def watch() -> None:
+        give_up = time.monotonic() + _REHEARSAL_SECONDS
+        while not finished.wait(_CHECK_SECONDS):
+            options.terminate = resident.users > 1 or time.monotonic() > give_up
+
+    watcher = threading.Thread(target=watch, name="rehearsal", daemon=True)
+    watcher.start()
+    try:
+        shapes = resident.artifact.recipe.options.warmup_shapes
+        with suppress(MemoryError):
+            feed = random_inputs(description.inputs, shapes=shapes)
+            runner.run(runner.signature.output_names(None), feed, options)
+            log.debug("warm-up run done", model=runner.name)
+    except Error as error:
+        log.info("warm-up run skipped", model=runner.name, reason=str(error))
+    finally:
+        finished.set()
+        watcher.join()

@@ -1,0 +1,194 @@
+"""Two ways to time the operators of a run. Neither parses what onnxruntime writes."""
+
+import os
+import shutil
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import onnxruntime
+import structlog
+
+from inferd.errors import LoadFailed
+from inferd_daemon.engine import run_profiling
+from inferd_daemon.engine.outlets import Outlet
+from inferd_daemon.engine.runner import Runner
+from inferd_daemon.ipc.artifacts import Artifact
+from inferd_daemon.ipc.records import Profile, ProfileEvent
+
+log = structlog.get_logger()
+
+_ROTATION_SIZE = 8 << 20
+"""About 10,000 events. Ending a session's profile holds the GIL for 4 µs an event."""
+
+
+class Probe(NamedTuple):
+    """How to make one profiled run."""
+
+    runner: Runner
+    options: onnxruntime.RunOptions
+    finish: Callable[[int, int], Profile]
+    """Takes the run's start and end."""
+
+
+class Profiler(Protocol):
+    name: str
+
+    def prepare(self, runner: Runner, outlets: list[Outlet]) -> Probe: ...
+
+    def flush(self, runner: Runner | None = None) -> None:
+        """Deliver the operators of the runs so far: of one model, or by default of all."""
+
+
+def choose(setting: str) -> Profiler:
+    """Call this before any thread starts."""
+    if setting != "session":
+        if run_profiling.works():
+            return RunProfiler()
+        if setting == "run":
+            raise LoadFailed("this onnxruntime cannot profile single runs; set profiler to auto")
+        log.warning("this onnxruntime cannot profile single runs; a second session will do it")
+    return SessionProfiler()
+
+
+class RunProfiler:
+    """Sets a flag on the run itself."""
+
+    name = "run"
+
+    def prepare(self, runner: Runner, outlets: list[Outlet]) -> Probe:
+        folder, options = _new_folder(), onnxruntime.RunOptions()
+        run_profiling.enable(options, f"{folder}/run")
+        limit = max(outlet.max_size for outlet in outlets)
+
+        def finish(start_ns: int, end_ns: int) -> Profile:
+            return Profile(start_ns, _collect(folder, limit))
+
+        return Probe(runner, options, finish)
+
+    def flush(self, runner: Runner | None = None) -> None:
+        pass
+
+
+class ProfiledSession:
+    """A session that profiles itself from its load until `end`, and cannot start again."""
+
+    def __init__(self, name: str, version: int, artifact: Artifact) -> None:
+        self._folder = _new_folder()
+        try:
+            self.runner = Runner(name, version, artifact, f"{self._folder}/session")
+        except BaseException:
+            shutil.rmtree(self._folder, ignore_errors=True)
+            raise
+        since_start = time.time_ns() - self.runner.session.get_profiling_start_time_ns()
+        self.origin_ns = time.monotonic_ns() - since_start
+
+    def end(self, limit: int = 1 << 30) -> Profile:
+        self.runner.session.end_profiling()
+        return Profile(self.origin_ns, _collect(self._folder, limit))
+
+
+class _Twin(ProfiledSession):
+    def __init__(self, original: Runner, allowance_ns: int) -> None:
+        if not original.artifact.is_intact():
+            raise LoadFailed("its files are no longer in the cache; unload it to rebuild them")
+        super().__init__(original.name, original.version, original.artifact)
+        self.original, self.allowance_ns = original, allowance_ns
+        self.busy_ns = self.users = 0
+        self.outlets: set[Outlet] = set()
+        self.retired = False
+
+
+class SessionProfiler:
+    """Runs traced calls on a second session of the model, and replaces that before it grows large.
+
+    How much a run writes depends on the graph and its loops, so each twin may run for as long as
+    its predecessor would have needed to fill `_ROTATION_SIZE`. The first makes a single run.
+    """
+
+    name = "session"
+
+    def __init__(self) -> None:
+        self._twins: dict[Runner, _Twin] = {}
+        self._allowances: dict[str, int] = {}
+        self._lock = threading.Lock()
+        self._opening = threading.Lock()
+
+    def prepare(self, runner: Runner, outlets: list[Outlet]) -> Probe:
+        with self._opening:
+            with self._lock:
+                if twin := self._twins.get(runner):
+                    self._enter(twin, outlets)
+            if twin is None:
+                twin = _Twin(runner, self._allowances.get(runner.artifact.key, 0))
+                with self._lock:
+                    self._twins[runner] = twin
+                    self._enter(twin, outlets)
+        return Probe(twin.runner, onnxruntime.RunOptions(), lambda a, b: self._leave(twin, b - a))
+
+    def flush(self, runner: Runner | None = None) -> None:
+        with self._lock:
+            chosen = [twin for twin in self._twins.values() if runner in (None, twin.original)]
+            for twin in chosen:
+                self._retire(twin)
+            unused = [twin for twin in chosen if not twin.users]
+        for twin in unused:
+            self._deliver(twin)
+
+    def _enter(self, twin: _Twin, outlets: list[Outlet]) -> None:
+        twin.users += 1
+        twin.outlets.update(outlets)
+        for outlet in outlets:
+            outlet.pending.add(twin)
+
+    def _leave(self, twin: _Twin, elapsed_ns: int) -> Profile:
+        with self._lock:
+            twin.users -= 1
+            twin.busy_ns += elapsed_ns
+            if twin.busy_ns >= twin.allowance_ns:
+                self._retire(twin)
+            last = twin.retired and not twin.users
+        if last:
+            self._deliver(twin)
+        return Profile(twin.origin_ns, b"")
+
+    def _retire(self, twin: _Twin) -> None:
+        if not twin.retired:
+            twin.retired = True
+            del self._twins[twin.original]
+
+    def _deliver(self, twin: _Twin) -> None:
+        sizes = [outlet.max_size for outlet in twin.outlets]
+        try:
+            profile, runner = twin.end(max(sizes)), twin.original
+            growth = min(_ROTATION_SIZE, min(sizes) / 4) / (len(profile.data) or max(sizes))
+            self._allowances[runner.artifact.key] = int(twin.busy_ns * growth)
+            for outlet in twin.outlets:
+                outlet.record(
+                    ProfileEvent(model=runner.name, version=runner.version, profile=profile)
+                )
+        except Exception:
+            log.exception("cannot end a profile", model=twin.original.name)
+        finally:
+            for outlet in twin.outlets:
+                outlet.pending.discard(twin)
+
+
+def _new_folder() -> str:
+    """onnxruntime names a profile by the millisecond, so each needs a folder of its own."""
+    return tempfile.mkdtemp(prefix="profile-", dir=Path.cwd())
+
+
+def _collect(folder: str, limit: int) -> bytes:
+    """Take the profile out of its folder. One over the limit could never be kept, so is not read."""
+    try:
+        with os.scandir(folder) as files:
+            kept = [file.path for file in files if file.stat().st_size <= limit]
+        return Path(kept[0]).read_bytes() if kept else b""
+    except OSError:
+        return b""
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,84 @@
+"""Profiling one run of a warm session, which onnxruntime offers only in its C API.
+
+This calls the wheel's shared library on an object that the wheel's Python module made. Upstream
+does not support mixing the two, so `works` proves it in a throwaway process first.
+"""
+
+import ctypes
+import json
+import os
+import signal
+import tempfile
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+# Positions in the OrtApi table, which only ever grows.
+_API_VERSION = 25
+_GET_RUN_TAG = 45
+_ENABLE_PROFILING = 415
+
+_PROBE_SECONDS = 20
+_NEGATE = bytes.fromhex(  # A model: (float x) => (float y) { y = Neg(x) }
+    "080a3a2c0a0d0a017812017922034e65673a001201675a0b0a017812060a0408011200"
+    "620b0a017912060a040801120042040a001015"
+)
+
+
+def enable(options: onnxruntime.RunOptions, prefix: str) -> None:
+    """Make each run with these options write a file whose name starts with the prefix."""
+    if hasattr(options, "enable_profiling"):
+        options.enable_profiling, options.profile_file_prefix = True, prefix
+    elif _function(_ENABLE_PROFILING)(_pointer(options), os.fsencode(prefix)):
+        raise OSError("onnxruntime refused to profile a run")
+
+
+def works() -> bool:
+    """Try it in a copy of this process, which may crash. Call this before any thread starts."""
+    if (pid := os.fork()) == 0:
+        signal.alarm(_PROBE_SECONDS)
+        worked = False
+        try:
+            worked = _probe()
+        finally:
+            os._exit(0 if worked else 1)
+    return os.waitpid(pid, 0)[1] == 0
+
+
+def _probe() -> bool:
+    options, tag = onnxruntime.RunOptions(), ctypes.c_char_p()
+    options.logid = "inferd"
+    if not hasattr(options, "enable_profiling"):
+        _function(_GET_RUN_TAG)(_pointer(options), ctypes.byref(tag))
+        if tag.value != b"inferd":
+            return False
+    single = onnxruntime.SessionOptions()
+    single.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(_NEGATE, single, ["CPUExecutionProvider"])
+    with tempfile.TemporaryDirectory() as folder:
+        enable(options, f"{folder}/probe")
+        (negated,) = session.run(None, {"x": np.array(1, np.float32)}, options)
+        (file,) = Path(folder).iterdir()
+        operators = [event["args"].get("op_name") for event in json.loads(file.read_bytes())]
+    return bool(negated == -1) and "Neg" in operators
+
+
+def _pointer(options: onnxruntime.RunOptions) -> ctypes.c_void_p:
+    """pybind11 keeps the C++ object's address in the first word after the Python object's head."""
+    return ctypes.c_void_p(ctypes.c_void_p.from_address(id(options) + object.__basicsize__).value)
+
+
+@cache
+def _function(position: int) -> Callable[..., Any]:
+    (path, *_) = sorted(Path(onnxruntime.__file__).parent.glob("capi/libonnxruntime.so.*"))
+    get_base = ctypes.CDLL(str(path)).OrtGetApiBase
+    get_base.restype = table = ctypes.POINTER(ctypes.c_void_p)
+    base = get_base()
+    if ctypes.CFUNCTYPE(ctypes.c_char_p)(base[1])().decode() != onnxruntime.__version__:
+        raise OSError("onnxruntime's shared library is not of the module's version")
+    api = ctypes.CFUNCTYPE(table, ctypes.c_uint32)(base[0])(_API_VERSION)
+    return ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)(api[position])

@@ -1,0 +1,72 @@
+"""A model in memory."""
+
+from collections import deque
+from statistics import median_low
+from typing import Any
+
+import onnxruntime
+
+from inferd.errors import Error, ResourceExhausted, RunFailed
+from inferd.wire import codec, dtypes
+from inferd.wire.frames import Sequence, Tensor, Value
+from inferd_daemon.engine import sessions, small_types
+from inferd_daemon.engine.signature import Signature
+from inferd_daemon.ipc.artifacts import Artifact
+
+
+class Runner:
+    """One session, with what is needed to call it. Any number of threads may run it at once."""
+
+    def __init__(
+        self, name: str, version: int, artifact: Artifact, profile_prefix: str = ""
+    ) -> None:
+        self.name, self.version, self.artifact = name, version, artifact
+        self.signature = Signature(name, artifact.description)
+        self.session = sessions.load(artifact, profile_prefix)
+        self.recent: deque[tuple[int, int]] = deque(maxlen=64)
+        """The bytes of input and the nanoseconds of the last runs that were not profiled."""
+        self._small_outputs = {
+            spec.name: dtypes.CODES[spec.dtype]
+            for spec in artifact.description.outputs
+            if small_types.is_small(spec)
+        }
+
+    def run(
+        self, names: list[str], feed: dict[str, Any], options: onnxruntime.RunOptions
+    ) -> list[Any]:
+        try:
+            if self._small_outputs:
+                specs = [self.signature.outputs[name] for name in names]
+                return small_types.run(self.session, specs, feed, options)
+            return self.session.run(names, feed, options)  # type: ignore[no-any-return]
+        except Error:
+            raise
+        except Exception as error:
+            reason = sessions.reason(error)
+            if "Failed to allocate" in reason or "bad_alloc" in reason:
+                raise ResourceExhausted(
+                    f"model {self.name!r} ran out of memory: {reason}"
+                ) from None
+            raise RunFailed(
+                f"model {self.name!r} failed: {reason.rstrip('.')}; "
+                f"it takes {self.signature.describe()}"
+            ) from None
+
+    def encode(
+        self, names: list[str], values: list[Any], payload: codec.Payload
+    ) -> dict[str, Value]:
+        outputs: dict[str, Value] = {}
+        for name, value in zip(names, values, strict=True):
+            if type(value) is list and not value:  # Which would otherwise be an empty tensor.
+                outputs[name] = Sequence([])
+            else:
+                outputs[name] = codec.encode(value, payload)
+        for name, code in self._small_outputs.items():
+            if isinstance(tensor := outputs.get(name), Tensor):
+                tensor.dtype = code
+        return outputs
+
+    def usual_ns(self, input_size: int) -> int:
+        """How long a run on so much input takes when nothing measures it; 0 if none was seen."""
+        alike = [elapsed for size, elapsed in list(self.recent) if size == input_size]
+        return median_low(alike) if alike else 0

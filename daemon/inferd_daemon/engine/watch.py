@@ -1,0 +1,118 @@
+"""One traced call."""
+
+import itertools
+import os
+import re
+import threading
+import time
+
+import structlog
+from msgspec.structs import replace
+
+from inferd.errors import Error
+from inferd.wire import codec
+from inferd.wire.frames import Value
+from inferd_daemon.engine.call import Call
+from inferd_daemon.engine.outlets import Outlet
+from inferd_daemon.engine.profilers import Probe, Profiler
+from inferd_daemon.engine.runner import Runner
+from inferd_daemon.engine.signature import describe
+from inferd_daemon.ipc.records import Profile, RequestEvent
+from inferd_daemon.sinks import Interest
+
+log = structlog.get_logger()
+
+_ID_PREFIX = os.urandom(4).hex()
+_numbers = itertools.count(1)
+_WHOLE_RUN = re.compile(rb'"dur" :(\d+),"ts" :(\d+),"ph" : "X","name" :"model_run"')
+
+
+class Watch:
+    """Gathers what the sinks asked for. Nothing here may fail the call."""
+
+    def __init__(
+        self,
+        call: Call,
+        runner: Runner,
+        interests: list[tuple[Outlet, Interest]],
+        profiler: Profiler,
+    ) -> None:
+        self._call, self._runner, self._interests, self._profiler = (
+            call,
+            runner,
+            interests,
+            profiler,
+        )
+        self._probe: Probe | None = None
+        self._feed = b""
+        self._answer_ns = 0
+        for outlet, _ in interests:
+            outlet.pending.add(self)
+
+    def probe(self) -> Probe | None:
+        """How to make the run, if it is to be profiled."""
+        if outlets := [outlet for outlet, interest in self._interests if interest.operators]:
+            try:
+                self._probe = self._profiler.prepare(self._runner, outlets)
+            except (Error, OSError) as error:
+                log.error("cannot profile a run", model=self._runner.name, reason=str(error))
+        return self._probe
+
+    def before_answer(self, payload: memoryview) -> None:
+        """Once it has its answer, the caller may write over its inputs."""
+        self._answer_ns = time.monotonic_ns()
+        elapsed = self._answer_ns - self._call.arrival_ns
+        for outlet, interest in self._interests:
+            wanted = interest.inputs and elapsed >= interest.slower_than_ns
+            if wanted and not self._feed and len(payload) < outlet.max_size / 2:
+                self._feed = codec.pack(self._call.request.inputs, payload)
+
+    def finish(self, outputs: dict[str, Value], error: Error | None) -> bool:
+        """Report the call, and say whether any sink took it."""
+        try:
+            return self._report(outputs, error)
+        except Exception:
+            log.exception("cannot trace a call", model=self._runner.name)
+            return False
+        finally:
+            for outlet, _ in self._interests:
+                outlet.pending.discard(self)
+
+    def _report(self, outputs: dict[str, Value], error: Error | None) -> bool:
+        call, runner = self._call, self._runner
+        profile = self._probe.finish(*call.run_ns or (0, 0)) if self._probe else None
+        elapsed = self._answer_ns - call.arrival_ns - _writing_ns(profile, call)
+        takers = [pair for pair in self._interests if elapsed >= pair[1].slower_than_ns]
+        if not takers:
+            return False
+        event = RequestEvent(
+            model=runner.name,
+            version=runner.version,
+            request_id=call.request.request_id or f"{_ID_PREFIX}-{next(_numbers)}",
+            caller=call.caller.name,
+            thread=threading.get_native_id(),
+            arrival_ns=call.arrival_ns,
+            queue_ns=call.queue_ns,
+            run_ns=call.run_ns,
+            answer_ns=self._answer_ns,
+            inputs=_shapes(call.request.inputs),
+            outputs=_shapes(outputs),
+            error=str(error or ""),
+            usual_ns=runner.usual_ns(call.input_size()) if self._probe else 0,
+        )
+        for outlet, interest in takers:
+            outlet.introduce(runner.name, runner.version, runner.artifact)
+            feed = self._feed if interest.inputs else b""
+            outlet.record(replace(event, profile=profile, feed=feed))
+        return True
+
+
+def _writing_ns(profile: Profile | None, call: Call) -> int:
+    """How long the run spent writing its profile, which must not make it count as slow."""
+    if profile and call.run_ns and (whole := _WHOLE_RUN.search(profile.data[-1024:])):
+        return max(call.run_ns[1] - profile.origin_ns - (int(whole[1]) + int(whole[2])) * 1000, 0)
+    return 0
+
+
+def _shapes(values: dict[str, Value]) -> str:
+    return " ".join(f"{name}={describe(value, plain=True)}" for name, value in values.items())

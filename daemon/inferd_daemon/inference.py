@@ -1,0 +1,81 @@
+"""Calls that come through the daemon: the remote ones, and those that a lane could not answer."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import structlog
+
+from inferd import errors
+from inferd.wire.frames import Failure, Reply, Request
+from inferd_daemon.ipc.limits import check_request_size
+from inferd_daemon.models.catalog import Catalog
+from inferd_daemon.models.warming import Warmer
+from inferd_daemon.supervisor.engine import Engine
+from inferd_daemon.supervisor.lanes import Carrier, Carriers, LaneBroke
+
+log = structlog.get_logger()
+
+_ATTEMPTS = 12
+
+
+class Inference:
+    def __init__(
+        self, engine: Engine, catalog: Catalog, warmer: Warmer, max_request_size: int
+    ) -> None:
+        self._engine, self._catalog, self._warmer = engine, catalog, warmer
+        self._max_request_size = max_request_size
+        self._carriers = Carriers()
+
+    @asynccontextmanager
+    async def run(
+        self, request: Request, chunks: AsyncIterator[bytes]
+    ) -> AsyncIterator[tuple[Reply, memoryview]]:
+        """Yield the reply and its payload. Takes only as many chunks as the request has."""
+        check_request_size(request.payload_size, self._max_request_size)
+        self._catalog.registration(request.model)
+        async with self._carriers.borrow() as carrier:
+            carrier.used = request.payload_size
+            await _fill(carrier.arena.reserve(0, request.payload_size), chunks)
+            reply = await self._deliver(carrier, request)
+            carrier.used = reply.payload_offset + reply.payload_size
+            yield reply, carrier.arena.read(reply.payload_offset, reply.payload_size)
+
+    def close(self) -> None:
+        self._carriers.close()
+
+    async def _deliver(self, carrier: Carrier, request: Request) -> Reply:
+        for _ in range(_ATTEMPTS):
+            try:
+                answer = await carrier.exchange(self._engine, request)
+            except LaneBroke as broken:
+                if broken.alone:
+                    log.warning("a request killed the engine", model=request.model)
+                    raise errors.EngineCrashed(
+                        f"this call to model {request.model!r} killed the engine, and did so again "
+                        "when it ran alone; check its inputs"
+                    ) from None
+                # Nobody knows which call killed the engine, so each of them now runs alone.
+                request.suspect |= broken.sent
+                continue
+            if isinstance(answer, Reply):
+                return answer
+            if isinstance(answer, Failure):
+                raise errors.from_reason(answer.reason, answer.message)
+            version = self._catalog.registration(request.model).version(request.version)
+            await self._warmer.ensure(request.model, version)
+        raise errors.EngineCrashed(
+            f"the engine failed {_ATTEMPTS} times to take up a call to model {request.model!r}; "
+            "the daemon's log has more"
+        )
+
+
+async def _fill(payload: memoryview, chunks: AsyncIterator[bytes]) -> None:
+    filled = 0
+    while filled < len(payload):
+        chunk = await anext(chunks, None)
+        if chunk is None or filled + len(chunk) > len(payload):
+            raise errors.InvalidArgument(
+                f"the chunks of a call do not add up to its payload_size of {len(payload)}"
+            )
+        payload[filled : filled + len(chunk)] = chunk
+        filled += len(chunk)

@@ -1,0 +1,1 @@
+"""How the daemon starts its children, and everything that passes between them."""

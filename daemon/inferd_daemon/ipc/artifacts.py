@@ -1,0 +1,94 @@
+"""A compiled model, as the compiler, the cache and the engine all know it."""
+
+import os
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from inferd.types import ModelOptions, ValueSpec
+
+
+class Provider(Struct, frozen=True):
+    """An execution provider that this machine has."""
+
+    name: str
+    """As users write it, such as `qnn`."""
+    runtime_name: str
+    """As onnxruntime writes it, such as `QNNExecutionProvider`."""
+    version: str
+    library: str = ""
+    """The plugin's file. Empty for a provider that is built into onnxruntime."""
+    options: dict[str, str] = {}
+    """The administrator's. Unlike a client's, they may name paths."""
+    compiles: bool = False
+    """Whether it turns graphs into code of its own, which onnxruntime saves as EPContext nodes."""
+
+
+class Library(Struct, frozen=True):
+    """A library of custom operators."""
+
+    name: str
+    path: str
+    digest: str
+
+
+class Recipe(Struct, frozen=True):
+    """Everything but the model's files that decides what a session does."""
+
+    options: ModelOptions
+    provider: Provider
+    custom_ops: tuple[Library, ...] = ()
+
+
+class Description(Struct, frozen=True, kw_only=True):
+    """What the compiler learned about a model."""
+
+    inputs: tuple[ValueSpec, ...]
+    outputs: tuple[ValueSpec, ...]
+    memory: int
+    """The size of its files, and the private memory that loading them added."""
+    uncompiled_reason: str = ""
+
+
+class Stamp(NamedTuple):
+    """Changes whenever a file does, so that a file is checksummed only once."""
+
+    inode: int
+    size: int
+    modified_ns: int
+    changed_ns: int
+
+
+def stamp(path: str | os.PathLike[str]) -> Stamp | None:
+    try:
+        found = os.stat(path)  # noqa: PTH116 - the engine's paths are strings
+    except OSError:
+        return None
+    return Stamp(found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+
+
+class Artifact(Struct, frozen=True, kw_only=True):
+    """A model that is ready to load."""
+
+    key: str
+    digest: str
+    """Of the model that it was made from."""
+    path: str
+    """The ONNX file."""
+    optimized: bool
+    recipe: Recipe
+    description: Description
+    graph: bytes
+    """An `inferd.analysis.graph.Graph`, as gzipped JSON. Only traces need it."""
+    stamps: dict[str, Stamp]
+    """Of the files in the cache, when their checksums were last found right."""
+
+    def is_intact(self) -> bool:
+        return all(stamp(path) == expected for path, expected in self.stamps.items())
+
+    def was_overwritten(self) -> bool:
+        """Whether a file changed in place. A session that maps a deleted file is still right."""
+        return any(
+            (found := stamp(path)) and found.inode == expected.inode and found != expected
+            for path, expected in self.stamps.items()
+        )

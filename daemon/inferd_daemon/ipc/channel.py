@@ -1,0 +1,69 @@
+"""Messages over a stream socket: a length, then MessagePack."""
+
+import asyncio
+import socket
+import struct
+import threading
+from typing import Any, Self
+
+from msgspec import msgpack
+
+_LENGTH = struct.Struct("<I")
+
+
+def _frame(message: object) -> bytes:
+    data = msgpack.encode(message)
+    return _LENGTH.pack(len(data)) + data
+
+
+class Channel:
+    """A child's end. Any thread may send, and one receives."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        self._socket = sock
+        self._reader = sock.makefile("rb")
+        self._sending = threading.Lock()
+
+    def send(self, message: object) -> None:
+        with self._sending:
+            self._socket.sendall(_frame(message), socket.MSG_NOSIGNAL)
+
+    def receive(self, kind: Any) -> Any:
+        """The next message. Raises EOFError once the daemon has hung up."""
+        return msgpack.decode(self._read(*_LENGTH.unpack(self._read(_LENGTH.size))), type=kind)
+
+    def _read(self, size: int) -> bytes:
+        try:
+            data = self._reader.read(size)
+        except ConnectionError:
+            raise EOFError from None
+        if len(data) < size:
+            raise EOFError
+        return data
+
+
+class AsyncChannel:
+    """The daemon's end. Messages arrive in the order of the calls to `send`."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader, self._writer = reader, writer
+
+    @classmethod
+    async def open(cls, sock: socket.socket) -> Self:
+        return cls(*await asyncio.open_unix_connection(sock=sock))
+
+    def send(self, message: object) -> None:
+        """A message to a dead child is dropped: `receive` is where its death is noticed."""
+        if not self._writer.is_closing():
+            self._writer.write(_frame(message))
+
+    async def receive(self, kind: Any) -> Any:
+        """The next message. Raises EOFError once the child is gone."""
+        try:
+            (size,) = _LENGTH.unpack(await self._reader.readexactly(_LENGTH.size))
+            return msgpack.decode(await self._reader.readexactly(size), type=kind)
+        except ConnectionError:
+            raise EOFError from None
+
+    def close(self) -> None:
+        self._writer.close()

@@ -1,0 +1,78 @@
+"""Child processes that never outlive the daemon."""
+
+import asyncio
+import ctypes
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from inferd_daemon import logs
+from inferd_daemon.ipc.channel import AsyncChannel, Channel
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_NAME = 15
+
+
+class Nursery(NamedTuple):
+    """What all of a daemon's children have in common."""
+
+    folder: Path
+    """Their working folder, so that whatever a library writes unasked lands in a known place."""
+    log_level: str
+
+
+class Child:
+    def __init__(self, process: subprocess.Popen[bytes], channel: AsyncChannel) -> None:
+        self._process = process
+        self.pid = process.pid
+        self.channel = channel
+
+    @classmethod
+    async def start(cls, module: str, nursery: Nursery, fds: Sequence[int] = ()) -> Self:
+        """Run a module, whose first act is to call `join_parent`."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            arguments = [str(theirs.fileno()), str(os.getpid()), nursery.log_level]
+            channel = await AsyncChannel.open(ours)
+            try:
+                process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", module, *arguments],
+                    stdin=subprocess.DEVNULL,
+                    stdout=sys.stderr,
+                    cwd=nursery.folder,
+                    env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # numpy only copies there.
+                    pass_fds=[theirs.fileno(), *fds],
+                    start_new_session=True,  # Ctrl-C is for the daemon, which then drains.
+                )
+            except OSError:
+                channel.close()
+                raise
+        return cls(process, channel)
+
+    async def end(self) -> str:
+        """Kill it, unless it has ended already, and say how it ended."""
+        self.channel.close()
+        self._process.kill()
+        status = await asyncio.shield(asyncio.to_thread(self._process.wait))
+        if status >= 0:
+            return f"exited with status {status}"
+        return f"was killed by signal {-status} ({signal.strsignal(-status)})"
+
+
+def join_parent(role: str) -> Channel:
+    """In a child: arrange to die with the daemon, and return the channel to it."""
+    fd, parent, log_level = sys.argv[1:]
+    prctl = ctypes.CDLL(None).prctl
+    prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    prctl(_PR_SET_NAME, f"inferd-{role}".encode())
+    if os.getppid() != int(parent):
+        sys.exit(1)
+    # A service manager may signal the whole group. The daemon decides when its children stop.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    logs.configure(log_level, role)
+    return Channel(socket.socket(fileno=int(fd)))

@@ -1,0 +1,147 @@
+"""What the daemon tells an engine, and what an engine says unasked."""
+
+from typing import TypeAlias
+
+from msgspec import Struct
+
+from inferd.types import CaptureOptions, ModelState
+from inferd_daemon.devices.cpu import CpuFacts
+from inferd_daemon.ipc.artifacts import Artifact
+from inferd_daemon.ipc.records import ModelEvent
+
+
+class _Message(Struct, frozen=True, tag=True):
+    pass
+
+
+class PluginSettings(Struct, frozen=True, forbid_unknown_fields=True):
+    """A `[providers.NAME]` table of the config file."""
+
+    package: str = ""
+    options: dict[str, str] = {}
+
+
+class EngineSettings(Struct, frozen=True, kw_only=True):
+    """The first message to an engine."""
+
+    device: str
+    listener_fd: int
+    counters_fd: int
+    memory_budget: int
+    keep_alive: float
+    max_request_size: int
+    max_lanes: int
+    profiler: str
+    providers: dict[str, PluginSettings]
+
+
+class Hello(_Message, kw_only=True):
+    """The first message from an engine: the facts that hold for its whole life."""
+
+    runtime_version: str
+    profiler: str
+    cpu: CpuFacts
+
+
+class Target(Struct, frozen=True):
+    row: int
+    """Where its calls are counted."""
+    artifact: Artifact | None
+    """None until the daemon has found or built it."""
+
+
+class Route(_Message):
+    """Replaces all that the engine knows about a name. With no versions, it forgets the name."""
+
+    name: str
+    current: int
+    versions: dict[int, Target]
+    pinned: bool = False
+    keep_alive: float | None = None
+
+
+class Warm(_Message):
+    """Load a version. The result is false if its artifact is missing or has changed."""
+
+    name: str
+    version: int
+    rehearse: bool
+    """Whether to make a warm-up run."""
+
+
+class Unload(_Message):
+    """Free a name's versions, each once its calls are over."""
+
+    name: str
+    keep_current: bool = False
+
+
+class Admit(_Message):
+    """Give one lane to whoever shows this ticket."""
+
+    ticket: bytes
+    for_daemon: bool
+
+
+class FindProvider(_Message):
+    """The result is a `Provider`."""
+
+    name: str
+
+
+class StartCapture(_Message):
+    id: str
+    folder: str
+    options: CaptureOptions
+    profile_loads: bool = False
+    private: bool = False
+    """It records only the requests that name it."""
+
+
+class FlushCapture(_Message):
+    """Ends once every request that began before it is in the spool."""
+
+    id: str
+    stop: bool
+
+
+class Note(_Message):
+    """Pass something that the daemon did on to the running captures."""
+
+    event: ModelEvent
+
+
+class Drain(_Message):
+    """Turn new calls away, and wait for the running ones."""
+
+    timeout: float
+
+
+Command: TypeAlias = (
+    Route | Warm | Unload | Admit | FindProvider | StartCapture | FlushCapture | Note | Drain
+)
+
+
+class Order(Struct):
+    """A command, with the id that its `Outcome` will carry."""
+
+    id: int
+    command: Command
+
+
+class StateChanged(_Message):
+    name: str
+    version: int
+    state: ModelState
+    reason: str
+    memory_used: int
+    """By all models, after the change."""
+
+
+class CaptureFull(_Message):
+    """It has all the runs that were asked for."""
+
+    id: str
+
+
+Notice: TypeAlias = StateChanged | CaptureFull

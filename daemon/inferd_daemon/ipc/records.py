@@ -1,0 +1,86 @@
+"""What an engine reports to a trace's sinks, and keeps in a spool.
+
+Times are nanoseconds on the machine's monotonic clock, which all processes share. A spool can
+outlive an upgrade, so a new field needs a default.
+"""
+
+from typing import TypeAlias
+
+from msgspec import Struct
+
+
+class _Record(Struct, frozen=True, kw_only=True, tag=True, omit_defaults=True):
+    pass
+
+
+class Profile(Struct, frozen=True):
+    """A file of onnxruntime's profiler, unparsed. Its times count from `origin_ns`."""
+
+    origin_ns: int
+    data: bytes
+
+
+class ModelInfo(_Record, kw_only=True):
+    """Comes once, before anything else about a version."""
+
+    model: str
+    version: int
+    digest: str
+    provider: str
+    graph: bytes
+    """An `inferd.analysis.graph.Graph`, as gzipped JSON."""
+
+
+class RequestEvent(_Record, kw_only=True):
+    """One call, from its arrival in the engine to its answer."""
+
+    model: str
+    version: int
+    request_id: str
+    caller: str
+    """The calling process as `NAME (PID)`; empty for a call that came by gRPC."""
+    thread: int
+    arrival_ns: int
+    queue_ns: tuple[int, int] | None
+    """From when to when it waited for its turn. None, like `run_ns`, if it failed before."""
+    run_ns: tuple[int, int] | None
+    answer_ns: int
+    inputs: str
+    outputs: str
+    error: str = ""
+    profile: Profile | None = None
+    """With the session profiler it has no data: that comes in the `ProfileEvent` of its origin."""
+    usual_ns: int = 0
+    """For a profiled run: how long the model's last unprofiled runs took on as much input."""
+    feed: bytes = b""
+    """The inputs themselves, for `inferd.wire.codec.unpack`, if the sink asked for them."""
+
+
+class ModelEvent(_Record, kw_only=True):
+    """Something that happened to a model: `compile`, `load`, `unload` or `swap`."""
+
+    kind: str
+    model: str
+    version: int
+    start_ns: int
+    end_ns: int
+    detail: str = ""
+    profile: Profile | None = None
+
+
+class ProfileEvent(_Record, kw_only=True):
+    """The operators of several earlier runs of one model."""
+
+    model: str
+    version: int
+    profile: Profile
+
+
+class CounterEvent(_Record, kw_only=True):
+    """Readings by name, such as `engine memory`."""
+
+    time_ns: int
+    values: dict[str, float]
+
+
+Record: TypeAlias = ModelInfo | RequestEvent | ModelEvent | ProfileEvent | CounterEvent

@@ -1,0 +1,46 @@
+"""What the daemon asks of the compiler."""
+
+from msgspec import Struct
+
+from inferd_daemon.ipc.artifacts import Description, Recipe
+
+MODEL_FILE = "model.onnx"
+
+
+class Source(Struct, frozen=True):
+    """A model's files, laid out in a folder as the model expects them."""
+
+    path: str
+    label: str
+    """The name that its owner knows the ONNX file by."""
+    side_files: tuple[str, ...]
+    precompiled: bool
+    """Whether `infer-ctl compile` wrote it."""
+
+
+class Build(Struct, frozen=True, tag=True):
+    """Compile a model into an empty folder of the cache."""
+
+    source: Source
+    recipe: Recipe
+    folder: str
+    """Empty if the cache cannot be written."""
+    max_size: int
+
+
+class Built(Struct, frozen=True):
+    description: Description
+    graph: bytes
+    checksums: dict[str, str]
+    """Of the files in the folder. With none, the model is to be loaded from its source."""
+
+
+class Export(Struct, frozen=True, tag=True):
+    """Compile a model into files for a client."""
+
+    source: Source
+    recipe: Recipe
+    path: str
+    """The ONNX file to write. Side files go beside it."""
+    embed_context: bool
+    external_threshold: int | None

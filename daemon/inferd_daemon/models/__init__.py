@@ -1,0 +1,1 @@
+"""Models: their files, their compiled forms, and the names that they are served under."""

@@ -1,0 +1,142 @@
+"""Getting an artifact: from the cache, or else from the compiler."""
+
+import asyncio
+import time
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+import structlog
+from msgspec import Struct
+from msgspec.structs import replace
+
+from inferd.errors import LoadFailed
+from inferd_daemon.ipc.artifacts import Artifact
+from inferd_daemon.ipc.tasks import MODEL_FILE, Build, Built, Source
+from inferd_daemon.ipc.workers import OnStage, WorkerDied, Workers
+from inferd_daemon.models.blobs import Blobs, content_digest
+from inferd_daemon.models.cache import DiskCache, Found, Manifest
+from inferd_daemon.models.recipes import Plan
+
+log = structlog.get_logger()
+
+_ATTEMPTS = 3
+
+
+class Obtained(NamedTuple):
+    artifact: Artifact
+    compile_ns: tuple[int, int] | None
+    """When the compiler began and ended. None for a hit in the cache."""
+
+
+class _Shared:
+    """A search for one key, and the loads that wait for it."""
+
+    task: asyncio.Task[Obtained]
+
+    def __init__(self) -> None:
+        self.listeners: list[OnStage] = []
+        self.stage = ""
+
+    def report(self, stage: str) -> None:
+        self.stage = stage
+        for listener in self.listeners:
+            listener(stage)
+
+
+class Builder:
+    def __init__(self, blobs: Blobs, cache: DiskCache, compilers: Workers) -> None:
+        self._blobs, self._cache, self._compilers = blobs, cache, compilers
+        self._shared: dict[str, _Shared] = {}
+
+    async def obtain(self, plan: Plan, origin: str, on_stage: OnStage) -> Obtained:
+        """Callers with the same key share one compile, which stops when the last one gives up."""
+        if not (shared := self._shared.get(plan.key)):
+            shared = self._shared[plan.key] = _Shared()
+            shared.task = asyncio.create_task(self._obtain(plan, origin, shared.report))
+        elif shared.stage:
+            on_stage(shared.stage)
+        shared.listeners.append(on_stage)
+        try:
+            return await asyncio.shield(shared.task)
+        finally:
+            shared.listeners.remove(on_stage)
+            if not shared.listeners:
+                del self._shared[plan.key]
+                if shared.task.cancel():
+                    with suppress(asyncio.CancelledError):
+                        await asyncio.wait([shared.task])
+
+    async def stage(self, plan: Plan) -> Source:
+        path = await asyncio.to_thread(self._blobs.stage, plan.files)
+        side_files = tuple(file.name for file in plan.files[1:])
+        return Source(str(path), plan.files[0].name, side_files, plan.precompiled)
+
+    async def compile(self, task: Struct, result: Any, label: str, on_stage: OnStage) -> Any:
+        try:
+            return await self._compilers.run(task, result, on_stage)
+        except WorkerDied as death:
+            raise LoadFailed(
+                f"the compiler {death} while it worked on {label}; the model may be faulty, "
+                "or too large for the machine's memory"
+            ) from None
+
+    async def _obtain(self, plan: Plan, origin: str, on_stage: OnStage) -> Obtained:
+        if found := await asyncio.to_thread(self._cache.find, plan.key):
+            return Obtained(await self._artifact(plan, found.manifest.built, found), None)
+        on_stage("waiting for the compiler")
+        start_ns = time.monotonic_ns()
+        built, found = await self._build(plan, origin, on_stage)
+        end_ns = time.monotonic_ns()
+        log.info(
+            "model compiled" if found else "model not compiled",
+            source=origin,
+            key=plan.key,
+            seconds=round((end_ns - start_ns) / 1e9, 3),
+            **({} if found else {"reason": built.description.uncompiled_reason}),
+        )
+        return Obtained(await self._artifact(plan, built, found), (start_ns, end_ns))
+
+    async def _build(
+        self, plan: Plan, origin: str, on_stage: OnStage
+    ) -> tuple[Built, Found | None]:
+        source = await self.stage(plan)
+        for _ in range(_ATTEMPTS):
+            with self._cache.workspace() as folder:
+                task = Build(source, plan.recipe, str(folder or ""), self._cache.max_size)
+                built: Built = await self.compile(task, Built, source.label, on_stage)
+                if folder and not folder.exists():
+                    continue  # The cache was deleted meanwhile.
+                if not folder or built.description.uncompiled_reason:
+                    return built, None  # Not cached, since the reason may pass.
+                manifest = _manifest(plan, origin, built)
+                if found := await asyncio.to_thread(self._cache.publish, folder, manifest):
+                    return found.manifest.built, found
+        uncached = replace(task, folder="")
+        return await self.compile(uncached, Built, source.label, on_stage), None
+
+    async def _artifact(self, plan: Plan, built: Built, found: Found | None) -> Artifact:
+        cached = found if built.checksums else None
+        return Artifact(
+            key=plan.key,
+            digest=content_digest(plan.files),
+            path=str(cached.folder / MODEL_FILE) if cached else (await self.stage(plan)).path,
+            optimized=cached is not None or plan.precompiled,
+            recipe=plan.recipe,
+            description=built.description,
+            graph=built.graph,
+            stamps=cached.stamps if cached else {},
+        )
+
+
+def _manifest(plan: Plan, origin: str, built: Built) -> Manifest:
+    return Manifest(
+        key=plan.key,
+        source=origin,
+        digest=content_digest(plan.files),
+        options=plan.options,
+        provider=plan.machine.provider,
+        runtime_version=plan.machine.onnxruntime,
+        create_time=datetime.now(UTC),
+        built=built,
+    )

@@ -1,0 +1,218 @@
+"""What can be done to a name: load, swap, roll back, unload, remove."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+
+import structlog
+from msgspec import Struct
+from msgspec.structs import replace
+
+from inferd import names
+from inferd.errors import EngineCrashed, FailedPrecondition, InvalidArgument, NotFound
+from inferd.types import File, Model, ModelOptions
+from inferd_daemon.ipc.artifacts import Description
+from inferd_daemon.ipc.commands import Note, Unload
+from inferd_daemon.ipc.records import ModelEvent
+from inferd_daemon.ipc.workers import OnStage
+from inferd_daemon.models.blobs import check_files, content_digest
+from inferd_daemon.models.builds import Builder
+from inferd_daemon.models.leftovers import Leftovers
+from inferd_daemon.models.recipes import Planner
+from inferd_daemon.models.registry import Registration, Version
+from inferd_daemon.models.routes import Routes
+from inferd_daemon.models.warming import Warmer
+from inferd_daemon.state import Table
+from inferd_daemon.supervisor.engine import Engine
+from inferd_daemon.traces.profile_dir import ProfileDir
+
+log = structlog.get_logger()
+
+
+class Load(Struct, frozen=True):
+    name: str
+    files: tuple[File, ...] = ()
+    source: str = ""
+    options: ModelOptions = ModelOptions()
+    pinned: bool | None = None
+    keep_alive: float | None = None
+
+
+class Catalog:
+    def __init__(
+        self,
+        registry: Table[Registration],
+        engine: Engine,
+        planner: Planner,
+        builder: Builder,
+        routes: Routes,
+        warmer: Warmer,
+        leftovers: Leftovers,
+        profiles: ProfileDir,
+        keep_versions: int,
+    ) -> None:
+        self._registry, self._engine, self._planner, self._builder = (
+            registry,
+            engine,
+            planner,
+            builder,
+        )
+        self._routes, self._warmer, self._leftovers = routes, warmer, leftovers
+        self._profiles, self._keep_versions = profiles, keep_versions
+        self._locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        for registration in registry.values():
+            routes.publish(registration)
+
+    def __len__(self) -> int:
+        return len(self._registry)
+
+    def get(self, name: str) -> Model:
+        return self._routes.describe(self.registration(name))
+
+    def list(self) -> Sequence[Model]:
+        return [self.get(name) for name in sorted(self._registry)]
+
+    def registration(self, name: str) -> Registration:
+        names.check_model_name(name)
+        if name not in self._registry:
+            known = sorted(self._registry)
+            listed = ", ".join(known[:10]) + (", ..." if len(known) > 10 else "")
+            hint = f"the daemon has {listed}" if known else "load one with `infer-ctl model load`"
+            raise NotFound(f"there is no model {name!r}; {hint}")
+        return self._registry[name]
+
+    async def load(self, load: Load, on_stage: OnStage) -> Model:
+        names.check_model_name(name := load.name)
+        check_files(load.files)
+        _check_keep_alive(load.keep_alive)
+        with self._leftovers.protecting(load.files):
+            plan = await self._planner.plan(load.files, load.options)
+            await self._profiles.follow(name)
+            obtained = await self._builder.obtain(plan, load.source, on_stage)
+            async with self._locks[name]:
+                before = self._registry.get(name) or Registration(name=name)
+                version = _version_for(load, before, obtained.artifact.description)
+                with self._trying(before, before.with_version(version)):
+                    self._warmer.supply(name, version.number, obtained)
+                    await self._warmer.warm(name, version, on_stage)
+                    after = _with_residency(before, load.pinned, load.keep_alive)
+                    self._commit(replace(after.with_version(version), current=version.number))
+                log.info("model loaded", model=name, version=version.number, source=load.source)
+                model = self.get(name)
+                await self._retire(before)
+                return model
+
+    async def update(self, name: str, pinned: bool | None, keep_alive: float | None) -> Model:
+        _check_keep_alive(keep_alive)
+        self.registration(name)
+        async with self._locks[name]:
+            registration = self.registration(name)
+            if pinned:
+                await self._warmer.warm(name, registration.version())
+            self._commit(_with_residency(registration, pinned, keep_alive))
+            return self.get(name)
+
+    async def rollback(self, name: str, number: int) -> Model:
+        self.registration(name)
+        async with self._locks[name]:
+            before = self.registration(name)
+            number = number or before.version().replaced
+            if not number:
+                raise FailedPrecondition(f"model {name!r} has no version before {before.current}")
+            with self._trying(before, replace(before, pinned=False)):  # The old may need its room.
+                await self._warmer.warm(name, before.version(number))
+                self._commit(replace(before, current=number))
+            log.info("model rolled back", model=name, version=number)
+            await self._retire(before)
+            return self.get(name)
+
+    async def unload(self, name: str) -> None:
+        self.registration(name)
+        async with self._locks[name]:
+            await self._unload(name)
+            await self._profiles.save(name, go_on=True)
+
+    async def remove(self, name: str) -> None:
+        self.registration(name)
+        async with self._locks[name]:
+            before = self.registration(name)
+            self._registry.delete(name)
+            self._routes.publish(Registration(name=name))
+            log.info("model removed", model=name)
+            await self._unload(name)
+            await self._profiles.save(name, go_on=False)
+            await self._leftovers.release(before.versions)
+
+    @contextmanager
+    def _trying(self, before: Registration, trial: Registration) -> Iterator[None]:
+        """Show the engine a state that is not stored yet, and take it back if that goes wrong."""
+        self._routes.publish(trial)
+        try:
+            yield
+        except BaseException:
+            self._routes.publish(before)
+            raise
+
+    def _commit(self, registration: Registration) -> None:
+        registration = registration.trimmed(self._keep_versions)
+        self._registry.put(registration.name, registration)
+        self._routes.publish(registration)
+
+    async def _retire(self, before: Registration) -> None:
+        """After a swap, free the memory of the old version, and the files of those not kept."""
+        after = self._registry[before.name]
+        if before.current in (0, after.current):
+            return
+        now, detail = time.monotonic_ns(), f"from version {before.current}"
+        swap = ModelEvent(
+            kind="swap",
+            model=after.name,
+            version=after.current,
+            start_ns=now,
+            end_ns=now,
+            detail=detail,
+        )
+        self._engine.tell(Note(swap))
+        self._engine.tell(Unload(after.name, keep_current=True))
+        kept = {version.number for version in after.versions}
+        await self._leftovers.release([v for v in before.versions if v.number not in kept])
+
+    async def _unload(self, name: str) -> None:
+        with suppress(EngineCrashed):  # Which frees the memory too.
+            await self._engine.ask(Unload(name))
+        self._routes.lost[:] = [lost for lost in self._routes.lost if lost[0] != name]
+
+
+def _version_for(load: Load, before: Registration, description: Description) -> Version:
+    """The current version if nothing about it has changed, and otherwise the next."""
+    if before.current:
+        current = before.version()
+        if (current.digest, current.options) == (content_digest(load.files), load.options):
+            return replace(current, description=description)
+    return Version(
+        number=before.next_number(),
+        files=load.files,
+        options=load.options,
+        source=load.source,
+        create_time=datetime.now(UTC),
+        description=description,
+        replaced=before.current,
+    )
+
+
+def _with_residency(
+    registration: Registration, pinned: bool | None, keep_alive: float | None
+) -> Registration:
+    return replace(
+        registration,
+        pinned=registration.pinned if pinned is None else pinned,
+        keep_alive=registration.keep_alive if keep_alive is None else keep_alive or None,
+    )
+
+
+def _check_keep_alive(seconds: float | None) -> None:
+    if seconds is not None and seconds < 0:
+        raise InvalidArgument("a keep-alive cannot be negative")

@@ -1,0 +1,69 @@
+"""Deleting the files and cache entries that no model uses any more."""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from inferd.types import CacheEntry, File
+from inferd_daemon.models.blobs import Blobs
+from inferd_daemon.models.cache import DiskCache, Manifest
+from inferd_daemon.models.registry import Registration, Version
+from inferd_daemon.models.routes import Routes
+from inferd_daemon.state import Table
+
+
+class Leftovers:
+    def __init__(
+        self, registry: Table[Registration], blobs: Blobs, cache: DiskCache, routes: Routes
+    ) -> None:
+        self._registry, self._blobs, self._cache, self._routes = registry, blobs, cache, routes
+        self._arriving: list[Sequence[File]] = []
+
+    @contextmanager
+    def protecting(self, files: Sequence[File]) -> Iterator[None]:
+        """Keep files that are being worked on, though no name has them yet."""
+        self._arriving.append(files)
+        try:
+            yield
+        finally:
+            self._arriving.remove(files)
+
+    async def release(self, gone: Sequence[Version]) -> None:
+        """Delete what only these versions used."""
+        if gone:
+            self._blobs.sweep(self._in_use(), {file.digest for each in gone for file in each.files})
+            kept = self._versions()
+            await asyncio.to_thread(
+                self._cache.discard, lambda entry: _serves(entry, gone) and not _serves(entry, kept)
+            )
+
+    async def prune(self, max_size: int | None) -> list[CacheEntry]:
+        """Shrink the cache to a size, or by default delete the entries that no version needs."""
+        if max_size is not None:
+            return await asyncio.to_thread(self._prune_to, max_size, self._routes.warm_keys())
+        versions, runtime = self._versions(), self._routes.runtime_version
+        deleted = await asyncio.to_thread(
+            self._cache.discard,
+            lambda entry: not _serves(entry, versions) or entry.runtime_version != runtime,
+        )
+        return deleted + await self.prune(self._cache.max_size)
+
+    async def tidy(self) -> None:
+        """Delete uploads that no load followed, and what a crash left in the cache."""
+        self._blobs.sweep(self._in_use())
+        await self.prune(self._cache.max_size)
+
+    def _prune_to(self, max_size: int, warm: set[str]) -> list[CacheEntry]:
+        for key in warm:  # They are in use now, whenever they were loaded.
+            self._cache.touch(key)
+        return self._cache.prune(max_size)
+
+    def _versions(self) -> list[Version]:
+        return [version for entry in self._registry.values() for version in entry.versions]
+
+    def _in_use(self) -> list[Sequence[File]]:
+        return [*self._arriving, *(version.files for version in self._versions())]
+
+
+def _serves(entry: Manifest, versions: Sequence[Version]) -> bool:
+    return any(each.options == entry.options and each.digest == entry.digest for each in versions)

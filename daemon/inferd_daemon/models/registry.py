@@ -1,0 +1,60 @@
+"""The names that the daemon serves, as it stores them."""
+
+from datetime import datetime
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from inferd.errors import NotFound
+from inferd.types import File, ModelOptions
+from inferd_daemon.ipc.artifacts import Description
+from inferd_daemon.models.blobs import content_digest
+
+
+class Version(Struct, frozen=True, kw_only=True):
+    number: int
+    files: tuple[File, ...]
+    options: ModelOptions
+    source: str
+    create_time: datetime
+    description: Description
+    """From its last compile, so that it can be described while the cache is empty."""
+    replaced: int = 0
+    """The version that was current before it."""
+
+    @property
+    def digest(self) -> str:
+        return content_digest(self.files)
+
+
+class Registration(Struct, frozen=True, kw_only=True):
+    name: str
+    current: int = 0
+    versions: tuple[Version, ...] = ()
+    """Oldest first."""
+    pinned: bool = False
+    keep_alive: float | None = None
+
+    def version(self, number: int = 0) -> Version:
+        """By default, the current one."""
+        for version in self.versions:
+            if version.number == (number or self.current):
+                return version
+        kept = ", ".join(str(version.number) for version in self.versions)
+        raise NotFound(f"model {self.name!r} has no version {number}; it has {kept}")
+
+    def next_number(self) -> int:
+        return self.versions[-1].number + 1 if self.versions else 1
+
+    def with_version(self, version: Version) -> "Registration":
+        """With that version added, or put in place of the one of its number."""
+        by_number = {other.number: other for other in (*self.versions, version)}
+        return replace(self, versions=tuple(by_number.values()))
+
+    def trimmed(self, keep: int) -> "Registration":
+        """Without its oldest versions. The current one goes last, and before it the one it replaced."""
+        needed = (self.version().replaced, self.current)
+        order = sorted(
+            self.versions, key=lambda v: needed.index(v.number) if v.number in needed else -1
+        )
+        return replace(self, versions=tuple(v for v in self.versions if v in order[-keep:]))

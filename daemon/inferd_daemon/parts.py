@@ -1,0 +1,149 @@
+"""The parts of a daemon, and how they are put together."""
+
+import asyncio
+import os
+import socket
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from datetime import UTC, datetime
+
+from inferd import __version__, types
+from inferd.address import Address
+from inferd_daemon import sockets
+from inferd_daemon.devices.cpu import usable_cores
+from inferd_daemon.inference import Inference
+from inferd_daemon.ipc.child import Nursery
+from inferd_daemon.ipc.commands import EngineSettings
+from inferd_daemon.ipc.counters import Counters
+from inferd_daemon.ipc.workers import Workers
+from inferd_daemon.models.blobs import Blobs
+from inferd_daemon.models.builds import Builder
+from inferd_daemon.models.cache import DiskCache
+from inferd_daemon.models.catalog import Catalog
+from inferd_daemon.models.leftovers import Leftovers
+from inferd_daemon.models.preloading import Preloader
+from inferd_daemon.models.recipes import Planner
+from inferd_daemon.models.registry import Registration
+from inferd_daemon.models.routes import Routes
+from inferd_daemon.models.warming import Warmer
+from inferd_daemon.settings import Settings
+from inferd_daemon.state import State, Table
+from inferd_daemon.supervisor.engine import Engine
+from inferd_daemon.traces.profile_dir import ProfileDir
+from inferd_daemon.traces.recorder import Recorder
+from inferd_daemon.traces.recordings import Recordings
+from inferd_daemon.traces.store import Stored, TraceStore
+
+
+class Parts:
+    def __init__(
+        self,
+        settings: Settings,
+        state: State,
+        engine: Engine,
+        counters: Counters,
+        compilers: Workers,
+        writers: Workers,
+        group: asyncio.TaskGroup,
+    ) -> None:
+        self.settings, self.engine = settings, engine
+        self.start_time = datetime.now(UTC)
+        self.addresses: list[Address] = []
+        self.preloaded = False
+
+        recordings = Recordings(engine, writers, int(settings.trace_max_size))
+        self.traces = TraceStore(
+            Table(state.database, "traces", Stored),
+            state.folder / "traces",
+            settings.trace_retention,
+            settings.trace_store_size,
+        )
+        self.recorder = Recorder(recordings, self.traces, state.scratch, group)
+        self.profiles = ProfileDir(settings.profile_dir, recordings, state.scratch)
+
+        registry = Table(state.database, "models", Registration)
+        self.blobs = Blobs(state.folder / "blobs", state.scratch, settings.max_model_size)
+        self.cache = DiskCache(settings.cache_dir, int(settings.cache_size))
+        self.routes = Routes(engine, counters, self.cache)
+        self.leftovers = Leftovers(registry, self.blobs, self.cache, self.routes)
+        planner = Planner(engine, self.blobs, settings.custom_ops)
+        builder = Builder(self.blobs, self.cache, compilers)
+        warmer = Warmer(engine, planner, builder, self.routes, self.profiles)
+        self.catalog = Catalog(
+            registry,
+            engine,
+            planner,
+            builder,
+            self.routes,
+            warmer,
+            self.leftovers,
+            self.profiles,
+            settings.keep_versions,
+        )
+        self.preloader = Preloader(self.catalog, self.blobs, self.routes, warmer)
+        engine.observers.append(self.preloader)
+        self.inference = Inference(engine, self.catalog, warmer, settings.max_request_size)
+
+    @property
+    def ready(self) -> bool:
+        return self.preloaded and self.engine.pid is not None
+
+    def status(self) -> types.Status:
+        engine = types.Engine(
+            device=self.engine.device,
+            pid=self.engine.pid,
+            restarts=self.engine.restarts,
+            runtime_version=self.engine.hello.runtime_version,
+            profiler=self.engine.hello.profiler,
+            memory_used=self.routes.memory_used,
+            memory_budget=self.engine.settings.memory_budget,
+        )
+        return types.Status(
+            version=__version__,
+            pid=os.getpid(),
+            start_time=self.start_time,
+            addresses=tuple(map(str, self.addresses)),
+            ready=self.ready,
+            engines=(engine,),
+            models=len(self.catalog),
+            warm_models=len(self.routes.warm_names()),
+            capture=self.recorder.running(),
+        )
+
+
+@asynccontextmanager
+async def assemble(
+    settings: Settings, state: State, addresses: list[Address]
+) -> AsyncIterator[Parts]:
+    """Start the children, and end them afterwards."""
+    nursery, counters = Nursery(state.scratch, settings.log_level), Counters.create()
+    async with AsyncExitStack() as stack:
+        listener = stack.enter_context(sockets.lane_listener(addresses, "cpu"))
+        engine = Engine(
+            _engine_settings(settings, listener, counters), listener.getsockname(), nursery
+        )
+        await stack.enter_async_context(engine.running())
+        group = await stack.enter_async_context(asyncio.TaskGroup())
+        compilers = Workers(
+            "inferd_daemon.compiler", nursery, min(max(usable_cores() // 4, 2), 4), group
+        )
+        writers = Workers("inferd_daemon.traces.writing", nursery, 2, group)
+        stack.push_async_callback(compilers.close)
+        stack.push_async_callback(writers.close)
+        yield Parts(settings, state, engine, counters, compilers, writers, group)
+
+
+def _engine_settings(
+    settings: Settings, listener: socket.socket, counters: Counters
+) -> EngineSettings:
+    return EngineSettings(
+        device="cpu",
+        listener_fd=listener.fileno(),
+        counters_fd=counters.fd,
+        memory_budget=int(settings.memory_budget),
+        keep_alive=float(settings.keep_alive),
+        max_request_size=int(settings.max_request_size),
+        max_lanes=settings.max_lanes,
+        profiler=settings.profiler,
+        providers=settings.providers,
+    )

@@ -1,0 +1,77 @@
+"""The addresses that the daemon listens on, and who may reach them."""
+
+import ipaddress
+import socket
+import stat
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from inferd import address
+from inferd.address import MAX_SOCKET_PATH, Address, TcpAddress, UnixAddress
+from inferd.errors import FailedPrecondition, InvalidArgument
+
+OWNER_AND_GROUP = 0o660
+
+
+def parse_all(texts: Sequence[str]) -> list[Address]:
+    addresses = list(dict.fromkeys(map(address.parse, texts)))
+    for each in addresses:
+        if isinstance(each, TcpAddress) and not _is_loopback(each.host):
+            raise InvalidArgument(
+                f"cannot listen on {each}: the daemon has no authentication, so TCP is for loopback "
+                f"only, as in 127.0.0.1:{each.port}"
+            )
+    return addresses
+
+
+def claim(path: Path) -> None:
+    """Make way for a socket. One that a dead daemon left is replaced, and nothing else is."""
+    if not path.parent.exists():
+        path.parent.mkdir(parents=True)
+        path.parent.chmod(0o750)
+    if path == address.user_socket() and not address.is_own(path.parent):
+        raise FailedPrecondition(
+            f"{path.parent} belongs to another user; choose a --listen address"
+        )
+    if not path.exists() and not path.is_symlink():
+        return
+    if not stat.S_ISSOCK(path.lstat().st_mode):
+        raise FailedPrecondition(
+            f"{path} exists and is not a socket; choose another --listen address"
+        )
+    if not isinstance(UnixAddress(path).probe(), ConnectionRefusedError):
+        raise FailedPrecondition(
+            f"something is listening on {path} already; stop it, or choose another --listen address"
+        )
+    path.unlink()
+
+
+@contextmanager
+def lane_listener(addresses: Sequence[Address], device: str) -> Iterator[socket.socket]:
+    """An engine's socket. It lies beside the daemon's, so that the same callers can reach it.
+
+    The daemon holds it, and hands it to each engine in turn.
+    """
+    with ExitStack() as stack:
+        near = [f"{each.path}.{device}" for each in addresses if isinstance(each, UnixAddress)]
+        if near and len(near[0].encode()) <= MAX_SOCKET_PATH:
+            path = Path(near[0])
+        else:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="inferd-", dir="/tmp"))
+            path = Path(folder, device)
+        claim(path)
+        listener = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+        listener.bind(str(path))
+        stack.callback(path.unlink, missing_ok=True)
+        path.chmod(OWNER_AND_GROUP)
+        listener.listen(socket.SOMAXCONN)
+        yield listener
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -1,0 +1,1 @@
+"""The daemon's side of an engine: keeping it alive, commanding it, and lanes into it."""

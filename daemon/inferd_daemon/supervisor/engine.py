@@ -1,0 +1,131 @@
+"""An engine that comes back when it dies."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+import structlog
+
+from inferd.errors import EngineCrashed, Error, Unavailable
+from inferd_daemon.ipc.child import Nursery
+from inferd_daemon.ipc.commands import Command, EngineSettings, Hello, Notice
+from inferd_daemon.supervisor.process import EngineProcess
+
+log = structlog.get_logger()
+
+_ATTEMPTS = 5
+_PATIENCE_SECONDS = 30.0
+_SHORT_LIFE_SECONDS = 1.0
+_FIRST_DELAY, _LONGEST_DELAY = 0.05, 5.0
+
+
+class Observer:
+    """Is told about an engine's life. An engine stores nothing, so a new one must be told all."""
+
+    def engine_started(self, engine: "Engine") -> None:
+        """What this tells the engine reaches it before any other command."""
+
+    def engine_died(self, engine: "Engine", how: str) -> None:
+        pass
+
+    def engine_said(self, engine: "Engine", notice: Notice) -> None:
+        pass
+
+
+class Engine:
+    hello: Hello
+
+    def __init__(self, settings: EngineSettings, socket_path: str, nursery: Nursery) -> None:
+        self.settings, self.device, self.socket_path = settings, settings.device, socket_path
+        self.restarts = 0
+        self.observers: list[Observer] = []
+        self._nursery = nursery
+        self._process: EngineProcess | None = None
+        self._up = asyncio.Event()
+
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid if self._process else None
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """A failure of the first start is raised. Later ones are logged, and tried again."""
+        process = await EngineProcess.start(self.settings, self._nursery)
+        self._adopt(process)
+        supervision = asyncio.create_task(self._supervise(process))
+        try:
+            yield
+        finally:
+            supervision.cancel()
+            await asyncio.wait([supervision])
+
+    def tell(self, command: Command) -> None:
+        """Send a command if the engine is up. If not, its successor hears from the observers."""
+        if self._process:
+            self._process.tell(command)
+
+    async def ask(self, command: Command, result: Any = None) -> Any:
+        """Wait for the engine, and for its answer. Raises EngineCrashed if it dies first."""
+        try:
+            async with asyncio.timeout(_PATIENCE_SECONDS):
+                while self._process is None:
+                    await self._up.wait()
+        except TimeoutError:
+            raise Unavailable(f"the {self.device} engine does not start; see the log") from None
+        return await self._process.ask(command, result)
+
+    async def ask_again(self, command: Command, result: Any = None) -> Any:
+        """As `ask`, for a command that cannot be what kills an engine, so the next may be asked."""
+        for _ in range(_ATTEMPTS - 1):
+            with suppress(EngineCrashed):
+                return await self.ask(command, result)
+        return await self.ask(command, result)
+
+    async def _supervise(self, process: EngineProcess) -> None:
+        delay = 0.0
+        while True:
+            born = time.monotonic()
+            try:
+                await process.listen(self._pass_on)
+            finally:
+                self._process = None
+                self._up.clear()
+                how = await process.end()
+            log.error("the engine died", device=self.device, pid=process.pid, cause=how)
+            for observer in self.observers:
+                observer.engine_died(self, how)
+            delay = _longer(delay) if time.monotonic() - born < _SHORT_LIFE_SECONDS else 0.0
+            process = await self._start_again(delay)
+            self.restarts += 1
+            self._adopt(process)
+
+    async def _start_again(self, delay: float) -> EngineProcess:
+        while True:
+            await asyncio.sleep(delay)
+            try:
+                return await EngineProcess.start(self.settings, self._nursery)
+            except (Error, OSError) as error:
+                log.error("cannot start the engine", device=self.device, reason=str(error))
+                delay = _longer(delay)
+
+    def _adopt(self, process: EngineProcess) -> None:
+        self._process, self.hello = process, process.hello
+        log.info(
+            "engine started", device=self.device, pid=process.pid, profiler=self.hello.profiler
+        )
+        for observer in self.observers:
+            observer.engine_started(self)
+        self._up.set()
+
+    def _pass_on(self, notice: Notice) -> None:
+        for observer in self.observers:
+            try:
+                observer.engine_said(self, notice)
+            except Exception:
+                log.exception("cannot act on a notice from the engine")
+
+
+def _longer(delay: float) -> float:
+    return min(max(2 * delay, _FIRST_DELAY), _LONGEST_DELAY)

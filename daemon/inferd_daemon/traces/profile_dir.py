@@ -1,0 +1,50 @@
+"""The `profile_dir` setting: a capture for each model from its first load, written out as a file."""
+
+import asyncio
+from pathlib import Path
+
+import structlog
+
+from inferd.errors import Error
+from inferd.types import CaptureOptions
+from inferd_daemon.traces.recordings import Recording, Recordings
+
+log = structlog.get_logger()
+
+
+class ProfileDir:
+    """With no folder it does nothing. Its failures are logged, and fail nothing else."""
+
+    def __init__(self, folder: Path | None, recordings: Recordings, scratch: Path) -> None:
+        self._folder, self._recordings, self._scratch = folder, recordings, scratch
+        self._by_model: dict[str, Recording] = {}
+
+    async def follow(self, model: str) -> None:
+        if self._folder is None or model in self._by_model:
+            return
+        recording = self._by_model[model] = self._recordings.prepare(self._scratch)
+        try:
+            await self._recordings.start(recording, CaptureOptions((model,)), profile_loads=True)
+        except (Error, OSError) as error:
+            self._by_model.pop(model, None)
+            log.error("cannot start a profile", model=model, reason=str(error))
+
+    async def save(self, model: str, *, go_on: bool) -> None:
+        """Write the model's file, and start on the next unless the model is gone."""
+        if self._folder is None or not (recording := self._by_model.pop(model, None)):
+            return
+        await self._recordings.flush(recording, stop=True)
+        if go_on:
+            await self.follow(model)
+        path = self._folder / f"{model}-{recording.id}.json"
+        try:
+            if not recording.is_empty():
+                self._folder.mkdir(parents=True, exist_ok=True)
+                tally = await self._recordings.write(recording, path)
+                log.info("profile written", model=model, path=str(path), runs=tally.runs)
+        except (Error, OSError) as error:
+            log.error("cannot write a profile", model=model, path=str(path), reason=str(error))
+        await recording.discard()
+
+    async def close(self) -> None:
+        await asyncio.gather(*(self.save(model, go_on=False) for model in list(self._by_model)))

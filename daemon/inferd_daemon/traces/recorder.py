@@ -1,0 +1,181 @@
+"""`trace start` and `stop`: one capture at a time, which ends as a stored trace."""
+
+import asyncio
+import secrets
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import BinaryIO
+
+import structlog
+from msgspec.structs import replace
+
+from inferd.errors import Error, FailedPrecondition, Internal, InvalidArgument, NotFound
+from inferd.types import Capture, CaptureOptions
+from inferd_daemon.traces.recordings import Recording, Recordings
+from inferd_daemon.traces.store import TraceStore
+
+log = structlog.get_logger()
+
+_SMALLEST = 4096
+
+
+class Recorder:
+    def __init__(
+        self, recordings: Recordings, store: TraceStore, scratch: Path, group: asyncio.TaskGroup
+    ) -> None:
+        self._recordings, self._store, self._scratch, self._group = (
+            recordings,
+            store,
+            scratch,
+            group,
+        )
+        self._running: Recording | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._unclaimed = ""
+        """A capture that ended by itself, for the `stop` that its owner may still send."""
+        self._finishing: dict[str, asyncio.Task[Capture]] = {}
+
+    def recover(self) -> None:
+        """Store what the captures of a daemon that died had recorded."""
+        for capture in self._store.captures():
+            if capture.state == "recording":
+                recording = self._store.recording(capture.id)
+                recording.spoil("the daemon died during the capture")
+                self._begin_finishing(recording)
+
+    def running(self) -> Capture | None:
+        return self._describe(self._store.get(self._running.id)) if self._running else None
+
+    def list(self) -> list[Capture]:
+        return [self._describe(capture) for capture in self._store.captures()]
+
+    async def start(self, options: CaptureOptions) -> Capture:
+        _check(options)
+        if self._running:
+            raise FailedPrecondition(
+                f"capture {self._running.id} is running, and only one runs at a time; "
+                "end it with `infer-ctl trace stop`"
+            )
+        recording = self._recordings.prepare(self._store.folder)
+        capture = Capture(
+            id=recording.id,
+            state="recording",
+            options=self._recordings.bounded(options),
+            start_time=recording.header.start_time,
+        )
+        self._store.add(capture, recording)
+        self._running, self._unclaimed = recording, ""
+        recording.on_full = lambda: self._end(recording, claimed=False)
+        try:
+            await self._recordings.start(recording, options)
+        except BaseException:
+            if self._running is recording:
+                self._running = None
+                self._store.remove(recording.id)
+            raise
+        if options.duration and self._running is recording:
+            self._timer = asyncio.get_running_loop().call_later(options.duration, recording.on_full)
+        log.info("trace started", trace=capture.id, models=list(options.models))
+        return capture
+
+    async def stop(self, id: str = "") -> Capture:
+        id = id or (self._running.id if self._running else self._unclaimed)
+        if not id:
+            raise FailedPrecondition(
+                "no capture is running; start one with `infer-ctl trace start`"
+            )
+        if self._running and self._running.id == id:
+            self._end(self._running, claimed=True)
+        if self._unclaimed == id:
+            self._unclaimed = ""
+        return await self._settled(id)
+
+    async def open(self, id: str) -> BinaryIO:
+        """A trace's file. For the running capture, one of what it holds so far."""
+        if (recording := self._running) and recording.id == id:
+            snapshot = self._scratch / f"{secrets.token_hex(8)}.json"
+            try:
+                await self._recordings.flush(recording, stop=False)
+                await self._recordings.write(recording, snapshot)
+                if self._running is recording:  # If not, its spool may have gone meanwhile.
+                    return snapshot.open("rb")
+            finally:
+                snapshot.unlink(missing_ok=True)
+        if (await self._settled(id)).state == "failed":  # Its spool is still there.
+            self._begin_finishing(self._store.recording(id))
+            if (capture := await self._settled(id)).state == "failed":
+                raise Internal(f"trace {id} cannot be written: {capture.problem}")
+        try:
+            return self._store.path(id).open("rb")
+        except FileNotFoundError:
+            raise NotFound(f"the file of trace {id} is gone from the daemon's state_dir") from None
+
+    async def remove(self, id: str) -> None:
+        if self._running and self._running.id == id:
+            raise FailedPrecondition(f"capture {id} is running; end it with `infer-ctl trace stop`")
+        await self._settled(id)
+        self._store.remove(id)
+        if self._unclaimed == id:
+            self._unclaimed = ""
+
+    async def close(self) -> None:
+        """Store the running capture, and wait for every trace that is being written."""
+        if self._running:
+            self._end(self._running, claimed=True)
+        if self._finishing:
+            await asyncio.wait(self._finishing.values())
+
+    def _end(self, recording: Recording, *, claimed: bool) -> None:
+        if self._running is recording:
+            self._running, self._unclaimed = None, "" if claimed else recording.id
+            if self._timer:
+                self._timer.cancel()
+            self._begin_finishing(recording)
+
+    def _begin_finishing(self, recording: Recording) -> None:
+        if recording.id not in self._finishing:
+            self._finishing[recording.id] = self._group.create_task(self._finish(recording))
+
+    async def _finish(self, recording: Recording) -> Capture:
+        capture, path = self._store.get(recording.id), self._store.path(recording.id)
+        end_time = capture.end_time or datetime.now(UTC)
+        try:
+            await self._recordings.flush(recording, stop=True)
+            tally, header = await self._recordings.write(recording, path), recording.header
+            capture = replace(
+                capture,
+                state="complete" if header.complete else "incomplete",
+                problem=header.problem,
+            )
+            log.info("trace stored", trace=capture.id, runs=tally.runs, path=str(path))
+        except (Error, OSError) as error:
+            tally, capture = recording.tally(), replace(capture, state="failed", problem=str(error))
+            log.error("cannot write a trace", trace=capture.id, reason=str(error))
+        capture = replace(capture, end_time=end_time, **tally._asdict())
+        if self._store.update(capture, recording) and capture.state != "failed":
+            await recording.discard()
+        del self._finishing[recording.id]
+        with suppress(Error):
+            self._store.expire()
+        return capture
+
+    async def _settled(self, id: str) -> Capture:
+        if task := self._finishing.get(id):
+            return await asyncio.shield(task)
+        return self._store.get(id)
+
+    def _describe(self, capture: Capture) -> Capture:
+        if capture.state != "recording":
+            return capture
+        return replace(capture, **self._store.recording(capture.id).tally()._asdict())
+
+
+def _check(options: CaptureOptions) -> None:
+    if options.max_size is not None and options.max_size < _SMALLEST:
+        raise InvalidArgument(f"a capture's max_size must be at least {_SMALLEST} bytes")
+    for name in ("duration", "runs", "sample"):
+        if (value := getattr(options, name)) is not None and value <= 0:
+            raise InvalidArgument(f"a capture's {name} must be more than 0")
+    if options.slower_than is not None and options.slower_than < 0:
+        raise InvalidArgument("a capture's slower_than cannot be negative")

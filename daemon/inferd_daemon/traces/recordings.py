@@ -1,0 +1,134 @@
+"""Captures in progress, of every kind: the engine's side of them, and their spools."""
+
+import asyncio
+import os
+import secrets
+import shutil
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from inferd import __version__
+from inferd.analysis.format import FORMAT_VERSION, Header
+from inferd.errors import EngineCrashed, Internal
+from inferd.types import CaptureOptions
+from inferd_daemon.ipc.commands import CaptureFull, FlushCapture, Notice, StartCapture
+from inferd_daemon.ipc.workers import WorkerDied, Workers
+from inferd_daemon.supervisor.engine import Engine, Observer
+from inferd_daemon.traces import spool
+from inferd_daemon.traces.spool import Tally
+from inferd_daemon.traces.writing import WriteTrace
+
+
+class Recording:
+    """A folder of spools, and what is needed to make a trace of it."""
+
+    def __init__(self, folder: Path, origin_ns: int, header: Header) -> None:
+        self.id, self.folder, self.origin_ns, self.header = header.id, folder, origin_ns, header
+        self.on_full: Callable[[], object] = lambda: None
+
+    def spoil(self, problem: str) -> None:
+        self.header = replace(self.header, complete=False, problem=problem)
+
+    def tally(self) -> Tally:
+        tallies = [spool.tally(folder) for folder in self.folder.glob("*/")]
+        return Tally(*(sum(each[n] for each in tallies) for n in range(len(Tally._fields))))
+
+    def is_empty(self) -> bool:
+        return not any(self.folder.glob("*/*.records"))
+
+    async def discard(self) -> None:
+        await asyncio.to_thread(shutil.rmtree, self.folder, ignore_errors=True)
+
+
+class Recordings(Observer):
+    """Keeps recordings going through an engine's restart."""
+
+    def __init__(self, engine: Engine, writers: Workers, max_size: int) -> None:
+        self._engine, self._writers, self._max_size = engine, writers, max_size
+        self._live: dict[str, tuple[Recording, StartCapture]] = {}
+        engine.observers.append(self)
+
+    def prepare(self, parent: Path) -> Recording:
+        """A new recording, with a folder of its own in `parent`."""
+        now, hello = datetime.now(UTC), self._engine.hello
+        header = Header(
+            format_version=FORMAT_VERSION,
+            id=f"{now.astimezone():%Y%m%d-%H%M%S}-{secrets.token_hex(3)}",
+            start_time=now,
+            host=socket.gethostname(),
+            runs=0,
+            dropped_runs=0,
+            complete=True,
+            profiler=hello.profiler,
+            versions={
+                "inferd": __version__,
+                "onnxruntime": hello.runtime_version,
+                "linux": os.uname().release,
+            },
+            device={"device": self._engine.device, **msgspec.to_builtins(hello.cpu)},
+            models=(),
+        )
+        return Recording(parent / f"{header.id}.spool", time.monotonic_ns(), header)
+
+    def bounded(self, options: CaptureOptions) -> CaptureOptions:
+        return replace(options, max_size=options.max_size or self._max_size)
+
+    async def start(
+        self,
+        recording: Recording,
+        options: CaptureOptions,
+        *,
+        profile_loads: bool = False,
+        private: bool = False,
+    ) -> None:
+        """Every request that arrives after this returns is seen by the recording."""
+        folder = recording.folder / self._engine.device
+        folder.mkdir(parents=True)
+        command = StartCapture(
+            recording.id, str(folder), self.bounded(options), profile_loads, private
+        )
+        self._live[recording.id] = recording, command
+        try:
+            await self._engine.ask_again(command)
+        except BaseException:
+            self.abandon(recording)
+            raise
+
+    def abandon(self, recording: Recording) -> None:
+        if self._live.pop(recording.id, None):
+            self._engine.tell(FlushCapture(recording.id, stop=True))
+
+    async def flush(self, recording: Recording, *, stop: bool) -> None:
+        """Wait until the spool has every request that has been answered."""
+        if recording.id in self._live and self._engine.pid:
+            with suppress(EngineCrashed):
+                await self._engine.ask(FlushCapture(recording.id, stop))
+        if stop:
+            self.abandon(recording)  # In case a new engine has taken it up meanwhile.
+
+    async def write(self, recording: Recording, path: Path) -> Tally:
+        task = WriteTrace(str(recording.folder), recording.origin_ns, recording.header, str(path))
+        try:
+            tally: Tally = await self._writers.run(task, Tally)
+        except WorkerDied as death:
+            raise Internal(f"the process that writes traces {death}") from None
+        return tally
+
+    def engine_started(self, engine: Engine) -> None:
+        for _, command in self._live.values():
+            engine.tell(command)
+
+    def engine_died(self, engine: Engine, how: str) -> None:
+        for recording, _ in self._live.values():
+            recording.spoil(f"the engine {how} during the capture")
+
+    def engine_said(self, engine: Engine, notice: Notice) -> None:
+        if isinstance(notice, CaptureFull) and notice.id in self._live:
+            self._live[notice.id][0].on_full()

@@ -1,0 +1,155 @@
+"""From an engine's records to the events of a trace file."""
+
+from collections import defaultdict
+from collections.abc import Generator, Iterator
+
+from msgspec.structs import replace
+
+from inferd.analysis.format import Args, Event
+from inferd_daemon.ipc.records import CounterEvent, ModelEvent, ProfileEvent, RequestEvent
+from inferd_daemon.traces import ort_profile
+from inferd_daemon.traces.ort_profile import Run
+
+
+class Timeline:
+    """One engine's part of a trace: a track for each lane, and one for each model."""
+
+    def __init__(self, pid: int, origin_ns: int) -> None:
+        self._pid, self._origin_ns = pid, origin_ns
+        self._tracks: dict[object, int] = {}
+        self._awaiting: dict[int, list[RequestEvent]] = defaultdict(list)
+        """The requests whose operators come in a `ProfileEvent`, by that profile's origin."""
+        self.runs = 0
+
+    def process(self, name: str) -> Event:
+        return Event("M", "process_name", self._pid, 0, args=Args(name=name))
+
+    def request(self, record: RequestEvent) -> Iterator[Event]:
+        self.runs += 1
+        tid = yield from self._track(record.thread, f"lane of {record.caller or 'a gRPC caller'}")
+        about = _about(record)
+        details = replace(
+            about,
+            caller=record.caller,
+            inputs=record.inputs,
+            outputs=record.outputs,
+            error=record.error,
+            feed=record.feed,
+        )
+        yield self._span(
+            "request", record.model, tid, (record.arrival_ns, record.answer_ns), details
+        )
+        if record.queue_ns:
+            yield self._span("queue", "queue", tid, record.queue_ns, about)
+        if record.profile and not record.profile.data:
+            self._awaiting[record.profile.origin_ns].append(replace(record, feed=b""))
+        else:
+            runs = (
+                ort_profile.runs(ort_profile.parse(record.profile.data)) if record.profile else []
+            )
+            yield from self._run(record, runs[-1] if runs else None, own_profile=True)
+
+    def profile(self, record: ProfileEvent) -> Iterator[Event]:
+        """Call this after every `request`. Each takes the run on its thread that is nearest in time."""
+        origin_ns = record.profile.origin_ns
+        by_thread = defaultdict[int, list[Run]](list)
+        for run in ort_profile.runs(ort_profile.parse(record.profile.data)):
+            by_thread[run.whole.tid].append(run)
+        for request in self._awaiting.pop(origin_ns, []):
+            start = ((request.run_ns or (0, 0))[0] - origin_ns) / 1000
+            candidates = [] if request.error else by_thread[request.thread]
+            nearest = min(candidates, key=lambda run: abs(run.whole.ts - start), default=None)
+            yield from self._run(request, nearest, own_profile=False)
+
+    def unmatched(self) -> Iterator[Event]:
+        """The runs whose operators were lost, as they are in a crash."""
+        for requests in self._awaiting.values():
+            for request in requests:
+                yield from self._run(request, None, own_profile=False)
+
+    def model(self, record: ModelEvent) -> Iterator[Event]:
+        # A version's compile can overlap another's load, and spans on one track must nest.
+        key = record.model, record.version
+        tid = yield from self._track(key, f"model {record.model}, version {record.version}")
+        about = Args(model=record.model, version=record.version, detail=record.detail)
+        if record.start_ns == record.end_ns:
+            yield Event(
+                "i", record.kind, self._pid, tid, "model", self._us(record.end_ns), None, about
+            )
+            return
+        yield (
+            whole := self._span("model", record.kind, tid, (record.start_ns, record.end_ns), about)
+        )
+        if record.profile:
+            spans = sorted(ort_profile.parse(record.profile.data), key=lambda s: (s.ts, -s.dur))
+            nest, offset = _Nest(whole), self._us(record.profile.origin_ns)
+            for span in spans:
+                ts, dur = nest.fit(offset + span.ts, span.dur)
+                yield Event("X", span.name, self._pid, tid, "load", ts, dur, about)
+
+    def counter(self, record: CounterEvent) -> Iterator[Event]:
+        for name, value in record.values.items():
+            ts = self._us(record.time_ns)
+            yield Event("C", name, self._pid, 0, "counter", ts, None, Args(value=value))
+
+    def _run(self, record: RequestEvent, run: Run | None, *, own_profile: bool) -> Iterator[Event]:
+        if not record.run_ns:
+            return
+        tid, about = self._tracks[record.thread], _about(record)
+        about.profiled, about.usual_us = record.profile is not None, record.usual_ns // 1000
+        yield (whole := self._span("run", "run", tid, record.run_ns, about))
+        if run is None:
+            return
+        start, nest = whole.ts or 0, _Nest(whole)
+        offset = start if own_profile else start - run.whole.ts
+        about.peak_bytes = max((each.args.mem_bytes_in_use for each in run.operators), default=0)
+        if own_profile:
+            about.writing_us = max((whole.dur or 0) - run.whole.ts - run.whole.dur, 0)
+        for span in run.operators:
+            args = Args(
+                model=record.model,
+                version=record.version,
+                request_id=record.request_id,
+                node=span.node,
+                op_type=span.args.op_name,
+                provider=span.args.provider,
+                inputs=ort_profile.tensors(span.args.input_type_shape),
+                outputs=ort_profile.tensors(span.args.output_type_shape),
+            )
+            ts, dur = nest.fit(offset + span.ts, span.dur)
+            yield Event("X", args.op_type, self._pid, tid, "op", ts, dur, args)
+
+    def _track(self, key: object, name: str) -> Generator[Event, None, int]:
+        if key not in self._tracks:
+            # Perfetto takes a thread with its process's number for the main one.
+            self._tracks[key] = tid = self._pid + len(self._tracks) + 1
+            yield Event("M", "thread_name", self._pid, tid, args=Args(name=name))
+        return self._tracks[key]
+
+    def _span(self, cat: str, name: str, tid: int, span_ns: tuple[int, int], args: Args) -> Event:
+        start, end = map(self._us, span_ns)
+        return Event("X", name, self._pid, tid, cat, start, end - start, args)
+
+    def _us(self, ns: int) -> int:
+        """What began before the capture did, such as a load, is cut off at its start."""
+        return max(ns - self._origin_ns, 0) // 1000
+
+
+class _Nest:
+    """Trims spans so that each lies inside those it starts in, which rounding can otherwise break."""
+
+    def __init__(self, outer: Event) -> None:
+        self._start = outer.ts or 0
+        self._ends = [self._start + (outer.dur or 0)]
+
+    def fit(self, ts: int, dur: int) -> tuple[int, int]:
+        ends = self._ends
+        while len(ends) > 1 and ends[-1] <= ts:
+            ends.pop()
+        ts = min(max(ts, self._start), ends[-1])
+        ends.append(min(ts + dur, ends[-1]))
+        return ts, ends[-1] - ts
+
+
+def _about(record: RequestEvent) -> Args:
+    return Args(model=record.model, version=record.version, request_id=record.request_id)

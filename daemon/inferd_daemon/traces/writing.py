@@ -1,0 +1,91 @@
+"""Turning spools into a trace file. This runs in a process of its own, beside no lane."""
+
+import gzip
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from inferd.analysis.format import Event, Header, TracedModel
+from inferd.analysis.graph import Graph
+from inferd.files import replacing
+from inferd_daemon import disk
+from inferd_daemon.ipc.records import CounterEvent, ModelEvent, ProfileEvent, RequestEvent
+from inferd_daemon.ipc.workers import OnStage, work
+from inferd_daemon.traces.spool import SpoolReader, Tally
+from inferd_daemon.traces.timeline import Timeline
+
+_PIDS_APART = 1_000_000
+
+
+class WriteTrace(Struct, frozen=True):
+    folder: str
+    """It holds a spool for each engine, under the name of its device."""
+    origin_ns: int
+    header: Header
+    """Its counts and models are filled in from the spools."""
+    path: str
+
+
+def write(task: WriteTrace, on_stage: OnStage) -> Tally:
+    runs = dropped = 0
+    models: dict[tuple[str, int, str], TracedModel] = {}
+    path, encode = Path(task.path), msgspec.json.Encoder().encode
+    with replacing(path) as partial:
+        with partial.open("wb", buffering=1 << 20) as file:
+            file.write(b'{"traceEvents":[')
+            separator = b"\n"
+            for index, folder in enumerate(sorted(Path(task.folder).glob("*/"))):
+                timeline = Timeline(index * _PIDS_APART + 1, task.origin_ns)
+                with closing(SpoolReader(folder)) as spool:
+                    # A run's event is complete only once its operators have been read.
+                    for events in _events(spool, timeline, f"inferd engine ({folder.name})"):
+                        if events:
+                            file.write(separator + b",\n".join(map(encode, events)))
+                            separator = b",\n"
+                    models |= _models(spool)
+                runs, dropped = runs + timeline.runs, dropped + spool.dropped_runs
+            header = msgspec.structs.replace(
+                task.header, runs=runs, dropped_runs=dropped, models=tuple(models.values())
+            )
+            file.write(b'\n],"metadata":' + encode(header) + b"}\n")
+        disk.sync(partial)
+    return Tally(runs, dropped, path.stat().st_size)
+
+
+def _events(spool: SpoolReader, timeline: Timeline, name: str) -> Iterator[list[Event]]:
+    yield [timeline.process(name)]
+    has_profiles = False
+    for record in spool.records():
+        match record:
+            case RequestEvent():
+                yield list(timeline.request(record))
+            case ModelEvent():
+                yield list(timeline.model(record))
+            case CounterEvent():
+                yield list(timeline.counter(record))
+            case ProfileEvent():
+                has_profiles = True
+    for record in spool.records() if has_profiles else ():
+        if isinstance(record, ProfileEvent):
+            yield list(timeline.profile(record))
+    yield list(timeline.unmatched())
+
+
+def _models(spool: SpoolReader) -> dict[tuple[str, int, str], TracedModel]:
+    return {
+        (info.model, info.version, info.digest): TracedModel(
+            info.model,
+            info.version,
+            info.digest,
+            info.provider,
+            msgspec.json.decode(gzip.decompress(info.graph), type=Graph),
+        )
+        for info in spool.models()
+    }
+
+
+if __name__ == "__main__":
+    work("writer", WriteTrace, write)
