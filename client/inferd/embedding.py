@@ -46,7 +46,7 @@ def embedded(**settings: object) -> Iterator[Client]:
 
 @contextmanager
 def _daemon(flags: list[str]) -> Iterator[str]:
-    """Run a daemon on a lifeline, on which it says how its start went. It stops when that closes."""
+    """Run a daemon that says on a lifeline how its start went, and stops when that closes."""
     ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     with ours:
         with theirs:

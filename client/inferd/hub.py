@@ -46,7 +46,8 @@ def _translated(url: str) -> Iterator[None]:
         raise NotFound(f"{url} is gated; accept its terms and run `hf auth login`") from error
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError) as error:
         raise NotFound(
-            f"the hub has no repository or revision for {url}; if it is private, run `hf auth login`"
+            f"the hub has no repository or revision for {url}; "
+            "if it is private, run `hf auth login`"
         ) from error
     except errors.RemoteEntryNotFoundError as error:
         raise NotFound(f"the hub has no file {url}") from error

@@ -113,7 +113,7 @@ def _side_files_in(data: bytes | mmap.mmap) -> list[str]:
 
 def _hashed(name: str, content: Path | bytes) -> LocalFile:
     with _open(content) as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+        digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
         return LocalFile(File(name, digest, file.seek(0, os.SEEK_END)), content)
 
 

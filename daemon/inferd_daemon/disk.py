@@ -26,4 +26,4 @@ def publish(partial: Path, path: Path) -> None:
 def checksum(path: Path) -> str:
     """A hash that finds damage, many times faster than SHA-256. It does not resist an attacker."""
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()

@@ -7,8 +7,9 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from datetime import UTC, datetime
 
-from inferd import __version__, types
+from inferd import types
 from inferd.address import Address
+from inferd.version import __version__
 from inferd_daemon import sockets
 from inferd_daemon.devices.cpu import usable_cores
 from inferd_daemon.inference import Inference

@@ -20,8 +20,8 @@ def parse_all(texts: Sequence[str]) -> list[Address]:
     for each in addresses:
         if isinstance(each, TcpAddress) and not _is_loopback(each.host):
             raise InvalidArgument(
-                f"cannot listen on {each}: the daemon has no authentication, so TCP is for loopback "
-                f"only, as in 127.0.0.1:{each.port}"
+                f"cannot listen on {each}: the daemon has no authentication, so TCP is for "
+                f"loopback only, as in 127.0.0.1:{each.port}"
             )
     return addresses
 

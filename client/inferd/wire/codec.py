@@ -99,7 +99,8 @@ def encode(value: object, payload: Payload, depth: int = 0) -> Value:
 
 def _literal(value: object) -> NDArray[Any] | None:
     """The array that a number, a string or a rectangular list of one of them spells, if any."""
-    leaves, shape = [value], []
+    leaves = [value]
+    shape: list[int] = []
     while (kinds := set(map(type, leaves))) and all(issubclass(k, list | tuple) for k in kinds):
         rows: list[Any] = leaves
         if len(set(map(len, rows))) > 1 or len(shape) == _MAX_DEPTH:
@@ -184,10 +185,7 @@ def view(tensor: Tensor, payload: memoryview) -> NDArray[Any]:
             raise InvalidArgument(
                 f"bytes {offset} to {end} lie outside a payload of {len(payload)}"
             )
-        if offset % ALIGNMENT:
-            data = bytes(payload[offset:end])
-        else:
-            data = payload[offset:end]
+        data = bytes(payload[offset:end]) if offset % ALIGNMENT else payload[offset:end]
     try:
         if tensor.dtype == dtypes.STRING:
             return _split_strings(bytes(data), tensor.shape)

@@ -74,7 +74,7 @@ class Failure(_Frame, tag=12):
 
 
 class NotHere(_Frame, tag=13):
-    """The engine has no usable artifact under that name. The daemon can make one, or say why not."""
+    """The engine has no usable artifact by that name. The daemon can make one, or say why not."""
 
 
 class RunningAlone(_Frame, tag=14):

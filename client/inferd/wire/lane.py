@@ -13,7 +13,7 @@ from inferd.wire.codec import align
 from inferd.wire.frames import Answer, Failure, Reply, Request, Spilled
 
 SPIN_SECONDS = 200e-6
-"""How long to poll before sleeping. Waking a sleeping thread costs more than a small model's run."""
+"""How long to poll before sleeping. Waking a thread costs more than a small model's run."""
 
 _MAX_FRAME = 1 << 16
 _encode = msgpack.Encoder().encode

@@ -62,5 +62,5 @@ async def _chunks(parts: AsyncIterator[pb.StreamInferRequest]) -> AsyncIterator[
 
 
 async def _nothing() -> AsyncIterator[pb.StreamInferRequest]:
-    for part in ():
-        yield part
+    return
+    yield

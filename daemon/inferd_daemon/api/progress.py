@@ -13,7 +13,7 @@ T = TypeVar("T")
 async def with_progress(
     work: Callable[[OnStage], Coroutine[Any, Any, T]],
 ) -> AsyncGenerator[Progress | T]:
-    """Yield each stage that the work reports, and then its result. Closing this cancels the work."""
+    """Yield each stage that the work reports, then its result. Closing this cancels the work."""
     stages: asyncio.Queue[str | None] = asyncio.Queue()
     task = asyncio.create_task(work(stages.put_nowait))
     task.add_done_callback(lambda _: stages.put_nowait(None))

@@ -51,7 +51,7 @@ class Server:
         for stubs, servicer in servicers:
             getattr(stubs, f"add_{type(servicer).__name__}Servicer_to_server")(servicer, server)
         self._names = [f"inferd.v1.{type(servicer).__name__}" for _, servicer in servicers]
-        self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         listed = [*self._names, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(listed, server)
@@ -71,7 +71,7 @@ class Server:
     async def stop(self, grace: float) -> None:
         """Take no new calls, and give the running ones so many seconds."""
         await self._health.enter_graceful_shutdown()
-        # gRPC itself would wait the whole time for a stream that never ends, such as a health watch.
+        # gRPC itself would wait the whole time for an endless stream, such as a health watch.
         stopping = asyncio.create_task(self._server.stop(grace + _LAST_WRITES_SECONDS))
         await asyncio.sleep(0)
         with suppress(TimeoutError):

@@ -1,1 +1,1 @@
-"""What runs in a compiler: a short-lived child that optimises a model once, and saves the result."""
+"""What runs in a compiler: a short-lived child that optimises a model and saves the result."""

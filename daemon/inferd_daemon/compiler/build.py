@@ -30,12 +30,12 @@ class _NotSaved(Exception):
 
 
 def build(task: Build, on_stage: OnStage) -> Built:
-    """Save the model compiled, and prove that it loads. Failing that, prove that its source does."""
+    """Save the model compiled, and prove that it loads; or failing that, that its source does."""
     source = reading.read_source(task.source, task.recipe)
     declared, graph, is_final = Declared.of(source), _summary(source), reading.has_context(source)
     del source  # Its weights may take gigabytes.
 
-    reason, files = "", []
+    reason = ""
     if not is_final:
         try:
             on_stage("compiling")
@@ -79,7 +79,8 @@ def _save(task: Build) -> tuple[list[Path], bytes]:
     files = [path, *(file for file in path.parent.rglob("*") if file.is_file() and file != path)]
     if (size := sum(file.stat().st_size for file in files)) > task.max_size:
         raise _NotSaved(
-            f"compiled, it takes {format_size(size)}, and cache_size is {format_size(task.max_size)}"
+            f"compiled, it takes {format_size(size)}, "
+            f"and cache_size is {format_size(task.max_size)}"
         )
     return files, _summary(model)
 

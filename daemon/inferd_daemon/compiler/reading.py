@@ -16,7 +16,7 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 def read_source(source: Source, recipe: Recipe) -> ModelProto:
-    """Parse it, and refuse it if it would make onnxruntime open a file that was not sent with it."""
+    """Parse it, and refuse it if onnxruntime would open a file that was not sent with it."""
     data = Path(source.path).read_bytes()
     if data.startswith(_LFS_POINTER):
         raise LoadFailed(f"{source.label} is a Git LFS pointer, not a model; run `git lfs pull`")

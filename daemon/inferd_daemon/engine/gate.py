@@ -26,7 +26,7 @@ _CREDENTIALS = struct.Struct("3i")
 
 
 class Gate:
-    """Gives each lane a thread. One more thread accepts them, and stops the runs of those that go."""
+    """Gives each lane a thread. One more accepts them, and stops the runs of those that go."""
 
     def __init__(
         self, listener: socket.socket, max_lanes: int, serve: Callable[[Lane, Caller], None]

@@ -183,7 +183,7 @@ def _new_folder() -> str:
 
 
 def _collect(folder: str, limit: int) -> bytes:
-    """Take the profile out of its folder. One over the limit could never be kept, so is not read."""
+    """Take the profile out of its folder. One over the limit could not be kept, so is not read."""
     try:
         with os.scandir(folder) as files:
             kept = [file.path for file in files if file.stat().st_size <= limit]

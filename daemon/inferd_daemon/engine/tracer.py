@@ -1,4 +1,4 @@
-"""Passing what happens in the engine to the sinks that are attached. With none, it costs a branch."""
+"""Passing what happens in the engine on to its sinks. With none, it costs a call one branch."""
 
 import threading
 import time

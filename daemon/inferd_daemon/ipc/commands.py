@@ -35,7 +35,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     providers: dict[str, PluginSettings]
 
 
-class Hello(_Message, kw_only=True):
+class Hello(_Message, frozen=True, kw_only=True):
     """The first message from an engine: the facts that hold for its whole life."""
 
     runtime_version: str
@@ -50,7 +50,7 @@ class Target(Struct, frozen=True):
     """None until the daemon has found or built it."""
 
 
-class Route(_Message):
+class Route(_Message, frozen=True):
     """Replaces all that the engine knows about a name. With no versions, it forgets the name."""
 
     name: str
@@ -60,7 +60,7 @@ class Route(_Message):
     keep_alive: float | None = None
 
 
-class Warm(_Message):
+class Warm(_Message, frozen=True):
     """Load a version. The result is false if its artifact is missing or has changed."""
 
     name: str
@@ -69,27 +69,27 @@ class Warm(_Message):
     """Whether to make a warm-up run."""
 
 
-class Unload(_Message):
+class Unload(_Message, frozen=True):
     """Free a name's versions, each once its calls are over."""
 
     name: str
     keep_current: bool = False
 
 
-class Admit(_Message):
+class Admit(_Message, frozen=True):
     """Give one lane to whoever shows this ticket."""
 
     ticket: bytes
     for_daemon: bool
 
 
-class FindProvider(_Message):
+class FindProvider(_Message, frozen=True):
     """The result is a `Provider`."""
 
     name: str
 
 
-class StartCapture(_Message):
+class StartCapture(_Message, frozen=True):
     id: str
     folder: str
     options: CaptureOptions
@@ -98,20 +98,20 @@ class StartCapture(_Message):
     """It records only the requests that name it."""
 
 
-class FlushCapture(_Message):
+class FlushCapture(_Message, frozen=True):
     """Ends once every request that began before it is in the spool."""
 
     id: str
     stop: bool
 
 
-class Note(_Message):
+class Note(_Message, frozen=True):
     """Pass something that the daemon did on to the running captures."""
 
     event: ModelEvent
 
 
-class Drain(_Message):
+class Drain(_Message, frozen=True):
     """Turn new calls away, and wait for the running ones."""
 
     timeout: float
@@ -129,7 +129,7 @@ class Order(Struct):
     command: Command
 
 
-class StateChanged(_Message):
+class StateChanged(_Message, frozen=True):
     name: str
     version: int
     state: ModelState
@@ -138,7 +138,7 @@ class StateChanged(_Message):
     """By all models, after the change."""
 
 
-class CaptureFull(_Message):
+class CaptureFull(_Message, frozen=True):
     """It has all the runs that were asked for."""
 
     id: str

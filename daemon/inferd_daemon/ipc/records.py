@@ -20,7 +20,7 @@ class Profile(Struct, frozen=True):
     data: bytes
 
 
-class ModelInfo(_Record, kw_only=True):
+class ModelInfo(_Record, frozen=True, kw_only=True):
     """Comes once, before anything else about a version."""
 
     model: str
@@ -31,7 +31,7 @@ class ModelInfo(_Record, kw_only=True):
     """An `inferd.analysis.graph.Graph`, as gzipped JSON."""
 
 
-class RequestEvent(_Record, kw_only=True):
+class RequestEvent(_Record, frozen=True, kw_only=True):
     """One call, from its arrival in the engine to its answer."""
 
     model: str
@@ -56,7 +56,7 @@ class RequestEvent(_Record, kw_only=True):
     """The inputs themselves, for `inferd.wire.codec.unpack`, if the sink asked for them."""
 
 
-class ModelEvent(_Record, kw_only=True):
+class ModelEvent(_Record, frozen=True, kw_only=True):
     """Something that happened to a model: `compile`, `load`, `unload` or `swap`."""
 
     kind: str
@@ -68,7 +68,7 @@ class ModelEvent(_Record, kw_only=True):
     profile: Profile | None = None
 
 
-class ProfileEvent(_Record, kw_only=True):
+class ProfileEvent(_Record, frozen=True, kw_only=True):
     """The operators of several earlier runs of one model."""
 
     model: str
@@ -76,7 +76,7 @@ class ProfileEvent(_Record, kw_only=True):
     profile: Profile
 
 
-class CounterEvent(_Record, kw_only=True):
+class CounterEvent(_Record, frozen=True, kw_only=True):
     """Readings by name, such as `engine memory`."""
 
     time_ns: int

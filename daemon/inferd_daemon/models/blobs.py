@@ -110,7 +110,7 @@ class Blobs:
         return folder / _STAGED_MAIN
 
     def sweep(self, models: Iterable[Sequence[File]], at_once: Set[str] = frozenset()) -> None:
-        """Delete what none of these models uses: now if it is in `at_once`, or else once it is old."""
+        """Delete what none of these models uses: now if it is in `at_once`, or else when old."""
         models = list(models)
         used, old = (
             {file.digest for files in models for file in files},
@@ -138,7 +138,8 @@ class Blobs:
                 return
         path.unlink(missing_ok=True)
         raise FailedPrecondition(
-            f"the daemon's copy of {file.name} is damaged or gone; load the model again to replace it"
+            f"the daemon's copy of {file.name} is damaged or gone; "
+            "load the model again to replace it"
         )
 
     def _check_room(self, size: int) -> None:

@@ -48,8 +48,8 @@ def _check_entry(kind: str, key: str, value: str) -> None:
     names_path = any(_PATH_WORDS.fullmatch(word.lower()) for word in words)
     if names_path or "/" in value or re.search(r"\.so(\.|$)", value):
         raise InvalidArgument(
-            f"{kind} {key!r} names a path or writes files, which a client may not ask of the daemon; "
-            "its administrator can set a provider's options under [providers] in the config file"
+            f"{kind} {key!r} names a path or writes files, which a client may not ask for; the "
+            "administrator can set a provider's options under [providers] in the config file"
         )
     if any(reserved in key for reserved in _RESERVED):
         raise InvalidArgument(

@@ -52,7 +52,7 @@ class Registration(Struct, frozen=True, kw_only=True):
         return replace(self, versions=tuple(by_number.values()))
 
     def trimmed(self, keep: int) -> "Registration":
-        """Without its oldest versions. The current one goes last, and before it the one it replaced."""
+        """Without its oldest versions. The current one, and the one it replaced, go last."""
         needed = (self.version().replaced, self.current)
         order = sorted(
             self.versions, key=lambda v: needed.index(v.number) if v.number in needed else -1

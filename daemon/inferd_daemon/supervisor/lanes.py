@@ -30,7 +30,7 @@ async def issue_ticket(engine: Engine, *, for_daemon: bool) -> bytes:
 
 
 class Carrier:
-    """Shared memory, and a lane to go with it. The memory outlives the lane, and with it the inputs."""
+    """Shared memory and a lane for it. The memory, with the inputs in it, outlives the lane."""
 
     def __init__(self) -> None:
         self.arena = Arena.create()

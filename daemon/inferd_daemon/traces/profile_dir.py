@@ -1,4 +1,4 @@
-"""The `profile_dir` setting: a capture for each model from its first load, written out as a file."""
+"""The `profile_dir` setting: a capture for each model from its load, written out as a file."""
 
 import asyncio
 from pathlib import Path

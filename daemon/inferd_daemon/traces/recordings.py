@@ -14,10 +14,10 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from inferd import __version__
 from inferd.analysis.format import FORMAT_VERSION, Header
 from inferd.errors import EngineCrashed, Internal
 from inferd.types import CaptureOptions
+from inferd.version import __version__
 from inferd_daemon.ipc.commands import CaptureFull, FlushCapture, Notice, StartCapture
 from inferd_daemon.ipc.workers import WorkerDied, Workers
 from inferd_daemon.supervisor.engine import Engine, Observer

@@ -50,7 +50,7 @@ class Timeline:
             yield from self._run(record, runs[-1] if runs else None, own_profile=True)
 
     def profile(self, record: ProfileEvent) -> Iterator[Event]:
-        """Call this after every `request`. Each takes the run on its thread that is nearest in time."""
+        """Call this once all requests are in. Each takes the nearest run on its thread."""
         origin_ns = record.profile.origin_ns
         by_thread = defaultdict[int, list[Run]](list)
         for run in ort_profile.runs(ort_profile.parse(record.profile.data)):
@@ -136,7 +136,7 @@ class Timeline:
 
 
 class _Nest:
-    """Trims spans so that each lies inside those it starts in, which rounding can otherwise break."""
+    """Trims spans so that each lies inside those it starts in, which rounding can break."""
 
     def __init__(self, outer: Event) -> None:
         self._start = outer.ts or 0
