@@ -27,7 +27,7 @@ def model_options(
         Option("--set", metavar="DIM=N", help="Fix the size of a named dimension. Repeatable."),
     ] = None,
     provider: Annotated[
-        str, Option(metavar="NAME", help="The execution provider.")
+        str | None, Option(metavar="NAME", help="The execution provider; by default the device's.")
     ] = _DEFAULT.provider,
     provider_option: Annotated[
         list[str] | None, Option(metavar="KEY=VALUE", help="An option of the provider. Repeatable.")

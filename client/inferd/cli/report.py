@@ -8,7 +8,7 @@ from rich.text import Text
 
 from inferd.analysis.report import NodeTime, OperatorTime, Report
 from inferd.cli import output
-from inferd.cli.tables import Cell, table
+from inferd.cli.tables import Cell, room, table
 from inferd.units import format_duration
 
 DEFAULT_TOP = 10
@@ -50,12 +50,15 @@ def _summary(report: Report) -> None:
 
 
 def _operators(report: Report) -> None:
-    hottest = report.operators[0].share
+    hottest, width = report.operators[0].share, 32 if room() >= 100 else 16
     output.line()
     output.heading("Self time by operator type")
     table(
         ["~OPERATOR", ">CALLS", ">TOTAL", ">PER CALL", ">SHARE", ""],
-        ([row.op_type, *_figures(row), _bar(row.share, hottest, 32)] for row in report.operators),
+        (
+            [row.op_type, *_figures(row), _bar(row.share, hottest, width)]
+            for row in report.operators
+        ),
     )
 
 

@@ -202,7 +202,7 @@ def _retention(model: Model) -> str:
 def _compiled(model: Model) -> str:
     if model.uncompiled_reason:
         return f"no, it is served from source: {model.uncompiled_reason}"
-    return "found in the cache" if model.cache_hit else "by its latest load"
+    return "found in the cache" if model.cache_hit else "afresh, at its latest load"
 
 
 def _signature(model: Model) -> dict[str, str | list[str]]:
