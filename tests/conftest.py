@@ -1,3 +1,4 @@
+import importlib
 import os
 import re
 from contextlib import ExitStack, closing
@@ -60,6 +61,26 @@ def download():
             pytest.skip(str(error))
 
     return fetch
+
+
+@pytest.fixture(scope="session")
+def optional():
+    """Imports a package that users need not have. Without it the test is skipped, except in CI."""
+
+    def need(module):
+        if os.environ.get("CI"):
+            return importlib.import_module(module)
+        return pytest.importorskip(module, reason=f"needs {module.replace('_', '-')}")
+
+    return need
+
+
+@pytest.fixture(scope="session")
+def quantized(tmp_path_factory):
+    """The paths of the models in `quantized_models`, by name."""
+    import quantized_models
+
+    return quantized_models.build(tmp_path_factory.mktemp("quantized"))
 
 
 @pytest.fixture(scope="session")

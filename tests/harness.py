@@ -8,7 +8,10 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import inferd
@@ -30,6 +33,41 @@ def is_running(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
     except (FileNotFoundError, ProcessLookupError):
         return False
+
+
+@contextmanager
+def traffic(*calls):
+    """Repeat each call on a thread of its own. Yields their results so far; a failure is raised."""
+    results, stop = [[] for _ in calls], threading.Event()
+
+    def repeat(call, answers):
+        while not stop.is_set():
+            answers.append(call())
+
+    with ThreadPoolExecutor(len(calls)) as pool:
+        callers = [pool.submit(repeat, *pair) for pair in zip(calls, results, strict=True)]
+        try:
+            wait_until(lambda: all(results) or any(caller.done() for caller in callers))
+            yield results
+        finally:
+            stop.set()
+            for caller in callers:
+                caller.result()
+
+
+def memory_of(pid):
+    """The bytes of a process that are in RAM."""
+    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def children_of(pid, role):
+    """The daemon's children of one role, such as "compiler"."""
+    found = []
+    for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
+        with suppress(OSError):
+            if Path(f"/proc/{child}/comm").read_text().strip() == f"inferd-{role}":
+                found.append(int(child))
+    return found
 
 
 def environment(**variables):

@@ -23,13 +23,24 @@ from inferd.errors import (
     RunFailed,
     Unavailable,
 )
-from inferd.types import Capture, Model, ModelOptions, Progress, Status, ValueSpec
+from inferd.types import (
+    CacheEntry,
+    Capture,
+    CompiledModel,
+    Model,
+    ModelOptions,
+    Progress,
+    Status,
+    ValueSpec,
+)
 from inferd.version import __version__
 
 __all__ = [
+    "CacheEntry",
     "Cancelled",
     "Capture",
     "Client",
+    "CompiledModel",
     "DeadlineExceeded",
     "EngineCrashed",
     "Error",

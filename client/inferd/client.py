@@ -72,6 +72,12 @@ class Client:
     unload = _blocking(Calls.unload)
     remove = _blocking(Calls.remove)
 
+    compile = _blocking(Calls.compile)
+    compile_to_bytes = _blocking(Calls.compile_to_bytes)
+    cache_entries = _blocking(Calls.cache_entries)
+    verify_cache = _blocking(Calls.verify_cache)
+    prune_cache = _blocking(Calls.prune_cache)
+
     start_trace = _blocking(Calls.start_trace)
     stop_trace = _blocking(Calls.stop_trace)
     trace = contextmanager(_tracing(start_trace))

@@ -102,6 +102,24 @@ class Model(Struct, frozen=True, kw_only=True):
     versions: tuple[ModelVersion, ...]
 
 
+class Machine(Struct, frozen=True):
+    """All of this must be equal where a file is compiled and where it is loaded."""
+
+    runtime_version: str
+    provider: str
+    provider_version: str
+    architecture: str
+    instruction_sets: tuple[str, ...]
+    custom_ops: dict[str, str]
+
+
+class CompiledModel(Struct, frozen=True):
+    """What `compile` wrote. The ONNX file comes first, and the others lie beside it."""
+
+    files: tuple[File, ...]
+    built_for: Machine
+
+
 class CacheEntry(Struct, frozen=True, kw_only=True):
     """A compiled model in the daemon's disk cache."""
 

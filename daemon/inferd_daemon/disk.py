@@ -23,7 +23,7 @@ def publish(partial: Path, path: Path) -> None:
     sync(path.parent)
 
 
-def checksum(path: Path) -> str:
+def checksum(path: Path | str) -> str:
     """A hash that finds damage, many times faster than SHA-256. It does not resist an attacker."""
-    with path.open("rb") as file:
+    with Path(path).open("rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()

@@ -21,6 +21,7 @@ from inferd_daemon.models.blobs import Blobs
 from inferd_daemon.models.builds import Builder
 from inferd_daemon.models.cache import DiskCache
 from inferd_daemon.models.catalog import Catalog
+from inferd_daemon.models.exports import Exporter
 from inferd_daemon.models.leftovers import Leftovers
 from inferd_daemon.models.preloading import Preloader
 from inferd_daemon.models.recipes import Planner
@@ -47,7 +48,7 @@ class Parts:
         writers: Workers,
         group: asyncio.TaskGroup,
     ) -> None:
-        self.settings, self.engine = settings, engine
+        self.settings, self.engine, self.scratch = settings, engine, state.scratch
         self.start_time = datetime.now(UTC)
         self.addresses: list[Address] = []
         self.preloaded = False
@@ -81,6 +82,7 @@ class Parts:
             self.profiles,
             settings.keep_versions,
         )
+        self.exporter = Exporter(planner, builder, self.leftovers)
         self.preloader = Preloader(self.catalog, self.blobs, self.routes, warmer)
         engine.observers.append(self.preloader)
         self.inference = Inference(engine, self.catalog, warmer, settings.max_request_size)

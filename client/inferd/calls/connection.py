@@ -1,8 +1,9 @@
 """The gRPC side of a client: stubs, deadlines, reconnection and the translation of errors."""
 
+import asyncio
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from contextlib import aclosing, contextmanager
 from typing import Any, TypeVar
 
 import grpc
@@ -12,6 +13,8 @@ from inferd.address import SYSTEM_SOCKET, Address, UnixAddress, user_socket
 from inferd.calls.transport import Transport
 from inferd.v1 import (
     blobs_pb2_grpc,
+    cache_pb2_grpc,
+    compiler_pb2_grpc,
     inference_pb2_grpc,
     models_pb2_grpc,
     status_pb2,
@@ -52,6 +55,8 @@ class Connection:
         self._reconnect_timeout = reconnect_timeout
         self._closed_because = ""
         self.blobs = blobs_pb2_grpc.BlobServiceStub(transport.channel)
+        self.cache = cache_pb2_grpc.CacheServiceStub(transport.channel)
+        self.compiler = compiler_pb2_grpc.CompilerServiceStub(transport.channel)
         self.inference = inference_pb2_grpc.InferenceServiceStub(transport.channel)
         self.models = models_pb2_grpc.ModelServiceStub(transport.channel)
         self.status = status_pb2_grpc.StatusServiceStub(transport.channel)
@@ -61,7 +66,8 @@ class Connection:
         """Fail at once if no daemon is there: only one that was seen before is waited for."""
         request = status_pb2.GetStatusRequest()
         try:
-            await self.transport.call(self.status.GetStatus, request, CONNECT_SECONDS)
+            with self._while_open():
+                await self.transport.call(self.status.GetStatus, request, CONNECT_SECONDS)
         except grpc.RpcError as failure:
             await self.close()
             error = self._translate(failure)
@@ -85,7 +91,8 @@ class Connection:
         """Wait until the daemon is there, then call an RPC that must not happen twice."""
         await self.call(self.status.GetStatus, status_pb2.GetStatusRequest(), deadline)
         try:
-            return await self.transport.call(method, request, time_left(deadline))
+            with self._while_open():
+                return await self.transport.call(method, request, time_left(deadline))
         except grpc.RpcError as failure:
             raise self._translate(failure) from None
 
@@ -110,10 +117,9 @@ class Connection:
         """Repeat an attempt while the daemon is away, up to the deadline or else for a while."""
         give_up = deadline
         while True:
-            if self._closed_because:
-                raise errors.FailedPrecondition(self._closed_because)
             try:
-                return await attempt(time_left(deadline))
+                with self._while_open():
+                    return await attempt(time_left(deadline))
             except grpc.RpcError as failure:
                 error = self._translate(failure)
             give_up = give_up or time.monotonic() + self._reconnect_timeout
@@ -121,6 +127,22 @@ class Connection:
             if not away or time.monotonic() + 2 * _RETRY_SECONDS > give_up:
                 raise error
             await self.transport.sleep(_RETRY_SECONDS)
+
+    @contextmanager
+    def _while_open(self) -> Iterator[None]:
+        """Refuse a call once the client is closed, and say so if closing is what ended it."""
+        if not self._closed_because:
+            try:
+                yield
+                return
+            except asyncio.CancelledError:  # How grpc.aio ends the calls of a closed channel.
+                task = asyncio.current_task()
+                if not self._closed_because or (task and task.cancelling()):
+                    raise
+            except (grpc.RpcError, grpc.aio.UsageError, ValueError):
+                if not self._closed_because:
+                    raise
+        raise errors.FailedPrecondition(self._closed_because) from None
 
     def _translate(self, failure: Any) -> errors.Error:
         from google.rpc import error_details_pb2, status_pb2

@@ -13,6 +13,10 @@ from inferd.wire.codec import CHUNK_SIZE
 OnProgress: TypeAlias = Callable[[Progress], object]
 
 
+def ignore(progress: Progress) -> None:
+    pass
+
+
 async def upload_missing(
     connection: Connection, files: list[LocalFile], progress: OnProgress, deadline: float | None
 ) -> None:

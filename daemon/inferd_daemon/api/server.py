@@ -12,6 +12,8 @@ from inferd.address import Address, TcpAddress, UnixAddress
 from inferd.errors import FailedPrecondition
 from inferd.v1 import (
     blobs_pb2_grpc,
+    cache_pb2_grpc,
+    compiler_pb2_grpc,
     inference_pb2_grpc,
     models_pb2_grpc,
     status_pb2_grpc,
@@ -19,6 +21,8 @@ from inferd.v1 import (
 )
 from inferd_daemon import sockets
 from inferd_daemon.api.blobs import BlobService
+from inferd_daemon.api.cache import CacheService
+from inferd_daemon.api.compiler import CompilerService
 from inferd_daemon.api.inference import InferenceService
 from inferd_daemon.api.interceptor import Interceptor
 from inferd_daemon.api.models import ModelService
@@ -43,6 +47,8 @@ class Server:
         )
         servicers = [
             (blobs_pb2_grpc, BlobService(parts.blobs)),
+            (cache_pb2_grpc, CacheService(parts.cache, parts.leftovers)),
+            (compiler_pb2_grpc, CompilerService(parts.exporter, parts.scratch)),
             (inference_pb2_grpc, InferenceService(parts.inference, parts.engine)),
             (models_pb2_grpc, ModelService(parts.catalog)),
             (status_pb2_grpc, StatusService(parts.status)),
@@ -59,9 +65,11 @@ class Server:
     async def start(self, addresses: Sequence[Address]) -> list[Address]:
         """Listen, and give the addresses with the ports that were chosen."""
         await self.set_ready(False)
-        bound = [self._bind(address) for address in addresses]
+        # Ports first: if one is taken, a server that never started would leave its sockets behind.
+        ports_first = sorted(addresses, key=lambda address: isinstance(address, UnixAddress))
+        bound = {address: self._bind(address) for address in ports_first}
         await self._server.start()
-        return bound
+        return [bound[address] for address in addresses]
 
     async def set_ready(self, ready: bool) -> None:
         answers = health_pb2.HealthCheckResponse
@@ -69,16 +77,18 @@ class Server:
             await self._health.set(name, answers.SERVING if ready else answers.NOT_SERVING)
 
     async def stop(self, grace: float) -> None:
-        """Take no new calls, and give the running ones so many seconds."""
+        """Take no new calls, and give the running ones so many seconds, or until cancelled."""
         await self._health.enter_graceful_shutdown()
         # gRPC itself would wait the whole time for an endless stream, such as a health watch.
         stopping = asyncio.create_task(self._server.stop(grace + _LAST_WRITES_SECONDS))
-        await asyncio.sleep(0)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(grace):
-                await self._interceptor.wait_until_idle()
-        await self._server.stop(_LAST_WRITES_SECONDS)
-        await stopping
+        try:
+            await asyncio.sleep(0)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(grace):
+                    await self._interceptor.wait_until_idle()
+        finally:
+            await self._server.stop(_LAST_WRITES_SECONDS)
+            await stopping
 
     def _bind(self, address: Address) -> Address:
         try:

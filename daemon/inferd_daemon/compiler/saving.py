@@ -43,7 +43,7 @@ def save_compiled(
         options,
         source.path,
         embed_compiled_data_into_model=embed,
-        external_initializers_file_path=str(_data_file(path)) if external else None,
+        external_initializers_file_path=_data_file(path).name if external else None,
         external_initializers_size_threshold=external_threshold or 0,
         graph_optimization_level=sessions.LEVELS[recipe.options.optimization],  # Default: none.
     ).compile_to_file(str(path))

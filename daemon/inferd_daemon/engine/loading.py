@@ -32,7 +32,7 @@ class Loader:
         start_ns = time.monotonic_ns()
         try:
             runner, profile = self._tracer.open_runner(name, version, artifact)
-        except LoadFailed:
+        except (LoadFailed, OSError):
             if artifact.is_intact():
                 raise
             raise Absent from None  # The cache was deleted just now.

@@ -10,6 +10,7 @@ from inferd.errors import Error, ResourceExhausted, RunFailed
 from inferd.wire import codec, dtypes
 from inferd.wire.frames import Sequence, Tensor, Value
 from inferd_daemon.engine import sessions, small_types
+from inferd_daemon.engine.mapped import mapped_files
 from inferd_daemon.engine.signature import Signature
 from inferd_daemon.ipc.artifacts import Artifact
 
@@ -22,6 +23,7 @@ class Runner:
     ) -> None:
         self.name, self.version, self.artifact = name, version, artifact
         self.signature = Signature(name, artifact.description)
+        self.files = mapped_files(artifact)
         self.session = sessions.load(artifact, profile_prefix)
         self.recent: deque[tuple[int, int]] = deque(maxlen=64)
         """The bytes of input and the nanoseconds of the last runs that were not profiled."""
@@ -35,7 +37,7 @@ class Runner:
         self, names: list[str], feed: dict[str, Any], options: onnxruntime.RunOptions
     ) -> list[Any]:
         try:
-            if self._small_outputs:
+            if self._small_outputs and not self._small_outputs.keys().isdisjoint(names):
                 specs = [self.signature.outputs[name] for name in names]
                 return small_types.run(self.session, specs, feed, options)
             return self.session.run(names, feed, options)  # type: ignore[no-any-return]

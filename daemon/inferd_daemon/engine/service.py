@@ -9,7 +9,7 @@ import msgspec
 
 from inferd.errors import Error, InvalidArgument
 from inferd.wire.codec import Payload, align
-from inferd.wire.frames import Failure, NotHere, Reply, Request, RunningAlone, Value
+from inferd.wire.frames import Failure, NotHere, Reply, RunningAlone, Value
 from inferd.wire.lane import REQUESTS, SPIN_SECONDS, Lane
 from inferd_daemon.engine.call import Call, Caller
 from inferd_daemon.engine.runner import Runner
@@ -54,9 +54,13 @@ class Service:
             eager = alone and perf_counter() - idle_since < SPIN_SECONDS
             self._latest = lane
             self._busy.add(lane)
+            call = Call(request, caller, monotonic_ns())
             try:
-                self._answer(lane, request, caller)
+                self._answer(lane, call)
             finally:
+                # A suspect stays alone until it is answered, or it is blamed for the next crash.
+                if request.suspect and call.queue_ns:
+                    self._scheduler.leave(alone=True)
                 self._busy.discard(lane)
 
     def drain(self, timeout: float) -> None:
@@ -66,8 +70,8 @@ class Service:
         while self._busy and time.monotonic() < give_up:
             time.sleep(0.005)
 
-    def _answer(self, lane: Lane, request: Request, caller: Caller) -> None:
-        call = Call(request, caller, monotonic_ns())
+    def _answer(self, lane: Lane, call: Call) -> None:
+        request = call.request
         try:
             if self._closed:
                 raise Absent
@@ -84,7 +88,7 @@ class Service:
         watch = tracer.watch(call, runner) if tracer.outlets else None
         outputs: dict[str, Value] = {}
         error, used = None, request.payload_size
-        answer: Reply | Failure
+        answer: Reply | Failure | NotHere
         try:
             call.feed = runner.signature.feed(request.inputs, payload)
             call.names = runner.signature.output_names(request.outputs)
@@ -97,6 +101,10 @@ class Service:
         except Exception as exception:
             error = explain(exception)
             answer = Failure(error.reason, str(error))
+        for file in runner.files:  # After the run, so that no change can slip in between.
+            if not file.is_sound():
+                self._models.condemn(resident)
+                answer = NotHere()
         self._models.release(resident, call.arrival_ns, error is not None)
 
         if watch is None:
@@ -124,7 +132,8 @@ class Service:
             values = runner.run(call.names, call.feed, options)
         finally:
             call.run_ns = start_ns, (end_ns := monotonic_ns())
-            self._scheduler.leave(alone)
+            if not alone:
+                self._scheduler.leave(alone=False)
         if not probe:
             runner.recent.append((call.input_size(), end_ns - start_ns))
         return values

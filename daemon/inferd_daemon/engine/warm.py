@@ -134,16 +134,16 @@ class WarmCache:
             self._changed.wait_for(lambda: all(r.departures > n for r, n in leaving.items()))
         self._give_back()
 
+    def condemn(self, resident: Resident) -> None:
+        """Evict a version whose weights were damaged under it."""
+        with self._lock:
+            self._drain(resident, "its files changed")
+
     def tidy(self) -> None:
-        """Evict what has been idle too long, and what was damaged on disk while it was mapped."""
+        """Evict what has been idle too long."""
         with self._lock:
-            warm = [resident for resident in self._in_memory if resident.runner]
-        damaged = {resident for resident in warm if resident.artifact.was_overwritten()}
-        with self._lock:
-            for resident in warm:
-                if resident in damaged:
-                    self._drain(resident, "its files changed")
-                elif not resident.users and self._has_expired(resident):
+            for resident in list(self._in_memory):
+                if resident.runner and not resident.users and self._has_expired(resident):
                     self._drain(resident, "idle")
         self._give_back()
 
@@ -252,4 +252,4 @@ class WarmCache:
 
 
 def _is_same(old: Artifact, new: Artifact | None) -> bool:
-    return new is not None and (old.key, old.path, old.stamps) == (new.key, new.path, new.stamps)
+    return new is not None and (old.key, old.path, old.seals) == (new.key, new.path, new.seals)

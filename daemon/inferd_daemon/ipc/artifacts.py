@@ -67,6 +67,13 @@ def stamp(path: str | os.PathLike[str]) -> Stamp | None:
     return Stamp(found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
 
 
+class Seal(NamedTuple):
+    """A file's checksum, and its stamp when that was last found right."""
+
+    checksum: str
+    stamp: Stamp
+
+
 class Artifact(Struct, frozen=True, kw_only=True):
     """A model that is ready to load."""
 
@@ -80,15 +87,8 @@ class Artifact(Struct, frozen=True, kw_only=True):
     description: Description
     graph: bytes
     """An `inferd.analysis.graph.Graph`, as gzipped JSON. Only traces need it."""
-    stamps: dict[str, Stamp]
-    """Of the files in the cache, when their checksums were last found right."""
+    seals: dict[str, Seal]
+    """Of its files in the cache, by path."""
 
     def is_intact(self) -> bool:
-        return all(stamp(path) == expected for path, expected in self.stamps.items())
-
-    def was_overwritten(self) -> bool:
-        """Whether a file changed in place. A session that maps a deleted file is still right."""
-        return any(
-            (found := stamp(path)) and found.inode == expected.inode and found != expected
-            for path, expected in self.stamps.items()
-        )
+        return all(stamp(path) == seal.stamp for path, seal in self.seals.items())

@@ -125,7 +125,7 @@ class Builder:
             recipe=plan.recipe,
             description=built.description,
             graph=built.graph,
-            stamps=cached.stamps if cached else {},
+            seals=cached.seals if cached else {},
         )
 
 
@@ -136,7 +136,7 @@ def _manifest(plan: Plan, origin: str, built: Built) -> Manifest:
         digest=content_digest(plan.files),
         options=plan.options,
         provider=plan.machine.provider,
-        runtime_version=plan.machine.onnxruntime,
+        runtime_version=plan.machine.runtime_version,
         create_time=datetime.now(UTC),
         built=built,
     )

@@ -22,7 +22,7 @@ from msgspec import Struct
 
 from inferd.types import CacheEntry, ModelOptions
 from inferd_daemon import disk
-from inferd_daemon.ipc.artifacts import Stamp, stamp
+from inferd_daemon.ipc.artifacts import Seal, stamp
 from inferd_daemon.ipc.tasks import Built
 
 log = structlog.get_logger()
@@ -45,7 +45,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
 class Found(NamedTuple):
     folder: Path
     manifest: Manifest
-    stamps: dict[str, Stamp]
+    seals: dict[str, Seal]
 
 
 class _Damaged(Exception):
@@ -57,7 +57,7 @@ class DiskCache:
         self.max_size = max_size
         self._entries = folder / f"v{FORMAT_VERSION}"
         self._partial = folder / "partial"
-        self._checked: dict[str, dict[str, Stamp]] = {}
+        self._checked: dict[str, dict[str, Seal]] = {}
 
     def find(self, key: str) -> Found | None:
         """An entry whose checksums are right. A damaged one is deleted."""
@@ -104,7 +104,7 @@ class DiskCache:
             disk.sync(folder / _MANIFEST)
             self._entries.mkdir(exist_ok=True)
             entry = folder.rename(self._entries / manifest.key)
-            self._checked[manifest.key] = _stamps(entry, manifest)
+            self._checked[manifest.key] = _seals(entry, manifest)
         except (OSError, _Damaged) as error:
             log.warning("cannot publish a cache entry", key=manifest.key, reason=str(error))
         self.prune(self.max_size, keep=lambda key: key == manifest.key)
@@ -152,16 +152,16 @@ class DiskCache:
 
     def _check(self, key: str) -> Found:
         folder, manifest = self._entries / key, self._manifest(key)
-        stamps = _stamps(folder, manifest)
-        if stamps != self._checked.get(key):
+        seals = _seals(folder, manifest)
+        if seals != self._checked.get(key):
             for name, expected in manifest.built.checksums.items():
                 try:
                     if disk.checksum(folder / name) != expected:
                         raise _Damaged(f"{name} has changed")
                 except OSError as error:
                     raise _Damaged(f"{name} cannot be read: {error.strerror}") from None
-            self._checked[key] = stamps
-        return Found(folder, manifest, stamps)
+            self._checked[key] = seals
+        return Found(folder, manifest, seals)
 
     def _manifest(self, key: str) -> Manifest:
         with suppress(OSError, msgspec.DecodeError):
@@ -214,13 +214,13 @@ class DiskCache:
                     os.close(fd)
 
 
-def _stamps(folder: Path, manifest: Manifest) -> dict[str, Stamp]:
-    stamps = {}
-    for name in manifest.built.checksums:
+def _seals(folder: Path, manifest: Manifest) -> dict[str, Seal]:
+    seals = {}
+    for name, checksum in manifest.built.checksums.items():
         if (found := stamp(folder / name)) is None:
             raise _Damaged(f"{name} is missing")
-        stamps[str(folder / name)] = found
-    return stamps
+        seals[str(folder / name)] = Seal(checksum, found)
+    return seals
 
 
 def _children(folder: Path) -> list[Path]:

@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from inferd.errors import FailedPrecondition, InvalidArgument
-from inferd.types import File, ModelOptions
+from inferd.types import File, Machine, ModelOptions
 from inferd_daemon import disk
 from inferd_daemon.ipc.artifacts import Library, Provider, Recipe
 from inferd_daemon.ipc.commands import FindProvider
@@ -28,7 +28,7 @@ class Plan(NamedTuple):
     """As they were given."""
     recipe: Recipe
     precompiled: bool
-    machine: stamps.Machine
+    machine: Machine
     key: str
 
 
@@ -46,8 +46,8 @@ class Planner:
         libraries = [await self._library(name) for name in dict.fromkeys(options.custom_ops)]
         recipe = Recipe(replace(options, provider=provider.name), provider, tuple(libraries))
         hello = self._engine.hello
-        machine = stamps.Machine(
-            onnxruntime=hello.runtime_version,
+        machine = Machine(
+            runtime_version=hello.runtime_version,
             provider=provider.name,
             provider_version=provider.version,
             architecture=hello.cpu.architecture,

@@ -11,23 +11,18 @@ import msgspec
 from msgspec import Struct
 
 from inferd.errors import LoadFailed
-from inferd.types import ModelOptions
+from inferd.types import Machine, ModelOptions
 
 FORMAT_VERSION = 1
 _KEY = b"inferd.built_for"
+_WORDS = {
+    "runtime_version": "onnxruntime",
+    "provider": "provider",
+    "provider_version": "provider version",
+    "architecture": "architecture",
+}
 _TAIL = 1 << 20
 _METADATA_PROPS, _ENTRY_KEY, _ENTRY_VALUE = 14, 1, 2  # Field numbers in onnx.proto.
-
-
-class Machine(Struct, frozen=True):
-    """All of this must be equal where a file is compiled and where it is loaded."""
-
-    onnxruntime: str
-    provider: str
-    provider_version: str
-    architecture: str
-    instruction_sets: tuple[str, ...]
-    custom_ops: dict[str, str]
 
 
 class _Versioned(Struct, frozen=True):
@@ -48,7 +43,7 @@ class BuiltFor(_Versioned, frozen=True):
             elif isinstance(value, dict) and value != built[name]:
                 differences.append("other libraries of custom operators")
             elif isinstance(value, str) and value != built[name]:
-                differences.append(f"{name.replace('_', ' ')} {built[name]} (here it is {value})")
+                differences.append(f"{_WORDS[name]} {built[name]} (here it is {value})")
         if differences:
             raise LoadFailed(
                 f"{label} was compiled for {' and '.join(differences)}, and might give wrong "

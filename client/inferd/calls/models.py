@@ -1,0 +1,105 @@
+"""The calls that load models and manage them."""
+
+from collections.abc import AsyncGenerator, Mapping
+from typing import Any
+
+from inferd import errors, names, sources
+from inferd.calls import arguments
+from inferd.calls.arguments import Duration
+from inferd.calls.base import Base
+from inferd.calls.uploads import OnProgress, ignore
+from inferd.types import (
+    Model,
+    ModelOptions,
+    Progress,
+)
+from inferd.v1 import models_pb2
+from inferd.wire.messages import build, read
+
+
+class ModelCalls(Base):
+    async def load(
+        self,
+        source: sources.ModelSource,
+        name: str | None = None,
+        *,
+        options: ModelOptions | Mapping[str, Any] | None = None,
+        pin: bool | None = None,
+        keep_alive: Duration | None = None,
+        progress: OnProgress | None = None,
+        timeout: float | None = None,
+    ) -> Model:
+        """Serve a file, a folder, `hf://OWNER/REPO/FILE` or bytes, and return once it is warm.
+
+        The name defaults to the file's. New content or options under a name in use become its next
+        version. The timeout starts once the files are on this machine.
+        """
+        if name is not None:
+            names.check_model_name(name)
+        settings = {"options": arguments.model_options(options), "pinned": pin}
+        keep_seconds, report = arguments.seconds(keep_alive), progress or ignore
+        connection = self._connection
+        found, deadline = await self._send(source, report, timeout)
+        request = build(
+            models_pb2.LoadModelRequest,
+            name=name or found.default_name,
+            files=[local.file for local in found.files],
+            source=found.description,
+            keep_alive=keep_seconds,
+            **settings,
+        )
+
+        async def follow(events: AsyncGenerator[models_pb2.LoadModelResponse]) -> Model:
+            async for event in events:
+                if event.HasField("model"):
+                    return read(event.model, Model)
+                report(read(event.progress, Progress))
+            raise errors.Internal("the daemon ended the load without a model")
+
+        return await connection.stream(
+            connection.models.LoadModel, lambda: request, follow, deadline
+        )
+
+    async def model(self, name: str, *, timeout: float | None = None) -> Model:
+        """Describe one model."""
+        request = build(models_pb2.GetModelRequest, name=name)
+        response = await self._call(self._connection.models.GetModel, request, timeout)
+        return read(response.model, Model)
+
+    async def models(self, *, timeout: float | None = None) -> list[Model]:
+        """Describe every model, in order of name."""
+        request = models_pb2.ListModelsRequest()
+        response = await self._call(self._connection.models.ListModels, request, timeout)
+        return [read(model, Model) for model in response.models]
+
+    async def update(
+        self,
+        name: str,
+        *,
+        pin: bool | None = None,
+        keep_alive: Duration | None = None,
+        timeout: float | None = None,
+    ) -> Model:
+        """Change how long a model stays in memory. A keep-alive of 0 means the daemon's."""
+        seconds = arguments.seconds(keep_alive)
+        request = build(models_pb2.UpdateModelRequest, name=name, pinned=pin, keep_alive=seconds)
+        response = await self._call(self._connection.models.UpdateModel, request, timeout)
+        return read(response.model, Model)
+
+    async def rollback(
+        self, name: str, version: int | None = None, *, timeout: float | None = None
+    ) -> Model:
+        """Serve an earlier version: by default, the one that the current version replaced."""
+        request = build(models_pb2.RollbackModelRequest, name=name, version=version)
+        response = await self._call_once(self._connection.models.RollbackModel, request, timeout)
+        return read(response.model, Model)
+
+    async def unload(self, name: str, *, timeout: float | None = None) -> None:
+        """Free a model's memory. The next call loads it again."""
+        request = build(models_pb2.UnloadModelRequest, name=name)
+        await self._call(self._connection.models.UnloadModel, request, timeout)
+
+    async def remove(self, name: str, *, timeout: float | None = None) -> None:
+        """Forget a model, and delete the files that no other model uses."""
+        request = build(models_pb2.RemoveModelRequest, name=name)
+        await self._call_once(self._connection.models.RemoveModel, request, timeout)

@@ -1,0 +1,67 @@
+"""Compiling a model into files for a client."""
+
+import asyncio
+import hashlib
+from pathlib import Path
+
+from msgspec import Struct
+
+from inferd import names
+from inferd.errors import InvalidArgument
+from inferd.types import CompiledModel, File, ModelOptions
+from inferd_daemon.ipc.tasks import Export
+from inferd_daemon.ipc.workers import OnStage
+from inferd_daemon.models import stamps
+from inferd_daemon.models.blobs import check_files
+from inferd_daemon.models.builds import Builder
+from inferd_daemon.models.leftovers import Leftovers
+from inferd_daemon.models.recipes import Planner
+
+_MAX_NAME = 200
+
+
+class Compile(Struct, frozen=True):
+    files: tuple[File, ...]
+    output_name: str
+    embed_context: bool
+    options: ModelOptions = ModelOptions()
+    external_threshold: int | None = None
+
+
+class Exporter:
+    def __init__(self, planner: Planner, builder: Builder, leftovers: Leftovers) -> None:
+        self._planner, self._builder, self._leftovers = planner, builder, leftovers
+
+    async def export(self, order: Compile, folder: Path, on_stage: OnStage) -> CompiledModel:
+        """Write the files into an empty folder."""
+        check_files(order.files)
+        name = order.output_name
+        if (
+            not name
+            or "/" in name
+            or len(name.encode()) > _MAX_NAME
+            or names.file_name(name) != name
+        ):
+            raise InvalidArgument(
+                f"{name!r:.80} is not a plain file name of up to {_MAX_NAME} bytes"
+            )
+        with self._leftovers.protecting(order.files):
+            plan = await self._planner.plan(order.files, order.options)
+            if plan.precompiled:
+                raise InvalidArgument(
+                    f"{order.files[0].name} is compiled already; compile its source instead"
+                )
+            source = await self._builder.stage(plan)
+            path = str(folder / name)
+            task = Export(source, plan.recipe, path, order.embed_context, order.external_threshold)
+            on_stage("waiting for the compiler")
+            side_files = await self._builder.compile(task, list[str], source.label, on_stage)
+        built_for = stamps.BuiltFor(stamps.FORMAT_VERSION, plan.machine, plan.recipe.options)
+        stamps.append(folder / name, built_for)
+        files = [await asyncio.to_thread(_describe, folder, each) for each in (name, *side_files)]
+        return CompiledModel(tuple(files), plan.machine)
+
+
+def _describe(folder: Path, name: str) -> File:
+    with (folder / name).open("rb") as file:
+        return File(name, hashlib.file_digest(file, "sha256").hexdigest(), file.tell())

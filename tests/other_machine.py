@@ -1,0 +1,24 @@
+"""Making a daemon believe that it runs on another CPU, or on another onnxruntime."""
+
+_OTHER_CPU = """
+import msgspec
+from inferd_daemon.devices import cpu
+
+real = cpu.query
+cpu.query = lambda: msgspec.structs.replace(real(), features=(*real().features, "avx1024"))
+"""
+
+_OTHER_RUNTIME = """
+import os
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+import onnxruntime
+
+onnxruntime.__version__ = "9.9.9"
+"""
+
+
+def environment(folder, difference):
+    """Variables for a daemon. `difference` is "cpu" or "runtime"."""
+    code = {"cpu": _OTHER_CPU, "runtime": _OTHER_RUNTIME}[difference]
+    (folder / "sitecustomize.py").write_text(code)
+    return {"PYTHONPATH": folder}
