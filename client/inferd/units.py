@@ -38,7 +38,7 @@ def parse_duration(duration: str | float) -> float:
 def format_size(size: float) -> str:
     """Write a number of bytes as `90.4 MB`."""
     for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if size >= scale:
+        if size >= scale - scale // 20_000:  # From where the unit below would show 1000.0.
             return f"{size / scale:.1f} {unit}"
     return f"{size:.0f} B"
 

@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 import structlog
 
 from inferd import errors
+from inferd.wire.codec import inline_size
 from inferd.wire.frames import Failure, Reply, Request
 from inferd_daemon.ipc.limits import check_request_size
 from inferd_daemon.models.catalog import Catalog
@@ -31,7 +32,9 @@ class Inference:
         self, request: Request, chunks: AsyncIterator[bytes]
     ) -> AsyncIterator[tuple[Reply, memoryview]]:
         """Yield the reply and its payload. Takes only as many chunks as the request has."""
-        check_request_size(request.payload_size, self._max_request_size)
+        inline = sum(map(inline_size, request.inputs.values()))
+        # The client's few inline bytes do not count beside a payload, as they do not in a lane.
+        check_request_size(max(request.payload_size, inline), self._max_request_size)
         self._catalog.registration(request.model)
         async with self._carriers.borrow() as carrier:
             carrier.used = request.payload_size

@@ -4,7 +4,7 @@ The lane is only the fast path. Whatever is unusual (a model that the engine has
 engine that died) goes by gRPC, where the daemon knows what to do. So errors are the same both ways.
 """
 
-from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,9 @@ def prepare(
     model: str, inputs: Mapping[str, object], outputs: Sequence[str] | None, version: int | None
 ) -> tuple[Request, Payload]:
     if type(model) is not str:
-        raise errors.InvalidArgument(f"give the model's name, not {type(model).__name__}")
+        if not isinstance(model, str):
+            raise errors.InvalidArgument(f"give the model's name, not {type(model).__name__}")
+        model = _plain(model)
     if type(inputs) is not dict and not isinstance(inputs, Mapping):
         raise errors.InvalidArgument(
             f"inputs are a dict from input name to value, not {type(inputs).__name__}"
@@ -33,17 +35,28 @@ def prepare(
         try:
             if not isinstance(name, str):
                 raise errors.InvalidArgument("an input's name is a string")
-            values[name if type(name) is str else str(name)] = encode(value, payload)
+            values[name if type(name) is str else _plain(name)] = encode(value, payload)
         except errors.InvalidArgument as error:
             raise errors.InvalidArgument(f"input {name!r} of model {model!r}: {error}") from None
     request = Request(model, values, payload.size)
     if outputs is not None:
-        request.outputs = [outputs] if isinstance(outputs, str) else list(map(str, outputs))
+        if not isinstance(outputs, Iterable):
+            raise errors.InvalidArgument(f"outputs are a list of names, not {outputs!r}")
+        request.outputs = list(map(_plain, [outputs] if isinstance(outputs, str) else outputs))
+    try:
+        "".join((model, *values, *(request.outputs or ()))).encode()
+    except UnicodeError:
+        raise errors.InvalidArgument("a name in this call cannot be written as UTF-8") from None
     if version is not None:
         if type(version) is not int or not 0 < version < 2**32:
             raise errors.InvalidArgument(f"a version is a number from 1, not {version!r}")
         request.version = version
     return request, payload
+
+
+def _plain(name: object) -> str:
+    """The text of a numpy string or an enum's member, which the wire takes only as a `str`."""
+    return str.__str__(name) if isinstance(name, str) else str(name)
 
 
 async def by_lane(

@@ -40,7 +40,7 @@ class Arena:
     def adopt(cls, fd: int) -> Self:
         """Take over the other end's memory, if it is sealed."""
         try:
-            if fcntl.fcntl(fd, fcntl.F_GET_SEALS) == _SEALS:
+            if fcntl.fcntl(fd, fcntl.F_GET_SEALS) & _SEALS == _SEALS:  # The kernel may add one.
                 return cls(fd)
         except (OSError, ValueError):
             pass

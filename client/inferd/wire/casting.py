@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from inferd.errors import InvalidArgument
 from inferd.wire import dtypes
 
-_EXACT_IN_FLOAT64 = 2**53
+EXACT_IN_FLOAT64 = 2**53
 
 
 def cast(array: NDArray[Any], name: str) -> NDArray[Any]:
@@ -28,13 +28,14 @@ def cast(array: NDArray[Any], name: str) -> NDArray[Any]:
         if name == "string":
             return result
         if array.dtype.kind == "f" and "float" in name:
-            # The smallest types have no infinity: they saturate, or give NaN in its place.
-            near = np.isclose(result.astype(np.float64), array, rtol=0.5, atol=1, equal_nan=True)
+            # The smallest types have no infinity: they give NaN in its place, or saturate. No
+            # rounding moves a number by more than a third.
+            near = np.isclose(result.astype(np.float64), array, 1 / 3, 0.25, equal_nan=True)
             kept = near & (np.isfinite(result.astype(np.float64)) == np.isfinite(array))
         else:
             kept = (result.astype(array.dtype) == array) & (result.astype(np.float64) == array)
             if array.dtype.kind == "f":  # Past this, the float may be an integer already rounded.
-                kept &= np.abs(array) < _EXACT_IN_FLOAT64
+                kept &= np.abs(array) < EXACT_IN_FLOAT64
     if not kept.all():
         raise InvalidArgument(f"{array.item(int(np.argmin(kept)))!r} is not {_article(name)}")
     return result

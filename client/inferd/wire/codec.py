@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from inferd.errors import InvalidArgument
 from inferd.wire import dtypes
+from inferd.wire.casting import EXACT_IN_FLOAT64
 from inferd.wire.frames import Map, Sequence, Span, Tensor, Value
 
 CHUNK_SIZE = 1 << 20
@@ -19,7 +20,7 @@ CHUNK_SIZE = 1 << 20
 ALIGNMENT = 64
 _INLINE_TENSOR = 4096
 _INLINE_TOTAL = 32768
-_MAX_DEPTH = 64
+_MAX_DEPTH = 32  # Protobuf parses messages 100 deep, and each list takes two.
 _LENGTH = struct.Struct("<I")
 
 
@@ -112,12 +113,16 @@ def _literal(value: object) -> NDArray[Any] | None:
     if not all(issubclass(kind, int | float | np.number | np.bool_) for kind in kinds):
         return None
     array = np.array(leaves)
-    if array.dtype.kind == "f" and kinds == {int}:  # numpy rounds a mix of int64 and uint64.
-        try:
+    if array.dtype == object:
+        return None
+    if array.dtype.kind == "f" and any(issubclass(kind, int | np.integer) for kind in kinds):
+        # numpy made floats of integers, beside a float or in a mix of int64 and uint64.
+        large = np.flatnonzero(np.abs(array, dtype=np.float64) >= EXACT_IN_FLOAT64)
+        if kinds == {int} and array.min() >= 0:
             array = np.array(leaves, dtype=np.uint64)
-        except OverflowError:
+        elif any(isinstance(leaves[index], int | np.integer) for index in large):
             return None
-    return None if array.dtype == object else array.reshape(shape)
+    return array.reshape(shape)
 
 
 def _encode_array(array: NDArray[Any], payload: Payload, untyped: bool = False) -> Tensor:
@@ -142,6 +147,15 @@ def _join_strings(array: NDArray[Any]) -> NDArray[np.uint8]:
         joined += _LENGTH.pack(len(data))
         joined += data
     return np.frombuffer(joined, np.uint8)
+
+
+def inline_size(value: Value) -> int:
+    """The bytes that a value holds itself, rather than in a payload."""
+    if isinstance(value, Tensor):
+        return len(value.data) if isinstance(value.data, bytes) else 0
+    if isinstance(value, Map):
+        return inline_size(value.keys) + inline_size(value.values)
+    return sum(map(inline_size, value.items)) if value else 0
 
 
 def decode(value: Value, payload: memoryview) -> Any:

@@ -19,7 +19,7 @@ def build(kind: type[M], **fields: Any) -> M:
     """A message from Python values: structs, datetimes, seconds, shapes, lower-case enum names."""
     try:
         return kind(**_to_fields(kind.DESCRIPTOR, fields))
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise InvalidArgument(f"an argument has the wrong type or range: {error}") from None
 
 

@@ -15,6 +15,7 @@ from inferd_daemon.ipc.artifacts import Description
 
 _FLOATS = frozenset(dtypes.CODES[name] for name in ("float16", "float32", "float64"))
 _SMALL_TENSOR = 4096
+_MAX_EMPTY_ITEMS = 1 << 20
 
 
 class _Mismatch(Exception):
@@ -63,13 +64,17 @@ class Signature:
 
     def feed(self, values: dict[str, Value], payload: memoryview) -> dict[str, Any]:
         """The inputs as onnxruntime takes them. Only large float tensors stay in shared memory."""
+        # gRPC does not keep the order of a call's inputs, so which mistake is reported must not
+        # depend on it.
+        if not values.keys() <= self._inputs.keys():
+            unknown = min(values.keys() - self._inputs.keys())
+            raise InvalidArgument(
+                f"model {self._model!r} has no input {unknown!r}; it takes {self.describe()}"
+            )
         feed = {}
-        for name, value in values.items():
-            if (taken := self._inputs.get(name)) is None:
-                raise InvalidArgument(
-                    f"model {self._model!r} has no input {name!r}; it takes {self.describe()}"
-                )
-            if value is None and not taken.spec.required:
+        for name, taken in self._inputs.items():
+            value = values.get(name)
+            if value is None and not (name in values and taken.spec.required):
                 continue
             try:
                 feed[name] = taken.read(value, payload)
@@ -153,15 +158,20 @@ def _container(value: Value, kind: str, payload: memoryview) -> Any:
         values = _tensor(value.values, value_code, payload)
         if keys.ndim != 1 or keys.shape != values.shape:
             raise InvalidArgument("a map's keys and values must be two lists of equal length")
+        if not keys.size or dtypes.NAMES[value_code] != "float32":
+            raise InvalidArgument("onnxruntime's Python API takes only non-empty maps to float32")
         return dict(zip(keys.tolist(), values.tolist(), strict=True))
     if outer == "sequence":
         code = dtypes.CODES.get(inner)
+        if code is None or code in dtypes.SMALL:
+            # It does accept maps in a tuple, but then mixes up the entries of different maps.
+            raise InvalidArgument(f"onnxruntime's Python API takes no sequence of {inner}")
         if isinstance(value, Sequence):
-            if code is None:
-                return [_container(item, inner, payload) for item in value.items]
             return [_tensor(item, code, payload) for item in value.items]
         # A list of equally long lists travels as one tensor.
-        if isinstance(value, Tensor) and value.untyped and value.shape and code is not None:
+        if isinstance(value, Tensor) and value.untyped and value.shape:
             rows = _tensor(value, code, payload)
+            if not rows.size and len(rows) > _MAX_EMPTY_ITEMS:  # No limit on bytes bounds them.
+                raise InvalidArgument(f"a sequence has at most {_MAX_EMPTY_ITEMS} empty items")
             return [rows[index, ...] for index in range(len(rows))]
     raise _Mismatch

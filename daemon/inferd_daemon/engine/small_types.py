@@ -76,21 +76,23 @@ def _wrap(value: Any, declared: str) -> OrtValue:
         return value
     if isinstance(value, np.ndarray) and value.dtype != object:
         return OrtValue.ortvalue_from_numpy(value)
-    if isinstance(value, dict) or "map(" in declared or value is None or len(_items(value)) == 0:
-        raise RunFailed("onnxruntime takes no map or empty sequence beside a small-typed output")
+    if "map(" in declared:
+        raise RunFailed("onnxruntime's Python API takes no map beside a small-typed output")
     # Python cannot make an OrtValue of strings or of a sequence, but a model can.
-    from onnx import helper, numpy_helper
+    from onnx import TensorProto, helper, numpy_helper
 
-    constants = [numpy_helper.from_array(item, f"c{n}") for n, item in enumerate(_items(value))]
-    operator = "SequenceConstruct" if isinstance(value, list) else "Identity"
-    node = helper.make_node(operator, [constant.name for constant in constants], ["value"])
+    items = value if isinstance(value, list) else [value]
+    constants = [numpy_helper.from_array(item, f"c{n}") for n, item in enumerate(items)]
+    if constants:
+        operator = "SequenceConstruct" if isinstance(value, list) else "Identity"
+        node = helper.make_node(operator, [constant.name for constant in constants], ["value"])
+    else:
+        element = declared.rstrip(")").rpartition("(")[2].upper()
+        node = helper.make_node("SequenceEmpty", [], ["value"], dtype=getattr(TensorProto, element))
     graph = helper.make_graph([node], "g", [], [helper.make_empty_tensor_value_info("value")])
     graph.initializer.extend(constants)
-    return _session(graph).run_with_ort_values(["value"], {})[0]
-
-
-def _items(value: Any) -> list[NDArray[Any]]:
-    return value if isinstance(value, list) else [value]
+    made: OrtValue = _session(graph).run_with_ort_values(["value"], {})[0]
+    return made
 
 
 def _unwrap(value: OrtValue, spec: ValueSpec) -> Any:
