@@ -1,6 +1,7 @@
 """Where daemons listen, and where clients look for them."""
 
 import os
+import re
 import socket
 from pathlib import Path
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from inferd.errors import InvalidArgument
 
 SYSTEM_SOCKET = Path("/run/inferd/inferd.sock")
 MAX_SOCKET_PATH = 107
+_HOST_AND_PORT = re.compile(r"([\w.-]+|\[[\w:.%]+\]):([0-9]{1,5})")
 
 
 class UnixAddress(NamedTuple):
@@ -41,8 +43,9 @@ Address = UnixAddress | TcpAddress
 
 def parse(text: str) -> Address:
     """Read `unix:PATH` or `HOST:PORT`."""
-    if text.startswith(("unix:", "/")):
-        name = text.removeprefix("unix://").removeprefix("unix:")
+    plain = text.strip() if isinstance(text, str) and "\0" not in text else ""
+    if plain.startswith(("unix:", "/")):
+        name = plain.removeprefix("unix://").removeprefix("unix:")
         path = Path(name).expanduser().absolute()
         if len(bytes(path)) > MAX_SOCKET_PATH:
             raise InvalidArgument(
@@ -50,10 +53,8 @@ def parse(text: str) -> Address:
             )
         if name:
             return UnixAddress(path)
-    else:
-        host, _, port = text.rpartition(":")
-        if host and "/" not in host and port.isdecimal() and int(port) < 65536:
-            return TcpAddress(host.strip("[]"), int(port))
+    elif (match := _HOST_AND_PORT.fullmatch(plain)) and int(match[2]) < 65536:
+        return TcpAddress(match[1].strip("[]"), int(match[2]))
     raise InvalidArgument(f"{text!r} is not an address; write unix:PATH or HOST:PORT")
 
 

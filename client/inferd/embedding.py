@@ -35,9 +35,10 @@ def embedded(**settings: object) -> Iterator[Client]:
             "cache_dir": Path(folder, "cache"),
             "log_level": "warning",
         }
+        chosen = {name: value for name, value in settings.items() if value is not None}
         flags = [
             f"--{name.replace('_', '-')}={item}"
-            for name, value in (defaults | settings).items()
+            for name, value in (defaults | chosen).items()
             for item in (value if isinstance(value, list | tuple) else [value])
         ]
         with _daemon(flags) as address, connect(address) as client:

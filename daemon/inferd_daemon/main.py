@@ -25,9 +25,11 @@ _PLACEHOLDERS = {"listen": "ADDRESS", "dir": "DIR", "size": "SIZE", "budget": "S
 
 
 def main() -> None:
-    arguments = _parser().parse_args()
+    arguments, unknown = _parser().parse_known_args()
     lifeline = None if arguments.lifeline is None else socket.socket(fileno=arguments.lifeline)
     try:
+        if unknown:
+            raise InvalidArgument(f"unrecognized argument {unknown[0]}; see `inferd --help`")
         chosen = settings.load(vars(arguments), arguments.config)
         logs.configure(chosen.log_level, "daemon")
         os.umask(0o077)  # Models, inputs and traces are private. Sockets are opened up one by one.

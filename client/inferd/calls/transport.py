@@ -4,8 +4,8 @@ import asyncio
 import concurrent.futures
 import os
 import time
-from collections.abc import AsyncGenerator, Callable
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, Protocol, TypeVar
 
 import grpc
@@ -37,7 +37,7 @@ class Transport(Protocol):
     async def wait_for_frame(self, lane: Lane, timeout: float | None) -> bool:
         """Wait until the lane has a frame, and say whether it has."""
 
-    async def wait(self, future: concurrent.futures.Future[None], timeout: float | None) -> None:
+    async def wait(self, future: concurrent.futures.Future[Any], timeout: float | None) -> None:
         """Wait until the future is done, or the time is up."""
 
     async def offload(self, work: Callable[[], T]) -> T:
@@ -55,15 +55,17 @@ class BlockingTransport:
         self._answers_come_fast = False
 
     async def call(self, method: Any, request: Any, timeout: float | None) -> Any:
-        return method(request, timeout=timeout)
+        with _sending(request) as sent:
+            return method(sent, timeout=timeout)
 
     async def stream(self, method: Any, request: Any, timeout: float | None) -> AsyncGenerator[Any]:
-        call = method(request, timeout=timeout)
-        try:
-            for response in call:
-                yield response
-        finally:
-            call.cancel()
+        with _sending(request) as sent:
+            call = method(sent, timeout=timeout)
+            try:
+                for response in call:
+                    yield response
+            finally:
+                call.cancel()
 
     async def wait_for_frame(self, lane: Lane, timeout: float | None) -> bool:
         # Polling pays only if the answer comes at once. Otherwise it takes a core from the model.
@@ -75,7 +77,7 @@ class BlockingTransport:
         self._answers_come_fast = fast and self._has_spare_core
         return came
 
-    async def wait(self, future: concurrent.futures.Future[None], timeout: float | None) -> None:
+    async def wait(self, future: concurrent.futures.Future[Any], timeout: float | None) -> None:
         concurrent.futures.wait([future], timeout)
 
     async def offload(self, work: Callable[[], T]) -> T:
@@ -93,15 +95,17 @@ class AsyncioTransport:
         self.channel = grpc.aio.insecure_channel(target, _CHANNEL_OPTIONS)
 
     async def call(self, method: Any, request: Any, timeout: float | None) -> Any:
-        return await method(request, timeout=timeout)
+        with _sending(request) as sent:
+            return await _keep_status(method(sent, timeout=timeout))
 
     async def stream(self, method: Any, request: Any, timeout: float | None) -> AsyncGenerator[Any]:
-        call = method(request, timeout=timeout)
-        try:
-            async for response in call:
-                yield response
-        finally:
-            call.cancel()
+        with _sending(request) as sent:
+            call = _keep_status(method(sent, timeout=timeout))
+            try:
+                async for response in call:
+                    yield response
+            finally:
+                call.cancel()
 
     async def wait_for_frame(self, lane: Lane, timeout: float | None) -> bool:
         with suppress(TimeoutError):
@@ -110,7 +114,7 @@ class AsyncioTransport:
                 return True
         return False
 
-    async def wait(self, future: concurrent.futures.Future[None], timeout: float | None) -> None:
+    async def wait(self, future: concurrent.futures.Future[Any], timeout: float | None) -> None:
         await asyncio.wait([asyncio.wrap_future(future)], timeout=timeout)
 
     async def offload(self, work: Callable[[], T]) -> T:
@@ -121,3 +125,45 @@ class AsyncioTransport:
 
     async def close(self) -> None:
         await self.channel.close(None)
+
+
+@contextmanager
+def _sending(request: Any) -> Iterator[Any]:
+    """Let the caller see an exception in its stream of requests. gRPC only cancels the call."""
+    failures: list[Exception] = []
+
+    def watched() -> Iterator[Any]:
+        try:
+            yield from request
+        except Exception as failure:
+            failures.append(failure)
+            raise
+
+    try:
+        yield watched() if isinstance(request, Iterator) else request
+    except (grpc.RpcError, asyncio.CancelledError):
+        if failures:
+            raise failures[0] from None
+        raise
+
+
+class _StatusKeeper:
+    def __init__(self, core: Any) -> None:
+        self._core = core
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._core, name)
+
+    def set_internal_error(self, _: str) -> None:
+        pass
+
+
+def _keep_status(call: Any) -> Any:
+    """Keep the daemon's reason for refusing a call that is still sending.
+
+    The refusal makes a write fail, and grpc.aio then replaces the status with INTERNAL. It has no
+    public way round that: https://github.com/grpc/grpc/issues/36066
+    """
+    if hasattr(call, "write") and hasattr(call, "_cython_call"):
+        call._cython_call = _StatusKeeper(call._cython_call)
+    return call
