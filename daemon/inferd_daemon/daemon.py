@@ -107,12 +107,21 @@ async def _tidy(parts: Parts) -> None:
 
 
 async def _drain(parts: Parts, server: Server) -> None:
-    """Finish the calls that came by gRPC, then those in lanes, and then save the traces."""
+    """Finish the running calls, unless Ctrl-C says not to wait, and then save the traces."""
+    finishing = asyncio.create_task(_finish_calls(parts, server))
+    # Not a second SIGTERM, which wrappers such as `timeout` send as a matter of course.
+    asyncio.get_running_loop().add_signal_handler(signal.SIGINT, finishing.cancel)
+    with suppress(asyncio.CancelledError):
+        await finishing
+    parts.inference.close()
+    await asyncio.gather(parts.recorder.close(), parts.profiles.close())
+
+
+async def _finish_calls(parts: Parts, server: Server) -> None:
+    """Those that came by gRPC, and then those in lanes."""
     log.info("stopping")
     deadline = time.monotonic() + parts.settings.drain_timeout
     await server.stop(parts.settings.drain_timeout)
     if parts.engine.pid:
         with suppress(Error):
             await parts.engine.ask(Drain(deadline - time.monotonic()))
-    parts.inference.close()
-    await asyncio.gather(parts.recorder.close(), parts.profiles.close())

@@ -159,9 +159,11 @@ def _convert(name: str, value: Any, origin: str, base: Path) -> Any:
             return Seconds(parse_duration(value))
         if not isinstance(value, str) or not value:
             raise InvalidArgument(f"{value!r} is not a path")
-        if kind is Location:
-            return Location(value if "://" in value else base / Path(value).expanduser())
-        return base / Path(value).expanduser()
+        try:
+            path = base / Path(value).expanduser()
+        except RuntimeError:
+            raise InvalidArgument(f"{value!r} is in the home folder of no known user") from None
+        return Location(value if "://" in value else path) if kind is Location else path
 
     if name == "profile_dir" and value == "":
         return None

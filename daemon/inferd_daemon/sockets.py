@@ -4,6 +4,7 @@ import ipaddress
 import socket
 import stat
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -13,6 +14,9 @@ from inferd.address import MAX_SOCKET_PATH, Address, TcpAddress, UnixAddress
 from inferd.errors import FailedPrecondition, InvalidArgument
 
 OWNER_AND_GROUP = 0o660
+
+_DYING_SECONDS = 5.0
+"""How long the engine of a daemon that was killed may still hold its socket."""
 
 
 def parse_all(texts: Sequence[str]) -> list[Address]:
@@ -26,7 +30,7 @@ def parse_all(texts: Sequence[str]) -> list[Address]:
     return addresses
 
 
-def claim(path: Path) -> None:
+def claim(path: Path, patience: float = 0.0) -> None:
     """Make way for a socket. One that a dead daemon left is replaced, and nothing else is."""
     if not path.parent.exists():
         path.parent.mkdir(parents=True)
@@ -41,11 +45,15 @@ def claim(path: Path) -> None:
         raise FailedPrecondition(
             f"{path} exists and is not a socket; choose another --listen address"
         )
-    if not isinstance(UnixAddress(path).probe(), ConnectionRefusedError):
-        raise FailedPrecondition(
-            f"something is listening on {path} already; stop it, or choose another --listen address"
-        )
-    path.unlink()
+    give_up = time.monotonic() + patience
+    while not isinstance(UnixAddress(path).probe(), ConnectionRefusedError | FileNotFoundError):
+        if time.monotonic() >= give_up:
+            raise FailedPrecondition(
+                f"something is listening on {path} already; "
+                "stop it, or choose another --listen address"
+            )
+        time.sleep(0.05)
+    path.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -61,7 +69,7 @@ def lane_listener(addresses: Sequence[Address], device: str) -> Iterator[socket.
         else:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="inferd-", dir="/tmp"))
             path = Path(folder, device)
-        claim(path)
+        claim(path, _DYING_SECONDS)
         listener = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
         listener.bind(str(path))
         stack.callback(path.unlink, missing_ok=True)

@@ -72,7 +72,6 @@ class Table(Mapping[str, R]):
 @contextmanager
 def open_state(folder: Path) -> Iterator[State]:
     """Take a state folder for this daemon alone."""
-    folder.mkdir(parents=True, exist_ok=True)
     with _locked(folder), closing(_open_database(folder / "inferd.db")) as database:
         scratch = folder / "scratch"
         shutil.rmtree(scratch, ignore_errors=True)
@@ -82,7 +81,14 @@ def open_state(folder: Path) -> Iterator[State]:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    with (folder / "lock").open("a+") as lock:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / "lock").open("a+")
+    except OSError as error:
+        raise FailedPrecondition(
+            f"cannot use {folder} as the state folder: {error.strerror}; choose another --state-dir"
+        ) from error
+    with lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
