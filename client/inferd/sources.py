@@ -40,6 +40,10 @@ def resolve(source: ModelSource) -> Source:
     """Find and hash a model's files, downloading them if they are on the hub."""
     if isinstance(source, bytes):
         return Source("bytes", "model", _collect(source, _no_side_files))
+    if not isinstance(source, str | os.PathLike):
+        raise InvalidArgument(
+            f"a model is a path, hf://OWNER/REPO/FILE or bytes, not {type(source).__name__}"
+        )
     text = os.fspath(source)
     if text.startswith(hub.SCHEME):
         remote = hub.locate(text)
@@ -48,9 +52,10 @@ def resolve(source: ModelSource) -> Source:
         stem, repository = PurePosixPath(remote.file).stem, remote.repository.partition("/")[2]
         name = repository + stem.removeprefix("model") if stem.startswith("model") else stem
         return Source(text, names.model_name_from(name), files)
-    if "://" in text or not text:
+    if "://" in text or "\0" in text or not text:
         raise InvalidArgument(f"{text!r} is not a file, a folder or hf://OWNER/REPO/FILE")
-    path = Path(os.path.abspath(Path(text).expanduser()))  # noqa: PTH100 - symlinks must stay
+    # Unlike pathlib's, these keep symlinks, and take the `~` of no known user as a plain name.
+    path = Path(os.path.abspath(os.path.expanduser(text)))  # noqa: PTH100, PTH111
     name = path.stem
     if os.path.isdir(path):  # noqa: PTH112 - false, not an error, where it may not be read
         name, path = path.name, _model_in(path)
@@ -59,7 +64,8 @@ def resolve(source: ModelSource) -> Source:
 
 
 def _model_in(folder: Path) -> Path:
-    found = sorted(folder.glob("*.onnx")) or sorted(folder.glob("*/*.onnx"))
+    # Hidden files are not models: macOS puts a `._model.onnx` beside each one that it copies.
+    found = sorted(folder.glob("[!.]*.onnx")) or sorted(folder.glob("[!.]*/[!.]*.onnx"))
     preferred = [path for path in found if path.name == MAIN_FILE]
     for candidates in (found, preferred):
         if len(candidates) == 1:
