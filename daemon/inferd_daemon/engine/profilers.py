@@ -83,8 +83,9 @@ class ProfiledSession:
         except BaseException:
             shutil.rmtree(self._folder, ignore_errors=True)
             raise
-        since_start = time.time_ns() - self.runner.session.get_profiling_start_time_ns()
-        self.origin_ns = time.monotonic_ns() - since_start
+        # Being preempted between the two readings only ever makes their difference smaller.
+        clocks_apart = max(time.time_ns() - time.monotonic_ns() for _ in range(3))
+        self.origin_ns = self.runner.session.get_profiling_start_time_ns() - clocks_apart
 
     def end(self, limit: int = 1 << 30) -> Profile:
         self.runner.session.end_profiling()

@@ -18,6 +18,7 @@ class ProfileDir:
     def __init__(self, folder: Path | None, recordings: Recordings, scratch: Path) -> None:
         self._folder, self._recordings, self._scratch = folder, recordings, scratch
         self._by_model: dict[str, Recording] = {}
+        self._saving: set[asyncio.Task[None]] = set()
 
     async def follow(self, model: str) -> None:
         if self._folder is None or model in self._by_model:
@@ -28,23 +29,31 @@ class ProfileDir:
         except (Error, OSError) as error:
             self._by_model.pop(model, None)
             log.error("cannot start a profile", model=model, reason=str(error))
+        except asyncio.CancelledError:
+            self._by_model.pop(model, None)  # So that the next load starts one.
+            raise
 
     async def save(self, model: str, *, go_on: bool) -> None:
         """Write the model's file, and start on the next unless the model is gone."""
-        if self._folder is None or not (recording := self._by_model.pop(model, None)):
-            return
+        if self._folder and (recording := self._by_model.pop(model, None)):
+            path = self._folder / f"{model}-{recording.id}.json"
+            self._saving.add(task := asyncio.create_task(self._save(model, recording, path, go_on)))
+            task.add_done_callback(self._saving.discard)
+            await asyncio.shield(task)  # The file is written even if the caller gives up.
+
+    async def close(self) -> None:
+        await asyncio.gather(*self._saving)
+        await asyncio.gather(*(self.save(model, go_on=False) for model in list(self._by_model)))
+
+    async def _save(self, model: str, recording: Recording, path: Path, go_on: bool) -> None:
         await self._recordings.flush(recording, stop=True)
         if go_on:
             await self.follow(model)
-        path = self._folder / f"{model}-{recording.id}.json"
         try:
             if not recording.is_empty():
-                self._folder.mkdir(parents=True, exist_ok=True)
-                tally = await self._recordings.write(recording, path)
-                log.info("profile written", model=model, path=str(path), runs=tally.runs)
+                path.parent.mkdir(parents=True, exist_ok=True)
+                written = await self._recordings.write(recording, path)
+                log.info("profile written", model=model, path=str(path), runs=written.tally.runs)
         except (Error, OSError) as error:
             log.error("cannot write a profile", model=model, path=str(path), reason=str(error))
         await recording.discard()
-
-    async def close(self) -> None:
-        await asyncio.gather(*(self.save(model, go_on=False) for model in list(self._by_model)))

@@ -2,7 +2,6 @@
 
 import asyncio
 import secrets
-from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import BinaryIO
@@ -42,6 +41,7 @@ class Recorder:
             if capture.state == "recording":
                 recording = self._store.recording(capture.id)
                 recording.spoil("the daemon died during the capture")
+                self._store.update(capture, recording)
                 self._begin_finishing(recording)
 
     def running(self) -> Capture | None:
@@ -100,6 +100,9 @@ class Recorder:
                 await self._recordings.write(recording, snapshot)
                 if self._running is recording:  # If not, its spool may have gone meanwhile.
                     return snapshot.open("rb")
+            except Error:
+                if self._running is recording:
+                    raise
             finally:
                 snapshot.unlink(missing_ok=True)
         if (await self._settled(id)).state == "failed":  # Its spool is still there.
@@ -142,11 +145,10 @@ class Recorder:
         end_time = capture.end_time or datetime.now(UTC)
         try:
             await self._recordings.flush(recording, stop=True)
-            tally, header = await self._recordings.write(recording, path), recording.header
+            written = await self._recordings.write(recording, path)
+            tally, problem = written.tally, written.problem
             capture = replace(
-                capture,
-                state="complete" if header.complete else "incomplete",
-                problem=header.problem,
+                capture, state="incomplete" if problem else "complete", problem=problem
             )
             log.info("trace stored", trace=capture.id, runs=tally.runs, path=str(path))
         except (Error, OSError) as error:
@@ -156,8 +158,7 @@ class Recorder:
         if self._store.update(capture, recording) and capture.state != "failed":
             await recording.discard()
         del self._finishing[recording.id]
-        with suppress(Error):
-            self._store.expire()
+        self._store.expire()
         return capture
 
     async def _settled(self, id: str) -> Capture:
@@ -168,7 +169,10 @@ class Recorder:
     def _describe(self, capture: Capture) -> Capture:
         if capture.state != "recording":
             return capture
-        return replace(capture, **self._store.recording(capture.id).tally()._asdict())
+        recording = self._store.recording(capture.id)
+        if problem := recording.header.problem:  # It is being recovered, and a pull waits for that.
+            capture = replace(capture, state="incomplete", problem=problem)
+        return replace(capture, **recording.tally()._asdict())
 
 
 def _check(options: CaptureOptions) -> None:

@@ -23,7 +23,7 @@ from inferd_daemon.ipc.workers import WorkerDied, Workers
 from inferd_daemon.supervisor.engine import Engine, Observer
 from inferd_daemon.traces import spool
 from inferd_daemon.traces.spool import Tally
-from inferd_daemon.traces.writing import WriteTrace
+from inferd_daemon.traces.writing import WriteTrace, Written
 
 
 class Recording:
@@ -32,6 +32,8 @@ class Recording:
     def __init__(self, folder: Path, origin_ns: int, header: Header) -> None:
         self.id, self.folder, self.origin_ns, self.header = header.id, folder, origin_ns, header
         self.on_full: Callable[[], object] = lambda: None
+        self.starting = asyncio.Lock()
+        """A stop waits for it, or an engine that is slow to come up would start it afterwards."""
 
     def spoil(self, problem: str) -> None:
         self.header = replace(self.header, complete=False, problem=problem)
@@ -96,30 +98,32 @@ class Recordings(Observer):
         )
         self._live[recording.id] = recording, command
         try:
-            await self._engine.ask_again(command)
+            async with recording.starting:
+                await self._engine.ask_again(command)
         except BaseException:
-            self.abandon(recording)
+            await self.flush(recording, stop=True)  # So that its folder can go.
             raise
-
-    def abandon(self, recording: Recording) -> None:
-        if self._live.pop(recording.id, None):
-            self._engine.tell(FlushCapture(recording.id, stop=True))
 
     async def flush(self, recording: Recording, *, stop: bool) -> None:
         """Wait until the spool has every request that has been answered."""
-        if recording.id in self._live and self._engine.pid:
-            with suppress(EngineCrashed):
-                await self._engine.ask(FlushCapture(recording.id, stop))
-        if stop:
-            self.abandon(recording)  # In case a new engine has taken it up meanwhile.
+        try:
+            async with recording.starting:
+                live = recording.id in self._live
+            if live and self._engine.pid:
+                with suppress(EngineCrashed):
+                    await self._engine.ask(FlushCapture(recording.id, stop))
+        finally:
+            if stop and self._live.pop(recording.id, None):
+                # In case a new engine has taken it up meanwhile.
+                self._engine.tell(FlushCapture(recording.id, stop=True))
 
-    async def write(self, recording: Recording, path: Path) -> Tally:
+    async def write(self, recording: Recording, path: Path) -> Written:
         task = WriteTrace(str(recording.folder), recording.origin_ns, recording.header, str(path))
         try:
-            tally: Tally = await self._writers.run(task, Tally)
+            written: Written = await self._writers.run(task, Written)
         except WorkerDied as death:
             raise Internal(f"the process that writes traces {death}") from None
-        return tally
+        return written
 
     def engine_started(self, engine: Engine) -> None:
         for _, command in self._live.values():

@@ -77,6 +77,10 @@ class TraceStore:
             crowded = total > self._max_size and capture is not ended[-1]
             if crowded or 0 < self._retention < age:
                 setting = "trace_store_size" if crowded else "trace_retention"
-                log.info("trace deleted", trace=capture.id, limit=setting)
-                self.remove(capture.id)
-                total -= capture.size
+                try:
+                    self.remove(capture.id)
+                except (Error, OSError) as error:
+                    log.error("cannot delete a trace", trace=capture.id, reason=str(error))
+                else:
+                    log.info("trace deleted", trace=capture.id, limit=setting)
+                    total -= capture.size

@@ -1,5 +1,6 @@
 """From an engine's records to the events of a trace file."""
 
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Generator, Iterator
 
@@ -14,12 +15,14 @@ from inferd_daemon.traces.ort_profile import Run
 class Timeline:
     """One engine's part of a trace: a track for each lane, and one for each model."""
 
-    def __init__(self, pid: int, origin_ns: int) -> None:
-        self._pid, self._origin_ns = pid, origin_ns
+    def __init__(self, pid: int, origin_ns: int, profiler: str) -> None:
+        self._pid, self._origin_ns, self._profiler = pid, origin_ns, profiler
         self._tracks: dict[object, int] = {}
         self._awaiting: dict[int, list[RequestEvent]] = defaultdict(list)
         """The requests whose operators come in a `ProfileEvent`, by that profile's origin."""
         self.runs = 0
+        self.lost_profiles = 0
+        """The runs that succeeded and were profiled, but whose profile is empty."""
 
     def process(self, name: str) -> Event:
         return Event("M", "process_name", self._pid, 0, args=Args(name=name))
@@ -41,12 +44,13 @@ class Timeline:
         )
         if record.queue_ns:
             yield self._span("queue", "queue", tid, record.queue_ns, about)
-        if record.profile and not record.profile.data:
+        if record.profile and self._profiler == "session":
             self._awaiting[record.profile.origin_ns].append(replace(record, feed=b""))
         else:
             runs = (
                 ort_profile.runs(ort_profile.parse(record.profile.data)) if record.profile else []
             )
+            self.lost_profiles += bool(record.profile and not runs and not record.error)
             yield from self._run(record, runs[-1] if runs else None, own_profile=True)
 
     def profile(self, record: ProfileEvent) -> Iterator[Event]:
@@ -56,9 +60,9 @@ class Timeline:
         for run in ort_profile.runs(ort_profile.parse(record.profile.data)):
             by_thread[run.whole.tid].append(run)
         for request in self._awaiting.pop(origin_ns, []):
-            start = ((request.run_ns or (0, 0))[0] - origin_ns) / 1000
-            candidates = [] if request.error else by_thread[request.thread]
-            nearest = min(candidates, key=lambda run: abs(run.whole.ts - start), default=None)
+            start, end = ((ns - origin_ns) / 1000 for ns in request.run_ns or (0, 0))
+            nearest = None if request.error else _nearest(by_thread[request.thread], start, end)
+            self.lost_profiles += nearest is None and not request.error
             yield from self._run(request, nearest, own_profile=False)
 
     def unmatched(self) -> Iterator[Event]:
@@ -149,6 +153,17 @@ class _Nest:
         ts = min(max(ts, self._start), ends[-1])
         ends.append(min(ts + dur, ends[-1]))
         return ts, ends[-1] - ts
+
+
+def _nearest(runs: list[Run], start: float, end: float) -> Run | None:
+    """The run inside a span, or else closest to it. A wait for the GIL can put it far inside."""
+
+    def middle(run: Run) -> float:
+        return run.whole.ts + run.whole.dur / 2
+
+    after = bisect(runs, start, key=middle)
+    neighbours = runs[max(after - 1, 0) : after + 1]
+    return min(neighbours, key=lambda r: max(start - middle(r), middle(r) - end), default=None)
 
 
 def _about(record: RequestEvent) -> Args:

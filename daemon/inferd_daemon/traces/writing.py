@@ -29,16 +29,23 @@ class WriteTrace(Struct, frozen=True):
     path: str
 
 
-def write(task: WriteTrace, on_stage: OnStage) -> Tally:
-    runs = dropped = 0
+class Written(Struct, frozen=True):
+    tally: Tally
+    problem: str
+    """Why the trace is incomplete, if it is."""
+
+
+def write(task: WriteTrace, on_stage: OnStage) -> Written:
+    runs = dropped = lost_profiles = 0
+    folders = sorted(Path(task.folder).glob("*/"))
     models: dict[tuple[str, int, str], TracedModel] = {}
     path, encode = Path(task.path), msgspec.json.Encoder().encode
     with replacing(path) as partial:
         with partial.open("wb", buffering=1 << 20) as file:
             file.write(b'{"traceEvents":[')
             separator = b"\n"
-            for index, folder in enumerate(sorted(Path(task.folder).glob("*/"))):
-                timeline = Timeline(index * _PIDS_APART + 1, task.origin_ns)
+            for index, folder in enumerate(folders):
+                timeline = Timeline(index * _PIDS_APART + 1, task.origin_ns, task.header.profiler)
                 with closing(SpoolReader(folder)) as spool:
                     # A run's event is complete only once its operators have been read.
                     for events in _events(spool, timeline, f"inferd engine ({folder.name})"):
@@ -47,12 +54,30 @@ def write(task: WriteTrace, on_stage: OnStage) -> Tally:
                             separator = b",\n"
                     models |= _models(spool)
                 runs, dropped = runs + timeline.runs, dropped + spool.dropped_runs
+                lost_profiles += timeline.lost_profiles
+            problem = task.header.problem or _problem(folders, lost_profiles)
             header = msgspec.structs.replace(
-                task.header, runs=runs, dropped_runs=dropped, models=tuple(models.values())
+                task.header,
+                runs=runs,
+                dropped_runs=dropped,
+                complete=not problem,
+                problem=problem,
+                models=tuple(models.values()),
             )
             file.write(b'\n],"metadata":' + encode(header) + b"}\n")
         disk.sync(partial)
-    return Tally(runs, dropped, path.stat().st_size)
+    return Written(Tally(runs, dropped, path.stat().st_size), problem)
+
+
+def _problem(folders: list[Path], lost_profiles: int) -> str:
+    if not folders:
+        return "its records were deleted from the daemon's state_dir"
+    if lost_profiles:
+        return (
+            f"the operators of {lost_profiles} of its runs were larger than its max_size, "
+            "or could not be written"
+        )
+    return ""
 
 
 def _events(spool: SpoolReader, timeline: Timeline, name: str) -> Iterator[list[Event]]:
