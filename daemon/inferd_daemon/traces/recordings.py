@@ -113,7 +113,7 @@ class Recordings(Observer):
                 with suppress(EngineCrashed):
                     await self._engine.ask(FlushCapture(recording.id, stop))
         finally:
-            if stop and self._live.pop(recording.id, None):
+            if stop and self._live.pop(recording.id, None) is not None:
                 # In case a new engine has taken it up meanwhile.
                 self._engine.tell(FlushCapture(recording.id, stop=True))
 
