@@ -1,85 +1,155 @@
-"""Where the time in a trace went."""
+"""What the report of a trace holds. Times are microseconds, and shares are fractions of one."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+from datetime import datetime
 
 from msgspec import Struct
 
-from inferd.analysis.format import Event, TraceFile
+from inferd.analysis.timings import Stats
 
 
-class OperatorTime(Struct, frozen=True):
-    op_type: str
+class Timed(Struct, frozen=True, kw_only=True):
+    """Self time leaves out the operators inside an operator, so shares add up to one."""
+
     calls: int
     self_us: float
     share: float
+    min_us: float
+    p10_us: float
+    p50_us: float
+    p90_us: float
+    p99_us: float
+    max_us: float
 
 
-class NodeTime(Struct, frozen=True):
+class OperatorTime(Timed, frozen=True):
+    """All nodes of one type. The percentiles are of single calls."""
+
+    op_type: str
+
+
+class NodeTime(Timed, frozen=True):
+    """One node. The percentiles are of single calls, and the costs are those of a mean call."""
+
     model: str
+    version: int
     node: str
     op_type: str
-    calls: int
-    self_us: float
+    """For a subgraph that a provider made one node of, such as `fused by QNN`."""
+    module: str
+    provider: str
+    fused: bool
+    inputs: str
+    """The types and shapes of its most common call."""
+    outputs: str
+    macs: int
+    """Multiply-adds."""
+    parameters: int
+    bytes_moved: int
+    gflops: float | None
+    """GFLOP/s of the median call, at two operations a multiply-add; None if it has no figure."""
+
+
+class ModuleTime(Timed, frozen=True):
+    """The nodes that share a name prefix. The percentiles are of their sum in one run."""
+
+    model: str
+    version: int
+    module: str
+    """Empty for the nodes whose names say nothing."""
+    nodes: int
+
+
+class ModelTime(Struct, frozen=True, kw_only=True):
+    """One version of one model."""
+
+    model: str
+    version: int
+    provider: str
+    runs: int
+    failed_runs: int
+    profiled_runs: int
+    latency: Stats
+    queue: Stats
+    macs: int
+    """Multiply-adds in a mean profiled run."""
+    parameters: int
+    peak_bytes: int
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    request_id: str
+    model: str
+    version: int
+    caller: str
+    inputs: str
+    start_us: int
+    latency_us: int
+    queue_us: int
+    run_us: int
+    profiled: bool
+    error: str
+
+
+class Overhead(Struct, frozen=True, kw_only=True):
+    """What timing the operators did to a run. Each figure is a median."""
+
+    profiled_us: float
+    writing_us: float
+    """The end of a profiled run that went into writing its profile."""
+    usual_us: float | None
+    """A run on as much input that was not profiled; None if none was seen."""
+    added_us: float | None
+
+
+class Finding(Struct, frozen=True, kw_only=True):
+    kind: str
+    model: str
+    version: int
+    nodes: list[str]
+    """The slowest first."""
+    at_stake_us: float
+    """The time in the trace that it concerns, which is the most that a cure can save."""
     share: float
+    """Of the model's time in operators; for `queueing`, of its requests' latency."""
+    message: str
+    advice: str
+    """What to try."""
 
 
 class Report(Struct, frozen=True, kw_only=True):
-    """Self time leaves out the operators inside an operator, so shares add up to one."""
+    """Where the time in a trace went. Tables and findings have the most time first."""
 
     id: str
+    start_time: datetime
+    host: str
+    device: str
     models: list[str]
     runs: int
     dropped_runs: int
+    failed_runs: int
+    profiled_runs: int
+    """The runs whose operators are in the trace."""
     complete: bool
     problem: str
-    queue_us: float
-    run_us: float
+    notes: list[str]
+    """What a reader must know so as not to misread the figures."""
+    latency: Stats
+    """From a request's arrival in the engine to its answer, of those that succeeded."""
+    queue: Stats
+    run: Stats
+    operators_us: float
+    outside_operators_us: float
+    """The rest of the profiled runs, less the writing of their profiles."""
+    overhead: Overhead | None
+    peak_bytes: int
+    """The most that an allocator had handed out in a profiled run."""
+    counter_peaks: dict[str, float]
+    """The highest reading of each counter, such as the engine's resident memory."""
+    findings: list[Finding]
+    versions: list[ModelTime]
     operators: list[OperatorTime]
+    modules: list[ModuleTime]
     nodes: list[NodeTime]
-    findings: list[object]
-
-
-def build_report(trace: TraceFile) -> Report:
-    by_node: dict[tuple[str, str, str], list[float]] = defaultdict(list)
-    by_type: dict[str, list[float]] = defaultdict(list)
-    for event, self_us in _self_times(trace.events):
-        by_node[event.args.model, event.args.node, event.args.op_type].append(self_us)
-        by_type[event.args.op_type].append(self_us)
-    total = sum(map(sum, by_type.values())) or 1.0
-    operators = [OperatorTime(op, len(us), sum(us), sum(us) / total) for op, us in by_type.items()]
-    nodes = [NodeTime(*key, len(us), sum(us), sum(us) / total) for key, us in by_node.items()]
-    header = trace.header
-    return Report(
-        id=header.id,
-        models=sorted({model.name for model in header.models}),
-        runs=header.runs,
-        dropped_runs=header.dropped_runs,
-        complete=header.complete,
-        problem=header.problem,
-        queue_us=sum(event.dur or 0 for event in trace.events if event.cat == "queue"),
-        run_us=sum(event.dur or 0 for event in trace.events if event.cat == "run"),
-        operators=sorted(operators, key=lambda row: -row.self_us),
-        nodes=sorted(nodes, key=lambda row: -row.self_us),
-        findings=[],
-    )
-
-
-def _self_times(events: list[Event]) -> Iterator[tuple[Event, float]]:
-    """Each operator with its duration, less that of the operators inside it."""
-    operators = [event for event in events if event.cat == "op"]
-    operators.sort(key=lambda event: (event.pid, event.tid, event.ts, -(event.dur or 0)))
-    own = [event.dur or 0.0 for event in operators]
-    enclosing: list[int] = []
-    for index, event in enumerate(operators):
-        while enclosing and not _contains(operators[enclosing[-1]], event):
-            enclosing.pop()
-        if enclosing:
-            own[enclosing[-1]] -= event.dur or 0
-        enclosing.append(index)
-    return zip(operators, own, strict=True)
-
-
-def _contains(outer: Event, inner: Event) -> bool:
-    same_track = (outer.pid, outer.tid) == (inner.pid, inner.tid)
-    return same_track and (inner.ts or 0) < (outer.ts or 0) + (outer.dur or 0)
+    slowest: list[Request]
+    latencies_us: list[int]
+    """The values behind `latency`, in order of arrival."""

@@ -1,24 +1,32 @@
 """A trace, read from its file."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Self
 
 import msgspec
+from msgspec import Raw
 
-from inferd.analysis.format import FORMAT_VERSION, Event, Header, TraceFile
-from inferd.analysis.report import Report, build_report
+from inferd.analysis.format import FORMAT_VERSION, Event, Header
+from inferd.analysis.report import Report
 from inferd.errors import InvalidArgument, NotFound
 from inferd.files import saving
+
+_decode_event = msgspec.json.Decoder(Event).decode
 
 
 class _Version(msgspec.Struct):
     format_version: int
 
 
-class _Versioned(msgspec.Struct):
-    metadata: _Version
+class _Outline(msgspec.Struct):
+    """Each `Raw` is a view of the file's bytes, and not a copy."""
+
+    events: list[Raw] = msgspec.field(name="traceEvents")
+    header: Raw = msgspec.field(name="metadata")
 
 
 class Trace:
@@ -46,26 +54,50 @@ class Trace:
 
     @property
     def header(self) -> Header:
-        return self._file.header
+        return self._outline[0]
 
-    @property
+    @cached_property
     def events(self) -> list[Event]:
-        return self._file.events
+        """Every event. Each takes about a kilobyte, so prefer `iter_events` for a long trace."""
+        return list(self.iter_events())
+
+    def iter_events(self) -> Iterator[Event]:
+        with self._reading():
+            yield from map(_decode_event, self._outline[1])
 
     def report(self) -> Report:
         """Where the time went."""
-        return build_report(self._file)
+        return self._report
 
     @cached_property
-    def _file(self) -> TraceFile:
-        name = self.path or "the trace"
-        try:
-            version = msgspec.json.decode(self._data, type=_Versioned).metadata.format_version
+    def _report(self) -> Report:
+        from inferd.analysis.reporting import build_report  # Most programs never need it.
+
+        with self._reading():
+            return build_report(self.header, self.iter_events())
+
+    @cached_property
+    def _outline(self) -> tuple[Header, list[Raw]]:
+        with self._reading():
+            outline = msgspec.json.decode(self._data, type=_Outline)
+            version = msgspec.json.decode(outline.header, type=_Version).format_version
             if version > FORMAT_VERSION:
                 raise InvalidArgument(
-                    f"{name} has format {version}, and this inferd reads up to {FORMAT_VERSION}; "
-                    "upgrade inferd"
+                    f"{self._name} has format {version}, and this inferd reads up to "
+                    f"{FORMAT_VERSION}; upgrade inferd"
                 )
-            return msgspec.json.decode(self._data, type=TraceFile)
-        except (msgspec.DecodeError, UnicodeError) as error:
-            raise InvalidArgument(f"{name} is not a trace that inferd wrote: {error}") from None
+            return msgspec.json.decode(outline.header, type=Header), outline.events
+
+    @property
+    def _name(self) -> str:
+        return str(self.path or "the trace")
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (msgspec.DecodeError, UnicodeError, OverflowError, RecursionError) as error:
+            raise InvalidArgument(
+                f"{self._name} is not a trace that inferd wrote, or is damaged: {error}; "
+                "`infer-ctl trace pull ID -o FILE` saves one"
+            ) from None

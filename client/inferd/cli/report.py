@@ -37,9 +37,9 @@ def _summary(report: Report) -> None:
     if report.runs:
         in_operators = sum(row.self_us for row in report.operators)
         output.line(
-            f"A run took {_time(report.run_us / report.runs)} on average, "
+            f"A run took {_time(report.run.mean_us)} on average, "
             f"{_time(in_operators / report.runs)} of it in operators, "
-            f"after {_time(report.queue_us / report.runs)} in the queue."
+            f"after {_time(report.queue.mean_us)} in the queue."
         )
     elif not report.dropped_runs:
         output.line("No traced model was called while it was recorded.")

@@ -1,0 +1,133 @@
+"""The time in operators by node, by type and by module."""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+from inferd.analysis import providers
+from inferd.analysis.columns import Columns, Site, Version, groups
+from inferd.analysis.cost import Cost, node_cost, parse_tensors
+from inferd.analysis.edges import Edges
+from inferd.analysis.format import TracedModel
+from inferd.analysis.graph import Graph, Node
+from inferd.analysis.modules import module_of, node_modules
+from inferd.analysis.report import ModuleTime, NodeTime, OperatorTime, Timed
+from inferd.analysis.timings import Integers, percentiles
+
+_Key = TypeVar("_Key", bound=Hashable)
+_Row = TypeVar("_Row", bound=Timed)
+
+_MOST_SHAPES = 32
+"""A node that ran on more shapes than this has its cost taken from as many of its calls."""
+
+
+class Model:
+    """What a trace's header says about one version. Without that, its graph is empty."""
+
+    def __init__(self, traced: TracedModel | None) -> None:
+        graph = traced.graph if traced else Graph((), (), (), {}, {})
+        self.provider = traced.provider if traced else ""
+        self.edges = Edges(graph)
+        self.modules = node_modules(graph)
+        self.op_types = {node.op_type for node in self.edges.nodes.values()}
+
+
+class Breakdown:
+    def __init__(self, columns: Columns, models: Mapping[Version, Model]) -> None:
+        self._columns, self._models = columns, models
+        self._total_us = int(columns.self_us.sum()) or 1
+
+    def nodes(self) -> list[NodeTime]:
+        return _ranked(self._by_site)
+
+    def operators(self) -> list[OperatorTime]:
+        return _ranked(
+            [
+                OperatorTime(op_type, **self._timed(self._columns.self_us[events]))
+                for op_type, events in self._grouped([row.op_type for row in self._by_site])
+            ]
+        )
+
+    def modules(self) -> list[ModuleTime]:
+        columns, rows = self._columns, []
+        keys = [(row.model, row.version, row.module) for row in self._by_site]
+        for key, events in self._grouped(keys):
+            _, run = np.unique(columns.call[events], return_inverse=True)
+            per_run = np.bincount(run, columns.self_us[events])
+            timed = self._timed(per_run) | {"calls": events.size}
+            rows.append(ModuleTime(*key, np.unique(columns.site[events]).size, **timed))
+        return _ranked(rows)
+
+    @cached_property
+    def _by_site(self) -> list[NodeTime]:
+        return list(map(self._node, self._columns.sites, groups(self._columns.site)))
+
+    def _node(self, site: Site, events: Integers) -> NodeTime:
+        model, columns = self._models[site.model, site.version], self._columns
+        fused = providers.is_fused(site.op_type, site.provider, model.op_types)
+        shapes, counts = np.unique(columns.shape[events], return_counts=True)
+        inputs, outputs = columns.shapes[shapes[counts.argmax()]]
+        sample = events
+        if shapes.size > _MOST_SHAPES:
+            sample = np.random.default_rng(0).choice(events, _MOST_SHAPES, replace=False)
+        cost, gflops = self._cost(site, model, sample)
+        return NodeTime(
+            model=site.model,
+            version=site.version,
+            node=site.node,
+            op_type=f"fused by {providers.short_name(site.provider)}" if fused else site.op_type,
+            module=model.modules.get(site.node) or module_of(site.node),
+            provider=site.provider,
+            fused=fused,
+            inputs=inputs,
+            outputs=outputs,
+            macs=cost.macs,
+            parameters=cost.parameters,
+            bytes_moved=cost.bytes_moved,
+            gflops=None if providers.only_launches(site.provider) else gflops,
+            **self._timed(columns.self_us[events]),
+        )
+
+    def _cost(self, site: Site, model: Model, events: Integers) -> tuple[Cost, float | None]:
+        """The mean cost of some calls of a node, and their median speed."""
+        columns = self._columns
+        shapes, which = np.unique(columns.shape[events], return_inverse=True)
+        costs = []
+        for shape in shapes:
+            inputs, outputs = map(parse_tensors, columns.shapes[shape])
+            node = model.edges.nodes.get(site.node)
+            node = node or Node(site.node, site.op_type, ("?",) * len(inputs), ())
+            costs.append(node_cost(node, model.edges.weights, inputs, outputs))
+        macs, moved = np.array([(each.macs, each.bytes_moved) for each in costs], float)[which].T
+        mean = Cost(round(macs.mean()), costs[0].parameters, round(moved.mean()))
+        if not mean.macs:
+            return mean, None
+        speeds = 2 * macs / np.maximum(columns.self_us[events], 1) / 1000
+        return mean, round(float(np.median(speeds)), 3)
+
+    def _grouped(self, key_of_site: Sequence[_Key]) -> Iterator[tuple[_Key, Integers]]:
+        """Each key with the events of the nodes that have it."""
+        numbers = {key: number for number, key in enumerate(dict.fromkeys(key_of_site))}
+        of_site = np.array([numbers[key] for key in key_of_site], dtype=np.int64)
+        return zip(numbers, groups(of_site[self._columns.site]), strict=True)
+
+    def _timed(self, times_us: Integers) -> dict[str, Any]:
+        """The fields of `Timed`."""
+        stats = percentiles(times_us)
+        return {
+            "calls": stats.count,
+            "self_us": stats.total_us,
+            "share": stats.total_us / self._total_us,
+            "min_us": stats.min_us,
+            "p10_us": stats.p10_us,
+            "p50_us": stats.p50_us,
+            "p90_us": stats.p90_us,
+            "p99_us": stats.p99_us,
+            "max_us": stats.max_us,
+        }
+
+
+def _ranked(rows: list[_Row]) -> list[_Row]:
+    return sorted(rows, key=lambda row: -row.self_us)

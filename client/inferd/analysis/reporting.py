@@ -1,0 +1,153 @@
+"""From the events of a trace to its report."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from heapq import nlargest
+from statistics import median
+from typing import TypeVar
+
+import numpy as np
+
+from inferd.analysis import providers
+from inferd.analysis.breakdown import Breakdown, Model
+from inferd.analysis.columns import Call, Version, read_columns
+from inferd.analysis.cost import parameters
+from inferd.analysis.format import Event, Header
+from inferd.analysis.report import ModelTime, NodeTime, Overhead, Report, Request
+from inferd.analysis.timings import percentiles
+
+_Item = TypeVar("_Item", Call, NodeTime)
+
+_SLOWEST = 10
+
+
+def build_report(header: Header, events: Iterable[Event]) -> Report:
+    columns = read_columns(events)
+    calls, answered = columns.calls, _answered(columns.calls)
+    profiled = [calls[index] for index in np.unique(columns.call)]
+    calls_of, profiled_of = _by_version(calls), _by_version(profiled)
+    traced = {(model.name, model.version): model for model in header.models}
+    keys = sorted({*traced, *calls_of, *(site[:2] for site in columns.sites)})
+    models = {key: Model(traced.get(key)) for key in keys}
+    breakdown = Breakdown(columns, models)
+    nodes = breakdown.nodes()
+    nodes_of = _by_version(nodes)
+    versions = [_version(k, models[k], calls_of[k], len(profiled_of[k]), nodes_of[k]) for k in keys]
+    operators_us = float(columns.self_us.sum())
+    running_us = sum((call.run_us or 0) - call.writing_us for call in profiled)
+    latencies = [call.latency_us or 0 for call in sorted(answered, key=lambda each: each.start_us)]
+    requests = (call for call in calls if call.latency_us is not None)
+    return Report(
+        id=header.id,
+        start_time=header.start_time,
+        host=header.host,
+        device=str(header.device.get("name", "")),
+        models=sorted({name for name, _ in keys}),
+        runs=header.runs,
+        dropped_runs=header.dropped_runs,
+        failed_runs=sum(version.failed_runs for version in versions),
+        profiled_runs=len(profiled),
+        complete=header.complete,
+        problem=header.problem,
+        notes=list(dict.fromkeys(_notes(versions, nodes))),
+        latency=percentiles(latencies),
+        queue=percentiles([call.queue_us for call in answered]),
+        run=percentiles([call.run_us for call in answered if call.run_us is not None]),
+        operators_us=operators_us,
+        outside_operators_us=max(running_us - operators_us, 0.0),
+        overhead=_overhead(answered),
+        peak_bytes=max((version.peak_bytes for version in versions), default=0),
+        counter_peaks=columns.counter_peaks,
+        findings=[],
+        versions=versions,
+        operators=breakdown.operators(),
+        modules=breakdown.modules(),
+        nodes=nodes,
+        slowest=[*map(_request, nlargest(_SLOWEST, requests, lambda call: call.latency_us or 0))],
+        latencies_us=latencies,
+    )
+
+
+def _by_version(items: Iterable[_Item]) -> dict[Version, list[_Item]]:
+    grouped = defaultdict[Version, list[_Item]](list)
+    for item in items:
+        grouped[item.model, item.version].append(item)
+    return grouped
+
+
+def _answered(calls: Iterable[Call]) -> list[Call]:
+    """A request that is refused is quick, and would flatter the percentiles."""
+    return [call for call in calls if call.latency_us is not None and not call.error]
+
+
+def _version(
+    key: Version, model: Model, calls: Sequence[Call], profiled: int, nodes: Sequence[NodeTime]
+) -> ModelTime:
+    answered, failed = _answered(calls), sum(bool(call.error) for call in calls)
+    return ModelTime(
+        model=key[0],
+        version=key[1],
+        provider=model.provider,
+        runs=len(answered) + failed,
+        failed_runs=failed,
+        profiled_runs=profiled,
+        latency=percentiles([call.latency_us or 0 for call in answered]),
+        queue=percentiles([call.queue_us for call in answered]),
+        macs=sum(node.macs * node.calls for node in nodes) // max(profiled, 1),
+        parameters=parameters(model.edges.nodes.values(), model.edges.weights),
+        peak_bytes=max((call.peak_bytes for call in calls), default=0),
+    )
+
+
+def _overhead(calls: Sequence[Call]) -> Overhead | None:
+    """Each profiled run is set against what the engine says is usual, or else against its like."""
+    plain = defaultdict[tuple[str, int, str], list[int]](list)
+    profiled = []
+    for call in calls:
+        if call.profiled:
+            profiled.append(call)
+        elif call.run_us is not None:
+            plain[call.model, call.version, call.inputs].append(call.run_us)
+    if not profiled:
+        return None
+    alike = {key: median(times) for key, times in plain.items()}
+    usual = [(c, c.usual_us or alike.get((c.model, c.version, c.inputs), 0)) for c in profiled]
+    pairs = [(call, us) for call, us in usual if us]
+    measured = [call for call, _ in pairs] or profiled
+    return Overhead(
+        profiled_us=median(call.run_us or 0 for call in measured),
+        writing_us=median(call.writing_us for call in measured),
+        usual_us=median(us for _, us in pairs) if pairs else None,
+        added_us=median((call.run_us or 0) - us for call, us in pairs) if pairs else None,
+    )
+
+
+def _notes(versions: Iterable[ModelTime], nodes: Iterable[NodeTime]) -> Iterator[str]:
+    for version in versions:
+        if version.profiled_runs and providers.only_launches(version.provider):
+            yield (
+                f"On {providers.short_name(version.provider)}, node times are launch times rather "
+                "than kernel times: the device's work shows in whatever waits for it."
+            )
+    for node in nodes:
+        if node.fused:
+            yield (
+                f"{providers.short_name(node.provider)} fused a subgraph of {node.model} into one "
+                "node, so the operators inside it have no times or costs of their own."
+            )
+
+
+def _request(call: Call) -> Request:
+    return Request(
+        request_id=call.request_id,
+        model=call.model,
+        version=call.version,
+        caller=call.caller,
+        inputs=call.inputs,
+        start_us=call.start_us,
+        latency_us=call.latency_us or 0,
+        queue_us=call.queue_us,
+        run_us=call.run_us or 0,
+        profiled=call.profiled,
+        error=call.error,
+    )
