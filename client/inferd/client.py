@@ -63,6 +63,7 @@ class Client:
     close = _blocking(Calls.close)
     status = _blocking(Calls.status)
     infer = _blocking(Calls.infer)
+    profile = _blocking(Calls.profile)
 
     load = _blocking(Calls.load)
     model = _blocking(Calls.model)
@@ -84,6 +85,7 @@ class Client:
     traces = _blocking(Calls.traces)
     pull_trace = _blocking(Calls.pull_trace)
     remove_trace = _blocking(Calls.remove_trace)
+    history = _blocking(Calls.history)
 
 
 def connect(address: str | None = None, *, reconnect_timeout: float = 10.0) -> Client:

@@ -168,6 +168,36 @@ class Capture(Struct, frozen=True, kw_only=True):
     problem: str = ""
 
 
+class Period(Struct, frozen=True):
+    """The calls to one version in one step of a history."""
+
+    start_time: datetime
+    model: str
+    version: int
+    calls: int
+    errors: int
+    p50_us: float | None = None
+    p90_us: float | None = None
+    p99_us: float | None = None
+    max_us: float | None = None
+
+
+class Incident(Struct, frozen=True):
+    """Something that happened to a model, an engine or the daemon."""
+
+    time: datetime
+    kind: str
+    model: str
+    version: int
+    detail: str
+    count: int
+
+
+class History(Struct, frozen=True):
+    periods: tuple[Period, ...]
+    incidents: tuple[Incident, ...]
+
+
 class Engine(Struct, frozen=True, kw_only=True):
     """The process that runs the models on one device."""
 

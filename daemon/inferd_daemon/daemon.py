@@ -39,12 +39,14 @@ async def serve(settings: Settings, lifeline: socket.socket | None) -> None:
         async with assemble(settings, state, addresses) as parts:
             server = Server(parts)
             parts.recorder.recover()
+            parts.journal.note("start", detail=f"inferd {__version__}")
             parts.addresses = await server.start(addresses)
             try:
                 async with asyncio.TaskGroup() as group:
                     duties = [
                         group.create_task(_report_readiness(parts, server, lifeline)),
                         group.create_task(parts.preloader.restore()),
+                        group.create_task(parts.journal.run()),
                         group.create_task(_tidy(parts)),
                     ]
                     await stop.wait()
@@ -114,6 +116,8 @@ async def _drain(parts: Parts, server: Server) -> None:
     with suppress(asyncio.CancelledError):
         await finishing
     parts.inference.close()
+    parts.journal.note("stop")
+    parts.journal.flush()
     await asyncio.gather(parts.recorder.close(), parts.profiles.close())
 
 

@@ -13,6 +13,7 @@ from inferd_daemon.models.catalog import Catalog
 from inferd_daemon.models.warming import Warmer
 from inferd_daemon.supervisor.engine import Engine
 from inferd_daemon.supervisor.lanes import Carrier, Carriers, LaneBroke
+from inferd_daemon.traces.single_call import SingleCalls
 
 log = structlog.get_logger()
 
@@ -21,15 +22,20 @@ _ATTEMPTS = 12
 
 class Inference:
     def __init__(
-        self, engine: Engine, catalog: Catalog, warmer: Warmer, max_request_size: int
+        self,
+        engine: Engine,
+        catalog: Catalog,
+        warmer: Warmer,
+        traces: SingleCalls,
+        max_request_size: int,
     ) -> None:
         self._engine, self._catalog, self._warmer = engine, catalog, warmer
-        self._max_request_size = max_request_size
+        self._traces, self._max_request_size = traces, max_request_size
         self._carriers = Carriers()
 
     @asynccontextmanager
     async def run(
-        self, request: Request, chunks: AsyncIterator[bytes]
+        self, request: Request, chunks: AsyncIterator[bytes], *, profile: bool
     ) -> AsyncIterator[tuple[Reply, memoryview]]:
         """Yield the reply and its payload. Takes only as many chunks as the request has."""
         inline = sum(map(inline_size, request.inputs.values()))
@@ -39,12 +45,19 @@ class Inference:
         async with self._carriers.borrow() as carrier:
             carrier.used = request.payload_size
             await _fill(carrier.arena.reserve(0, request.payload_size), chunks)
-            reply = await self._deliver(carrier, request)
+            reply = await (self._deliver_traced if profile else self._deliver)(carrier, request)
             carrier.used = reply.payload_offset + reply.payload_size
             yield reply, carrier.arena.read(reply.payload_offset, reply.payload_size)
 
     def close(self) -> None:
         self._carriers.close()
+
+    async def _deliver_traced(self, carrier: Carrier, request: Request) -> Reply:
+        async with self._traces.recording() as recording:
+            request.capture = recording.id
+            reply = await self._deliver(carrier, request)
+            reply.trace = await self._traces.finish(recording)
+            return reply
 
     async def _deliver(self, carrier: Carrier, request: Request) -> Reply:
         for _ in range(_ATTEMPTS):

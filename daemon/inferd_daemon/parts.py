@@ -12,6 +12,7 @@ from inferd.address import Address
 from inferd.version import __version__
 from inferd_daemon import sockets
 from inferd_daemon.devices.cpu import usable_cores
+from inferd_daemon.history.journal import Journal
 from inferd_daemon.inference import Inference
 from inferd_daemon.ipc.child import Nursery
 from inferd_daemon.ipc.commands import EngineSettings
@@ -34,6 +35,7 @@ from inferd_daemon.supervisor.engine import Engine
 from inferd_daemon.traces.profile_dir import ProfileDir
 from inferd_daemon.traces.recorder import Recorder
 from inferd_daemon.traces.recordings import Recordings
+from inferd_daemon.traces.single_call import SingleCalls
 from inferd_daemon.traces.store import Stored, TraceStore
 
 
@@ -53,6 +55,10 @@ class Parts:
         self.addresses: list[Address] = []
         self.preloaded = False
 
+        self.database = state.database
+        self.journal = Journal(state.database, settings.history_retention)
+        engine.observers.append(self.journal)
+
         recordings = Recordings(engine, writers, int(settings.trace_max_size))
         self.traces = TraceStore(
             Table(state.database, "traces", Stored),
@@ -66,7 +72,7 @@ class Parts:
         registry = Table(state.database, "models", Registration)
         self.blobs = Blobs(state.folder / "blobs", state.scratch, settings.max_model_size)
         self.cache = DiskCache(settings.cache_dir, int(settings.cache_size))
-        self.routes = Routes(engine, counters, self.cache)
+        self.routes = Routes(engine, counters, self.cache, self.journal)
         self.leftovers = Leftovers(registry, self.blobs, self.cache, self.routes)
         planner = Planner(engine, self.blobs, settings.custom_ops)
         builder = Builder(self.blobs, self.cache, compilers)
@@ -85,7 +91,13 @@ class Parts:
         self.exporter = Exporter(planner, builder, self.leftovers)
         self.preloader = Preloader(self.catalog, self.blobs, self.routes, warmer)
         engine.observers.append(self.preloader)
-        self.inference = Inference(engine, self.catalog, warmer, settings.max_request_size)
+        self.inference = Inference(
+            engine,
+            self.catalog,
+            warmer,
+            SingleCalls(recordings, state.scratch),
+            settings.max_request_size,
+        )
 
     @property
     def ready(self) -> bool:
@@ -149,4 +161,5 @@ def _engine_settings(
         max_lanes=settings.max_lanes,
         profiler=settings.profiler,
         providers=settings.providers,
+        sinks=settings.sinks,
     )

@@ -15,7 +15,7 @@ from inferd.errors import InvalidArgument
 from inferd.types import ModelOptions
 from inferd.units import parse_duration, parse_size
 from inferd_daemon.devices.cpu import usable_memory
-from inferd_daemon.ipc.commands import PluginSettings
+from inferd_daemon.ipc.commands import PluginSettings, SinkSettings
 from inferd_daemon.logs import Level
 
 
@@ -95,12 +95,14 @@ class Settings(Struct, frozen=True, kw_only=True):
         30 * 86400
     )
     trace_store_size: Annotated[Size, _help("the most disk for stored traces")] = Size(5 * 10**9)
+    history_retention: Annotated[Seconds, _help("how far back the history goes")] = Seconds(86400)
     drain_timeout: Annotated[Seconds, _help("how long a stop waits for running work")] = Seconds(30)
     log_level: Annotated[Level, _help("debug, info, warning or error")] = "info"
 
     models: dict[str, Preload] = {}
     providers: dict[str, PluginSettings] = {}
     custom_ops: dict[str, Path] = {}
+    sinks: dict[str, SinkSettings] = {}
 
 
 FIELDS = {info.name: info.type for info in msgspec.structs.fields(Settings)}

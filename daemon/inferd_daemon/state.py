@@ -20,6 +20,10 @@ _MIGRATIONS = [
     """
     CREATE TABLE models (key TEXT PRIMARY KEY, record TEXT NOT NULL);
     CREATE TABLE traces (key TEXT PRIMARY KEY, record TEXT NOT NULL);
+    CREATE TABLE periods (minute INT, model TEXT, version INT, calls INT, errors INT, latency BLOB);
+    CREATE INDEX periods_by_time ON periods (minute);
+    CREATE TABLE incidents (time REAL, kind TEXT, model TEXT, version INT, detail TEXT, count INT);
+    CREATE INDEX incidents_by_time ON incidents (time);
     """,
 ]
 FORMAT_VERSION = len(_MIGRATIONS)

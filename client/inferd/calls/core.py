@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from inferd.analysis.trace import Trace
 from inferd.calls import inference
 from inferd.calls.compiler import CompilerCalls
 from inferd.calls.connection import Connection, deadline_after
@@ -57,7 +58,24 @@ class Calls(ModelCalls, CompilerCalls, TraceCalls):
             result = await inference.by_lane(connection, pool, lane, request, payload, deadline)
             if result is not None:
                 return result
-        return await inference.by_grpc(connection, request, payload, deadline)
+        return (await inference.by_grpc(connection, request, payload, deadline))[0]
+
+    async def profile(
+        self,
+        model: str,
+        inputs: Mapping[str, object],
+        *,
+        outputs: Sequence[str] | None = None,
+        version: int | None = None,
+        timeout: float | None = None,
+    ) -> tuple[dict[str, Any], Trace]:
+        """As `infer`, and also return this one call's trace. It needs and disturbs no capture."""
+        deadline = deadline_after(timeout)
+        request, payload = inference.prepare(model, inputs, outputs, version)
+        result, trace = await inference.by_grpc(
+            self._connection, request, payload, deadline, profile=True
+        )
+        return result, Trace(trace)
 
 
 def _disown_after_fork() -> None:

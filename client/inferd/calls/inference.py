@@ -104,9 +104,16 @@ async def by_lane(
 
 
 async def by_grpc(
-    connection: Connection, request: Request, payload: Payload, deadline: float | None
-) -> dict[str, Any]:
+    connection: Connection,
+    request: Request,
+    payload: Payload,
+    deadline: float | None,
+    *,
+    profile: bool = False,
+) -> tuple[dict[str, Any], bytes]:
+    """The outputs, and the call's trace if it asked for one."""
     head = inference_pb2.StreamInferRequest(head=protos.request_to_proto(request))
+    head.head.profile = profile
 
     def parts() -> Iterator[inference_pb2.StreamInferRequest]:
         yield head
@@ -116,14 +123,16 @@ async def by_grpc(
     return await connection.stream(connection.inference.StreamInfer, parts, _receive, deadline)
 
 
-async def _receive(parts: AsyncGenerator[inference_pb2.StreamInferResponse]) -> dict[str, Any]:
+async def _receive(
+    parts: AsyncGenerator[inference_pb2.StreamInferResponse],
+) -> tuple[dict[str, Any], bytes]:
     reply = protos.reply_from_proto((await anext(parts)).head)
     payload, received = np.empty(reply.payload_size, np.uint8).data, 0
     async for part in parts:
         chunk = part.chunk
         payload[received : received + len(chunk)] = chunk
         received += len(chunk)
-    return _outputs(reply, payload[:received])
+    return _outputs(reply, payload[:received]), reply.trace
 
 
 def _outputs(reply: Reply, payload: memoryview) -> dict[str, Any]:

@@ -60,9 +60,11 @@ class ModelCalls(Base):
             connection.models.LoadModel, lambda: request, follow, deadline
         )
 
-    async def model(self, name: str, *, timeout: float | None = None) -> Model:
-        """Describe one model."""
-        request = build(models_pb2.GetModelRequest, name=name)
+    async def model(
+        self, name: str, *, version: int | None = None, timeout: float | None = None
+    ) -> Model:
+        """Describe one model, by its current version or by another."""
+        request = build(models_pb2.GetModelRequest, name=name, version=version)
         response = await self._call(self._connection.models.GetModel, request, timeout)
         return read(response.model, Model)
 

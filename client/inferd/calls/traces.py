@@ -12,8 +12,9 @@ from inferd.calls.connection import deadline_after
 from inferd.types import (
     Capture,
     CaptureOptions,
+    History,
 )
-from inferd.v1 import traces_pb2
+from inferd.v1 import history_pb2, traces_pb2
 from inferd.wire.messages import build, read
 
 
@@ -83,3 +84,17 @@ class TraceCalls(Base):
         """Delete a stored trace."""
         request = build(traces_pb2.RemoveTraceRequest, id=id)
         await self._call_once(self._connection.traces.RemoveTrace, request, timeout)
+
+    async def history(
+        self,
+        model: str | None = None,
+        *,
+        since: Duration | None = None,
+        step: Duration | None = None,
+        timeout: float | None = None,
+    ) -> History:
+        """A day of latency for each model and version, by the minute, and what happened to them."""
+        times = {"since": arguments.seconds(since), "step": arguments.seconds(step)}
+        request = build(history_pb2.GetHistoryRequest, model=model, **times)
+        response = await self._call(self._connection.history.GetHistory, request, timeout)
+        return read(response.history, History)

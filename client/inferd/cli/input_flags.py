@@ -6,6 +6,8 @@ from typing import Annotated, Any
 from msgspec import Struct
 from typer import Option
 
+from inferd.analysis import replay
+from inferd.analysis.trace import Trace
 from inferd.cli import flags
 from inferd.errors import InvalidArgument
 from inferd.inputs.files import read_input, read_inputs
@@ -18,6 +20,7 @@ class InputSources(Struct, frozen=True):
 
     files: dict[str, Path]
     file_of_all: Path | None
+    request_id: str | None
     random: bool
     seed: int
     sizes: dict[str, int]
@@ -28,7 +31,7 @@ class InputSources(Struct, frozen=True):
             raise InvalidArgument(
                 f"model {model.name!r} has no input {unknown[0]!r}; it takes {_signature(model)}"
             )
-        given = read_inputs(self.file_of_all, model.inputs) if self.file_of_all else {}
+        given = self._from_one_file(model)
         given |= {name: read_input(path, specs[name]) for name, path in self.files.items()}
         if self.random:
             return random_inputs(model.inputs, sizes=self.sizes, given=given, seed=self.seed)
@@ -38,6 +41,14 @@ class InputSources(Struct, frozen=True):
                 "give --input NAME=FILE, --inputs FILE or --random"
             )
         return given
+
+    def _from_one_file(self, model: Model) -> dict[str, Any]:
+        path = self.file_of_all
+        if path and replay.is_trace_file(path):
+            return replay.kept_inputs(Trace.open(path).events, model.name, self.request_id)
+        if self.request_id:
+            raise InvalidArgument("--request picks from a trace; name its file with --inputs")
+        return read_inputs(path, model.inputs) if path else {}
 
 
 def input_sources(
@@ -50,7 +61,14 @@ def input_sources(
         ),
     ] = None,
     file_of_all: Annotated[
-        Path | None, Option("--inputs", metavar="FILE", help="Several inputs, from one file.")
+        Path | None,
+        Option("--inputs", metavar="FILE", help="Several inputs, from one file or a trace."),
+    ] = None,
+    request_id: Annotated[
+        str | None,
+        Option(
+            "--request", metavar="ID", help="The request in that trace; by default the slowest."
+        ),
     ] = None,
     random: Annotated[
         bool, Option("--random", help="Make up the inputs that no file gives.")
@@ -73,6 +91,7 @@ def input_sources(
     return InputSources(
         files=flags.pairs("--input NAME=FILE", files, _file),
         file_of_all=file_of_all,
+        request_id=request_id,
         random=random or seed is not None or bool(sizes),
         seed=seed or 0,
         sizes=flags.pairs("--set DIM=N", sizes, flags.dimension),

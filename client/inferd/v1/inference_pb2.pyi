@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class InferRequest(_message.Message):
-    __slots__ = ("model", "inputs", "outputs", "version", "payload_size", "suspect")
+    __slots__ = ("model", "inputs", "outputs", "version", "payload_size", "suspect", "profile")
     class InputsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -22,16 +22,18 @@ class InferRequest(_message.Message):
     VERSION_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_SIZE_FIELD_NUMBER: _ClassVar[int]
     SUSPECT_FIELD_NUMBER: _ClassVar[int]
+    PROFILE_FIELD_NUMBER: _ClassVar[int]
     model: str
     inputs: _containers.MessageMap[str, _values_pb2.Value]
     outputs: _containers.RepeatedScalarFieldContainer[str]
     version: int
     payload_size: int
     suspect: bool
-    def __init__(self, model: _Optional[str] = ..., inputs: _Optional[_Mapping[str, _values_pb2.Value]] = ..., outputs: _Optional[_Iterable[str]] = ..., version: _Optional[int] = ..., payload_size: _Optional[int] = ..., suspect: bool = ...) -> None: ...
+    profile: bool
+    def __init__(self, model: _Optional[str] = ..., inputs: _Optional[_Mapping[str, _values_pb2.Value]] = ..., outputs: _Optional[_Iterable[str]] = ..., version: _Optional[int] = ..., payload_size: _Optional[int] = ..., suspect: bool = ..., profile: bool = ...) -> None: ...
 
 class InferResponse(_message.Message):
-    __slots__ = ("outputs", "output_names", "version", "payload_size")
+    __slots__ = ("outputs", "output_names", "version", "payload_size", "trace")
     class OutputsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -43,11 +45,13 @@ class InferResponse(_message.Message):
     OUTPUT_NAMES_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    TRACE_FIELD_NUMBER: _ClassVar[int]
     outputs: _containers.MessageMap[str, _values_pb2.Value]
     output_names: _containers.RepeatedScalarFieldContainer[str]
     version: int
     payload_size: int
-    def __init__(self, outputs: _Optional[_Mapping[str, _values_pb2.Value]] = ..., output_names: _Optional[_Iterable[str]] = ..., version: _Optional[int] = ..., payload_size: _Optional[int] = ...) -> None: ...
+    trace: bytes
+    def __init__(self, outputs: _Optional[_Mapping[str, _values_pb2.Value]] = ..., output_names: _Optional[_Iterable[str]] = ..., version: _Optional[int] = ..., payload_size: _Optional[int] = ..., trace: _Optional[bytes] = ...) -> None: ...
 
 class StreamInferRequest(_message.Message):
     __slots__ = ("head", "chunk")

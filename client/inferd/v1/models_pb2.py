@@ -28,7 +28,7 @@ from inferd.v1 import blobs_pb2 as inferd_dot_v1_dot_blobs__pb2
 from inferd.v1 import values_pb2 as inferd_dot_v1_dot_values__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16inferd/v1/models.proto\x12\tinferd.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x15inferd/v1/blobs.proto\x1a\x16inferd/v1/values.proto\"\xfa\x03\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\r\x12$\n\x05state\x18\x03 \x01(\x0e\x32\x15.inferd.v1.ModelState\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12$\n\x06inputs\x18\x05 \x03(\x0b\x32\x14.inferd.v1.ValueSpec\x12%\n\x07outputs\x18\x06 \x03(\x0b\x32\x14.inferd.v1.ValueSpec\x12\x11\n\tcache_hit\x18\x07 \x01(\x08\x12\x0e\n\x06source\x18\x08 \x01(\t\x12\x0e\n\x06\x64igest\x18\t \x01(\t\x12\x0c\n\x04size\x18\n \x01(\x04\x12\x0e\n\x06memory\x18\x0b \x01(\x04\x12\x0c\n\x04hits\x18\x0c \x01(\x04\x12\x0e\n\x06\x65rrors\x18\r \x01(\x04\x12\x31\n\rlast_use_time\x18\x0e \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06pinned\x18\x0f \x01(\x08\x12-\n\nkeep_alive\x18\x10 \x01(\x0b\x32\x19.google.protobuf.Duration\x12(\n\x07options\x18\x11 \x01(\x0b\x32\x17.inferd.v1.ModelOptions\x12\x19\n\x11uncompiled_reason\x18\x12 \x01(\t\x12)\n\x08versions\x18\x13 \x03(\x0b\x32\x17.inferd.v1.ModelVersion\"p\n\x0cModelVersion\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\x0e\n\x06source\x18\x03 \x01(\t\x12/\n\x0b\x63reate_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\xf9\x04\n\x0cModelOptions\x12\x0f\n\x07threads\x18\x01 \x01(\r\x12\x32\n\x0coptimization\x18\x02 \x01(\x0e\x32\x17.inferd.v1.OptimizationH\x00\x88\x01\x01\x12\x33\n\x06\x63onfig\x18\x03 \x03(\x0b\x32#.inferd.v1.ModelOptions.ConfigEntry\x12;\n\ndimensions\x18\x04 \x03(\x0b\x32\'.inferd.v1.ModelOptions.DimensionsEntry\x12\x15\n\x08provider\x18\x05 \x01(\tH\x01\x88\x01\x01\x12\x46\n\x10provider_options\x18\x06 \x03(\x0b\x32,.inferd.v1.ModelOptions.ProviderOptionsEntry\x12@\n\rwarmup_shapes\x18\x07 \x03(\x0b\x32).inferd.v1.ModelOptions.WarmupShapesEntry\x12\x12\n\ncustom_ops\x18\x08 \x03(\t\x1a-\n\x0b\x43onfigEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x31\n\x0f\x44imensionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a\x36\n\x14ProviderOptionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x45\n\x11WarmupShapesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1f\n\x05value\x18\x02 \x01(\x0b\x32\x10.inferd.v1.Shape:\x02\x38\x01\x42\x0f\n\r_optimizationB\x0b\n\t_provider\"\x19\n\x08Progress\x12\r\n\x05stage\x18\x01 \x01(\t\"\xc9\x01\n\x10LoadModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1e\n\x05\x66iles\x18\x02 \x03(\x0b\x32\x0f.inferd.v1.File\x12\x0e\n\x06source\x18\x03 \x01(\t\x12(\n\x07options\x18\x04 \x01(\x0b\x32\x17.inferd.v1.ModelOptions\x12\x13\n\x06pinned\x18\x05 \x01(\x08H\x00\x88\x01\x01\x12-\n\nkeep_alive\x18\x06 \x01(\x0b\x32\x19.google.protobuf.DurationB\t\n\x07_pinned\"h\n\x11LoadModelResponse\x12\'\n\x08progress\x18\x01 \x01(\x0b\x32\x13.inferd.v1.ProgressH\x00\x12!\n\x05model\x18\x02 \x01(\x0b\x32\x10.inferd.v1.ModelH\x00\x42\x07\n\x05\x65vent\"\x1f\n\x0fGetModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"3\n\x10GetModelResponse\x12\x1f\n\x05model\x18\x01 \x01(\x0b\x32\x10.inferd.v1.Model\"\x13\n\x11ListModelsRequest\"6\n\x12ListModelsResponse\x12 \n\x06models\x18\x01 \x03(\x0b\x32\x10.inferd.v1.Model\"q\n\x12UpdateModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x06pinned\x18\x02 \x01(\x08H\x00\x88\x01\x01\x12-\n\nkeep_alive\x18\x03 \x01(\x0b\x32\x19.google.protobuf.DurationB\t\n\x07_pinned\"6\n\x13UpdateModelResponse\x12\x1f\n\x05model\x18\x01 \x01(\x0b\x32\x10.inferd.v1.Model\"5\n\x14RollbackModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\r\"8\n\x15RollbackModelResponse\x12\x1f\n\x05model\x18\x01 \x01(\x0b\x32\x10.inferd.v1.Model\"\"\n\x12UnloadModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x15\n\x13UnloadModelResponse\"\"\n\x12RemoveModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x15\n\x13RemoveModelResponse*n\n\nModelState\x12\x1b\n\x17MODEL_STATE_UNSPECIFIED\x10\x00\x12\x14\n\x10MODEL_STATE_COLD\x10\x01\x12\x17\n\x13MODEL_STATE_LOADING\x10\x02\x12\x14\n\x10MODEL_STATE_WARM\x10\x03*\x8c\x01\n\x0cOptimization\x12\x1c\n\x18OPTIMIZATION_UNSPECIFIED\x10\x00\x12\x15\n\x11OPTIMIZATION_NONE\x10\x01\x12\x16\n\x12OPTIMIZATION_BASIC\x10\x02\x12\x19\n\x15OPTIMIZATION_EXTENDED\x10\x03\x12\x14\n\x10OPTIMIZATION_ALL\x10\x04\x32\xa6\x04\n\x0cModelService\x12H\n\tLoadModel\x12\x1b.inferd.v1.LoadModelRequest\x1a\x1c.inferd.v1.LoadModelResponse0\x01\x12\x43\n\x08GetModel\x12\x1a.inferd.v1.GetModelRequest\x1a\x1b.inferd.v1.GetModelResponse\x12I\n\nListModels\x12\x1c.inferd.v1.ListModelsRequest\x1a\x1d.inferd.v1.ListModelsResponse\x12L\n\x0bUpdateModel\x12\x1d.inferd.v1.UpdateModelRequest\x1a\x1e.inferd.v1.UpdateModelResponse\x12R\n\rRollbackModel\x12\x1f.inferd.v1.RollbackModelRequest\x1a .inferd.v1.RollbackModelResponse\x12L\n\x0bUnloadModel\x12\x1d.inferd.v1.UnloadModelRequest\x1a\x1e.inferd.v1.UnloadModelResponse\x12L\n\x0bRemoveModel\x12\x1d.inferd.v1.RemoveModelRequest\x1a\x1e.inferd.v1.RemoveModelResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16inferd/v1/models.proto\x12\tinferd.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x15inferd/v1/blobs.proto\x1a\x16inferd/v1/values.proto\"\xfa\x03\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\r\x12$\n\x05state\x18\x03 \x01(\x0e\x32\x15.inferd.v1.ModelState\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12$\n\x06inputs\x18\x05 \x03(\x0b\x32\x14.inferd.v1.ValueSpec\x12%\n\x07outputs\x18\x06 \x03(\x0b\x32\x14.inferd.v1.ValueSpec\x12\x11\n\tcache_hit\x18\x07 \x01(\x08\x12\x0e\n\x06source\x18\x08 \x01(\t\x12\x0e\n\x06\x64igest\x18\t \x01(\t\x12\x0c\n\x04size\x18\n \x01(\x04\x12\x0e\n\x06memory\x18\x0b \x01(\x04\x12\x0c\n\x04hits\x18\x0c \x01(\x04\x12\x0e\n\x06\x65rrors\x18\r \x01(\x04\x12\x31\n\rlast_use_time\x18\x0e \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06pinned\x18\x0f \x01(\x08\x12-\n\nkeep_alive\x18\x10 \x01(\x0b\x32\x19.google.protobuf.Duration\x12(\n\x07options\x18\x11 \x01(\x0b\x32\x17.inferd.v1.ModelOptions\x12\x19\n\x11uncompiled_reason\x18\x12 \x01(\t\x12)\n\x08versions\x18\x13 \x03(\x0b\x32\x17.inferd.v1.ModelVersion\"p\n\x0cModelVersion\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\x0e\n\x06source\x18\x03 \x01(\t\x12/\n\x0b\x63reate_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\xf9\x04\n\x0cModelOptions\x12\x0f\n\x07threads\x18\x01 \x01(\r\x12\x32\n\x0coptimization\x18\x02 \x01(\x0e\x32\x17.inferd.v1.OptimizationH\x00\x88\x01\x01\x12\x33\n\x06\x63onfig\x18\x03 \x03(\x0b\x32#.inferd.v1.ModelOptions.ConfigEntry\x12;\n\ndimensions\x18\x04 \x03(\x0b\x32\'.inferd.v1.ModelOptions.DimensionsEntry\x12\x15\n\x08provider\x18\x05 \x01(\tH\x01\x88\x01\x01\x12\x46\n\x10provider_options\x18\x06 \x03(\x0b\x32,.inferd.v1.ModelOptions.ProviderOptionsEntry\x12@\n\rwarmup_shapes\x18\x07 \x03(\x0b\x32).inferd.v1.ModelOptions.WarmupShapesEntry\x12\x12\n\ncustom_ops\x18\x08 \x03(\t\x1a-\n\x0b\x43onfigEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x31\n\x0f\x44imensionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a\x36\n\x14ProviderOptionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x45\n\x11WarmupShapesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1f\n\x05value\x18\x02 \x01(\x0b\x32\x10.inferd.v1.Shape:\x02\x38\x01\x42\x0f\n\r_optimizationB\x0b\n\t_provider\"\x19\n\x08Progress\x12\r\n\x05stage\x18\x01 \x01(\t\"\xc9\x01\n\x10LoadModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1e\n\x05\x66iles\x18\x02 \x03(\x0b\x32\x0f.inferd.v1.File\x12\x0e\n\x06source\x18\x03 \x01(\t\x12(\n\x07options\x18\x04 \x01(\x0b\x32\x17.inferd.v1.ModelOptions\x12\x13\n\x06pinned\x18\x05 \x01(\x08H\x00\x88\x01\x01\x12-\n\nkeep_alive\x18\x06 \x01(\x0b\x32\x19.google.protobuf.DurationB\t\n\x07_pinned\"h\n\x11LoadModelResponse\x12\'\n\x08progress\x18\x01 \x01(\x0b\x32\x13.inferd.v1.ProgressH\x00\x12!\n\x05model\x18\x02 \x01(\x0b\x32\x10.inferd.v1.ModelH\x00\x42\x07\n\x05\x65vent\"0\n\x0fGetModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\r\"3\n\x10GetModelResponse\x12\x1f\n\x05model\x18\x01 \x01(\x0b\x32\x10.inferd.v1.Model\"\x13\n\x11ListModelsRequest\"6\n\x12ListModelsResponse\x12 \n\x06models\x18\x01 \x03(\x0b\x32\x10.inferd.v1.Model\"q\n\x12UpdateModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x06pinned\x18\x02 \x01(\x08H\x00\x88\x01\x01\x12-\n\nkeep_alive\x18\x03 \x01(\x0b\x32\x19.google.protobuf.DurationB\t\n\x07_pinned\"6\n\x13UpdateModelResponse\x12\x1f\n\x05model\x18\x01 \x01(\x0b\x32\x10.inferd.v1.Model\"5\n\x14RollbackModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\r\"8\n\x15RollbackModelResponse\x12\x1f\n\x05model\x18\x01 \x01(\x0b\x32\x10.inferd.v1.Model\"\"\n\x12UnloadModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x15\n\x13UnloadModelResponse\"\"\n\x12RemoveModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x15\n\x13RemoveModelResponse*n\n\nModelState\x12\x1b\n\x17MODEL_STATE_UNSPECIFIED\x10\x00\x12\x14\n\x10MODEL_STATE_COLD\x10\x01\x12\x17\n\x13MODEL_STATE_LOADING\x10\x02\x12\x14\n\x10MODEL_STATE_WARM\x10\x03*\x8c\x01\n\x0cOptimization\x12\x1c\n\x18OPTIMIZATION_UNSPECIFIED\x10\x00\x12\x15\n\x11OPTIMIZATION_NONE\x10\x01\x12\x16\n\x12OPTIMIZATION_BASIC\x10\x02\x12\x19\n\x15OPTIMIZATION_EXTENDED\x10\x03\x12\x14\n\x10OPTIMIZATION_ALL\x10\x04\x32\xa6\x04\n\x0cModelService\x12H\n\tLoadModel\x12\x1b.inferd.v1.LoadModelRequest\x1a\x1c.inferd.v1.LoadModelResponse0\x01\x12\x43\n\x08GetModel\x12\x1a.inferd.v1.GetModelRequest\x1a\x1b.inferd.v1.GetModelResponse\x12I\n\nListModels\x12\x1c.inferd.v1.ListModelsRequest\x1a\x1d.inferd.v1.ListModelsResponse\x12L\n\x0bUpdateModel\x12\x1d.inferd.v1.UpdateModelRequest\x1a\x1e.inferd.v1.UpdateModelResponse\x12R\n\rRollbackModel\x12\x1f.inferd.v1.RollbackModelRequest\x1a .inferd.v1.RollbackModelResponse\x12L\n\x0bUnloadModel\x12\x1d.inferd.v1.UnloadModelRequest\x1a\x1e.inferd.v1.UnloadModelResponse\x12L\n\x0bRemoveModel\x12\x1d.inferd.v1.RemoveModelRequest\x1a\x1e.inferd.v1.RemoveModelResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,10 +43,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MODELOPTIONS_PROVIDEROPTIONSENTRY']._serialized_options = b'8\001'
   _globals['_MODELOPTIONS_WARMUPSHAPESENTRY']._loaded_options = None
   _globals['_MODELOPTIONS_WARMUPSHAPESENTRY']._serialized_options = b'8\001'
-  _globals['_MODELSTATE']._serialized_start=2310
-  _globals['_MODELSTATE']._serialized_end=2420
-  _globals['_OPTIMIZATION']._serialized_start=2423
-  _globals['_OPTIMIZATION']._serialized_end=2563
+  _globals['_MODELSTATE']._serialized_start=2327
+  _globals['_MODELSTATE']._serialized_end=2437
+  _globals['_OPTIMIZATION']._serialized_start=2440
+  _globals['_OPTIMIZATION']._serialized_end=2580
   _globals['_MODEL']._serialized_start=150
   _globals['_MODEL']._serialized_end=656
   _globals['_MODELVERSION']._serialized_start=658
@@ -68,29 +68,29 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LOADMODELRESPONSE']._serialized_start=1639
   _globals['_LOADMODELRESPONSE']._serialized_end=1743
   _globals['_GETMODELREQUEST']._serialized_start=1745
-  _globals['_GETMODELREQUEST']._serialized_end=1776
-  _globals['_GETMODELRESPONSE']._serialized_start=1778
-  _globals['_GETMODELRESPONSE']._serialized_end=1829
-  _globals['_LISTMODELSREQUEST']._serialized_start=1831
-  _globals['_LISTMODELSREQUEST']._serialized_end=1850
-  _globals['_LISTMODELSRESPONSE']._serialized_start=1852
-  _globals['_LISTMODELSRESPONSE']._serialized_end=1906
-  _globals['_UPDATEMODELREQUEST']._serialized_start=1908
-  _globals['_UPDATEMODELREQUEST']._serialized_end=2021
-  _globals['_UPDATEMODELRESPONSE']._serialized_start=2023
-  _globals['_UPDATEMODELRESPONSE']._serialized_end=2077
-  _globals['_ROLLBACKMODELREQUEST']._serialized_start=2079
-  _globals['_ROLLBACKMODELREQUEST']._serialized_end=2132
-  _globals['_ROLLBACKMODELRESPONSE']._serialized_start=2134
-  _globals['_ROLLBACKMODELRESPONSE']._serialized_end=2190
-  _globals['_UNLOADMODELREQUEST']._serialized_start=2192
-  _globals['_UNLOADMODELREQUEST']._serialized_end=2226
-  _globals['_UNLOADMODELRESPONSE']._serialized_start=2228
-  _globals['_UNLOADMODELRESPONSE']._serialized_end=2249
-  _globals['_REMOVEMODELREQUEST']._serialized_start=2251
-  _globals['_REMOVEMODELREQUEST']._serialized_end=2285
-  _globals['_REMOVEMODELRESPONSE']._serialized_start=2287
-  _globals['_REMOVEMODELRESPONSE']._serialized_end=2308
-  _globals['_MODELSERVICE']._serialized_start=2566
-  _globals['_MODELSERVICE']._serialized_end=3116
+  _globals['_GETMODELREQUEST']._serialized_end=1793
+  _globals['_GETMODELRESPONSE']._serialized_start=1795
+  _globals['_GETMODELRESPONSE']._serialized_end=1846
+  _globals['_LISTMODELSREQUEST']._serialized_start=1848
+  _globals['_LISTMODELSREQUEST']._serialized_end=1867
+  _globals['_LISTMODELSRESPONSE']._serialized_start=1869
+  _globals['_LISTMODELSRESPONSE']._serialized_end=1923
+  _globals['_UPDATEMODELREQUEST']._serialized_start=1925
+  _globals['_UPDATEMODELREQUEST']._serialized_end=2038
+  _globals['_UPDATEMODELRESPONSE']._serialized_start=2040
+  _globals['_UPDATEMODELRESPONSE']._serialized_end=2094
+  _globals['_ROLLBACKMODELREQUEST']._serialized_start=2096
+  _globals['_ROLLBACKMODELREQUEST']._serialized_end=2149
+  _globals['_ROLLBACKMODELRESPONSE']._serialized_start=2151
+  _globals['_ROLLBACKMODELRESPONSE']._serialized_end=2207
+  _globals['_UNLOADMODELREQUEST']._serialized_start=2209
+  _globals['_UNLOADMODELREQUEST']._serialized_end=2243
+  _globals['_UNLOADMODELRESPONSE']._serialized_start=2245
+  _globals['_UNLOADMODELRESPONSE']._serialized_end=2266
+  _globals['_REMOVEMODELREQUEST']._serialized_start=2268
+  _globals['_REMOVEMODELREQUEST']._serialized_end=2302
+  _globals['_REMOVEMODELRESPONSE']._serialized_start=2304
+  _globals['_REMOVEMODELRESPONSE']._serialized_end=2325
+  _globals['_MODELSERVICE']._serialized_start=2583
+  _globals['_MODELSERVICE']._serialized_end=3133
 # @@protoc_insertion_point(module_scope)

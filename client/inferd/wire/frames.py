@@ -66,6 +66,8 @@ class Reply(_Frame, tag=11):
     payload_offset: Count
     payload_size: Count
     version: int
+    trace: bytes = b""
+    """The call's own, which the daemon adds if it was asked to."""
 
 
 class Failure(_Frame, tag=12):

@@ -23,7 +23,10 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
 
     async def Infer(self, request: pb.InferRequest, context: Any) -> pb.InferResponse:
         call = protos.request_from_proto(request, request_id.get())
-        async with self._inference.run(call, _chunks(_nothing())) as (reply, payload):
+        async with self._inference.run(call, _chunks(_nothing()), profile=request.profile) as (
+            reply,
+            payload,
+        ):
             if len(payload) > _MAX_INLINE:
                 raise InvalidArgument("the outputs are too large for one message; use StreamInfer")
             return protos.reply_to_proto(reply, inline=payload)
@@ -37,7 +40,10 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
                 raise InvalidArgument("a call must begin with a head, and have no chunks to spare")
             id = f"{request_id.get()}.{calls}" if calls else request_id.get()
             call, calls = protos.request_from_proto(part.head, id), calls + 1
-            async with self._inference.run(call, _chunks(parts)) as (reply, payload):
+            async with self._inference.run(call, _chunks(parts), profile=part.head.profile) as (
+                reply,
+                payload,
+            ):
                 yield pb.StreamInferResponse(head=protos.reply_to_proto(reply))
                 for start in range(0, len(payload), CHUNK_SIZE):
                     yield pb.StreamInferResponse(chunk=bytes(payload[start : start + CHUNK_SIZE]))

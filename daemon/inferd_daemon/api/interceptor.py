@@ -5,7 +5,7 @@ import itertools
 import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -76,7 +76,8 @@ class Interceptor(grpc.aio.ServerInterceptor):
                 return
             error = explain(exception)
             log.info("call failed", method=name, reason=error.reason, message=str(error))
-            await _abort(context, error)
+            with suppress(grpc.aio.InternalError):  # Its deadline passed just now.
+                await _abort(context, error)
         else:
             log.debug("call answered", method=name, seconds=round(time.perf_counter() - start, 6))
         finally:

@@ -27,7 +27,7 @@ class ModelService(models_pb2_grpc.ModelServiceServicer):
                 yield build(pb.LoadModelResponse, **{field: event})
 
     async def GetModel(self, request: pb.GetModelRequest, context: Any) -> pb.GetModelResponse:
-        return build(pb.GetModelResponse, model=self._catalog.get(request.name))
+        return build(pb.GetModelResponse, model=self._catalog.get(request.name, request.version))
 
     async def ListModels(
         self, request: pb.ListModelsRequest, context: Any

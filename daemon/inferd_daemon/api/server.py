@@ -14,6 +14,7 @@ from inferd.v1 import (
     blobs_pb2_grpc,
     cache_pb2_grpc,
     compiler_pb2_grpc,
+    history_pb2_grpc,
     inference_pb2_grpc,
     models_pb2_grpc,
     status_pb2_grpc,
@@ -23,6 +24,7 @@ from inferd_daemon import sockets
 from inferd_daemon.api.blobs import BlobService
 from inferd_daemon.api.cache import CacheService
 from inferd_daemon.api.compiler import CompilerService
+from inferd_daemon.api.history import HistoryService
 from inferd_daemon.api.inference import InferenceService
 from inferd_daemon.api.interceptor import Interceptor
 from inferd_daemon.api.models import ModelService
@@ -49,6 +51,7 @@ class Server:
             (blobs_pb2_grpc, BlobService(parts.blobs)),
             (cache_pb2_grpc, CacheService(parts.cache, parts.leftovers)),
             (compiler_pb2_grpc, CompilerService(parts.exporter, parts.scratch)),
+            (history_pb2_grpc, HistoryService(parts.database, parts.journal, parts.catalog)),
             (inference_pb2_grpc, InferenceService(parts.inference, parts.engine)),
             (models_pb2_grpc, ModelService(parts.catalog)),
             (status_pb2_grpc, StatusService(parts.status)),

@@ -10,7 +10,7 @@ from functools import partial
 import onnxruntime
 
 from inferd_daemon.devices import cpu
-from inferd_daemon.engine import profilers, providers
+from inferd_daemon.engine import custom_sinks, profilers, providers
 from inferd_daemon.engine.capture import CaptureSink
 from inferd_daemon.engine.gate import Gate
 from inferd_daemon.engine.loading import Loader
@@ -35,6 +35,8 @@ class Engine:
     def __init__(self, settings: EngineSettings, channel: Channel) -> None:
         self._settings, self._channel = settings, channel
         self._tracer = Tracer(profilers.choose(settings.profiler))
+        for outlet in custom_sinks.outlets(settings.sinks):
+            self._tracer.attach(outlet)
         facts = cpu.query()
         self.hello = Hello(
             runtime_version=onnxruntime.__version__, profiler=self._tracer.profiler.name, cpu=facts
@@ -93,6 +95,8 @@ class Engine:
                 self._tracer.note(event)
             case commands.Drain(timeout):
                 self._service.drain(timeout)
+                for name in self._settings.sinks:
+                    self._tracer.flush(name, detach=True)
         return None
 
     def _start_capture(self, command: commands.StartCapture) -> None:

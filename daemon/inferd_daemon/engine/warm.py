@@ -177,7 +177,7 @@ class WarmCache:
                 leaving = sum(other.size for other in self._in_memory if other.draining)
                 victim = next(self._victims(resident), None) if leaving < excess else None
                 if victim:
-                    self._drain(victim, f"evicted for {resident.name}")
+                    self._drain(victim, f"to make room for {resident.name}")
                 else:
                     self._changed.wait()
             self._in_memory.add(resident)

@@ -1,8 +1,8 @@
 """What the daemon tells an engine, and what an engine says unasked."""
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from inferd.types import CaptureOptions, ModelState
 from inferd_daemon.devices.cpu import CpuFacts
@@ -21,6 +21,14 @@ class PluginSettings(Struct, frozen=True, forbid_unknown_fields=True):
     options: dict[str, str] = {}
 
 
+class SinkSettings(Struct, frozen=True, forbid_unknown_fields=True):
+    """A `[sinks.NAME]` table of the config file."""
+
+    factory: str = field(name="class")
+    models: tuple[str, ...] = ()
+    options: dict[str, Any] = {}
+
+
 class EngineSettings(Struct, frozen=True, kw_only=True):
     """The first message to an engine."""
 
@@ -33,6 +41,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     max_lanes: int
     profiler: str
     providers: dict[str, PluginSettings]
+    sinks: dict[str, SinkSettings]
 
 
 class Hello(_Message, frozen=True, kw_only=True):

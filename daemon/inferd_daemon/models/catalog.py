@@ -1,7 +1,6 @@
 """What can be done to a name: load, swap, roll back, unload, remove."""
 
 import asyncio
-import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -15,8 +14,7 @@ from inferd import names
 from inferd.errors import EngineCrashed, FailedPrecondition, InvalidArgument, NotFound
 from inferd.types import File, Model, ModelOptions
 from inferd_daemon.ipc.artifacts import Description
-from inferd_daemon.ipc.commands import Note, Unload
-from inferd_daemon.ipc.records import ModelEvent
+from inferd_daemon.ipc.commands import Unload
 from inferd_daemon.ipc.workers import OnStage
 from inferd_daemon.models.blobs import check_files, content_digest
 from inferd_daemon.models.builds import Builder
@@ -69,8 +67,8 @@ class Catalog:
     def __len__(self) -> int:
         return len(self._registry)
 
-    def get(self, name: str) -> Model:
-        return self._routes.describe(self.registration(name))
+    def get(self, name: str, version: int = 0) -> Model:
+        return self._routes.describe(self.registration(name), version)
 
     def list(self) -> Sequence[Model]:
         return [self.get(name) for name in sorted(self._registry)]
@@ -166,16 +164,6 @@ class Catalog:
         after = self._registry[before.name]
         if before.current in (0, after.current):
             return
-        now, detail = time.monotonic_ns(), f"from version {before.current}"
-        swap = ModelEvent(
-            kind="swap",
-            model=after.name,
-            version=after.current,
-            start_ns=now,
-            end_ns=now,
-            detail=detail,
-        )
-        self._engine.tell(Note(swap))
         self._engine.tell(Unload(after.name, keep_current=True))
         kept = {version.number for version in after.versions}
         await self._leftovers.release([v for v in before.versions if v.number not in kept])

@@ -7,9 +7,11 @@ from datetime import UTC, datetime
 import structlog
 
 from inferd.types import Model, ModelState, ModelVersion
+from inferd_daemon.history.journal import Journal
 from inferd_daemon.ipc.artifacts import Artifact
-from inferd_daemon.ipc.commands import Notice, Route, StateChanged, Target
-from inferd_daemon.ipc.counters import Counters, Row
+from inferd_daemon.ipc.commands import Note, Notice, Route, StateChanged, Target
+from inferd_daemon.ipc.counters import Counters
+from inferd_daemon.ipc.records import ModelEvent
 from inferd_daemon.models.cache import DiskCache
 from inferd_daemon.models.registry import Registration
 from inferd_daemon.supervisor.engine import Engine, Observer
@@ -36,8 +38,11 @@ class _Name:
 
 
 class Routes(Observer):
-    def __init__(self, engine: Engine, counters: Counters, cache: DiskCache) -> None:
+    def __init__(
+        self, engine: Engine, counters: Counters, cache: DiskCache, journal: Journal
+    ) -> None:
         self._engine, self._counters, self._cache = engine, counters, cache
+        self._journal = journal
         self._names: dict[str, _Name] = {}
         self.memory_used = 0
         self.lost: list[tuple[str, int]] = []
@@ -56,9 +61,13 @@ class Routes(Observer):
             counts = self._counters.row(row := served.slots.pop(number).row).read()
             served.past_calls += counts.calls
             served.past_errors += counts.errors
+            self._journal.unfollow(registration.name, number)
             self._counters.free(row)
         for number in numbers - served.slots.keys():
-            served.slots[number] = _Slot(self._counters.allocate())
+            served.slots[number] = _Slot(row := self._counters.allocate())
+            self._journal.follow(registration.name, number, self._counters.row(row))
+        if served.registration.current not in (0, registration.current) and numbers:
+            self._announce_swap(served.registration.current, registration)
         served.registration = registration
         self._send(served)
         if not numbers:
@@ -73,11 +82,6 @@ class Routes(Observer):
         slot = self._slot(name, number)
         return slot.artifact if slot else None
 
-    def rows(self) -> Iterator[tuple[str, int, Row]]:
-        for name, served in self._names.items():
-            for number, slot in served.slots.items():
-                yield name, number, self._counters.row(slot.row)
-
     def warm_names(self) -> set[str]:
         return {name for name, _, slot in self._slots() if slot.state == "warm"}
 
@@ -85,8 +89,8 @@ class Routes(Observer):
         slots = (slot for _, _, slot in self._slots() if slot.state != "cold")
         return {slot.artifact.key for slot in slots if slot.artifact}
 
-    def describe(self, registration: Registration) -> Model:
-        served, version = self._names[registration.name], registration.version()
+    def describe(self, registration: Registration, number: int) -> Model:
+        served, version = self._names[registration.name], registration.version(number)
         slot = served.slots[version.number]
         description = slot.artifact.description if slot.artifact else version.description
         counts = [self._counters.row(each.row).read() for each in served.slots.values()]
@@ -140,6 +144,15 @@ class Routes(Observer):
             slot.state = notice.state
             if slot.artifact and notice.state != "loading":
                 self._cache.touch(slot.artifact.key)
+
+    def _announce_swap(self, old: int, registration: Registration) -> None:
+        name, new, now = registration.name, registration.current, time.monotonic_ns()
+        detail = f"from version {old}"
+        self._journal.note("swap", name, new, detail)
+        swap = ModelEvent(
+            kind="swap", model=name, version=new, start_ns=now, end_ns=now, detail=detail
+        )
+        self._engine.tell(Note(swap))
 
     def _send(self, served: _Name) -> None:
         targets = {number: Target(slot.row, slot.artifact) for number, slot in served.slots.items()}

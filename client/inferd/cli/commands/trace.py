@@ -30,12 +30,39 @@ TraceId = Annotated[str, typer.Argument(metavar="ID", help="As `trace list` show
 _STATE_STYLES = {"recording": "green", "complete": "", "incomplete": "yellow", "failed": "red"}
 
 
-@app.command(epilog=flags.examples("infer-ctl trace start --model minilm --max-size 50MB"))
+@app.command(
+    epilog=flags.examples(
+        "infer-ctl trace start --model minilm --runs 200",
+        "infer-ctl trace start --slower-than 50ms --keep-inputs --max-size 50MB",
+    )
+)
 def start(
     model: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME", help="Trace this model, and not all of them. Repeatable."),
     ] = None,
+    duration: Annotated[
+        float | None,
+        typer.Option(metavar="TIME", parser=flags.duration, help="End by itself after this time."),
+    ] = None,
+    runs: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="End by itself after this many runs.")
+    ] = None,
+    sample: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="Profile one run in N; 100 with --slower-than."),
+    ] = None,
+    slower_than: Annotated[
+        float | None,
+        typer.Option(
+            metavar="TIME",
+            parser=flags.duration,
+            help="Keep every request this slow, and no other.",
+        ),
+    ] = None,
+    keep_inputs: Annotated[
+        bool, typer.Option("--keep-inputs", help="Keep the inputs, for `run --inputs TRACE`.")
+    ] = False,
     max_size: Annotated[
         int | None,
         typer.Option(
@@ -47,7 +74,15 @@ def start(
 ) -> None:
     """Start a capture. One runs at a time."""
     with connect(address) as client:
-        capture = client.start_trace(model, max_size=max_size)
+        capture = client.start_trace(
+            model,
+            duration=duration,
+            runs=runs,
+            sample=sample,
+            slower_than=slower_than,
+            keep_inputs=keep_inputs,
+            max_size=max_size,
+        )
     output.result(capture, f"Recording trace {capture.id} of {captures.scope(capture)}", as_json)
 
 

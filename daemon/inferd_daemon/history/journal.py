@@ -1,0 +1,105 @@
+"""Writing the history. It reads the engine's counters once a minute, so a call pays nothing."""
+
+import asyncio
+import sqlite3
+import time
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+import structlog
+from msgspec import msgpack
+
+from inferd_daemon.ipc.commands import Notice, StateChanged
+from inferd_daemon.ipc.counters import Counts, Row
+from inferd_daemon.supervisor.engine import Engine, Observer
+
+log = structlog.get_logger()
+
+MINUTE = 60
+
+
+class _Seen(NamedTuple):
+    counts: Counts
+    histogram: Counter[int]
+
+
+class _Kind(NamedTuple):
+    kind: str
+    model: str
+    version: int
+    detail: str
+
+
+class Journal(Observer):
+    def __init__(self, database: sqlite3.Connection, retention: float) -> None:
+        self._database, self.retention = database, retention
+        self._rows: dict[tuple[str, int], tuple[Row, _Seen]] = {}
+        self._minute = _this_minute()
+        self._periods: list[tuple[int, str, int, int, int, bytes]] = []
+        self._incidents: dict[_Kind, tuple[float, int]] = {}
+        """Not yet written. Repeats are counted, since a tight budget evicts many times a second."""
+
+    def follow(self, model: str, version: int, row: Row) -> None:
+        self._rows[model, version] = row, _Seen(Counts(0, 0, 0), Counter())
+
+    def unfollow(self, model: str, version: int) -> None:
+        self._read(model, version)
+        del self._rows[model, version]
+
+    def note(self, kind: str, model: str = "", version: int = 0, detail: str = "") -> None:
+        key = _Kind(kind, model, version, detail)
+        first, count = self._incidents.get(key, (time.time(), 0))
+        self._incidents[key] = first, count + 1
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(MINUTE - time.time() % MINUTE)
+            self.flush()
+
+    def flush(self) -> None:
+        """Store what has happened since the last time. A minute may take several rows."""
+        for model, version in self._rows:
+            self._read(model, version)
+        incidents = [(first, *key, count) for key, (first, count) in self._incidents.items()]
+        oldest = time.time() - self.retention
+        try:
+            with self._database as database:
+                database.execute("BEGIN")
+                database.executemany("INSERT INTO periods VALUES (?,?,?,?,?,?)", self._periods)
+                database.executemany("INSERT INTO incidents VALUES (?,?,?,?,?,?)", incidents)
+                database.execute("DELETE FROM periods WHERE minute < ?", [oldest - MINUTE])
+                database.execute("DELETE FROM incidents WHERE time < ?", [oldest])
+        except sqlite3.OperationalError as error:
+            log.warning("cannot write the history", reason=str(error))
+        self._periods, self._incidents, self._minute = [], {}, _this_minute()
+
+    def engine_died(self, engine: Engine, how: str) -> None:
+        self.note("restart", detail=f"the {engine.device} engine {how}")
+
+    def engine_said(self, engine: Engine, notice: Notice) -> None:
+        if not isinstance(notice, StateChanged):
+            return
+        name, version, reason = notice.name, notice.version, notice.reason
+        if notice.state == "warm":
+            self.note("load", name, version)
+        elif reason in ("unloaded", "removed"):
+            self.note("unload", name, version, "" if reason == "unloaded" else reason)
+        elif notice.state == "cold" and reason != "replaced":  # Which its swap has told of.
+            self.note("eviction", name, version, reason)
+
+    def _read(self, model: str, version: int) -> None:
+        row, before = self._rows[model, version]
+        if (counts := row.read()).calls == before.counts.calls:
+            return
+        cells = row.histogram()
+        now = _Seen(counts, Counter({int(n): int(cells[n]) for n in np.flatnonzero(cells)}))
+        self._rows[model, version] = row, now
+        calls, errors = counts.calls - before.counts.calls, counts.errors - before.counts.errors
+        histogram = msgpack.encode(dict(now.histogram - before.histogram))
+        self._periods.append((self._minute, model, version, calls, errors, histogram))
+
+
+def _this_minute() -> int:
+    """A timer may fire a moment early, and the minute that it starts is then the next."""
+    return int((time.time() + 0.05) // MINUTE * MINUTE)
