@@ -69,6 +69,10 @@ class Route(_Message, frozen=True):
     keep_alive: float | None = None
 
 
+class Ping(_Message, frozen=True):
+    """Its outcome shows that every earlier `Route` is in force."""
+
+
 class Warm(_Message, frozen=True):
     """Load a version. The result is false if its artifact is missing or has changed."""
 
@@ -127,7 +131,7 @@ class Drain(_Message, frozen=True):
 
 
 Command: TypeAlias = (
-    Route | Warm | Unload | Admit | FindProvider | StartCapture | FlushCapture | Note | Drain
+    Route | Ping | Warm | Unload | Admit | FindProvider | StartCapture | FlushCapture | Note | Drain
 )
 
 

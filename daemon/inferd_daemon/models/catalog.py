@@ -166,6 +166,7 @@ class Catalog:
             return
         self._engine.tell(Unload(after.name, keep_current=True))
         kept = {version.number for version in after.versions}
+        await self._routes.settle()
         await self._leftovers.release([v for v in before.versions if v.number not in kept])
 
     async def _unload(self, name: str) -> None:

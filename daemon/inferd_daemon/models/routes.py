@@ -2,14 +2,16 @@
 
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import UTC, datetime
 
 import structlog
 
+from inferd.errors import EngineCrashed
 from inferd.types import Model, ModelState, ModelVersion
 from inferd_daemon.history.journal import Journal
 from inferd_daemon.ipc.artifacts import Artifact
-from inferd_daemon.ipc.commands import Note, Notice, Route, StateChanged, Target
+from inferd_daemon.ipc.commands import Note, Notice, Ping, Route, StateChanged, Target
 from inferd_daemon.ipc.counters import Counters
 from inferd_daemon.ipc.records import ModelEvent
 from inferd_daemon.models.cache import DiskCache
@@ -77,6 +79,12 @@ class Routes(Observer):
         if slot := self._slot(name, number):
             slot.artifact, slot.cache_hit = artifact, cache_hit
             self._send(self._names[name])
+
+    async def settle(self) -> None:
+        """Wait until the engine acts on all that was published. Lanes do not wait behind it."""
+        if self._engine.pid:
+            with suppress(EngineCrashed):  # Its successor is told everything before it serves.
+                await self._engine.ask(Ping())
 
     def artifact(self, name: str, number: int) -> Artifact | None:
         slot = self._slot(name, number)

@@ -38,6 +38,7 @@ class Warmer:
             plan = await self._planner.plan(version.files, version.options)
             obtained = await self._builder.obtain(plan, version.source, on_stage)
             self.supply(name, version.number, obtained)
+        await self._routes.settle()
 
     def supply(self, name: str, number: int, obtained: Obtained) -> None:
         if obtained.compile_ns:
