@@ -8,6 +8,7 @@ with inferd.connect() as client:
 from inferd import aio
 from inferd.analysis.trace import Trace
 from inferd.client import Client, connect
+from inferd.devices import Device
 from inferd.embedding import embedded
 from inferd.errors import (
     Cancelled,
@@ -43,6 +44,7 @@ __all__ = [
     "Client",
     "CompiledModel",
     "DeadlineExceeded",
+    "Device",
     "EngineCrashed",
     "Error",
     "FailedPrecondition",

@@ -62,6 +62,7 @@ class Client:
 
     close = _blocking(Calls.close)
     status = _blocking(Calls.status)
+    devices = _blocking(Calls.devices)
     infer = _blocking(Calls.infer)
     profile = _blocking(Calls.profile)
 

@@ -59,6 +59,8 @@ class ModelOptions(Struct, frozen=True, forbid_unknown_fields=True):
     provider_options: dict[str, str] = {}
     warmup_shapes: dict[str, tuple[int, ...]] = {}
     custom_ops: tuple[str, ...] = ()
+    device: str = "auto"
+    cuda_graph: bool = False
 
 
 class File(Struct, frozen=True):
@@ -100,6 +102,9 @@ class Model(Struct, frozen=True, kw_only=True):
     options: ModelOptions
     uncompiled_reason: str
     versions: tuple[ModelVersion, ...]
+    placement: str
+    provider: str
+    cpu_nodes: tuple[str, ...]
 
 
 class Machine(Struct, frozen=True):
@@ -111,6 +116,7 @@ class Machine(Struct, frozen=True):
     architecture: str
     instruction_sets: tuple[str, ...]
     custom_ops: dict[str, str]
+    device: str = ""
 
 
 class CompiledModel(Struct, frozen=True):
@@ -152,6 +158,7 @@ class CaptureOptions(Struct, frozen=True):
     sample: int | None = None
     slower_than: float | None = None
     keep_inputs: bool = False
+    cuda_gpu_trace: bool = False
 
 
 class Capture(Struct, frozen=True, kw_only=True):

@@ -84,8 +84,8 @@ class _Changes(Observer):
 
 
 async def _report_readiness(parts: Parts, server: Server, lifeline: socket.socket | None) -> None:
-    """Ready once the preloaded models are warm, and after that whenever the engine is up."""
-    parts.engine.observers.append(changes := _Changes())
+    """Ready once the preloaded models are warm, and after that whenever every engine is up."""
+    parts.engines.observers.append(changes := _Changes())
     await parts.preloader.preload(parts.settings.models)
     parts.preloaded = True
     await server.set_ready(parts.ready)
@@ -126,6 +126,6 @@ async def _finish_calls(parts: Parts, server: Server) -> None:
     log.info("stopping")
     deadline = time.monotonic() + parts.settings.drain_timeout
     await server.stop(parts.settings.drain_timeout)
-    if parts.engine.pid:
-        with suppress(Error):
-            await parts.engine.ask(Drain(deadline - time.monotonic()))
+    drain = Drain(deadline - time.monotonic())
+    drains = [engine.ask(drain) for engine in parts.engines if engine.pid]
+    await asyncio.gather(*drains, return_exceptions=True)  # One that dies has drained too.

@@ -10,8 +10,10 @@ from inferd.wire.codec import inline_size
 from inferd.wire.frames import Failure, Reply, Request
 from inferd_daemon.ipc.limits import check_request_size
 from inferd_daemon.models.catalog import Catalog
+from inferd_daemon.models.routes import Routes
 from inferd_daemon.models.warming import Warmer
 from inferd_daemon.supervisor.engine import Engine
+from inferd_daemon.supervisor.engines import Engines
 from inferd_daemon.supervisor.lanes import Carrier, Carriers, LaneBroke
 from inferd_daemon.traces.single_call import SingleCalls
 
@@ -23,13 +25,15 @@ _ATTEMPTS = 12
 class Inference:
     def __init__(
         self,
-        engine: Engine,
+        engines: Engines,
+        routes: Routes,
         catalog: Catalog,
         warmer: Warmer,
         traces: SingleCalls,
         max_request_size: int,
     ) -> None:
-        self._engine, self._catalog, self._warmer = engine, catalog, warmer
+        self._engines, self._routes = engines, routes
+        self._catalog, self._warmer = catalog, warmer
         self._traces, self._max_request_size = traces, max_request_size
         self._carriers = Carriers()
 
@@ -53,6 +57,7 @@ class Inference:
         self._carriers.close()
 
     async def _deliver_traced(self, carrier: Carrier, request: Request) -> Reply:
+        await self._place(request)  # Its engine may have yet to start.
         async with self._traces.recording() as recording:
             request.capture = recording.id
             reply = await self._deliver(carrier, request)
@@ -60,9 +65,12 @@ class Inference:
             return reply
 
     async def _deliver(self, carrier: Carrier, request: Request) -> Reply:
+        engine = self._routes.home(request.model, request.version)
         for _ in range(_ATTEMPTS):
+            if not (engine := engine or await self._place(request)):
+                continue
             try:
-                answer = await carrier.exchange(self._engine, request)
+                answer = await carrier.exchange(engine, request)
             except LaneBroke as broken:
                 if broken.alone:
                     log.warning("a request killed the engine", model=request.model)
@@ -74,15 +82,19 @@ class Inference:
                 request.suspect |= broken.sent
                 continue
             if isinstance(answer, Reply):
+                answer.lane_device = "" if engine is self._engines.first else engine.device
                 return answer
             if isinstance(answer, Failure):
                 raise errors.from_reason(answer.reason, answer.message)
-            version = self._catalog.registration(request.model).version(request.version)
-            await self._warmer.ensure(request.model, version)
+            engine = None
         raise errors.EngineCrashed(
             f"the engine failed {_ATTEMPTS} times to take up a call to model {request.model!r}; "
             "the daemon's log has more"
         )
+
+    async def _place(self, request: Request) -> Engine | None:
+        version = self._catalog.registration(request.model).version(request.version)
+        return await self._warmer.ensure(request.model, version)
 
 
 async def _fill(payload: memoryview, chunks: AsyncIterator[bytes]) -> None:

@@ -21,7 +21,13 @@ examples:
 Each flag is also a variable (INFERD_STATE_DIR) and a key in the config file (state_dir).
 A flag beats a variable, which beats the file."""
 
-_PLACEHOLDERS = {"listen": "ADDRESS", "dir": "DIR", "size": "SIZE", "budget": "SIZE"}
+_PLACEHOLDERS = {
+    "listen": "ADDRESS",
+    "device": "DEVICE",
+    "dir": "DIR",
+    "size": "SIZE",
+    "budget": "SIZE",
+}
 
 
 def main() -> None:

@@ -2,16 +2,15 @@
 
 import asyncio
 import os
-import socket
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from datetime import UTC, datetime
+from functools import partial
 
 from inferd import types
 from inferd.address import Address
+from inferd.devices import device_name
 from inferd.version import __version__
-from inferd_daemon import sockets
-from inferd_daemon.devices.cpu import usable_cores
 from inferd_daemon.history.journal import Journal
 from inferd_daemon.inference import Inference
 from inferd_daemon.ipc.child import Nursery
@@ -32,6 +31,7 @@ from inferd_daemon.models.warming import Warmer
 from inferd_daemon.settings import Settings
 from inferd_daemon.state import State, Table
 from inferd_daemon.supervisor.engine import Engine
+from inferd_daemon.supervisor.engines import Engines
 from inferd_daemon.traces.profile_dir import ProfileDir
 from inferd_daemon.traces.recorder import Recorder
 from inferd_daemon.traces.recordings import Recordings
@@ -44,22 +44,21 @@ class Parts:
         self,
         settings: Settings,
         state: State,
-        engine: Engine,
+        engines: Engines,
         counters: Counters,
-        compilers: Workers,
         writers: Workers,
         group: asyncio.TaskGroup,
     ) -> None:
-        self.settings, self.engine, self.scratch = settings, engine, state.scratch
+        self.settings, self.engines, self.scratch = settings, engines, state.scratch
         self.start_time = datetime.now(UTC)
         self.addresses: list[Address] = []
         self.preloaded = False
 
         self.database = state.database
         self.journal = Journal(state.database, settings.history_retention)
-        engine.observers.append(self.journal)
+        engines.observers.append(self.journal)
 
-        recordings = Recordings(engine, writers, int(settings.trace_max_size))
+        recordings = Recordings(engines, writers, int(settings.trace_max_size))
         self.traces = TraceStore(
             Table(state.database, "traces", Stored),
             state.folder / "traces",
@@ -72,16 +71,13 @@ class Parts:
         registry = Table(state.database, "models", Registration)
         self.blobs = Blobs(state.folder / "blobs", state.scratch, settings.max_model_size)
         self.cache = DiskCache(settings.cache_dir, int(settings.cache_size))
-        self.routes = Routes(engine, counters, self.cache, self.journal)
+        self.routes = Routes(engines, counters, self.cache, self.journal)
         self.leftovers = Leftovers(registry, self.blobs, self.cache, self.routes)
-        planner = Planner(engine, self.blobs, settings.custom_ops)
-        builder = Builder(self.blobs, self.cache, compilers)
-        warmer = Warmer(engine, planner, builder, self.routes, self.profiles)
+        planner = Planner(engines, self.blobs, settings.custom_ops)
+        builder = Builder(self.blobs, self.cache)
+        warmer = Warmer(planner, builder, self.routes, self.profiles)
         self.catalog = Catalog(
             registry,
-            engine,
-            planner,
-            builder,
             self.routes,
             warmer,
             self.leftovers,
@@ -90,9 +86,10 @@ class Parts:
         )
         self.exporter = Exporter(planner, builder, self.leftovers)
         self.preloader = Preloader(self.catalog, self.blobs, self.routes, warmer)
-        engine.observers.append(self.preloader)
+        engines.observers.append(self.preloader)
         self.inference = Inference(
-            engine,
+            engines,
+            self.routes,
             self.catalog,
             warmer,
             SingleCalls(recordings, state.scratch),
@@ -101,25 +98,16 @@ class Parts:
 
     @property
     def ready(self) -> bool:
-        return self.preloaded and self.engine.pid is not None
+        return self.preloaded and all(engine.pid for engine in self.engines)
 
     def status(self) -> types.Status:
-        engine = types.Engine(
-            device=self.engine.device,
-            pid=self.engine.pid,
-            restarts=self.engine.restarts,
-            runtime_version=self.engine.hello.runtime_version,
-            profiler=self.engine.hello.profiler,
-            memory_used=self.routes.memory_used,
-            memory_budget=self.engine.settings.memory_budget,
-        )
         return types.Status(
             version=__version__,
             pid=os.getpid(),
             start_time=self.start_time,
             addresses=tuple(map(str, self.addresses)),
             ready=self.ready,
-            engines=(engine,),
+            engines=tuple(map(_describe, self.engines)),
             models=len(self.catalog),
             warm_models=len(self.routes.warm_names()),
             capture=self.recorder.running(),
@@ -133,29 +121,39 @@ async def assemble(
     """Start the children, and end them afterwards."""
     nursery, counters = Nursery(state.scratch, settings.log_level), Counters.create()
     async with AsyncExitStack() as stack:
-        listener = stack.enter_context(sockets.lane_listener(addresses, "cpu"))
-        engine = Engine(
-            _engine_settings(settings, listener, counters), listener.getsockname(), nursery
-        )
-        await stack.enter_async_context(engine.running())
         group = await stack.enter_async_context(asyncio.TaskGroup())
-        compilers = Workers(
-            "inferd_daemon.compiler", nursery, min(max(usable_cores() // 4, 2), 4), group
+        devices = [device_name(device) for device in settings.device]
+        engines = Engines(
+            devices, partial(_engine_settings, settings, counters), addresses, nursery, group
         )
         writers = Workers("inferd_daemon.traces.writing", nursery, 2, group)
-        stack.push_async_callback(compilers.close)
+        stack.push_async_callback(engines.close)
         stack.push_async_callback(writers.close)
-        yield Parts(settings, state, engine, counters, compilers, writers, group)
+        await engines.start()
+        yield Parts(settings, state, engines, counters, writers, group)
+
+
+def _describe(engine: Engine) -> types.Engine:
+    return types.Engine(
+        device=engine.device,
+        pid=engine.pid,
+        restarts=engine.restarts,
+        runtime_version=engine.hello.runtime_version,
+        profiler=engine.hello.profiler,
+        memory_used=engine.memory_used,
+        memory_budget=engine.hello.memory_budget,
+    )
 
 
 def _engine_settings(
-    settings: Settings, listener: socket.socket, counters: Counters
+    settings: Settings, counters: Counters, device: str, listener_fd: int
 ) -> EngineSettings:
+    budget = (device != "cpu" and settings.gpu_memory_budget) or settings.memory_budget
     return EngineSettings(
-        device="cpu",
-        listener_fd=listener.fileno(),
+        device=device,
+        listener_fd=listener_fd,
         counters_fd=counters.fd,
-        memory_budget=int(settings.memory_budget),
+        memory_budget=None if budget is None else int(budget),
         keep_alive=float(settings.keep_alive),
         max_request_size=int(settings.max_request_size),
         max_lanes=settings.max_lanes,

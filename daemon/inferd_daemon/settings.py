@@ -14,7 +14,6 @@ from inferd import address
 from inferd.errors import InvalidArgument
 from inferd.types import ModelOptions
 from inferd.units import parse_duration, parse_size
-from inferd_daemon.devices.cpu import usable_memory
 from inferd_daemon.ipc.commands import PluginSettings, SinkSettings
 from inferd_daemon.logs import Level
 
@@ -74,9 +73,13 @@ class Settings(Struct, frozen=True, kw_only=True):
         default_factory=lambda: _folder("CACHE_DIRECTORY", "XDG_CACHE_HOME", ".cache")
     )
     cache_size: Annotated[Size, _help("the most disk for compiled models")] = Size(20 * 10**9)
-    memory_budget: Annotated[Size, _help("the most memory for warm models")] = field(
-        default_factory=lambda: Size(usable_memory() // 2)
+    device: Annotated[
+        tuple[str, ...], _help("auto, cpu, cuda:N or webgpu; repeatable", min_length=1)
+    ] = ("auto",)
+    memory_budget: Annotated[Size | None, _help("the most memory for a device's warm models")] = (
+        None
     )
+    gpu_memory_budget: Annotated[Size | None, _help("the same, for GPUs alone")] = None
     keep_alive: Annotated[Seconds, _help("evict models idle for so long; 0 is never")] = Seconds(0)
     keep_versions: Annotated[int, _help("versions kept for each model", ge=1)] = 5
     max_request_size: Annotated[Size, _help("the most input for one call")] = Size(4 << 30)

@@ -69,6 +69,7 @@ class TracedModel(Struct, frozen=True):
     provider: str
     graph: Graph
     """The optimised graph, whose nodes the operator events name."""
+    device: str = "cpu"
 
 
 class Header(Struct, frozen=True, kw_only=True):
@@ -83,7 +84,10 @@ class Header(Struct, frozen=True, kw_only=True):
     profiler: str
     versions: dict[str, str]
     device: dict[str, Any]
+    """The facts of the CPU."""
     models: tuple[TracedModel, ...]
+    accelerators: dict[str, dict[str, Any]] = {}
+    """The facts of each other device that had an engine, by its name."""
 
 
 class TraceFile(Struct):

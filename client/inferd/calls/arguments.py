@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import msgspec
 
+from inferd.devices import device_name
 from inferd.errors import InvalidArgument
 from inferd.types import ModelOptions
 from inferd.units import parse_duration, parse_size
@@ -28,10 +29,13 @@ def model_names(models: str | Sequence[str] | None) -> tuple[str, ...]:
     return (models,) if isinstance(models, str) else tuple(models or ())
 
 
-def model_options(options: ModelOptions | Mapping[str, Any] | None) -> ModelOptions:
+def model_options(
+    options: ModelOptions | Mapping[str, Any] | None, device: str | None = None
+) -> ModelOptions:
     fields = msgspec.structs.asdict(options) if isinstance(options, ModelOptions) else options or {}
     try:
-        return msgspec.convert(fields, ModelOptions)
+        checked = msgspec.convert(fields, ModelOptions)
     except msgspec.ValidationError as error:
         known = ", ".join(ModelOptions.__struct_fields__)
         raise InvalidArgument(f"wrong model options: {error}; the options are {known}") from None
+    return msgspec.structs.replace(checked, device=device_name(device or checked.device))

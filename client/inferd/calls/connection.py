@@ -15,6 +15,7 @@ from inferd.v1 import (
     blobs_pb2_grpc,
     cache_pb2_grpc,
     compiler_pb2_grpc,
+    devices_pb2_grpc,
     history_pb2_grpc,
     inference_pb2_grpc,
     models_pb2_grpc,
@@ -58,6 +59,7 @@ class Connection:
         self.blobs = blobs_pb2_grpc.BlobServiceStub(transport.channel)
         self.cache = cache_pb2_grpc.CacheServiceStub(transport.channel)
         self.compiler = compiler_pb2_grpc.CompilerServiceStub(transport.channel)
+        self.devices = devices_pb2_grpc.DeviceServiceStub(transport.channel)
         self.history = history_pb2_grpc.HistoryServiceStub(transport.channel)
         self.inference = inference_pb2_grpc.InferenceServiceStub(transport.channel)
         self.models = models_pb2_grpc.ModelServiceStub(transport.channel)

@@ -110,8 +110,8 @@ async def by_grpc(
     deadline: float | None,
     *,
     profile: bool = False,
-) -> tuple[dict[str, Any], bytes]:
-    """The outputs, and the call's trace if it asked for one."""
+) -> tuple[dict[str, Any], Reply]:
+    """The outputs, and what else the daemon said."""
     head = inference_pb2.StreamInferRequest(head=protos.request_to_proto(request))
     head.head.profile = profile
 
@@ -125,14 +125,14 @@ async def by_grpc(
 
 async def _receive(
     parts: AsyncGenerator[inference_pb2.StreamInferResponse],
-) -> tuple[dict[str, Any], bytes]:
+) -> tuple[dict[str, Any], Reply]:
     reply = protos.reply_from_proto((await anext(parts)).head)
     payload, received = np.empty(reply.payload_size, np.uint8).data, 0
     async for part in parts:
         chunk = part.chunk
         payload[received : received + len(chunk)] = chunk
         received += len(chunk)
-    return _outputs(reply, payload[:received]), reply.trace
+    return _outputs(reply, payload[:received]), reply
 
 
 def _outputs(reply: Reply, payload: memoryview) -> dict[str, Any]:

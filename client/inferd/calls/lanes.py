@@ -1,4 +1,4 @@
-"""A client's pool of lanes."""
+"""A client's pool of lanes to one engine."""
 
 import socket
 import threading
@@ -22,8 +22,8 @@ _PAUSE_SECONDS = 1.0
 class LanePool:
     """Lends each lane to one call at a time. Past `MAX_LANES` calls at once, they wait in turn."""
 
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+    def __init__(self, connection: Connection, device: str) -> None:
+        self._connection, self._device = connection, device
         self._lock = threading.Lock()
         self._idle: deque[Lane] = deque()
         self._all: set[Lane] = set()
@@ -122,7 +122,9 @@ class LanePool:
         try:
             if self._may_not_open():
                 return None
-            request = inference_pb2.OpenLaneRequest(protocol_versions=[PROTOCOL_VERSION])
+            request = inference_pb2.OpenLaneRequest(
+                protocol_versions=[PROTOCOL_VERSION], device=self._device
+            )
             grant = await connection.call(connection.inference.OpenLane, request, deadline)
             arena = Arena.create()
             lane = Lane.connect(grant.socket_path, grant.ticket, arena)

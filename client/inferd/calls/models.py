@@ -23,6 +23,7 @@ class ModelCalls(Base):
         source: sources.ModelSource,
         name: str | None = None,
         *,
+        device: str | None = None,
         options: ModelOptions | Mapping[str, Any] | None = None,
         pin: bool | None = None,
         keep_alive: Duration | None = None,
@@ -32,11 +33,11 @@ class ModelCalls(Base):
         """Serve a file, a folder, `hf://OWNER/REPO/FILE` or bytes, and return once it is warm.
 
         The name defaults to the file's. New content or options under a name in use become its next
-        version. The timeout starts once the files are on this machine.
+        version. `device` is short for that option. The timeout starts once the files are here.
         """
         if name is not None:
             names.check_model_name(name)
-        settings = {"options": arguments.model_options(options), "pinned": pin}
+        settings = {"options": arguments.model_options(options, device), "pinned": pin}
         keep_seconds, report = arguments.seconds(keep_alive), progress or ignore
         connection = self._connection
         found, deadline = await self._send(source, report, timeout)

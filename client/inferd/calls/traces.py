@@ -29,6 +29,7 @@ class TraceCalls(Base):
         slower_than: Duration | None = None,
         keep_inputs: bool = False,
         max_size: Size | None = None,
+        cuda_gpu_trace: bool = False,
         timeout: float | None = None,
     ) -> Capture:
         """Start tracing one model, several, or by default all. One capture runs at a time.
@@ -45,6 +46,7 @@ class TraceCalls(Base):
             sample=sample,
             slower_than=arguments.seconds(slower_than),
             keep_inputs=keep_inputs,
+            cuda_gpu_trace=cuda_gpu_trace,
         )
         request = build(traces_pb2.StartTraceRequest, options=options)
         response = await self._call_once(self._connection.traces.StartTrace, request, timeout)

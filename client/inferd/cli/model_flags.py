@@ -5,12 +5,22 @@ from typing import Annotated
 from typer import Option
 
 from inferd.cli import flags
+from inferd.devices import device_name
 from inferd.types import ModelOptions, Optimization
 
 _DEFAULT = ModelOptions()
 
 
 def model_options(
+    device: Annotated[
+        str,
+        Option(
+            "--device",
+            metavar="DEVICE",
+            parser=flags.usage(device_name),
+            help="auto, cpu, cuda:N or webgpu.",
+        ),
+    ] = _DEFAULT.device,
     threads: Annotated[
         int,
         Option(metavar="N", min=0, max=4096, help="Threads for one run; 0 is one for each core."),
@@ -40,8 +50,16 @@ def model_options(
         list[str] | None,
         Option(metavar="NAME", help="A library of operators in the daemon's config. Repeatable."),
     ] = None,
+    cuda_graph: Annotated[
+        bool,
+        Option(
+            "--cuda-graph", help="Capture its kernels once, and replay them. Needs fixed shapes."
+        ),
+    ] = False,
 ) -> ModelOptions:
     return ModelOptions(
+        device=device,
+        cuda_graph=cuda_graph,
         threads=threads,
         optimization=optimization,
         config=flags.pairs("--config KEY=VALUE", config, str),
@@ -58,7 +76,7 @@ def as_flags(options: ModelOptions) -> list[str]:
     shapes = {name: "x".join(map(str, shape)) for name, shape in options.warmup_shapes.items()}
     single = [
         f"--{name} {getattr(options, name)}"
-        for name in ("threads", "optimization", "provider")
+        for name in ("device", "threads", "optimization", "provider")
         if getattr(options, name) != getattr(_DEFAULT, name)
     ]
     paired = [
@@ -71,6 +89,7 @@ def as_flags(options: ModelOptions) -> list[str]:
         )
         for key, value in sorted(entries.items())
     ]
+    single += ["--cuda-graph"] * options.cuda_graph
     return single + paired + [f"--custom-op {name}" for name in options.custom_ops]
 
 

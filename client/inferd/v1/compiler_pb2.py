@@ -26,7 +26,7 @@ from inferd.v1 import blobs_pb2 as inferd_dot_v1_dot_blobs__pb2
 from inferd.v1 import models_pb2 as inferd_dot_v1_dot_models__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18inferd/v1/compiler.proto\x12\tinferd.v1\x1a\x15inferd/v1/blobs.proto\x1a\x16inferd/v1/models.proto\"\xc3\x01\n\x13\x43ompileModelRequest\x12\x1e\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x0f.inferd.v1.File\x12(\n\x07options\x18\x02 \x01(\x0b\x32\x17.inferd.v1.ModelOptions\x12\x13\n\x0boutput_name\x18\x03 \x01(\t\x12\x15\n\rembed_context\x18\x04 \x01(\x08\x12\x1f\n\x12\x65xternal_threshold\x18\x05 \x01(\x04H\x00\x88\x01\x01\x42\x15\n\x13_external_threshold\"\x87\x01\n\x14\x43ompileModelResponse\x12\'\n\x08progress\x18\x01 \x01(\x0b\x32\x13.inferd.v1.ProgressH\x00\x12,\n\x08\x63ompiled\x18\x02 \x01(\x0b\x32\x18.inferd.v1.CompiledModelH\x00\x12\x0f\n\x05\x63hunk\x18\x03 \x01(\x0cH\x00\x42\x07\n\x05\x65vent\"V\n\rCompiledModel\x12\x1e\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x0f.inferd.v1.File\x12%\n\tbuilt_for\x18\x02 \x01(\x0b\x32\x12.inferd.v1.Machine\"\xe7\x01\n\x07Machine\x12\x17\n\x0fruntime_version\x18\x01 \x01(\t\x12\x10\n\x08provider\x18\x02 \x01(\t\x12\x18\n\x10provider_version\x18\x03 \x01(\t\x12\x14\n\x0c\x61rchitecture\x18\x04 \x01(\t\x12\x18\n\x10instruction_sets\x18\x05 \x03(\t\x12\x35\n\ncustom_ops\x18\x06 \x03(\x0b\x32!.inferd.v1.Machine.CustomOpsEntry\x1a\x30\n\x0e\x43ustomOpsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x32\x64\n\x0f\x43ompilerService\x12Q\n\x0c\x43ompileModel\x12\x1e.inferd.v1.CompileModelRequest\x1a\x1f.inferd.v1.CompileModelResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18inferd/v1/compiler.proto\x12\tinferd.v1\x1a\x15inferd/v1/blobs.proto\x1a\x16inferd/v1/models.proto\"\xc3\x01\n\x13\x43ompileModelRequest\x12\x1e\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x0f.inferd.v1.File\x12(\n\x07options\x18\x02 \x01(\x0b\x32\x17.inferd.v1.ModelOptions\x12\x13\n\x0boutput_name\x18\x03 \x01(\t\x12\x15\n\rembed_context\x18\x04 \x01(\x08\x12\x1f\n\x12\x65xternal_threshold\x18\x05 \x01(\x04H\x00\x88\x01\x01\x42\x15\n\x13_external_threshold\"\x87\x01\n\x14\x43ompileModelResponse\x12\'\n\x08progress\x18\x01 \x01(\x0b\x32\x13.inferd.v1.ProgressH\x00\x12,\n\x08\x63ompiled\x18\x02 \x01(\x0b\x32\x18.inferd.v1.CompiledModelH\x00\x12\x0f\n\x05\x63hunk\x18\x03 \x01(\x0cH\x00\x42\x07\n\x05\x65vent\"V\n\rCompiledModel\x12\x1e\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x0f.inferd.v1.File\x12%\n\tbuilt_for\x18\x02 \x01(\x0b\x32\x12.inferd.v1.Machine\"\xf7\x01\n\x07Machine\x12\x17\n\x0fruntime_version\x18\x01 \x01(\t\x12\x10\n\x08provider\x18\x02 \x01(\t\x12\x18\n\x10provider_version\x18\x03 \x01(\t\x12\x14\n\x0c\x61rchitecture\x18\x04 \x01(\t\x12\x18\n\x10instruction_sets\x18\x05 \x03(\t\x12\x35\n\ncustom_ops\x18\x06 \x03(\x0b\x32!.inferd.v1.Machine.CustomOpsEntry\x12\x0e\n\x06\x64\x65vice\x18\x07 \x01(\t\x1a\x30\n\x0e\x43ustomOpsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x32\x64\n\x0f\x43ompilerService\x12Q\n\x0c\x43ompileModel\x12\x1e.inferd.v1.CompileModelRequest\x1a\x1f.inferd.v1.CompileModelResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -42,9 +42,9 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_COMPILEDMODEL']._serialized_start=422
   _globals['_COMPILEDMODEL']._serialized_end=508
   _globals['_MACHINE']._serialized_start=511
-  _globals['_MACHINE']._serialized_end=742
-  _globals['_MACHINE_CUSTOMOPSENTRY']._serialized_start=694
-  _globals['_MACHINE_CUSTOMOPSENTRY']._serialized_end=742
-  _globals['_COMPILERSERVICE']._serialized_start=744
-  _globals['_COMPILERSERVICE']._serialized_end=844
+  _globals['_MACHINE']._serialized_end=758
+  _globals['_MACHINE_CUSTOMOPSENTRY']._serialized_start=710
+  _globals['_MACHINE_CUSTOMOPSENTRY']._serialized_end=758
+  _globals['_COMPILERSERVICE']._serialized_start=760
+  _globals['_COMPILERSERVICE']._serialized_end=860
 # @@protoc_insertion_point(module_scope)

@@ -41,7 +41,7 @@ class CompiledModel(_message.Message):
     def __init__(self, files: _Optional[_Iterable[_Union[_blobs_pb2.File, _Mapping]]] = ..., built_for: _Optional[_Union[Machine, _Mapping]] = ...) -> None: ...
 
 class Machine(_message.Message):
-    __slots__ = ("runtime_version", "provider", "provider_version", "architecture", "instruction_sets", "custom_ops")
+    __slots__ = ("runtime_version", "provider", "provider_version", "architecture", "instruction_sets", "custom_ops", "device")
     class CustomOpsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -55,10 +55,12 @@ class Machine(_message.Message):
     ARCHITECTURE_FIELD_NUMBER: _ClassVar[int]
     INSTRUCTION_SETS_FIELD_NUMBER: _ClassVar[int]
     CUSTOM_OPS_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
     runtime_version: str
     provider: str
     provider_version: str
     architecture: str
     instruction_sets: _containers.RepeatedScalarFieldContainer[str]
     custom_ops: _containers.ScalarMap[str, str]
-    def __init__(self, runtime_version: _Optional[str] = ..., provider: _Optional[str] = ..., provider_version: _Optional[str] = ..., architecture: _Optional[str] = ..., instruction_sets: _Optional[_Iterable[str]] = ..., custom_ops: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    device: str
+    def __init__(self, runtime_version: _Optional[str] = ..., provider: _Optional[str] = ..., provider_version: _Optional[str] = ..., architecture: _Optional[str] = ..., instruction_sets: _Optional[_Iterable[str]] = ..., custom_ops: _Optional[_Mapping[str, str]] = ..., device: _Optional[str] = ...) -> None: ...

@@ -33,7 +33,7 @@ class InferRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ..., inputs: _Optional[_Mapping[str, _values_pb2.Value]] = ..., outputs: _Optional[_Iterable[str]] = ..., version: _Optional[int] = ..., payload_size: _Optional[int] = ..., suspect: bool = ..., profile: bool = ...) -> None: ...
 
 class InferResponse(_message.Message):
-    __slots__ = ("outputs", "output_names", "version", "payload_size", "trace")
+    __slots__ = ("outputs", "output_names", "version", "payload_size", "trace", "lane_device")
     class OutputsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -46,12 +46,14 @@ class InferResponse(_message.Message):
     VERSION_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_SIZE_FIELD_NUMBER: _ClassVar[int]
     TRACE_FIELD_NUMBER: _ClassVar[int]
+    LANE_DEVICE_FIELD_NUMBER: _ClassVar[int]
     outputs: _containers.MessageMap[str, _values_pb2.Value]
     output_names: _containers.RepeatedScalarFieldContainer[str]
     version: int
     payload_size: int
     trace: bytes
-    def __init__(self, outputs: _Optional[_Mapping[str, _values_pb2.Value]] = ..., output_names: _Optional[_Iterable[str]] = ..., version: _Optional[int] = ..., payload_size: _Optional[int] = ..., trace: _Optional[bytes] = ...) -> None: ...
+    lane_device: str
+    def __init__(self, outputs: _Optional[_Mapping[str, _values_pb2.Value]] = ..., output_names: _Optional[_Iterable[str]] = ..., version: _Optional[int] = ..., payload_size: _Optional[int] = ..., trace: _Optional[bytes] = ..., lane_device: _Optional[str] = ...) -> None: ...
 
 class StreamInferRequest(_message.Message):
     __slots__ = ("head", "chunk")
@@ -70,10 +72,12 @@ class StreamInferResponse(_message.Message):
     def __init__(self, head: _Optional[_Union[InferResponse, _Mapping]] = ..., chunk: _Optional[bytes] = ...) -> None: ...
 
 class OpenLaneRequest(_message.Message):
-    __slots__ = ("protocol_versions",)
+    __slots__ = ("protocol_versions", "device")
     PROTOCOL_VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
     protocol_versions: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, protocol_versions: _Optional[_Iterable[int]] = ...) -> None: ...
+    device: str
+    def __init__(self, protocol_versions: _Optional[_Iterable[int]] = ..., device: _Optional[str] = ...) -> None: ...
 
 class OpenLaneResponse(_message.Message):
     __slots__ = ("protocol_version", "socket_path", "ticket")

@@ -38,7 +38,7 @@ OPTIMIZATION_EXTENDED: Optimization
 OPTIMIZATION_ALL: Optimization
 
 class Model(_message.Message):
-    __slots__ = ("name", "version", "state", "device", "inputs", "outputs", "cache_hit", "source", "digest", "size", "memory", "hits", "errors", "last_use_time", "pinned", "keep_alive", "options", "uncompiled_reason", "versions")
+    __slots__ = ("name", "version", "state", "device", "inputs", "outputs", "cache_hit", "source", "digest", "size", "memory", "hits", "errors", "last_use_time", "pinned", "keep_alive", "options", "uncompiled_reason", "versions", "placement", "provider", "cpu_nodes")
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
@@ -58,6 +58,9 @@ class Model(_message.Message):
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
     UNCOMPILED_REASON_FIELD_NUMBER: _ClassVar[int]
     VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    PLACEMENT_FIELD_NUMBER: _ClassVar[int]
+    PROVIDER_FIELD_NUMBER: _ClassVar[int]
+    CPU_NODES_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: int
     state: ModelState
@@ -77,7 +80,10 @@ class Model(_message.Message):
     options: ModelOptions
     uncompiled_reason: str
     versions: _containers.RepeatedCompositeFieldContainer[ModelVersion]
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., state: _Optional[_Union[ModelState, str]] = ..., device: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[_values_pb2.ValueSpec, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[_values_pb2.ValueSpec, _Mapping]]] = ..., cache_hit: bool = ..., source: _Optional[str] = ..., digest: _Optional[str] = ..., size: _Optional[int] = ..., memory: _Optional[int] = ..., hits: _Optional[int] = ..., errors: _Optional[int] = ..., last_use_time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., pinned: bool = ..., keep_alive: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., options: _Optional[_Union[ModelOptions, _Mapping]] = ..., uncompiled_reason: _Optional[str] = ..., versions: _Optional[_Iterable[_Union[ModelVersion, _Mapping]]] = ...) -> None: ...
+    placement: str
+    provider: str
+    cpu_nodes: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., state: _Optional[_Union[ModelState, str]] = ..., device: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[_values_pb2.ValueSpec, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[_values_pb2.ValueSpec, _Mapping]]] = ..., cache_hit: bool = ..., source: _Optional[str] = ..., digest: _Optional[str] = ..., size: _Optional[int] = ..., memory: _Optional[int] = ..., hits: _Optional[int] = ..., errors: _Optional[int] = ..., last_use_time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., pinned: bool = ..., keep_alive: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., options: _Optional[_Union[ModelOptions, _Mapping]] = ..., uncompiled_reason: _Optional[str] = ..., versions: _Optional[_Iterable[_Union[ModelVersion, _Mapping]]] = ..., placement: _Optional[str] = ..., provider: _Optional[str] = ..., cpu_nodes: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ModelVersion(_message.Message):
     __slots__ = ("version", "digest", "source", "create_time")
@@ -92,7 +98,7 @@ class ModelVersion(_message.Message):
     def __init__(self, version: _Optional[int] = ..., digest: _Optional[str] = ..., source: _Optional[str] = ..., create_time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
 
 class ModelOptions(_message.Message):
-    __slots__ = ("threads", "optimization", "config", "dimensions", "provider", "provider_options", "warmup_shapes", "custom_ops")
+    __slots__ = ("threads", "optimization", "config", "dimensions", "provider", "provider_options", "warmup_shapes", "custom_ops", "device", "cuda_graph")
     class ConfigEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -129,6 +135,8 @@ class ModelOptions(_message.Message):
     PROVIDER_OPTIONS_FIELD_NUMBER: _ClassVar[int]
     WARMUP_SHAPES_FIELD_NUMBER: _ClassVar[int]
     CUSTOM_OPS_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    CUDA_GRAPH_FIELD_NUMBER: _ClassVar[int]
     threads: int
     optimization: Optimization
     config: _containers.ScalarMap[str, str]
@@ -137,7 +145,9 @@ class ModelOptions(_message.Message):
     provider_options: _containers.ScalarMap[str, str]
     warmup_shapes: _containers.MessageMap[str, _values_pb2.Shape]
     custom_ops: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, threads: _Optional[int] = ..., optimization: _Optional[_Union[Optimization, str]] = ..., config: _Optional[_Mapping[str, str]] = ..., dimensions: _Optional[_Mapping[str, int]] = ..., provider: _Optional[str] = ..., provider_options: _Optional[_Mapping[str, str]] = ..., warmup_shapes: _Optional[_Mapping[str, _values_pb2.Shape]] = ..., custom_ops: _Optional[_Iterable[str]] = ...) -> None: ...
+    device: str
+    cuda_graph: bool
+    def __init__(self, threads: _Optional[int] = ..., optimization: _Optional[_Union[Optimization, str]] = ..., config: _Optional[_Mapping[str, str]] = ..., dimensions: _Optional[_Mapping[str, int]] = ..., provider: _Optional[str] = ..., provider_options: _Optional[_Mapping[str, str]] = ..., warmup_shapes: _Optional[_Mapping[str, _values_pb2.Shape]] = ..., custom_ops: _Optional[_Iterable[str]] = ..., device: _Optional[str] = ..., cuda_graph: bool = ...) -> None: ...
 
 class Progress(_message.Message):
     __slots__ = ("stage",)

@@ -47,7 +47,7 @@ class Capture(_message.Message):
     def __init__(self, id: _Optional[str] = ..., state: _Optional[_Union[CaptureState, str]] = ..., options: _Optional[_Union[CaptureOptions, _Mapping]] = ..., start_time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., end_time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., runs: _Optional[int] = ..., dropped_runs: _Optional[int] = ..., size: _Optional[int] = ..., problem: _Optional[str] = ...) -> None: ...
 
 class CaptureOptions(_message.Message):
-    __slots__ = ("models", "max_size", "duration", "runs", "sample", "slower_than", "keep_inputs")
+    __slots__ = ("models", "max_size", "duration", "runs", "sample", "slower_than", "keep_inputs", "cuda_gpu_trace")
     MODELS_FIELD_NUMBER: _ClassVar[int]
     MAX_SIZE_FIELD_NUMBER: _ClassVar[int]
     DURATION_FIELD_NUMBER: _ClassVar[int]
@@ -55,6 +55,7 @@ class CaptureOptions(_message.Message):
     SAMPLE_FIELD_NUMBER: _ClassVar[int]
     SLOWER_THAN_FIELD_NUMBER: _ClassVar[int]
     KEEP_INPUTS_FIELD_NUMBER: _ClassVar[int]
+    CUDA_GPU_TRACE_FIELD_NUMBER: _ClassVar[int]
     models: _containers.RepeatedScalarFieldContainer[str]
     max_size: int
     duration: _duration_pb2.Duration
@@ -62,7 +63,8 @@ class CaptureOptions(_message.Message):
     sample: int
     slower_than: _duration_pb2.Duration
     keep_inputs: bool
-    def __init__(self, models: _Optional[_Iterable[str]] = ..., max_size: _Optional[int] = ..., duration: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., runs: _Optional[int] = ..., sample: _Optional[int] = ..., slower_than: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., keep_inputs: bool = ...) -> None: ...
+    cuda_gpu_trace: bool
+    def __init__(self, models: _Optional[_Iterable[str]] = ..., max_size: _Optional[int] = ..., duration: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., runs: _Optional[int] = ..., sample: _Optional[int] = ..., slower_than: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., keep_inputs: bool = ..., cuda_gpu_trace: bool = ...) -> None: ...
 
 class StartTraceRequest(_message.Message):
     __slots__ = ("options",)

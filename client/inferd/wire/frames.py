@@ -67,7 +67,8 @@ class Reply(_Frame, tag=11):
     payload_size: Count
     version: int
     trace: bytes = b""
-    """The call's own, which the daemon adds if it was asked to."""
+    """The call's own. The daemon adds this and the next, for a call that came by gRPC."""
+    lane_device: str = ""
 
 
 class Failure(_Frame, tag=12):

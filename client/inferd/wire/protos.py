@@ -38,6 +38,7 @@ def reply_to_proto(reply: Reply, inline: memoryview | None = None) -> inference_
         output_names=list(reply.outputs),
         version=reply.version,
         trace=reply.trace,
+        lane_device=reply.lane_device,
         payload_size=reply.payload_size if inline is None else 0,
     )
     for name, value in reply.outputs.items():
@@ -47,7 +48,9 @@ def reply_to_proto(reply: Reply, inline: memoryview | None = None) -> inference_
 
 def reply_from_proto(message: inference_pb2.InferResponse) -> Reply:
     outputs = _values(message.outputs, list(message.output_names))
-    return Reply(outputs, 0, message.payload_size, message.version, message.trace)
+    return Reply(
+        outputs, 0, message.payload_size, message.version, message.trace, message.lane_device
+    )
 
 
 def _fill(message: values_pb2.Value, value: Value, inline: memoryview | None) -> None:

@@ -11,15 +11,15 @@ from inferd.wire.codec import CHUNK_SIZE
 from inferd.wire.frames import PROTOCOL_VERSION
 from inferd_daemon.api.interceptor import request_id
 from inferd_daemon.inference import Inference
-from inferd_daemon.supervisor.engine import Engine
+from inferd_daemon.supervisor.engines import Engines
 from inferd_daemon.supervisor.lanes import issue_ticket
 
 _MAX_INLINE = 2**31 - 2**20
 
 
 class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
-    def __init__(self, inference: Inference, engine: Engine) -> None:
-        self._inference, self._engine = inference, engine
+    def __init__(self, inference: Inference, engines: Engines) -> None:
+        self._inference, self._engines = inference, engines
 
     async def Infer(self, request: pb.InferRequest, context: Any) -> pb.InferResponse:
         call = protos.request_from_proto(request, request_id.get())
@@ -55,10 +55,12 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
             raise FailedPrecondition(
                 f"this daemon speaks version {PROTOCOL_VERSION} of the lane protocol"
             )
+        engines = self._engines
+        engine = next((each for each in engines if each.device == request.device), engines.first)
         return pb.OpenLaneResponse(
             protocol_version=PROTOCOL_VERSION,
-            socket_path=self._engine.socket_path,
-            ticket=await issue_ticket(self._engine, for_daemon=False),
+            socket_path=engine.socket_path,
+            ticket=await issue_ticket(engine, for_daemon=False),
         )
 
 

@@ -14,6 +14,7 @@ from inferd.v1 import (
     blobs_pb2_grpc,
     cache_pb2_grpc,
     compiler_pb2_grpc,
+    devices_pb2_grpc,
     history_pb2_grpc,
     inference_pb2_grpc,
     models_pb2_grpc,
@@ -24,6 +25,7 @@ from inferd_daemon import sockets
 from inferd_daemon.api.blobs import BlobService
 from inferd_daemon.api.cache import CacheService
 from inferd_daemon.api.compiler import CompilerService
+from inferd_daemon.api.devices import DeviceService
 from inferd_daemon.api.history import HistoryService
 from inferd_daemon.api.inference import InferenceService
 from inferd_daemon.api.interceptor import Interceptor
@@ -51,8 +53,9 @@ class Server:
             (blobs_pb2_grpc, BlobService(parts.blobs)),
             (cache_pb2_grpc, CacheService(parts.cache, parts.leftovers)),
             (compiler_pb2_grpc, CompilerService(parts.exporter, parts.scratch)),
+            (devices_pb2_grpc, DeviceService(parts.engines)),
             (history_pb2_grpc, HistoryService(parts.database, parts.journal, parts.catalog)),
-            (inference_pb2_grpc, InferenceService(parts.inference, parts.engine)),
+            (inference_pb2_grpc, InferenceService(parts.inference, parts.engines)),
             (models_pb2_grpc, ModelService(parts.catalog)),
             (status_pb2_grpc, StatusService(parts.status)),
             (traces_pb2_grpc, TraceService(parts.recorder, parts.catalog)),

@@ -2,19 +2,21 @@
 
 import gzip
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
-import onnxruntime
 from onnx import ModelProto
 
 from inferd.analysis.onnx_graph import from_onnx, name_nodes
-from inferd.errors import Error, LoadFailed
+from inferd.errors import Error, LoadFailed, ResourceExhausted
+from inferd.inputs.random import random_inputs
 from inferd.units import format_size
 from inferd_daemon import disk, memory
-from inferd_daemon.compiler import reading, saving
+from inferd_daemon.compiler import assignment, reading, saving
 from inferd_daemon.compiler.signatures import Declared, check_warmup_shapes
-from inferd_daemon.engine import sessions
+from inferd_daemon.devices import cuda
+from inferd_daemon.engine import sessions, tensorrt
 from inferd_daemon.ipc.artifacts import Description
 from inferd_daemon.ipc.tasks import MODEL_FILE, Build, Built
 from inferd_daemon.ipc.workers import OnStage
@@ -33,30 +35,38 @@ def build(task: Build, on_stage: OnStage) -> Built:
     """Save the model compiled, and prove that it loads; or failing that, that its source does."""
     source = reading.read_source(task.source, task.recipe)
     declared, graph, is_final = Declared.of(source), _summary(source), reading.has_context(source)
+    if task.recipe.options.cuda_graph:
+        assignment.check_flow_for_graph(source)
     del source  # Its weights may take gigabytes.
 
     reason = ""
     if not is_final:
         try:
             on_stage("compiling")
+            if task.recipe.provider.name == "tensorrt":
+                return _build_for_tensorrt(task, declared, graph)
             files, compiled_graph = _save(task)
             on_stage("checking")
-            description = _describe(task, declared, files[0], files)
+            description = _describe(task, declared, files)
             return Built(description, compiled_graph, _seal(task, files))
         except Error:
             raise
         except Exception as error:
+            if sessions.is_out_of_memory(error) and task.recipe.provider.device != "cpu":
+                raise ResourceExhausted(
+                    f"compiling {task.source.label} ran out of memory"
+                ) from None
             reason = _why_not_saved(error, task)
     on_stage("checking")
-    path = Path(task.source.path)
-    files = [path, *(path.parent / name for name in task.source.side_files)]
+    files = _source_files(task)
     try:
-        description = _describe(task, declared, path, files)
+        description = _describe(task, declared, files)
     except Error:
         raise
     except Exception as error:
         complaint = reading.complaint(error, task.source)
-        raise LoadFailed(f"onnxruntime cannot load {task.source.label}: {complaint}") from None
+        kind = ResourceExhausted if sessions.is_out_of_memory(error) else LoadFailed
+        raise kind(f"onnxruntime cannot load {task.source.label}: {complaint}") from None
     return Built(msgspec.structs.replace(description, uncompiled_reason=reason), graph, {})
 
 
@@ -85,22 +95,55 @@ def _save(task: Build) -> tuple[list[Path], bytes]:
     return files, _summary(model)
 
 
-def _describe(task: Build, declared: Declared, path: Path, files: list[Path]) -> Description:
-    """Load the model as an engine will, and see what that takes."""
-    optimized = task.source.precompiled or str(path) != task.source.path
-    options = sessions.session_options(task.recipe, optimized=optimized)
-    memory.give_back()
-    before = memory.private()
-    session: onnxruntime.InferenceSession = sessions.open_session(str(path), task.recipe, options)
-    memory.give_back()
-    added = max(memory.private() - before, _SESSION_SIZE)
+def _build_for_tensorrt(task: Build, declared: Declared, graph: bytes) -> Built:
+    """It builds an engine only once it knows the shapes, so the model is run, and its caches kept."""
+    if not task.folder:
+        raise _NotSaved("the cache's folder cannot be written")
+    (folder := Path(task.folder, tensorrt.FOLDER)).mkdir()
+    caching = msgspec.structs.replace(task, recipe=tensorrt.caching_in(task.recipe, folder))
+    description = _describe(caching, declared, _source_files(task), run=True)
+    return Built(description, graph, _seal(task, list(folder.iterdir())))
+
+
+def _source_files(task: Build) -> list[Path]:
+    path = Path(task.source.path)
+    return [path, *(path.parent / name for name in task.source.side_files)]
+
+
+def _describe(
+    task: Build, declared: Declared, files: list[Path], *, run: bool = False
+) -> Description:
+    """Load the model as an engine will, and see what that takes. The ONNX file is the first."""
+    recipe, path = task.recipe, str(files[0])
+    options = sessions.session_options(
+        recipe, optimized=task.source.precompiled or path != task.source.path
+    )
+    options.add_session_config_entry(assignment.RECORD_ASSIGNMENT, "1")
+    on_gpu = recipe.provider.device == "cuda"
+    before = _memory_taken(on_gpu)
+    session = sessions.open_session(path, recipe, options)
     inputs = declared.inputs(session)
-    check_warmup_shapes(task.recipe.options, inputs)
-    return Description(
+    check_warmup_shapes(recipe.options, inputs)
+    if run:
+        with suppress(Exception):  # As in any warm-up, the model may not like made-up inputs.
+            session.run(None, random_inputs(inputs, shapes=recipe.options.warmup_shapes))
+    added, stored = _memory_taken(on_gpu) - before, sum(file.stat().st_size for file in files)
+    description = Description(
         inputs=inputs,
         outputs=declared.outputs(session),
-        memory=sum(file.stat().st_size for file in files) + added,
+        # A GPU's figure includes other processes, which may have freed memory meanwhile.
+        memory=max(added, stored, _SESSION_SIZE) if on_gpu else stored + max(added, _SESSION_SIZE),
+        cpu_nodes=assignment.nodes_left_on_cpu(session, recipe.provider),
     )
+    if recipe.options.cuda_graph:
+        assignment.check_values_for_graph(description)
+    return description
+
+
+def _memory_taken(on_gpu: bool) -> int:
+    """Up to a constant."""
+    memory.give_back()
+    return -cuda.context().free_memory() if on_gpu else memory.private()
 
 
 def _seal(task: Build, files: list[Path]) -> dict[str, str]:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import onnxruntime
 
-from inferd_daemon.engine import sessions
+from inferd_daemon.engine import providers, sessions
 from inferd_daemon.ipc.artifacts import Recipe
 from inferd_daemon.ipc.tasks import Source
 
@@ -37,7 +37,8 @@ def save_compiled(
     """Save a provider's own code as EPContext nodes: inside the model, or in files beside it."""
     options = sessions.session_options(recipe, optimized=False)
     if not recipe.provider.library:
-        options.add_provider(recipe.provider.runtime_name, sessions.provider_options(recipe))
+        for provider in providers.built_in(recipe.provider, sessions.provider_options(recipe)):
+            options.add_provider(*provider)
     external = external_threshold is not None
     onnxruntime.ModelCompiler(
         options,

@@ -4,28 +4,15 @@ import math
 import os
 import platform
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
-from msgspec import Struct
+from inferd.devices import CpuFacts
+from inferd.errors import InvalidArgument
+from inferd.units import parse_size
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
-_INSTRUCTION_SETS = ("amx", "asimd", "avx", "bf16", "f16c", "fma", "i8mm", "sme", "sse", "sve")
-
-
-class CpuFacts(Struct, frozen=True):
-    """Read once by each engine. Cache keys and trace headers use this value."""
-
-    name: str
-    architecture: str
-    features: tuple[str, ...]
-    """Everything in /proc/cpuinfo. A kernel laid out for AVX-512 is silently wrong on AVX2."""
-    cores: int
-
-    @property
-    def instruction_sets(self) -> tuple[str, ...]:
-        """The features that onnxruntime chooses its kernels by."""
-        return tuple(name for name in self.features if name.startswith(_INSTRUCTION_SETS))
 
 
 def query() -> CpuFacts:
@@ -37,7 +24,18 @@ def query() -> CpuFacts:
         architecture=platform.machine(),
         features=tuple(sorted((info.get("flags") or info.get("Features", "")).split())),
         cores=usable_cores(),
+        caches=dict(_caches()),
     )
+
+
+def _caches() -> Iterator[tuple[str, int]]:
+    core = Path(f"/sys/devices/system/cpu/cpu{min(os.sched_getaffinity(0))}")
+    for cache in sorted(core.glob("cache/index*")):
+        with suppress(OSError, InvalidArgument):
+            level, kind, size = (
+                (cache / name).read_text().strip() for name in ("level", "type", "size")
+            )
+            yield f"L{level}{'' if kind == 'Unified' else kind[0].lower()}", parse_size(size)
 
 
 def usable_cores() -> int:

@@ -16,11 +16,12 @@ _SAMPLE_OF_SLOW = 100
 
 
 class CaptureSink(Sink):
-    def __init__(self, command: StartCapture, on_full: Callable[[], None]) -> None:
+    def __init__(self, command: StartCapture, device: str, on_full: Callable[[], None]) -> None:
         options = command.options
         assert options.max_size
         self._id, self._runs, self._on_full = command.id, options.runs, on_full
-        self._spool = SpoolWriter(Path(command.folder), options.max_size)
+        (folder := Path(command.folder, device)).mkdir(exist_ok=True)
+        self._spool = SpoolWriter(folder, options.max_size)
         self._seen: dict[str, itertools.count[int]] = {}
         """For each model, so that two that are called in turn are both sampled."""
         self._complained = False

@@ -9,12 +9,14 @@ from functools import partial
 
 import onnxruntime
 
-from inferd_daemon.devices import cpu
-from inferd_daemon.engine import custom_sinks, profilers, providers
+from inferd_daemon.devices.nsight import ProfilerRange
+from inferd_daemon.engine import custom_sinks, gpu_counters, profilers, providers
 from inferd_daemon.engine.capture import CaptureSink
+from inferd_daemon.engine.device import open_device
 from inferd_daemon.engine.gate import Gate
 from inferd_daemon.engine.loading import Loader
 from inferd_daemon.engine.outlets import Outlet
+from inferd_daemon.engine.recovery import Recovery
 from inferd_daemon.engine.scheduler import Scheduler
 from inferd_daemon.engine.service import Service
 from inferd_daemon.engine.tracer import Tracer
@@ -27,7 +29,7 @@ from inferd_daemon.ipc.outcomes import attempt
 
 _TIDY_SECONDS = 0.5
 
-_IN_ORDER = (commands.Route, commands.Admit, commands.StartCapture, commands.Note)
+_IN_ORDER = (commands.Route, commands.Reserve, commands.Admit, commands.StartCapture, commands.Note)
 """These are quick, and take effect in the order sent. Each of the others gets a thread."""
 
 
@@ -37,21 +39,31 @@ class Engine:
         self._tracer = Tracer(profilers.choose(settings.profiler))
         for outlet in custom_sinks.outlets(settings.sinks):
             self._tracer.attach(outlet)
-        facts = cpu.query()
+        self._device = device = open_device(settings)
         self.hello = Hello(
-            runtime_version=onnxruntime.__version__, profiler=self._tracer.profiler.name, cpu=facts
+            runtime_version=onnxruntime.__version__,
+            profiler=self._tracer.profiler.name,
+            name=device.name,
+            cpu=device.cpu,
+            gpu=device.gpu,
+            memory_budget=device.memory_budget,
+            context_size=device.context_size,
         )
-        self._models = WarmCache(
-            settings.memory_budget,
+        recovery = Recovery(device, lambda: self._models.evict_idle())
+        self._models: WarmCache = WarmCache(
+            device.memory_budget,
             settings.keep_alive,
             Counters(settings.counters_fd),
-            Loader(self._tracer),
+            Loader(self._tracer, recovery),
             self._send,
         )
-        # With a single slot, one long run would hold up every other model.
-        scheduler = Scheduler(slots=max(2, facts.cores))
         self._service = Service(
-            self._models, scheduler, self._tracer, settings.max_request_size, facts.cores
+            self._models,
+            Scheduler(device.slots),
+            self._tracer,
+            recovery,
+            settings.max_request_size,
+            device.cpu.cores,
         )
         listener = socket.socket(fileno=settings.listener_fd)
         self._gate = Gate(listener, settings.max_lanes, self._service.serve)
@@ -60,6 +72,8 @@ class Engine:
         """Serve until the daemon hangs up."""
         _spawn("gate", self._gate.run)
         _spawn("janitor", self._tidy)
+        if gpu := self._device.gpu:
+            _spawn("nvml", partial(gpu_counters.sample, gpu.uuid, self._tracer))
         with suppress(EOFError):
             while True:
                 order = self._channel.receive(Order)
@@ -83,6 +97,8 @@ class Engine:
                 return True
             case commands.Unload(name, keep_current):
                 self._models.unload(name, keep_current)
+            case commands.Reserve(size):
+                self._models.reserve(size)
             case commands.Admit(ticket, for_daemon):
                 self._gate.admit(ticket, for_daemon)
             case commands.FindProvider(name):
@@ -101,7 +117,9 @@ class Engine:
 
     def _start_capture(self, command: commands.StartCapture) -> None:
         if command.id not in self._tracer.outlets:
-            sink = CaptureSink(command, lambda: self._send(commands.CaptureFull(command.id)))
+            sink = CaptureSink(
+                command, self._settings.device, lambda: self._send(commands.CaptureFull(command.id))
+            )
             outlet = Outlet(
                 command.id,
                 sink,
@@ -110,6 +128,12 @@ class Engine:
                 profile_loads=command.profile_loads,
                 private=command.private,
             )
+            if command.options.cuda_gpu_trace and self._device.context:
+                try:
+                    outlet.profiler_range = ProfilerRange(self._device.context)
+                except BaseException:
+                    outlet.close()
+                    raise
             self._tracer.attach(outlet)
 
     def _tidy(self) -> None:

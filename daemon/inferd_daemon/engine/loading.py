@@ -10,6 +10,7 @@ import structlog
 from inferd.errors import Error, LoadFailed
 from inferd.inputs.random import random_inputs
 from inferd_daemon.engine import small_types
+from inferd_daemon.engine.recovery import Recovery
 from inferd_daemon.engine.runner import Runner
 from inferd_daemon.engine.tracer import Tracer
 from inferd_daemon.engine.warm import Absent, Resident
@@ -22,10 +23,25 @@ _CHECK_SECONDS = 0.005
 
 
 class Loader:
-    def __init__(self, tracer: Tracer) -> None:
-        self._tracer = tracer
+    def __init__(self, tracer: Tracer, recovery: Recovery) -> None:
+        self._tracer, self._recovery = tracer, recovery
 
     def load(self, resident: Resident, rehearse: bool) -> Runner:
+        try:
+            runner = self._open(resident)
+        except Error as error:
+            if not self._recovery.is_worth_retrying(error):
+                raise
+            runner = self._open(resident)
+        if rehearse and resident.users == 1 and (refusal := _rehearse(runner, resident)):
+            self._recovery.check()
+            log.info("warm-up run skipped", model=runner.name, reason=str(refusal))
+        return runner
+
+    def unloaded(self, runner: Runner, reason: str) -> None:
+        self._tracer.unloaded(runner, reason)
+
+    def _open(self, resident: Resident) -> Runner:
         name, version, artifact = resident.name, resident.version, resident.artifact
         if not artifact.is_intact():
             raise Absent
@@ -45,15 +61,10 @@ class Loader:
             profile=profile,
         )
         self._tracer.note(event, artifact)
-        if rehearse and resident.users == 1:
-            _rehearse(runner, resident)
         return runner
 
-    def unloaded(self, runner: Runner, reason: str) -> None:
-        self._tracer.unloaded(runner, reason)
 
-
-def _rehearse(runner: Runner, resident: Resident) -> None:
+def _rehearse(runner: Runner, resident: Resident) -> Error | None:
     """Run once on made-up inputs, so that the first caller finds the weights and buffers ready.
 
     It stops when a real call is waiting, or if it goes on too long. A failure means only that the
@@ -61,7 +72,7 @@ def _rehearse(runner: Runner, resident: Resident) -> None:
     """
     description = resident.artifact.description
     if any(map(small_types.is_small, description.inputs)):
-        return
+        return None
     options, finished = onnxruntime.RunOptions(), threading.Event()
 
     def watch() -> None:
@@ -78,7 +89,8 @@ def _rehearse(runner: Runner, resident: Resident) -> None:
             runner.run(runner.signature.output_names(None), feed, options)
             log.debug("warm-up run done", model=runner.name)
     except Error as error:
-        log.info("warm-up run skipped", model=runner.name, reason=str(error))
+        return error
     finally:
         finished.set()
         watcher.join()
+    return None

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import structlog
 
+from inferd_daemon.devices.nsight import ProfilerRange
 from inferd_daemon.ipc.artifacts import Artifact
 from inferd_daemon.sinks import Interest, ModelInfo, Record, Sink
 
@@ -26,6 +27,8 @@ class Outlet:
         self.max_size, self.profile_loads, self.private = max_size, profile_loads, private
         self.pending: set[object] = set()
         """Whatever still owes it a record."""
+        self.profiler_range: ProfilerRange | None = None
+        """It ends with the outlet, even if the sink has been switched off."""
         self._sink: Sink | None = sink
         self._introduced: set[tuple[str, int, str]] = set()
         self._lock = threading.Lock()
@@ -68,6 +71,9 @@ class Outlet:
             except Exception:
                 self._switch_off()
             self._sink = None
+            if self.profiler_range:
+                self.profiler_range.close()
+                self.profiler_range = None
 
     def _record(self, record: Record) -> None:
         try:

@@ -1,33 +1,59 @@
 """Execution providers, by the names that users know them by."""
 
+import contextlib
+import ctypes
 import importlib
 import importlib.metadata
+import io
 import threading
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import onnxruntime
 
 from inferd.errors import FailedPrecondition, InvalidArgument
+from inferd_daemon.devices.cuda import HOW_TO_INSTALL
+from inferd_daemon.devices.selection import WEBGPU_PACKAGE, device_kind_for
 from inferd_daemon.disk import checksum
 from inferd_daemon.ipc.artifacts import Provider
 from inferd_daemon.ipc.commands import PluginSettings
 
-_BUILT_IN = {"cpu": "CPUExecutionProvider"}
-_PACKAGES = {"qnn": "onnxruntime_qnn", "openvino": "onnxruntime_ep_openvino"}
+BUILT_IN = {
+    "cpu": "CPUExecutionProvider",
+    "cuda": "CUDAExecutionProvider",
+    "tensorrt": "TensorrtExecutionProvider",
+}
+_PACKAGES = {
+    "webgpu": WEBGPU_PACKAGE,
+    "qnn": "onnxruntime_qnn",
+    "openvino": "onnxruntime_ep_openvino",
+}
+_DEFAULT_OPTIONS = {
+    # Doubling each arena would take the room that the budget keeps for other models.
+    "cuda": {"arena_extend_strategy": "kSameAsRequested"},
+}
 
 _registered: set[str] = set()
 _registering = threading.Lock()
 
 
 def find(name: str, configured: Mapping[str, PluginSettings]) -> Provider:
-    """Describe a provider, or say what is missing. No plugin's code is loaded."""
+    """Describe a provider, or say what is missing."""
     settings = configured.get(name, PluginSettings())
-    if name in _BUILT_IN:
-        return Provider(name, _BUILT_IN[name], onnxruntime.__version__, options=settings.options)
+    options, device = _DEFAULT_OPTIONS.get(name, {}) | settings.options, device_kind_for(name)
+    if name in BUILT_IN:
+        if BUILT_IN[name] not in onnxruntime.get_available_providers():
+            raise FailedPrecondition(
+                f"this onnxruntime has no {BUILT_IN[name]}, which comes with onnxruntime-gpu; "
+                + HOW_TO_INSTALL
+            )
+        version = tensorrt_version() if name == "tensorrt" else onnxruntime.__version__
+        return Provider(name, BUILT_IN[name], version, "", options, name == "tensorrt", device)
     package = settings.package or _PACKAGES.get(name)
     if not package:
-        known = ", ".join(dict.fromkeys([*_BUILT_IN, *_PACKAGES, *configured]))
+        known = ", ".join(dict.fromkeys([*BUILT_IN, *_PACKAGES, *configured]))
         raise InvalidArgument(f"there is no provider {name!r}; the daemon knows {known}")
     try:
         importlib.invalidate_caches()  # It may have been installed since the engine started.
@@ -38,11 +64,54 @@ def find(name: str, configured: Mapping[str, PluginSettings]) -> Provider:
             f"provider {name!r} needs the plugin package {package.replace('_', '-')} in the "
             f"daemon's environment, which its administrator can install ({error})"
         ) from None
-    defaults = {"backend_path": module.get_qnn_htp_path()} if name == "qnn" else {}
-    if "backend_type" in settings.options:  # QNN takes one or the other.
-        defaults = {}
+    if name == "qnn" and "backend_type" not in options:  # It takes one or the other.
+        options = {"backend_path": module.get_qnn_htp_path()} | options
     version = _version(package, library)
-    return Provider(name, runtime_name, version, library, defaults | settings.options, True)
+    return Provider(name, runtime_name, version, library, options, name != "webgpu", device)
+
+
+def plugin_device(provider: Provider) -> Any:
+    """Load a plugin, once, and give the first device that it finds."""
+    with _registering:
+        if provider.library not in _registered:
+            onnxruntime.register_execution_provider_library(provider.runtime_name, provider.library)
+            _registered.add(provider.library)
+    for device in onnxruntime.get_ep_devices():
+        if device.ep_name == provider.runtime_name:
+            return device
+    needs = "; it needs a GPU with a Vulkan driver" if provider.name == "webgpu" else ""
+    raise FailedPrecondition(f"provider {provider.name!r} finds no device on this machine{needs}")
+
+
+def built_in(provider: Provider, options: dict[str, str]) -> list[tuple[str, dict[str, str]]]:
+    """What to ask onnxruntime for, with the libraries that it needs loaded."""
+    if provider.device == "cuda":
+        _load_cuda_libraries()
+    if provider.name != "tensorrt":
+        return [(provider.runtime_name, options)]
+    tensorrt_version()
+    # What TensorRT cannot take runs on the same GPU, rather than on the CPU.
+    return [(provider.runtime_name, options), (BUILT_IN["cuda"], _DEFAULT_OPTIONS["cuda"])]
+
+
+@cache
+def tensorrt_version() -> str:
+    """Load TensorRT, from its pip package if that is installed, and ask for its version."""
+    with contextlib.suppress(ImportError):
+        importlib.import_module("tensorrt_libs")
+    try:
+        return str(ctypes.CDLL("libnvinfer.so.10").getInferLibVersion())
+    except OSError as error:
+        raise FailedPrecondition(
+            f"provider 'tensorrt' needs TensorRT 10 on the daemon's machine ({error})"
+        ) from None
+
+
+@cache
+def _load_cuda_libraries() -> None:
+    """pip puts CUDA and cuDNN where the system's loader does not look."""
+    with contextlib.redirect_stdout(io.StringIO()):  # What is missing is reported when it is used.
+        onnxruntime.preload_dlls()
 
 
 def _version(package: str, library: str) -> str:
@@ -50,18 +119,3 @@ def _version(package: str, library: str) -> str:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
         return checksum(Path(library))
-
-
-def add_plugin(
-    options: onnxruntime.SessionOptions, provider: Provider, settings: dict[str, str]
-) -> None:
-    with _registering:
-        if provider.library not in _registered:
-            onnxruntime.register_execution_provider_library(provider.runtime_name, provider.library)
-            _registered.add(provider.library)
-    devices = [
-        each for each in onnxruntime.get_ep_devices() if each.ep_name == provider.runtime_name
-    ]
-    if not devices:
-        raise FailedPrecondition(f"provider {provider.name!r} finds no device on this machine")
-    options.add_provider_for_devices(devices[:1], settings)

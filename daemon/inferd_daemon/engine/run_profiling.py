@@ -23,7 +23,7 @@ _GET_RUN_TAG = 45
 _ENABLE_PROFILING = 415
 
 _PROBE_SECONDS = 20
-_NEGATE = bytes.fromhex(  # A model: (float x) => (float y) { y = Neg(x) }
+NEGATE = bytes.fromhex(  # A model: (float x) => (float y) { y = Neg(x) }
     "080a3a2c0a0d0a017812017922034e65673a001201675a0b0a017812060a0408011200"
     "620b0a017912060a040801120042040a001015"
 )
@@ -58,7 +58,7 @@ def _probe() -> bool:
             return False
     single = onnxruntime.SessionOptions()
     single.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(_NEGATE, single, ["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(NEGATE, single, ["CPUExecutionProvider"])
     with tempfile.TemporaryDirectory() as folder:
         enable(options, f"{folder}/probe")
         (negated,) = session.run(None, {"x": np.array(1, np.float32)}, options)

@@ -9,7 +9,7 @@ import onnxruntime
 from inferd.errors import Error, ResourceExhausted, RunFailed
 from inferd.wire import codec, dtypes
 from inferd.wire.frames import Sequence, Tensor, Value
-from inferd_daemon.engine import sessions, small_types
+from inferd_daemon.engine import binding, sessions, small_types
 from inferd_daemon.engine.mapped import mapped_files
 from inferd_daemon.engine.signature import Signature
 from inferd_daemon.ipc.artifacts import Artifact
@@ -25,6 +25,11 @@ class Runner:
         self.signature = Signature(name, artifact.description)
         self.files = mapped_files(artifact)
         self.session = sessions.load(artifact, profile_prefix)
+        self._run = self.session.run
+        device, description = artifact.recipe.provider.device, artifact.description
+        if device != "cpu" and binding.can_bind(description):
+            way = binding.Captured if artifact.recipe.options.cuda_graph else binding.Bound
+            self._run = way(self.session, device, description).run
         self.recent: deque[tuple[int, int]] = deque(maxlen=64)
         """The bytes of input and the nanoseconds of the last runs that were not profiled."""
         self._small_outputs = {
@@ -40,12 +45,12 @@ class Runner:
             if self._small_outputs and not self._small_outputs.keys().isdisjoint(names):
                 specs = [self.signature.outputs[name] for name in names]
                 return small_types.run(self.session, specs, feed, options)
-            return self.session.run(names, feed, options)  # type: ignore[no-any-return]
+            return self._run(names, feed, options)  # type: ignore[no-any-return]
         except Error:
             raise
         except Exception as error:
             reason = sessions.reason(error)
-            if "Failed to allocate" in reason or "bad_alloc" in reason:
+            if sessions.is_out_of_memory(error):
                 raise ResourceExhausted(
                     f"model {self.name!r} ran out of memory: {reason}"
                 ) from None

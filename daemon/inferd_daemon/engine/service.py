@@ -12,6 +12,7 @@ from inferd.wire.codec import Payload, align
 from inferd.wire.frames import Failure, NotHere, Reply, RunningAlone, Value
 from inferd.wire.lane import REQUESTS, SPIN_SECONDS, Lane
 from inferd_daemon.engine.call import Call, Caller
+from inferd_daemon.engine.recovery import Recovery
 from inferd_daemon.engine.runner import Runner
 from inferd_daemon.engine.scheduler import Scheduler
 from inferd_daemon.engine.tracer import Tracer
@@ -27,11 +28,12 @@ class Service:
         models: WarmCache,
         scheduler: Scheduler,
         tracer: Tracer,
+        recovery: Recovery,
         max_request_size: int,
         cores: int,
     ) -> None:
         self._models, self._scheduler, self._tracer = models, scheduler, tracer
-        self._max_request_size = max_request_size
+        self._recovery, self._max_request_size = recovery, max_request_size
         self._has_spare_core = cores > 1
         self._busy: set[Lane] = set()
         self._latest: Lane | None = None
@@ -129,7 +131,12 @@ class Service:
             if probe := watch and watch.probe():
                 runner, options = probe.runner, call.caller.stoppable(probe.options)
                 start_ns = monotonic_ns()
-            values = runner.run(call.names, call.feed, options)
+            try:
+                values = runner.run(call.names, call.feed, options)
+            except Error as error:
+                if not self._recovery.is_worth_retrying(error):
+                    raise
+                values = runner.run(call.names, call.feed, options)
         finally:
             call.run_ns = start_ns, (end_ns := monotonic_ns())
             if not alone:

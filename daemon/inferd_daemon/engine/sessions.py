@@ -1,12 +1,14 @@
 """Opening onnxruntime's sessions. The compiler opens them this way too."""
 
 import re
+import shutil
+import weakref
 
 import onnxruntime
 
-from inferd.errors import Error, LoadFailed
+from inferd.errors import Error, LoadFailed, ResourceExhausted
 from inferd_daemon.devices.cpu import usable_cores
-from inferd_daemon.engine import providers
+from inferd_daemon.engine import providers, tensorrt
 from inferd_daemon.ipc.artifacts import Artifact, Recipe
 
 LEVELS = {
@@ -16,23 +18,35 @@ LEVELS = {
     "all": onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL,
 }
 
-_FATAL_ONLY = 4
+ERRORS, FATAL_ONLY = 3, 4
 _DEFAULTS = {
     # A pool that spins on after its run takes the cores from the next model's.
     "session.force_spinning_stop": "1",
 }
+_GRAPH_OPTIONS = {
+    "cuda": {"enable_cuda_graph": "1"},
+    "tensorrt": {"trt_cuda_graph_enable": "True"},
+    "webgpu": {"enableGraphCapture": "1"},
+}
+_OUT_OF_MEMORY = re.compile(
+    r"Failed to allocate|bad_alloc|out.of.(device.)?memory|_ALLOC_FAILED|"
+    r"Available memory of \d+ is smaller",
+    re.IGNORECASE,
+)
 
 # Every failure is also an exception, which reaches the caller. Logging it too is only noise.
-onnxruntime.set_default_logger_severity(_FATAL_ONLY)
+onnxruntime.set_default_logger_severity(FATAL_ONLY)
 
 
 def session_options(recipe: Recipe, *, optimized: bool) -> onnxruntime.SessionOptions:
     wanted = recipe.options
     options = onnxruntime.SessionOptions()
-    options.log_severity_level = _FATAL_ONLY
+    options.log_severity_level = FATAL_ONLY
     # onnxruntime's own default ignores the affinity mask and the cgroup's quota.
     options.intra_op_num_threads = wanted.threads or usable_cores()
     options.graph_optimization_level = LEVELS["none" if optimized else wanted.optimization]
+    if wanted.cuda_graph and recipe.provider.name == "webgpu":
+        options.enable_mem_pattern = False
     for key, value in (_DEFAULTS | wanted.config).items():
         options.add_session_config_entry(key, value)
     for name, size in wanted.dimensions.items():
@@ -40,15 +54,17 @@ def session_options(recipe: Recipe, *, optimized: bool) -> onnxruntime.SessionOp
     for library in recipe.custom_ops:
         options.register_custom_ops_library(library.path)
     if recipe.provider.library:
-        providers.add_plugin(options, recipe.provider, provider_options(recipe))
+        options.add_provider_for_devices(
+            [providers.plugin_device(recipe.provider)], provider_options(recipe)
+        )
     return options
 
 
 def open_session(
-    path: str, recipe: Recipe, options: onnxruntime.SessionOptions
+    path: str | bytes, recipe: Recipe, options: onnxruntime.SessionOptions
 ) -> onnxruntime.InferenceSession:
     provider = recipe.provider
-    built_in = None if provider.library else [(provider.runtime_name, provider_options(recipe))]
+    built_in = None if provider.library else providers.built_in(provider, provider_options(recipe))
     session = onnxruntime.InferenceSession(path, options, built_in, enable_fallback=False)
     if provider.runtime_name not in session.get_providers():  # It falls back whatever it is told.
         raise LoadFailed(f"onnxruntime could not start provider {provider.name!r}")
@@ -58,14 +74,24 @@ def open_session(
 def load(artifact: Artifact, profile_prefix: str = "") -> onnxruntime.InferenceSession:
     """With a prefix, the session profiles itself from its load until `end_profiling`."""
     try:
-        options = session_options(artifact.recipe, optimized=artifact.optimized)
+        recipe, caches = artifact.recipe, ""
+        if recipe.provider.name == "tensorrt":
+            recipe = tensorrt.caching_in(recipe, caches := tensorrt.private_copy(artifact))
+        options = session_options(recipe, optimized=artifact.optimized)
         if profile_prefix:
             options.enable_profiling, options.profile_file_prefix = True, profile_prefix
-        return open_session(artifact.path, artifact.recipe, options)
+        if caches:  # A session that opens keeps its options.
+            weakref.finalize(options, shutil.rmtree, caches, ignore_errors=True)
+        return open_session(artifact.path, recipe, options)
     except Error:
         raise
     except Exception as error:
-        raise LoadFailed(f"onnxruntime cannot load the model: {reason(error)}") from None
+        kind = ResourceExhausted if is_out_of_memory(error) else LoadFailed
+        raise kind(f"onnxruntime cannot load the model: {reason(error)}") from None
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)) is not None
 
 
 def reason(error: Exception) -> str:
@@ -78,4 +104,8 @@ def reason(error: Exception) -> str:
 
 
 def provider_options(recipe: Recipe) -> dict[str, str]:
-    return recipe.provider.options | recipe.options.provider_options
+    provider, wanted = recipe.provider, recipe.options
+    if wanted.cuda_graph and provider.name not in _GRAPH_OPTIONS:
+        raise LoadFailed(f"a CUDA graph needs a GPU, and the model's provider is {provider.name!r}")
+    graph = _GRAPH_OPTIONS[provider.name] if wanted.cuda_graph else {}
+    return provider.options | wanted.provider_options | graph

@@ -25,6 +25,8 @@ class Tracer:
         self.profiler = profiler
         self.outlets: dict[str, Outlet] = {}
         """By name. Replaced and never changed, so that a call reads it with no lock."""
+        self.attached = threading.Event()
+        """Set while there is any."""
         self._by_model: dict[str | None, list[Outlet]] = {}
         self._changing = threading.Lock()
         self._last_reading_ns = 0
@@ -108,3 +110,4 @@ class Tracer:
             for model in outlet.models:
                 by_model.setdefault(model, general.copy()).append(outlet)
         self._by_model, self.outlets = by_model, outlets
+        (self.attached.set if outlets else self.attached.clear)()

@@ -68,6 +68,8 @@ class WarmCache:
         """Those that count against the budget: warm, or loading with room granted."""
         self._line: deque[Resident] = deque()
         """Those that wait for room, which they get in turn, so that none starves."""
+        self._reserved = 0
+        """For the compiler, while it works on the same device."""
         self._freed = False
 
     def route(self, route: Route) -> None:
@@ -78,7 +80,7 @@ class WarmCache:
             for version, target in route.versions.items():
                 if (kept := before.get(version)) and _is_same(kept.artifact, target.artifact):
                     after[version] = kept
-                elif target.artifact:
+                else:
                     row = self._counters.row(target.row)
                     after[version] = Resident(route.name, version, target.artifact, row)
             if route.current in after:
@@ -86,7 +88,7 @@ class WarmCache:
             if route.versions:
                 self._routes[route.name], self._residents[route.name] = route, after
             for resident in set(before.values()) - set(after.values()):
-                self._drain(resident, "replaced" if route.versions else "removed")
+                self._drain(resident, "replaced" if route.current else "removed")
             self._changed.notify_all()
 
     def acquire(self, name: str, version: int, *, rehearse: bool = False) -> Resident:
@@ -134,6 +136,25 @@ class WarmCache:
             self._changed.wait_for(lambda: all(r.departures > n for r, n in leaving.items()))
         self._give_back()
 
+    def reserve(self, size: int) -> None:
+        """Set room aside, as far as evicting idle models can make it."""
+        with self._lock:
+            self._reserved = 0
+            for resident in self._idle():
+                if self._used() + size > self._budget:
+                    self._drain(resident, "to make room for the compiler")
+            self._reserved = min(size, self._budget - self._used())
+            self._changed.notify_all()
+        self._give_back()
+
+    def evict_idle(self) -> bool:
+        """For a device that is out of memory, whatever the budget says. Say whether any went."""
+        with self._lock:
+            for resident in (idle := self._idle()):
+                self._drain(resident, "the device ran out of memory")
+        self._give_back()
+        return bool(idle)
+
     def condemn(self, resident: Resident) -> None:
         """Evict a version whose weights were damaged under it."""
         with self._lock:
@@ -172,7 +193,7 @@ class WarmCache:
         self._line.append(resident)
         try:
             self._changed.wait_for(lambda: self._line[0] is resident)
-            while (excess := self._used() + resident.size - self._budget) > 0:
+            while (excess := self._used() + self._reserved + resident.size - self._budget) > 0:
                 self._check_fit(resident)
                 leaving = sum(other.size for other in self._in_memory if other.draining)
                 victim = next(self._victims(resident), None) if leaving < excess else None
@@ -191,6 +212,13 @@ class WarmCache:
         for other in sorted(warm, key=lambda other: (other.users > 0, other.last_use_ns)):
             if not self._outranks(other, newcomer):
                 yield other
+
+    def _idle(self) -> list[Resident]:
+        """Those that could go at once, least recently used first."""
+        idle = (each for each in self._in_memory if each.runner and not each.users)
+        return sorted(
+            (each for each in idle if not self._is_pinned(each)), key=lambda each: each.last_use_ns
+        )
 
     def _check_fit(self, resident: Resident) -> None:
         pinned = sum(other.size for other in self._in_memory if self._outranks(other, resident))
@@ -251,5 +279,5 @@ class WarmCache:
         self._notify(StateChanged(resident.name, resident.version, state, reason, self._used()))
 
 
-def _is_same(old: Artifact, new: Artifact | None) -> bool:
-    return new is not None and (old.key, old.path, old.seals) == (new.key, new.path, new.seals)
+def _is_same(old: Artifact, new: Artifact) -> bool:
+    return (old.key, old.path, old.seals) == (new.key, new.path, new.seals)

@@ -46,8 +46,12 @@ class Watch:
         self._probe: Probe | None = None
         self._feed = b""
         self._answer_ns = 0
+        self._id = call.request.request_id or f"{_ID_PREFIX}-{next(_numbers)}"
+        self._end_marks = []
         for outlet, _ in interests:
             outlet.pending.add(self)
+            if outlet.profiler_range:
+                self._end_marks.append(outlet.profiler_range.mark(f"{runner.name} {self._id}"))
 
     def probe(self) -> Probe | None:
         """How to make the run, if it is to be profiled."""
@@ -61,6 +65,8 @@ class Watch:
     def before_answer(self, payload: memoryview) -> None:
         """Once it has its answer, the caller may write over its inputs."""
         self._answer_ns = time.monotonic_ns()
+        for end_mark in self._end_marks:
+            end_mark()
         elapsed = self._answer_ns - self._call.arrival_ns
         for outlet, interest in self._interests:
             wanted = interest.inputs and elapsed >= interest.slower_than_ns
@@ -88,7 +94,7 @@ class Watch:
         event = RequestEvent(
             model=runner.name,
             version=runner.version,
-            request_id=call.request.request_id or f"{_ID_PREFIX}-{next(_numbers)}",
+            request_id=self._id,
             caller=call.caller.name,
             thread=threading.get_native_id(),
             arrival_ns=call.arrival_ns,

@@ -22,6 +22,8 @@ class Provider(Struct, frozen=True):
     """The administrator's. Unlike a client's, they may name paths."""
     compiles: bool = False
     """Whether it turns graphs into code of its own, which onnxruntime saves as EPContext nodes."""
+    device: str = "cpu"
+    """The kind of device whose memory it computes in."""
 
 
 class Library(Struct, frozen=True):
@@ -46,8 +48,9 @@ class Description(Struct, frozen=True, kw_only=True):
     inputs: tuple[ValueSpec, ...]
     outputs: tuple[ValueSpec, ...]
     memory: int
-    """The size of its files, and the private memory that loading them added."""
+    """The size of its files, and the memory that loading them added."""
     uncompiled_reason: str = ""
+    cpu_nodes: tuple[str, ...] = ()
 
 
 class Stamp(NamedTuple):

@@ -7,8 +7,9 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple, Self
 
 from inferd_daemon import logs
@@ -24,6 +25,7 @@ class Nursery(NamedTuple):
     folder: Path
     """Their working folder, so that whatever a library writes unasked lands in a known place."""
     log_level: str
+    environment: Mapping[str, str] = MappingProxyType({})
 
 
 class Child:
@@ -45,7 +47,8 @@ class Child:
                     stdin=subprocess.DEVNULL,
                     stdout=sys.stderr,
                     cwd=nursery.folder,
-                    env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # numpy only copies there.
+                    # numpy only copies there, and needs no threads.
+                    env={**os.environ, "OPENBLAS_NUM_THREADS": "1", **nursery.environment},
                     pass_fds=[theirs.fileno(), *fds],
                     start_new_session=True,  # Ctrl-C is for the daemon, which then drains.
                 )

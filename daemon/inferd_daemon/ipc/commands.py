@@ -4,8 +4,8 @@ from typing import Any, TypeAlias
 
 from msgspec import Struct, field
 
+from inferd.devices import CpuFacts, GpuFacts
 from inferd.types import CaptureOptions, ModelState
-from inferd_daemon.devices.cpu import CpuFacts
 from inferd_daemon.ipc.artifacts import Artifact
 from inferd_daemon.ipc.records import ModelEvent
 
@@ -35,7 +35,8 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     device: str
     listener_fd: int
     counters_fd: int
-    memory_budget: int
+    memory_budget: int | None
+    """None leaves it to the engine, which knows its device."""
     keep_alive: float
     max_request_size: int
     max_lanes: int
@@ -49,14 +50,18 @@ class Hello(_Message, frozen=True, kw_only=True):
 
     runtime_version: str
     profiler: str
+    name: str
+    """Of the device."""
     cpu: CpuFacts
+    gpu: GpuFacts | None
+    memory_budget: int
+    context_size: int
 
 
 class Target(Struct, frozen=True):
     row: int
     """Where its calls are counted."""
-    artifact: Artifact | None
-    """None until the daemon has found or built it."""
+    artifact: Artifact
 
 
 class Route(_Message, frozen=True):
@@ -87,6 +92,12 @@ class Unload(_Message, frozen=True):
 
     name: str
     keep_current: bool = False
+
+
+class Reserve(_Message, frozen=True):
+    """Set so much of the budget aside for the compiler, in place of what was. Zero gives it back."""
+
+    size: int
 
 
 class Admit(_Message, frozen=True):
@@ -131,7 +142,17 @@ class Drain(_Message, frozen=True):
 
 
 Command: TypeAlias = (
-    Route | Ping | Warm | Unload | Admit | FindProvider | StartCapture | FlushCapture | Note | Drain
+    Route
+    | Ping
+    | Warm
+    | Unload
+    | Reserve
+    | Admit
+    | FindProvider
+    | StartCapture
+    | FlushCapture
+    | Note
+    | Drain
 )
 
 

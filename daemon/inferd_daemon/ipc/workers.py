@@ -28,17 +28,25 @@ class WorkerDied(Exception):
 class Workers:
     """At most `size` tasks run at once. Cancelling a task kills its worker."""
 
-    def __init__(self, module: str, nursery: Nursery, size: int, group: asyncio.TaskGroup) -> None:
+    def __init__(
+        self,
+        module: str,
+        nursery: Nursery,
+        size: int,
+        group: asyncio.TaskGroup,
+        *,
+        linger: bool = True,
+    ) -> None:
         self._start = partial(Child.start, module, nursery)
         self._room = asyncio.Semaphore(size)
-        self._group = group
+        self._group, self._lingers = group, linger
         self._idle: dict[Child, asyncio.Task[None]] = {}
 
     async def close(self) -> None:
         while child := self._take_idle():
             await child.end()
 
-    async def run(self, task: Struct, result: Any, on_stage: OnStage = lambda _: None) -> Any:
+    async def run(self, task: object, result: Any, on_stage: OnStage = lambda _: None) -> Any:
         async with self._room:
             child = self._take_idle() or await self._start()
             try:
@@ -50,7 +58,10 @@ class Workers:
             except BaseException:
                 await child.end()
                 raise
-            self._idle[child] = self._group.create_task(self._linger(child))
+            if self._lingers:
+                self._idle[child] = self._group.create_task(self._linger(child))
+            else:
+                await child.end()
             return said.unwrap(result)
 
     def _take_idle(self) -> Child | None:

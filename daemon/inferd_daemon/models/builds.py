@@ -13,9 +13,10 @@ from msgspec.structs import replace
 from inferd.errors import LoadFailed
 from inferd_daemon.ipc.artifacts import Artifact
 from inferd_daemon.ipc.tasks import MODEL_FILE, Build, Built, Source
-from inferd_daemon.ipc.workers import OnStage, WorkerDied, Workers
+from inferd_daemon.ipc.workers import OnStage, WorkerDied
 from inferd_daemon.models.blobs import Blobs, content_digest
 from inferd_daemon.models.cache import DiskCache, Found, Manifest
+from inferd_daemon.models.compilers import run_compiler
 from inferd_daemon.models.recipes import Plan
 
 log = structlog.get_logger()
@@ -45,8 +46,8 @@ class _Shared:
 
 
 class Builder:
-    def __init__(self, blobs: Blobs, cache: DiskCache, compilers: Workers) -> None:
-        self._blobs, self._cache, self._compilers = blobs, cache, compilers
+    def __init__(self, blobs: Blobs, cache: DiskCache) -> None:
+        self._blobs, self._cache = blobs, cache
         self._shared: dict[str, _Shared] = {}
 
     async def obtain(self, plan: Plan, origin: str, on_stage: OnStage) -> Obtained:
@@ -72,9 +73,10 @@ class Builder:
         side_files = tuple(file.name for file in plan.files[1:])
         return Source(str(path), plan.files[0].name, side_files, plan.precompiled)
 
-    async def compile(self, task: Struct, result: Any, label: str, on_stage: OnStage) -> Any:
+    async def compile(self, plan: Plan, task: Struct, result: Any, on_stage: OnStage) -> Any:
+        label = plan.files[0].name
         try:
-            return await self._compilers.run(task, result, on_stage)
+            return await run_compiler(plan, task, result, on_stage)
         except WorkerDied as death:
             raise LoadFailed(
                 f"the compiler {death} while it worked on {label}; the model may be faulty, "
@@ -104,7 +106,7 @@ class Builder:
         for _ in range(_ATTEMPTS):
             with self._cache.workspace() as folder:
                 task = Build(source, plan.recipe, str(folder or ""), self._cache.max_size)
-                built: Built = await self.compile(task, Built, source.label, on_stage)
+                built: Built = await self.compile(plan, task, Built, on_stage)
                 if folder and not folder.exists():
                     continue  # The cache was deleted meanwhile.
                 if not folder or built.description.uncompiled_reason:
@@ -113,10 +115,10 @@ class Builder:
                 if found := await asyncio.to_thread(self._cache.publish, folder, manifest):
                     return found.manifest.built, found
         uncached = replace(task, folder="")
-        return await self.compile(uncached, Built, source.label, on_stage), None
+        return await self.compile(plan, uncached, Built, on_stage), None
 
     async def _artifact(self, plan: Plan, built: Built, found: Found | None) -> Artifact:
-        cached = found if built.checksums else None
+        cached = found if MODEL_FILE in built.checksums else None
         return Artifact(
             key=plan.key,
             digest=content_digest(plan.files),
@@ -125,7 +127,7 @@ class Builder:
             recipe=plan.recipe,
             description=built.description,
             graph=built.graph,
-            seals=cached.seals if cached else {},
+            seals=found.seals if found else {},
         )
 
 

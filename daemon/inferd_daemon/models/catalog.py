@@ -3,7 +3,7 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import UTC, datetime
 
 import structlog
@@ -11,20 +11,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from inferd import names
-from inferd.errors import EngineCrashed, FailedPrecondition, InvalidArgument, NotFound
+from inferd.errors import FailedPrecondition, InvalidArgument, NotFound
 from inferd.types import File, Model, ModelOptions
-from inferd_daemon.ipc.artifacts import Description
-from inferd_daemon.ipc.commands import Unload
 from inferd_daemon.ipc.workers import OnStage
 from inferd_daemon.models.blobs import check_files, content_digest
-from inferd_daemon.models.builds import Builder
 from inferd_daemon.models.leftovers import Leftovers
-from inferd_daemon.models.recipes import Planner
 from inferd_daemon.models.registry import Registration, Version
 from inferd_daemon.models.routes import Routes
-from inferd_daemon.models.warming import Warmer
+from inferd_daemon.models.warming import Prepared, Warmer
 from inferd_daemon.state import Table
-from inferd_daemon.supervisor.engine import Engine
 from inferd_daemon.traces.profile_dir import ProfileDir
 
 log = structlog.get_logger()
@@ -43,21 +38,13 @@ class Catalog:
     def __init__(
         self,
         registry: Table[Registration],
-        engine: Engine,
-        planner: Planner,
-        builder: Builder,
         routes: Routes,
         warmer: Warmer,
         leftovers: Leftovers,
         profiles: ProfileDir,
         keep_versions: int,
     ) -> None:
-        self._registry, self._engine, self._planner, self._builder = (
-            registry,
-            engine,
-            planner,
-            builder,
-        )
+        self._registry = registry
         self._routes, self._warmer, self._leftovers = routes, warmer, leftovers
         self._profiles, self._keep_versions = profiles, keep_versions
         self._locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -87,14 +74,14 @@ class Catalog:
         check_files(load.files)
         _check_keep_alive(load.keep_alive)
         with self._leftovers.protecting(load.files):
-            plan = await self._planner.plan(load.files, load.options)
-            await self._profiles.follow(name)
-            obtained = await self._builder.obtain(plan, load.source, on_stage)
+            prepared = await self._warmer.prepare(
+                name, load.files, load.options, load.source, on_stage
+            )
             async with self._locks[name]:
                 before = self._registry.get(name) or Registration(name=name)
-                version = _version_for(load, before, obtained.artifact.description)
+                version = _version_for(load, before, prepared)
                 with self._trying(before, before.with_version(version)):
-                    self._warmer.supply(name, version.number, obtained)
+                    self._warmer.supply(name, version.number, prepared)
                     await self._warmer.warm(name, version, on_stage)
                     after = _with_residency(before, load.pinned, load.keep_alive)
                     self._commit(replace(after.with_version(version), current=version.number))
@@ -130,7 +117,7 @@ class Catalog:
     async def unload(self, name: str) -> None:
         self.registration(name)
         async with self._locks[name]:
-            await self._unload(name)
+            await self._routes.unload(name)
             await self._profiles.save(name, go_on=True)
 
     async def remove(self, name: str) -> None:
@@ -140,7 +127,7 @@ class Catalog:
             self._registry.delete(name)
             self._routes.publish(Registration(name=name))
             log.info("model removed", model=name)
-            await self._unload(name)
+            await self._routes.unload(name)
             await self._profiles.save(name, go_on=False)
             await self._leftovers.release(before.versions)
 
@@ -164,30 +151,28 @@ class Catalog:
         after = self._registry[before.name]
         if before.current in (0, after.current):
             return
-        self._engine.tell(Unload(after.name, keep_current=True))
+        self._routes.unload_replaced(after.name)
         kept = {version.number for version in after.versions}
         await self._routes.settle()
         await self._leftovers.release([v for v in before.versions if v.number not in kept])
 
-    async def _unload(self, name: str) -> None:
-        with suppress(EngineCrashed):  # Which frees the memory too.
-            await self._engine.ask(Unload(name))
-        self._routes.lost[:] = [lost for lost in self._routes.lost if lost[0] != name]
 
-
-def _version_for(load: Load, before: Registration, description: Description) -> Version:
+def _version_for(load: Load, before: Registration, prepared: Prepared) -> Version:
     """The current version if nothing about it has changed, and otherwise the next."""
     if before.current:
         current = before.version()
         if (current.digest, current.options) == (content_digest(load.files), load.options):
-            return replace(current, description=description)
+            return current
     return Version(
         number=before.next_number(),
         files=load.files,
         options=load.options,
         source=load.source,
         create_time=datetime.now(UTC),
-        description=description,
+        description=prepared.obtained.artifact.description,
+        device=prepared.engine.device,
+        provider=prepared.obtained.artifact.recipe.provider.name,
+        placement=prepared.placement,
         replaced=before.current,
     )
 

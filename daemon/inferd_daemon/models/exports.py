@@ -55,7 +55,7 @@ class Exporter:
             path = str(folder / name)
             task = Export(source, plan.recipe, path, order.embed_context, order.external_threshold)
             on_stage("waiting for the compiler")
-            side_files = await self._builder.compile(task, list[str], source.label, on_stage)
+            side_files = await self._builder.compile(plan, task, list[str], on_stage)
         built_for = stamps.BuiltFor(stamps.FORMAT_VERSION, plan.machine, plan.recipe.options)
         stamps.append(folder / name, built_for)
         files = [await asyncio.to_thread(_describe, folder, each) for each in (name, *side_files)]

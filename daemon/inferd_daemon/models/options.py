@@ -9,7 +9,7 @@ _MAX_THREADS = 1024
 _MAX_ENTRY = 1024
 _PATH_WORDS = re.compile(r"(file(name|path)?|(sub)?dir(ectory)?|folder|\w*path|lib(rary)?|dump)s?")
 _RESERVED = (
-    # These write files, or read them, under a key that does not say so.
+    # These write files, read them or take addresses, under a key that does not say so.
     "ep.context_enable",
     "ep.share_ep_contexts",
     "ep.stop_share_ep_contexts",
@@ -17,6 +17,18 @@ _RESERVED = (
     "session.resource_cuda_partitioning_settings",
     "load_config",
     "op_packages",
+    "calibration_table",
+    "compute_stream",
+    "gpu_external_",
+    "webgpuInstance",
+    "webgpuDevice",
+    "dawnProcTable",
+    "bytestream",
+    "cache_prefix",
+    # These have options of their own.
+    "device_id",
+    "cuda_graph",
+    "enableGraphCapture",
     # These are the compiler's to choose.
     "session.load_model_format",
     "session.save_",
@@ -52,6 +64,4 @@ def _check_entry(kind: str, key: str, value: str) -> None:
             "administrator can set a provider's options under [providers] in the config file"
         )
     if any(reserved in key for reserved in _RESERVED):
-        raise InvalidArgument(
-            f"{kind} {key!r} is not for clients to set: it decides what is read or saved"
-        )
+        raise InvalidArgument(f"{kind} {key!r} is not for clients to set: the daemon chooses it")

@@ -18,7 +18,10 @@ class Version(Struct, frozen=True, kw_only=True):
     source: str
     create_time: datetime
     description: Description
-    """From its last compile, so that it can be described while the cache is empty."""
+    """This and the next three are as of its load, to describe it until it is placed again."""
+    device: str = "cpu"
+    provider: str = "cpu"
+    placement: str = ""
     replaced: int = 0
     """The version that was current before it."""
 

@@ -1,4 +1,4 @@
-"""What the engine is told about each name, and what it has said in return."""
+"""What the engines are told about each name, and what they have said in return."""
 
 import time
 from collections.abc import Iterator
@@ -11,12 +11,22 @@ from inferd.errors import EngineCrashed
 from inferd.types import Model, ModelState, ModelVersion
 from inferd_daemon.history.journal import Journal
 from inferd_daemon.ipc.artifacts import Artifact
-from inferd_daemon.ipc.commands import Note, Notice, Ping, Route, StateChanged, Target
+from inferd_daemon.ipc.commands import (
+    Command,
+    Note,
+    Notice,
+    Ping,
+    Route,
+    StateChanged,
+    Target,
+    Unload,
+)
 from inferd_daemon.ipc.counters import Counters
 from inferd_daemon.ipc.records import ModelEvent
 from inferd_daemon.models.cache import DiskCache
 from inferd_daemon.models.registry import Registration
 from inferd_daemon.supervisor.engine import Engine, Observer
+from inferd_daemon.supervisor.engines import Engines
 
 log = structlog.get_logger()
 
@@ -27,6 +37,8 @@ class _Slot:
     def __init__(self, row: int) -> None:
         self.row = row
         self.artifact: Artifact | None = None
+        self.engine: Engine | None = None
+        self.placement = ""
         self.state: ModelState = "cold"
         self.cache_hit = False
 
@@ -41,19 +53,18 @@ class _Name:
 
 class Routes(Observer):
     def __init__(
-        self, engine: Engine, counters: Counters, cache: DiskCache, journal: Journal
+        self, engines: Engines, counters: Counters, cache: DiskCache, journal: Journal
     ) -> None:
-        self._engine, self._counters, self._cache = engine, counters, cache
+        self._engines, self._counters, self._cache = engines, counters, cache
         self._journal = journal
         self._names: dict[str, _Name] = {}
-        self.memory_used = 0
         self.lost: list[tuple[str, int]] = []
         """The versions that were warm when the engine died, and are not yet again."""
-        engine.observers.append(self)
+        engines.observers.append(self)
 
     @property
     def runtime_version(self) -> str:
-        return self._engine.hello.runtime_version
+        return self._engines.first.hello.runtime_version
 
     def publish(self, registration: Registration) -> None:
         """Tell the engine of a name's versions. With none, it forgets the name."""
@@ -75,16 +86,39 @@ class Routes(Observer):
         if not numbers:
             del self._names[registration.name]
 
-    def supply(self, name: str, number: int, artifact: Artifact, *, cache_hit: bool) -> None:
+    def supply(
+        self,
+        name: str,
+        number: int,
+        artifact: Artifact,
+        engine: Engine,
+        placement: str,
+        *,
+        cache_hit: bool,
+    ) -> None:
         if slot := self._slot(name, number):
+            if slot.engine is not engine:
+                slot.engine, slot.placement, slot.state = engine, placement, "cold"
             slot.artifact, slot.cache_hit = artifact, cache_hit
             self._send(self._names[name])
 
     async def settle(self) -> None:
-        """Wait until the engine acts on all that was published. Lanes do not wait behind it."""
-        if self._engine.pid:
-            with suppress(EngineCrashed):  # Its successor is told everything before it serves.
-                await self._engine.ask(Ping())
+        """Wait until the engines act on all that was published. Lanes do not wait behind it."""
+        await self._ask_all(Ping())
+
+    async def unload(self, name: str) -> None:
+        await self._ask_all(Unload(name))
+        self.lost[:] = [lost for lost in self.lost if lost[0] != name]
+
+    def unload_replaced(self, name: str) -> None:
+        for engine in self._engines:
+            engine.tell(Unload(name, keep_current=True))
+
+    def home(self, name: str, number: int = 0) -> Engine | None:
+        """The engine of a version, by default the current one, once it has been placed."""
+        current = self._names[name].registration.current if name in self._names else 0
+        slot = self._slot(name, number or current)
+        return slot.engine if slot else None
 
     def artifact(self, name: str, number: int) -> Artifact | None:
         slot = self._slot(name, number)
@@ -108,7 +142,10 @@ class Routes(Observer):
             name=registration.name,
             version=version.number,
             state=slot.state,
-            device=self._engine.device,
+            device=slot.engine.device if slot.engine else version.device,
+            placement=slot.placement or version.placement,
+            provider=slot.artifact.recipe.provider.name if slot.artifact else version.provider,
+            cpu_nodes=description.cpu_nodes,
             inputs=description.inputs,
             outputs=description.outputs,
             cache_hit=slot.cache_hit,
@@ -131,24 +168,23 @@ class Routes(Observer):
 
     def engine_started(self, engine: Engine) -> None:
         for served in self._names.values():
-            self._send(served)
+            engine.tell(_route(served, engine))
 
     def engine_died(self, engine: Engine, how: str) -> None:
-        self.memory_used = 0
         for name, number, slot in self._slots():
-            if slot.state == "warm":
-                self.lost.append((name, number))
-            slot.state = "cold"
+            if slot.engine is engine:
+                if slot.state == "warm":
+                    self.lost.append((name, number))
+                slot.state = "cold"
 
     def engine_said(self, engine: Engine, notice: Notice) -> None:
         if not isinstance(notice, StateChanged):
             return
-        self.memory_used = notice.memory_used
         if notice.state == "cold":
             log.info(
                 "model unloaded", model=notice.name, version=notice.version, reason=notice.reason
             )
-        if slot := self._slot(notice.name, notice.version):
+        if (slot := self._slot(notice.name, notice.version)) and slot.engine is engine:
             slot.state = notice.state
             if slot.artifact and notice.state != "loading":
                 self._cache.touch(slot.artifact.key)
@@ -160,12 +196,17 @@ class Routes(Observer):
         swap = ModelEvent(
             kind="swap", model=name, version=new, start_ns=now, end_ns=now, detail=detail
         )
-        self._engine.tell(Note(swap))
+        (self.home(name, new) or self._engines.first).tell(Note(swap))
 
     def _send(self, served: _Name) -> None:
-        targets = {number: Target(slot.row, slot.artifact) for number, slot in served.slots.items()}
-        entry = served.registration
-        self._engine.tell(Route(entry.name, entry.current, targets, entry.pinned, entry.keep_alive))
+        for engine in self._engines:
+            engine.tell(_route(served, engine))
+
+    async def _ask_all(self, command: Command) -> None:
+        for engine in self._engines:
+            if engine.pid:
+                with suppress(EngineCrashed):  # Its successor starts empty, and is told everything.
+                    await engine.ask(command)
 
     def _slot(self, name: str, number: int) -> _Slot | None:
         return self._names[name].slots.get(number) if name in self._names else None
@@ -174,3 +215,14 @@ class Routes(Observer):
         for name, served in self._names.items():
             for number, slot in served.slots.items():
                 yield name, number, slot
+
+
+def _route(served: _Name, engine: Engine) -> Route:
+    """An engine hears only of its own versions. For the others it sends callers to the daemon."""
+    slots, entry = served.slots.items(), served.registration
+    targets = {
+        n: Target(slot.row, slot.artifact)
+        for n, slot in slots
+        if slot.artifact and slot.engine is engine
+    }
+    return Route(entry.name, entry.current, targets, entry.pinned, entry.keep_alive)

@@ -20,6 +20,7 @@ _WORDS = {
     "provider": "provider",
     "provider_version": "provider version",
     "architecture": "architecture",
+    "device": "device",
 }
 _TAIL = 1 << 20
 _METADATA_PROPS, _ENTRY_KEY, _ENTRY_VALUE = 14, 1, 2  # Field numbers in onnx.proto.
@@ -42,7 +43,7 @@ class BuiltFor(_Versioned, frozen=True):
                 )
             elif isinstance(value, dict) and value != built[name]:
                 differences.append("other libraries of custom operators")
-            elif isinstance(value, str) and value != built[name]:
+            elif isinstance(value, str) and value != built[name] and value and built[name]:
                 differences.append(f"{_WORDS[name]} {built[name]} (here it is {value})")
         if differences:
             raise LoadFailed(

@@ -1,6 +1,11 @@
 """Getting a version from its stored files into the engine."""
 
-from inferd.errors import EngineCrashed, LoadFailed
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from inferd.errors import EngineCrashed, LoadFailed, NotFound, ResourceExhausted
+from inferd.types import File, ModelOptions
+from inferd.units import format_size
 from inferd_daemon.ipc.commands import Note, Warm
 from inferd_daemon.ipc.records import ModelEvent
 from inferd_daemon.ipc.workers import OnStage
@@ -18,39 +23,71 @@ def _ignore(stage: str) -> None:
     pass
 
 
+class Prepared(NamedTuple):
+    obtained: Obtained
+    engine: Engine
+    placement: str
+
+
 class Warmer:
     def __init__(
-        self,
-        engine: Engine,
-        planner: Planner,
-        builder: Builder,
-        routes: Routes,
-        profiles: ProfileDir,
+        self, planner: Planner, builder: Builder, routes: Routes, profiles: ProfileDir
     ) -> None:
-        self._engine, self._planner, self._builder = engine, planner, builder
+        self._planner, self._builder = planner, builder
         self._routes, self._profiles = routes, profiles
 
-    async def ensure(self, name: str, version: Version, on_stage: OnStage = _ignore) -> None:
-        """See that the engine has an intact artifact for a version."""
-        artifact = self._routes.artifact(name, version.number)
-        if artifact is None or not artifact.is_intact():
-            await self._profiles.follow(name)
-            plan = await self._planner.plan(version.files, version.options)
-            obtained = await self._builder.obtain(plan, version.source, on_stage)
-            self.supply(name, version.number, obtained)
-        await self._routes.settle()
-
-    def supply(self, name: str, number: int, obtained: Obtained) -> None:
-        if obtained.compile_ns:
-            start_ns, end_ns = obtained.compile_ns
-            self._engine.tell(
-                Note(
-                    ModelEvent(
-                        kind="compile", model=name, version=number, start_ns=start_ns, end_ns=end_ns
-                    )
-                )
+    async def prepare(
+        self,
+        name: str,
+        files: Sequence[File],
+        options: ModelOptions,
+        source: str,
+        on_stage: OnStage,
+        number: int = 0,
+    ) -> Prepared:
+        """Find or compile a model for the first device that can take it."""
+        *preferred, last = await self._planner.plans(
+            files, options, self._routes.home(name, number)
+        )
+        await self._profiles.follow(name)
+        failures = []
+        for plan in preferred:
+            try:
+                obtained = await self._builder.obtain(plan, source, on_stage)
+            except (LoadFailed, ResourceExhausted) as failure:
+                failures.append(f"{plan.engine.device}: {failure}")
+                continue
+            if (size := obtained.artifact.description.memory) <= plan.engine.hello.memory_budget:
+                return Prepared(obtained, plan.engine, "\n".join([*failures, plan.placement]))
+            failures.append(
+                f"{plan.engine.device}: its {format_size(size)} are more than the budget"
             )
-        self._routes.supply(name, number, obtained.artifact, cache_hit=not obtained.compile_ns)
+        obtained = await self._builder.obtain(last, source, on_stage)
+        return Prepared(obtained, last.engine, "\n".join([*failures, last.placement]).strip())
+
+    async def ensure(
+        self, name: str, version: Version, on_stage: OnStage = _ignore
+    ) -> Engine | None:
+        """See that an engine has an intact artifact for a version. None if that has gone meanwhile."""
+        number = version.number
+        artifact = self._routes.artifact(name, number)
+        if artifact is None or not artifact.is_intact():
+            prepared = await self.prepare(
+                name, version.files, version.options, version.source, on_stage, number
+            )
+            self.supply(name, number, prepared)
+        await self._routes.settle()
+        return self._routes.home(name, number)
+
+    def supply(self, name: str, number: int, prepared: Prepared) -> None:
+        (artifact, compile_ns), engine, placement = prepared
+        if compile_ns:
+            start_ns, end_ns = compile_ns
+            event = ModelEvent(
+                kind="compile", model=name, version=number, start_ns=start_ns, end_ns=end_ns
+            )
+            engine.tell(Note(event))
+        self._routes.supply(name, number, artifact, engine, placement, cache_hit=not compile_ns)
 
     async def warm(
         self, name: str, version: Version, on_stage: OnStage = _ignore, *, rehearse: bool = True
@@ -58,12 +95,13 @@ class Warmer:
         """Return once a version is in memory."""
         crashes = 0
         for _ in range(_ATTEMPTS):
-            await self.ensure(name, version, on_stage)
+            if (engine := await self.ensure(name, version, on_stage)) is None:
+                raise NotFound(f"version {version.number} of model {name!r} has been removed")
             on_stage("loading")
             try:
                 # The warm-up's made-up inputs may be what killed the engine, so it gets one chance.
                 command = Warm(name, version.number, rehearse and not crashes)
-                if await self._engine.ask(command, bool):
+                if await engine.ask(command, bool):
                     return
             except EngineCrashed as crash:
                 if (crashes := crashes + 1) == 3:

@@ -10,7 +10,8 @@ import structlog
 
 from inferd.errors import EngineCrashed, Error, Unavailable
 from inferd_daemon.ipc.child import Nursery
-from inferd_daemon.ipc.commands import Command, EngineSettings, Hello, Notice
+from inferd_daemon.ipc.commands import Command, EngineSettings, Hello, Notice, StateChanged
+from inferd_daemon.ipc.workers import Workers
 from inferd_daemon.supervisor.process import EngineProcess
 
 log = structlog.get_logger()
@@ -37,10 +38,20 @@ class Observer:
 class Engine:
     hello: Hello
 
-    def __init__(self, settings: EngineSettings, socket_path: str, nursery: Nursery) -> None:
+    def __init__(
+        self,
+        settings: EngineSettings,
+        socket_path: str,
+        nursery: Nursery,
+        compilers: Workers,
+        observers: list[Observer],
+    ) -> None:
         self.settings, self.device, self.socket_path = settings, settings.device, socket_path
         self.restarts = 0
-        self.observers: list[Observer] = []
+        self.memory_used = 0
+        self.compilers, self._observers = compilers, observers
+        self.compiling = asyncio.Lock()
+        """Held by whoever has a part of the device's memory reserved for the compiler."""
         self._nursery = nursery
         self._process: EngineProcess | None = None
         self._up = asyncio.Event()
@@ -90,11 +101,11 @@ class Engine:
             try:
                 await process.listen(self._pass_on)
             finally:
-                self._process = None
+                self._process, self.memory_used = None, 0
                 self._up.clear()
                 how = await process.end()
             log.error("the engine died", device=self.device, pid=process.pid, cause=how)
-            for observer in self.observers:
+            for observer in self._observers:
                 observer.engine_died(self, how)
             delay = _longer(delay) if time.monotonic() - born < _SHORT_LIFE_SECONDS else 0.0
             process = await self._start_again(delay)
@@ -115,12 +126,14 @@ class Engine:
         log.info(
             "engine started", device=self.device, pid=process.pid, profiler=self.hello.profiler
         )
-        for observer in self.observers:
+        for observer in self._observers:
             observer.engine_started(self)
         self._up.set()
 
     def _pass_on(self, notice: Notice) -> None:
-        for observer in self.observers:
+        if isinstance(notice, StateChanged):
+            self.memory_used = notice.memory_used
+        for observer in self._observers:
             try:
                 observer.engine_said(self, notice)
             except Exception:

@@ -15,12 +15,13 @@ import msgspec
 from msgspec.structs import replace
 
 from inferd.analysis.format import FORMAT_VERSION, Header
-from inferd.errors import EngineCrashed, Internal
+from inferd.errors import EngineCrashed, FailedPrecondition, Internal
 from inferd.types import CaptureOptions
 from inferd.version import __version__
 from inferd_daemon.ipc.commands import CaptureFull, FlushCapture, Notice, StartCapture
 from inferd_daemon.ipc.workers import WorkerDied, Workers
 from inferd_daemon.supervisor.engine import Engine, Observer
+from inferd_daemon.supervisor.engines import Engines
 from inferd_daemon.traces import spool
 from inferd_daemon.traces.spool import Tally
 from inferd_daemon.traces.writing import WriteTrace, Written
@@ -52,14 +53,14 @@ class Recording:
 class Recordings(Observer):
     """Keeps recordings going through an engine's restart."""
 
-    def __init__(self, engine: Engine, writers: Workers, max_size: int) -> None:
-        self._engine, self._writers, self._max_size = engine, writers, max_size
+    def __init__(self, engines: Engines, writers: Workers, max_size: int) -> None:
+        self._engines, self._writers, self._max_size = engines, writers, max_size
         self._live: dict[str, tuple[Recording, StartCapture]] = {}
-        engine.observers.append(self)
+        engines.observers.append(self)
 
     def prepare(self, parent: Path) -> Recording:
         """A new recording, with a folder of its own in `parent`."""
-        now, hello = datetime.now(UTC), self._engine.hello
+        now, hello = datetime.now(UTC), self._engines.first.hello
         header = Header(
             format_version=FORMAT_VERSION,
             id=f"{now.astimezone():%Y%m%d-%H%M%S}-{secrets.token_hex(3)}",
@@ -74,8 +75,9 @@ class Recordings(Observer):
                 "onnxruntime": hello.runtime_version,
                 "linux": os.uname().release,
             },
-            device={"device": self._engine.device, **msgspec.to_builtins(hello.cpu)},
+            device={"device": "cpu", **msgspec.to_builtins(hello.cpu)},
             models=(),
+            accelerators={e.device: _facts(e) for e in self._engines if e.device != "cpu"},
         )
         return Recording(parent / f"{header.id}.spool", time.monotonic_ns(), header)
 
@@ -91,15 +93,17 @@ class Recordings(Observer):
         private: bool = False,
     ) -> None:
         """Every request that arrives after this returns is seen by the recording."""
-        folder = recording.folder / self._engine.device
-        folder.mkdir(parents=True)
+        if options.cuda_gpu_trace:
+            self._require_cuda()
+        recording.folder.mkdir(parents=True)
         command = StartCapture(
-            recording.id, str(folder), self.bounded(options), profile_loads, private
+            recording.id, str(recording.folder), self.bounded(options), profile_loads, private
         )
         self._live[recording.id] = recording, command
         try:
             async with recording.starting:
-                await self._engine.ask_again(command)
+                for engine in self._engines:
+                    await engine.ask_again(command)
         except BaseException:
             await self.flush(recording, stop=True)  # So that its folder can go.
             raise
@@ -109,13 +113,15 @@ class Recordings(Observer):
         try:
             async with recording.starting:
                 live = recording.id in self._live
-            if live and self._engine.pid:
-                with suppress(EngineCrashed):
-                    await self._engine.ask(FlushCapture(recording.id, stop))
+            for engine in self._engines if live else ():
+                if engine.pid:
+                    with suppress(EngineCrashed):
+                        await engine.ask(FlushCapture(recording.id, stop))
         finally:
             if stop and self._live.pop(recording.id, None) is not None:
                 # In case a new engine has taken it up meanwhile.
-                self._engine.tell(FlushCapture(recording.id, stop=True))
+                for engine in self._engines:
+                    engine.tell(FlushCapture(recording.id, stop=True))
 
     async def write(self, recording: Recording, path: Path) -> Written:
         task = WriteTrace(str(recording.folder), recording.origin_ns, recording.header, str(path))
@@ -126,7 +132,10 @@ class Recordings(Observer):
         return written
 
     def engine_started(self, engine: Engine) -> None:
-        for _, command in self._live.values():
+        for recording, command in self._live.values():
+            if engine.device != "cpu":
+                accelerators = recording.header.accelerators | {engine.device: _facts(engine)}
+                recording.header = replace(recording.header, accelerators=accelerators)
             engine.tell(command)
 
     def engine_died(self, engine: Engine, how: str) -> None:
@@ -136,3 +145,15 @@ class Recordings(Observer):
     def engine_said(self, engine: Engine, notice: Notice) -> None:
         if isinstance(notice, CaptureFull) and notice.id in self._live:
             self._live[notice.id][0].on_full()
+
+    def _require_cuda(self) -> None:
+        if not any(engine.hello.gpu for engine in self._engines):
+            absent = [why for name, why in self._engines.absent.items() if name.startswith("cuda")]
+            why = absent[0] if absent else "the daemon was started with no CUDA device"
+            raise FailedPrecondition(
+                f"a CUDA GPU trace needs an engine on a CUDA device, but {why}"
+            )
+
+
+def _facts(engine: Engine) -> dict[str, object]:
+    return {"name": engine.hello.name, **msgspec.to_builtins(engine.hello.gpu or {})}

@@ -52,7 +52,7 @@ def write(task: WriteTrace, on_stage: OnStage) -> Written:
                         if events:
                             file.write(separator + b",\n".join(map(encode, events)))
                             separator = b",\n"
-                    models |= _models(spool)
+                    models |= _models(spool, folder.name)
                 runs, dropped = runs + timeline.runs, dropped + spool.dropped_runs
                 lost_profiles += timeline.lost_profiles
             problem = task.header.problem or _problem(folders, lost_profiles)
@@ -99,7 +99,7 @@ def _events(spool: SpoolReader, timeline: Timeline, name: str) -> Iterator[list[
     yield list(timeline.unmatched())
 
 
-def _models(spool: SpoolReader) -> dict[tuple[str, int, str], TracedModel]:
+def _models(spool: SpoolReader, device: str) -> dict[tuple[str, int, str], TracedModel]:
     return {
         (info.model, info.version, info.digest): TracedModel(
             info.model,
@@ -107,6 +107,7 @@ def _models(spool: SpoolReader) -> dict[tuple[str, int, str], TracedModel]:
             info.digest,
             info.provider,
             msgspec.json.decode(gzip.decompress(info.graph), type=Graph),
+            device,
         )
         for info in spool.models()
     }

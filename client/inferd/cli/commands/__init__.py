@@ -9,7 +9,17 @@ import typer
 from inferd.cli import flags, output
 from inferd.version import __version__
 
-FIRST_WORDS = ("status", "model", "run", "trace", "history", "profile", "compile", "cache")
+FIRST_WORDS = (
+    "status",
+    "devices",
+    "model",
+    "run",
+    "trace",
+    "history",
+    "profile",
+    "compile",
+    "cache",
+)
 
 
 def run_command(words: Sequence[str], first: str) -> None:

@@ -112,6 +112,7 @@ def _show(compiled: CompiledModel, folder: Path) -> None:
                 f"onnxruntime {machine.runtime_version}",
                 f"provider {machine.provider} {machine.provider_version}",
                 f"{machine.architecture} with this CPU's instruction sets",
+                *filter(None, [machine.device]),
             ],
         }
     )

@@ -65,7 +65,7 @@ def load(
         output.json(model)
         return
     output.heading(f"Loaded {model.name}, version {model.version}, on {model.device}")
-    output.fields(_signature(model) | {"compiled": _compiled(model)})
+    output.fields(_signature(model) | {"compiled": _compiled(model)} | _placement(model, most=3))
 
 
 @app.command("list", epilog=flags.examples("infer-ctl model list --json"))
@@ -102,6 +102,7 @@ def show(name: flags.ModelName, address: flags.Address = None, as_json: flags.Js
             "compiled": _compiled(model),
             "options": as_flags(model.options) or "the defaults",
         }
+        | _placement(model, most=len(model.cpu_nodes))
         | _signature(model)
     )
     output.line()
@@ -203,6 +204,17 @@ def _compiled(model: Model) -> str:
     if model.uncompiled_reason:
         return f"no, it is served from source: {model.uncompiled_reason}"
     return "found in the cache" if model.cache_hit else "afresh, at its latest load"
+
+
+def _placement(model: Model, most: int) -> dict[str, str | list[str]]:
+    left = list(model.cpu_nodes[:most])
+    if len(model.cpu_nodes) > most:
+        left.append(f"and {len(model.cpu_nodes) - most:,} more, which `model show` lists")
+    provider = "" if model.device.startswith(model.provider) else f" through {model.provider}"
+    if model.options.device != "auto":
+        return {"device": f"{model.device}{provider}, as asked", "on the CPU": left}
+    chosen = [f"{model.device}{provider}, chosen automatically:", *model.placement.splitlines()]
+    return {"device": chosen, "on the CPU": left}
 
 
 def _signature(model: Model) -> dict[str, str | list[str]]:

@@ -63,6 +63,10 @@ def start(
     keep_inputs: Annotated[
         bool, typer.Option("--keep-inputs", help="Keep the inputs, for `run --inputs TRACE`.")
     ] = False,
+    cuda_gpu_trace: Annotated[
+        bool,
+        typer.Option("--cuda-gpu-trace", help="Also start and stop an attached Nsight Systems."),
+    ] = False,
     max_size: Annotated[
         int | None,
         typer.Option(
@@ -82,8 +86,14 @@ def start(
             slower_than=slower_than,
             keep_inputs=keep_inputs,
             max_size=max_size,
+            cuda_gpu_trace=cuda_gpu_trace,
         )
     output.result(capture, f"Recording trace {capture.id} of {captures.scope(capture)}", as_json)
+    if cuda_gpu_trace:
+        output.note(
+            "Kernels are recorded only if a profiler is attached: start the daemon under\n"
+            "  nsys profile -c cudaProfilerApi --capture-range-end=repeat -t cuda,nvtx inferd"
+        )
 
 
 @app.command(epilog=flags.examples("infer-ctl trace stop -o trace.json"))

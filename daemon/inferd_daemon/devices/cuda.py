@@ -1,0 +1,148 @@
+"""The CUDA driver, through cuda-bindings. Only the daemon's children call this."""
+
+import ctypes
+import uuid
+from functools import cache
+from typing import Any, NamedTuple
+
+from inferd.devices import GpuFacts
+from inferd.errors import FailedPrecondition
+from inferd_daemon.devices import nvml
+
+HOW_TO_INSTALL = "`make install-cuda` in inferd's folder installs it"
+
+_DRIVER_LIBRARY = "libcuda.so.1"
+
+
+class Listed(NamedTuple):
+    name: str
+    uuid: str
+
+
+def check_driver() -> None:
+    """Cheap enough for every start: it initialises nothing."""
+    try:
+        ctypes.CDLL(_DRIVER_LIBRARY)
+    except OSError:
+        raise FailedPrecondition(
+            f"the NVIDIA driver is not installed ({_DRIVER_LIBRARY} is missing)"
+        ) from None
+
+
+def list_gpus() -> list[Listed]:
+    """The GPUs that this process may see, in CUDA's order. It makes no context."""
+    handles = [_call("cuDeviceGet", ordinal) for ordinal in range(_call("cuDeviceGetCount"))]
+    return [Listed(_name(handle), _uuid(handle)) for handle in handles]
+
+
+class Context:
+    """The primary context of this process's one visible GPU, which onnxruntime uses too.
+
+    It is never released: it goes with the process.
+    """
+
+    def __init__(self) -> None:
+        self._device = _call("cuDeviceGet", 0)
+        self._context = _call("cuDevicePrimaryCtxRetain", self._device)
+
+    def facts(self) -> GpuFacts:
+        self._make_current()
+        cuda_version = _call("cuDriverGetVersion")
+        major, minor = (
+            self._attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR")
+        )
+        return GpuFacts(
+            name=_name(self._device),
+            uuid=_uuid(self._device),
+            compute_capability=f"{major}.{minor}",
+            multiprocessors=self._multiprocessors(),
+            l2_cache_size=self._attribute("L2_CACHE_SIZE"),
+            shared_memory_per_block=self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+            total_memory=_call("cuDeviceTotalMem", self._device),
+            driver_version=nvml.driver_version(),
+            cuda_version=f"{cuda_version // 1000}.{cuda_version % 1000 // 10}",
+        )
+
+    def free_memory(self) -> int:
+        self._make_current()
+        return int(_call("cuMemGetInfo")[0])
+
+    def fatal_error(self) -> str:
+        """After some errors every call fails, and only a new process can use the GPU again."""
+        try:
+            self._make_current()
+            _call("cuStreamQuery", 0, tolerate=("NOT_READY", "STREAM_CAPTURE_IMPLICIT"))
+        except FailedPrecondition as error:
+            return str(error)
+        return ""
+
+    def start_profiler(self) -> None:
+        self._make_current()
+        _call("cuProfilerStart")
+
+    def stop_profiler(self) -> None:
+        self._make_current()
+        _call("cuProfilerStop")
+
+    def _make_current(self) -> None:
+        """Each thread has a current context of its own."""
+        _call("cuCtxSetCurrent", self._context)
+
+    def _attribute(self, name: str) -> int:
+        attribute = getattr(_driver().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(_call("cuDeviceGetAttribute", attribute, self._device))
+
+    def _multiprocessors(self) -> int:
+        """Under MPS the device's own count is too many: a context may have only a share."""
+        kind = _driver().CUexecAffinityType.CU_EXEC_AFFINITY_TYPE_SM_COUNT
+        share = _call(
+            "cuCtxGetExecAffinity", kind, tolerate=("UNSUPPORTED_EXEC_AFFINITY", "NOT_SUPPORTED")
+        )
+        count = (
+            self._attribute("MULTIPROCESSOR_COUNT") if share is None else share.param.smCount.val
+        )
+        if count < 1:
+            raise FailedPrecondition(
+                "its CUDA context has no multiprocessors; check CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
+            )
+        return int(count)
+
+
+@cache
+def context() -> Context:
+    return Context()
+
+
+@cache
+def _driver() -> Any:
+    check_driver()
+    try:
+        from cuda.bindings import driver
+    except ImportError:
+        raise FailedPrecondition(
+            f"the package cuda-bindings is missing; {HOW_TO_INSTALL}"
+        ) from None
+    if (status := driver.cuInit(0)[0]) == driver.CUresult.CUDA_ERROR_NO_DEVICE:
+        raise FailedPrecondition("CUDA sees no such GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES")
+    if status:
+        raise FailedPrecondition(f"the NVIDIA driver does not start ({status.name})")
+    return driver
+
+
+def _call(name: str, *arguments: object, tolerate: tuple[str, ...] = ()) -> Any:
+    """A function's result, or results; or None after an error that is tolerated."""
+    try:
+        status, *results = getattr(_driver(), name)(*arguments)
+    except RuntimeError as error:  # As for a function that this driver is too old to have.
+        raise FailedPrecondition(f"the NVIDIA driver cannot do {name}: {error}") from None
+    if status and status.name.removeprefix("CUDA_ERROR_") not in tolerate:
+        raise FailedPrecondition(f"{name} failed with {status.name}")
+    return None if status or not results else results[0] if len(results) == 1 else results
+
+
+def _name(device: Any) -> str:
+    return str(_call("cuDeviceGetName", 256, device).partition(b"\0")[0].decode())
+
+
+def _uuid(device: Any) -> str:
+    return str(uuid.UUID(bytes=bytes(_call("cuDeviceGetUuid", device).bytes)))

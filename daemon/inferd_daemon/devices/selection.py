@@ -1,0 +1,35 @@
+"""Which devices there might be, and which providers run on which."""
+
+import importlib.util
+import os
+from pathlib import Path
+
+from inferd.devices import kind_of
+
+WEBGPU_PACKAGE = "onnxruntime_ep_webgpu"
+
+_DEVICE_KINDS = {"cuda": "cuda", "tensorrt": "cuda", "webgpu": "webgpu"}
+
+
+def device_kind_for(provider: str) -> str:
+    """Any other provider, such as one for an NPU, runs in the CPU's engine."""
+    return _DEVICE_KINDS.get(provider, "cpu")
+
+
+def environment_for(device: str) -> dict[str, str]:
+    """Variables that show a child its own GPU alone, so that it can leave no context on another."""
+    if kind_of(device) != "cuda":
+        return {}
+    ordinal = int(device.partition(":")[2])
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return {"CUDA_VISIBLE_DEVICES": str(ordinal)}
+    return {"CUDA_VISIBLE_DEVICES": "".join(visible.split(",")[ordinal : ordinal + 1]).strip()}
+
+
+def why_not_webgpu() -> str:
+    """Why `auto` need not even try it. A software adapter is slower than the CPU itself."""
+    if not any(Path("/dev/dri").glob("renderD*")):
+        return "there is no GPU under /dev/dri"
+    if importlib.util.find_spec(WEBGPU_PACKAGE) is None:
+        return f"the package {WEBGPU_PACKAGE.replace('_', '-')} is not installed"
+    return ""

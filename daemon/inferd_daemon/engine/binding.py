@@ -1,0 +1,125 @@
+"""Running on an accelerator through IOBinding, with buffers that stay on the device."""
+
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import onnxruntime
+from numpy.typing import NDArray
+from onnxruntime import OrtValue
+
+from inferd.types import ValueSpec
+from inferd.wire import dtypes
+from inferd_daemon.ipc.artifacts import Description
+
+_HOST = "Cpu"
+_PLAIN = {name for code, name in dtypes.NAMES.items() if code not in dtypes.SMALL} - {"string"}
+
+
+def can_bind(description: Description) -> bool:
+    """Strings, containers and the small types cannot be bound, and take the ordinary way."""
+    return all(spec.type in _PLAIN for spec in (*description.inputs, *description.outputs))
+
+
+class _Buffers:
+    """For one run at a time."""
+
+    def __init__(self, session: onnxruntime.InferenceSession, device: str) -> None:
+        self._session, self._device = session, device
+        self._binding = session.io_binding()
+        self._inputs: dict[str, tuple[tuple[int, ...], OrtValue]] = {}
+        self._input_names: list[str] = []
+        self._fixed_outputs: list[str] | None = None
+        places = zip(session.get_inputs(), session.get_input_memory_infos(), strict=True)
+        self._on_device = {each.name for each, memory in places if memory.name != _HOST}
+        """The others go to nodes on the CPU, such as those that compute shapes."""
+
+    def run(
+        self,
+        outputs: list[ValueSpec],
+        feed: dict[str, NDArray[Any]],
+        options: onnxruntime.RunOptions,
+        *,
+        fixed: bool = False,
+    ) -> list[Any]:
+        """With `fixed`, the outputs keep their addresses too, as a captured graph needs."""
+        binding = self._binding
+        if sorted(feed) != self._input_names:  # One with a default may have been left out.
+            binding.clear_binding_inputs()
+            self._inputs, self._input_names = {}, sorted(feed)
+        for name, array in feed.items():
+            if name in self._on_device and array.size:
+                self._upload(name, array)
+            else:
+                self._inputs.pop(name, None)
+                binding.bind_cpu_input(name, array)
+        if not self._fixed_outputs:
+            self._bind_outputs(outputs, fixed)
+        binding.synchronize_inputs()
+        self._session.run_with_iobinding(binding, options)
+        return list(binding.copy_outputs_to_cpu())
+
+    def _upload(self, name: str, array: NDArray[Any]) -> None:
+        shape, buffer = self._inputs.get(name, (None, None))
+        if buffer is None or shape != array.shape:
+            buffer = self._allocate(array.shape, array.dtype)
+            self._inputs[name] = array.shape, buffer
+            self._binding.bind_ortvalue_input(name, buffer)
+        buffer.update_inplace(array)
+
+    def _bind_outputs(self, outputs: list[ValueSpec], fixed: bool) -> None:
+        self._binding.clear_binding_outputs()
+        for spec in outputs:
+            if fixed:
+                buffer = self._allocate(spec.shape, np.dtype(spec.type))
+                self._binding.bind_ortvalue_output(spec.name, buffer)
+            else:  # Its shape may depend on the data, so the session's arena reuses the memory.
+                self._binding.bind_output(spec.name, self._device, 0)
+        self._fixed_outputs = [spec.name for spec in outputs] if fixed else None
+
+    def _allocate(self, shape: Any, dtype: np.dtype[Any]) -> OrtValue:
+        if hasattr(self._session, "create_ortvalue_from_shape_and_type"):
+            return self._session.create_ortvalue_from_shape_and_type(
+                shape, dtype.type, self._device
+            )
+        return OrtValue.ortvalue_from_shape_and_type(shape, dtype.type, self._device, 0)
+
+
+class Bound:
+    """Keeps a set of buffers for each run that is made at once."""
+
+    def __init__(
+        self, session: onnxruntime.InferenceSession, device: str, description: Description
+    ) -> None:
+        self._session, self._device = session, device
+        self._outputs = {spec.name: spec for spec in description.outputs}
+        self._idle: deque[_Buffers] = deque()
+
+    def run(
+        self, names: list[str], feed: dict[str, Any], options: onnxruntime.RunOptions
+    ) -> list[Any]:
+        try:
+            buffers = self._idle.pop()
+        except IndexError:
+            buffers = _Buffers(self._session, self._device)
+        values = buffers.run([self._outputs[name] for name in names], feed, options)
+        self._idle.append(buffers)  # After a failure they are dropped, whatever state they are in.
+        return values
+
+
+class Captured:
+    """Replays a CUDA graph, which is tied to its buffers and to the thread that captured it."""
+
+    def __init__(
+        self, session: onnxruntime.InferenceSession, device: str, description: Description
+    ) -> None:
+        self._buffers, self._outputs = _Buffers(session, device), list(description.outputs)
+        self._thread = ThreadPoolExecutor(1, "graph")  # It ends when this object goes.
+
+    def run(
+        self, names: list[str], feed: dict[str, Any], options: onnxruntime.RunOptions
+    ) -> list[Any]:
+        run = self._thread.submit(self._buffers.run, self._outputs, feed, options, fixed=True)
+        values = dict(zip((spec.name for spec in self._outputs), run.result(), strict=True))
+        return [values[name] for name in names]

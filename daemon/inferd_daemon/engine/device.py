@@ -1,0 +1,127 @@
+"""The device that an engine owns for its whole life."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import onnxruntime
+import structlog
+
+from inferd.devices import GpuFacts, kind_of
+from inferd.errors import Error, FailedPrecondition
+from inferd.types import ModelOptions
+from inferd_daemon.devices import cpu, cuda
+from inferd_daemon.engine import providers, sessions
+from inferd_daemon.engine.run_profiling import NEGATE
+from inferd_daemon.ipc.artifacts import Provider, Recipe
+from inferd_daemon.ipc.commands import EngineSettings
+
+log = structlog.get_logger()
+
+_FATAL_STATUS = 70
+_SHARE_OF_FREE = 0.8
+"""The rest is for activations, and for what cuDNN and cuBLAS take as they go."""
+_USUAL_CONTEXT_SIZE = 512 << 20
+
+
+class Device:
+    """The CPU. An accelerator differs in what its subclass overrides."""
+
+    is_accelerator = False
+    gpu: GpuFacts | None = None
+    context: cuda.Context | None = None
+    context_size = 0
+    """What one more process on the device takes of its memory."""
+
+    def __init__(self, settings: EngineSettings) -> None:
+        self.cpu = cpu.query()
+        self.name = self.cpu.name
+        self.memory_budget = settings.memory_budget or cpu.usable_memory() // 2
+        # With a single slot, one long run would hold up every other model.
+        self.slots = max(2, self.cpu.cores)
+
+    def check(self) -> None:
+        """Called after a failure. If that has left the device unusable, this process ends."""
+
+
+class _Cuda(Device):
+    is_accelerator = True
+
+    def __init__(self, settings: EngineSettings) -> None:
+        super().__init__(settings)
+        problems = []
+        try:
+            self.context = cuda.context()
+            self.gpu = self.context.facts()
+        except Error as error:
+            problems.append(str(error))
+        try:
+            provider = providers.find("cuda", settings.providers)
+        except Error as error:
+            problems.append(str(error))
+        if problems or not (self.context and self.gpu):
+            raise FailedPrecondition(", and ".join(problems))
+        _try_out(provider)
+        free = self.context.free_memory()
+        self.name, self.slots = self.gpu.name, 2  # One copies while the other computes.
+        self.memory_budget = settings.memory_budget or int(free * _SHARE_OF_FREE)
+        self.context_size = min(self.gpu.total_memory - free, 2 * _USUAL_CONTEXT_SIZE)
+
+    def check(self) -> None:
+        if self.context and (error := self.context.fatal_error()):
+            log.error("fatal CUDA error", reason=error)
+            os._exit(_FATAL_STATUS)
+
+
+class _WebGpu(Device):
+    is_accelerator = True
+
+    def __init__(self, settings: EngineSettings) -> None:
+        super().__init__(settings)
+        provider = providers.find("webgpu", settings.providers)
+        adapter = providers.plugin_device(provider).device
+        _try_out(provider)
+        software = adapter.type == onnxruntime.OrtHardwareDeviceType.CPU
+        pci = f"{adapter.vendor} GPU {adapter.vendor_id:04x}:{adapter.device_id:04x}".strip()
+        self.name = "software adapter" if software else pci
+        self.slots = 1  # Its sessions share one queue of commands.
+
+
+def open_device(settings: EngineSettings) -> Device:
+    return {"cpu": Device, "cuda": _Cuda, "webgpu": _WebGpu}[kind_of(settings.device)](settings)
+
+
+def _try_out(provider: Provider) -> None:
+    """Run a tiny model, so that a missing library is found now and not at each load."""
+    recipe = Recipe(ModelOptions(threads=1), provider)
+    with _captured_log() as said:
+        try:
+            options = sessions.session_options(recipe, optimized=False)
+            session = sessions.open_session(NEGATE, recipe, options)
+            session.run(None, {"x": np.array(1, np.float32)})
+            return
+        except Exception as error:
+            failure = sessions.reason(error)
+    causes = [line.rpartition("with error: ")[2] for line in said if "with error: " in line]
+    raise FailedPrecondition(f"{failure}: {causes[0].strip()}" if causes else failure)
+
+
+@contextmanager
+def _captured_log() -> Iterator[list[str]]:
+    """onnxruntime names a library that it cannot load only in its log."""
+    lines: list[str] = []
+    with tempfile.TemporaryFile("w+", errors="replace") as file:
+        original = os.dup(sys.stderr.fileno())
+        os.dup2(file.fileno(), sys.stderr.fileno())
+        onnxruntime.set_default_logger_severity(sessions.ERRORS)
+        try:
+            yield lines
+        finally:
+            onnxruntime.set_default_logger_severity(sessions.FATAL_ONLY)
+            os.dup2(original, sys.stderr.fileno())
+            os.close(original)
+            file.seek(0)
+            lines += file.read().replace("\x1b[m", "").splitlines()
