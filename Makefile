@@ -9,7 +9,7 @@ STUBS ?= client
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-slow lint protos check-protos bench clean
+.PHONY: demo test test-slow lint protos check-protos bench bench-caches bench-tracing clean
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
@@ -37,6 +37,12 @@ check-protos:
 
 bench: $(VENV)/.installed
 	$(BIN)/python benchmarks/latency.py
+
+bench-caches: $(VENV)/.installed
+	$(BIN)/python benchmarks/caches.py
+
+bench-tracing: $(VENV)/.installed
+	$(BIN)/python benchmarks/tracing.py
 
 clean:
 	rm -rf .venv .venv-* build
