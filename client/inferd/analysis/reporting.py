@@ -6,12 +6,14 @@ from heapq import nlargest
 from statistics import median
 from typing import TypeVar
 
+import msgspec
 import numpy as np
 
 from inferd.analysis import providers
 from inferd.analysis.breakdown import Breakdown, Model
 from inferd.analysis.columns import Call, Version, read_columns
 from inferd.analysis.cost import parameters
+from inferd.analysis.findings import Evidence, Machine, diagnose
 from inferd.analysis.format import Event, Header
 from inferd.analysis.report import ModelTime, NodeTime, Overhead, Report, Request
 from inferd.analysis.timings import percentiles
@@ -33,6 +35,14 @@ def build_report(header: Header, events: Iterable[Event]) -> Report:
     nodes = breakdown.nodes()
     nodes_of = _by_version(nodes)
     versions = [_version(k, models[k], calls_of[k], len(profiled_of[k]), nodes_of[k]) for k in keys]
+    machine = msgspec.convert(header.device, Machine)
+    findings = [
+        finding
+        for key, model in models.items()
+        for finding in diagnose(
+            Evidence(*key, model.provider, machine, model.edges, nodes_of[key], calls_of[key])
+        )
+    ]
     operators_us = float(columns.self_us.sum())
     running_us = sum((call.run_us or 0) - call.writing_us for call in profiled)
     latencies = [call.latency_us or 0 for call in sorted(answered, key=lambda each: each.start_us)]
@@ -58,7 +68,7 @@ def build_report(header: Header, events: Iterable[Event]) -> Report:
         overhead=_overhead(answered),
         peak_bytes=max((version.peak_bytes for version in versions), default=0),
         counter_peaks=columns.counter_peaks,
-        findings=[],
+        findings=sorted(findings, key=lambda finding: -finding.at_stake_us),
         versions=versions,
         operators=breakdown.operators(),
         modules=breakdown.modules(),

@@ -5,15 +5,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import msgspec
 from msgspec import Raw
 
+from inferd.analysis import tabular
 from inferd.analysis.format import FORMAT_VERSION, Event, Header
 from inferd.analysis.report import Report
 from inferd.errors import InvalidArgument, NotFound
 from inferd.files import saving
+
+if TYPE_CHECKING:
+    import pandas
 
 _decode_event = msgspec.json.Decoder(Event).decode
 
@@ -69,6 +73,10 @@ class Trace:
         """Where the time went."""
         return self._report
 
+    def to_dataframe(self, by: tabular.By = "node") -> "pandas.DataFrame":
+        """A table of the report, with a row for each node, operator type or module."""
+        return tabular.to_dataframe(self.report(), by)
+
     @cached_property
     def _report(self) -> Report:
         from inferd.analysis.reporting import build_report  # Most programs never need it.
@@ -96,7 +104,7 @@ class Trace:
     def _reading(self) -> Iterator[None]:
         try:
             yield
-        except (msgspec.DecodeError, UnicodeError, OverflowError, RecursionError) as error:
+        except (msgspec.MsgspecError, UnicodeError, OverflowError, RecursionError) as error:
             raise InvalidArgument(
                 f"{self._name} is not a trace that inferd wrote, or is damaged: {error}; "
                 "`infer-ctl trace pull ID -o FILE` saves one"

@@ -1,103 +1,160 @@
 """Drawing the report of a trace."""
 
 import sys
+import textwrap
 from typing import Annotated
 
 import typer
-from rich.text import Text
+from msgspec import Struct
 
-from inferd.analysis.report import NodeTime, OperatorTime, Report
-from inferd.cli import output
-from inferd.cli.tables import Cell, room, table
-from inferd.units import format_duration
+from inferd.analysis import providers, tabular
+from inferd.analysis.report import Finding, Overhead, Report
+from inferd.cli import flags, output, report_tables
+from inferd.cli.report_tables import duration, si, title
+from inferd.cli.tables import room
+from inferd.units import format_size
 
-DEFAULT_TOP = 10
-Top = Annotated[
-    int, typer.Option(metavar="N", min=0, help="How many nodes to show. JSON has them all.")
-]
-
-_EIGHTHS = " ▏▎▍▌▋▊▉"
-_HEAT = ((0.75, "red"), (0.4, "dark_orange"), (0.15, "yellow"), (0.0, "green"))
+_TOP, _TOP_OF_ONE_TABLE = 10, 25
+_NAMED_NODES = 3
+_WIDEST = 100
 
 
-def print_report(report: Report, top: int, as_json: bool) -> None:
-    if as_json:
+class View(Struct, frozen=True):
+    by: tabular.By | None
+    top: int
+    as_csv: bool
+    as_json: bool
+
+
+def report_view(
+    by: Annotated[
+        tabular.By | None, typer.Option(help="Show one table, with percentiles, and not all.")
+    ] = None,
+    top: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            min=0,
+            help=f"How many rows to show: {_TOP}, or {_TOP_OF_ONE_TABLE} with --by. "
+            "JSON and CSV have them all.",
+        ),
+    ] = None,
+    as_csv: Annotated[
+        bool, typer.Option("--csv", help="Print the table of --by as CSV; by default the nodes.")
+    ] = False,
+    as_json: flags.Json = False,
+) -> View:
+    if as_csv and as_json:
+        raise typer.BadParameter("--csv and --json exclude each other")
+    return View(by, (_TOP_OF_ONE_TABLE if by else _TOP) if top is None else top, as_csv, as_json)
+
+
+def print_report(report: Report, view: View) -> None:
+    if view.as_json:
         output.json(report)
-        return
-    _summary(report)
-    if report.operators:
-        _operators(report)
+    elif view.as_csv:
+        sys.stdout.buffer.write(tabular.to_csv(report, view.by or "node").encode())
+        sys.stdout.flush()
+    else:
+        _summary(report)
+        if not view.by:
+            _in_brief(report, view.top)
+        elif report.nodes:
+            report_tables.in_full(report, view.by, view.top)
+
+
+def _in_brief(report: Report, top: int) -> None:
+    if report.latency.count:
+        output.line()
+        report_tables.latency(report)
+    if facts := _facts(report):
+        output.line()
+        output.fields(facts)
+    for finding in report.findings:
+        _finding(finding, report)
+    if report.slowest and top:
+        # A trace of mostly unprofiled runs was taken to catch slow requests.
+        mostly_profiled = 2 * report.profiled_runs > report.runs
+        report_tables.requests(report, min(top, 3) if mostly_profiled else top)
+    if report.nodes:
+        report_tables.operators(report, max(top, _TOP))
+        if top and len(report.modules) > len(report.versions):
+            report_tables.modules(report, top)
         if top:
-            _nodes(report, top)
+            report_tables.nodes(report, top)
 
 
 def _summary(report: Report) -> None:
     models = f" of {', '.join(report.models)}" if report.models else ""
     output.heading(f"Trace {report.id}: {output.count(report.runs, 'run')}{models}")
-    if report.runs:
-        in_operators = sum(row.self_us for row in report.operators)
-        output.line(
-            f"A run took {_time(report.run.mean_us)} on average, "
-            f"{_time(in_operators / report.runs)} of it in operators, "
-            f"after {_time(report.queue.mean_us)} in the queue."
-        )
-    elif not report.dropped_runs:
-        output.line("No traced model was called while it was recorded.")
+    lines = []
+    if not report.runs and not report.dropped_runs:
+        lines.append("No traced model was called while it was recorded.")
+    if report.failed_runs:
+        lines.append(f"Failed: {output.count(report.failed_runs, 'run')}, not in the latencies.")
+    if report.profiled_runs < report.runs - report.failed_runs:
+        lines.append(f"Operators were timed in {report.profiled_runs:,} of the runs.")
     if report.dropped_runs:
-        output.line(f"Dropped: {output.count(report.dropped_runs, 'run')}, not counted here.")
+        lines.append(f"Dropped: {output.count(report.dropped_runs, 'run')}, not counted here.")
     if not report.complete:
-        output.line(f"Incomplete: {report.problem or 'it was still being recorded'}.")
+        lines.append(f"Incomplete: {report.problem or 'it was still being recorded'}.")
+    for text in (*lines, *report.notes):
+        for line in _wrapped(text, 0):
+            output.line(line)
 
 
-def _operators(report: Report) -> None:
-    hottest, width = report.operators[0].share, 32 if room() >= 100 else 16
-    output.line()
-    output.heading("Self time by operator type")
-    table(
-        ["~OPERATOR", ">CALLS", ">TOTAL", ">PER CALL", ">SHARE", ""],
-        (
-            [row.op_type, *_figures(row), _bar(row.share, hottest, width)]
-            for row in report.operators
-        ),
-    )
-
-
-def _nodes(report: Report, top: int) -> None:
-    nodes, hottest = report.nodes[:top], report.nodes[0].share
-    several_models = len(report.models) > 1
-    output.line()
-    output.heading(f"Slowest nodes ({len(nodes):,} of {len(report.nodes):,})")
-    table(
-        ["~NODE", "OPERATOR", ">CALLS", ">TOTAL", ">PER CALL", ">SHARE", ""],
-        (
-            [
-                f"{row.model}: {row.node}" if several_models else row.node,
-                row.op_type,
-                *_figures(row),
-                _bar(row.share, hottest, 6),
-            ]
-            for row in nodes
-        ),
-    )
-
-
-def _figures(row: OperatorTime | NodeTime) -> list[Cell]:
-    return [
-        f"{row.calls:,}",
-        _time(row.self_us),
-        _time(row.self_us / row.calls),
-        f"{row.share:.1%}",
+def _facts(report: Report) -> dict[str, str | list[str]]:
+    facts = {}
+    if runs := report.profiled_runs:
+        facts["Operators"] = (
+            f"{duration(report.operators_us / runs)} of a mean profiled run, and "
+            f"{duration(report.outside_operators_us / runs)} more outside them"
+        )
+    if report.overhead:
+        facts["Measuring"] = _measuring(report.overhead)
+    peaks = {"by a run's allocator": report.peak_bytes}
+    peaks["resident in the engine"] = int(report.counter_peaks.get("engine memory", 0))
+    if any(peaks.values()):
+        facts["Peak memory"] = ", ".join(f"{format_size(n)} {of}" for of, n in peaks.items() if n)
+    wrapped: dict[str, str | list[str]] = {key: _wrapped(text, 13) for key, text in facts.items()}
+    work = [
+        (f"{title(each)}: " if len(report.versions) > 1 else "")
+        + f"{si(each.macs)} multiply-adds a run, {si(each.parameters)} parameters, "
+        + f"on {providers.short_name(each.provider)}"
+        for each in report.versions
+        if each.macs
     ]
+    return wrapped | ({"Work": work} if work else {})
 
 
-def _time(microseconds: float) -> str:
-    return format_duration(microseconds / 1e6)
+def _measuring(overhead: Overhead) -> str:
+    writing = duration(overhead.writing_us)
+    if overhead.added_us is None or overhead.usual_us is None:
+        unknown = "added an unknown time, as no run like these was seen without it"
+        return unknown + (f"; writing a profile took {writing}" if overhead.writing_us else "")
+    usual = f"a run that usually takes {duration(overhead.usual_us)}"
+    if overhead.added_us <= 0:
+        return f"added less than the noise to {usual}"
+    added = f"added {duration(overhead.added_us)} to {usual}"
+    return added + (f"; writing the profile took {writing}" if overhead.writing_us else "")
 
 
-def _bar(share: float, hottest: float, width: int) -> Text:
-    """A bar whose length and colour compare a row with the hottest of its table."""
-    heat = max(share / hottest, 0) if hottest > 0 else 0
-    whole, eighths = divmod(round(heat * width * 8), 8)
-    unicode = sys.stdout.encoding.lower().startswith("utf")
-    bar = "█" * whole + _EIGHTHS[eighths].strip() if unicode else "#" * whole
-    return Text(bar, style=next(colour for least, colour in _HEAT if heat >= least))
+def _finding(finding: Finding, report: Report) -> None:
+    where = f" in {title(finding)}" if len(report.versions) > 1 else ""
+    whole = "operator time" if finding.nodes else "latency"
+    nodes = finding.nodes[:_NAMED_NODES]
+    if more := len(finding.nodes) - len(nodes):
+        nodes.append(f"and {more:,} more")
+    output.line()
+    output.heading(
+        f"Finding: {finding.kind}{where}, "
+        f"{duration(finding.at_stake_us)} at stake ({finding.share:.0%} of {whole})"
+    )
+    parts = {"  What": finding.message, "  Nodes": ", ".join(nodes), "  Try": finding.advice}
+    output.fields({label: _wrapped(text, 9) for label, text in parts.items()})
+
+
+def _wrapped(text: str, margin: int) -> list[str]:
+    """A pipe gets each text whole, so that it can be searched."""
+    width = max(min(room(), _WIDEST) - margin, 20) if sys.stdout.isatty() else room()
+    return textwrap.wrap(output.printable(text), width, break_on_hyphens=False)

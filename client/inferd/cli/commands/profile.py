@@ -11,7 +11,7 @@ from inferd.cli.input_flags import InputSources, input_sources
 from inferd.cli.model_flags import model_options
 from inferd.cli.previews import describe
 from inferd.cli.progress import showing_progress
-from inferd.cli.report import DEFAULT_TOP, Top, print_report
+from inferd.cli.report import View, print_report, report_view
 from inferd.embedding import embedded
 from inferd.types import ModelOptions, Progress
 
@@ -26,7 +26,7 @@ _WARMUP_RUNS = 3
         "infer-ctl profile model.onnx --inputs batch.npz --threads 1 -o trace.json",
     )
 )
-@flags.bundles(inputs=input_sources, options=model_options)
+@flags.bundles(inputs=input_sources, options=model_options, view=report_view)
 def profile(
     source: flags.Source,
     *,
@@ -37,12 +37,11 @@ def profile(
         typer.Option("--fixed", help="Compile for the sizes of --set, as `model load --set` does."),
     ] = False,
     options: ModelOptions,
-    top: Top = DEFAULT_TOP,
+    view: View,
     destination: Annotated[
         Path | None, typer.Option("-o", metavar="FILE", help="Keep the trace here.")
     ] = None,
     force: flags.Force = False,
-    as_json: flags.Json = False,
 ) -> None:
     """Load, run, trace and report in one step, with no daemon.
 
@@ -63,8 +62,8 @@ def profile(
             for _ in range(runs):
                 client.infer(model.name, feed)
         trace = client.pull_trace(capture.id, destination)
-    if feed and not as_json:
+    if feed and not view.as_json:
         output.note("Inputs: " + ", ".join(f"{key} {describe(each)}" for key, each in feed.items()))
-    print_report(trace.report(), top, as_json)
+    print_report(trace.report(), view)
     if destination:
         output.note(f"Saved the trace to {destination}")

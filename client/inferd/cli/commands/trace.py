@@ -8,7 +8,7 @@ from rich.text import Text
 
 from inferd.analysis.trace import Trace
 from inferd.cli import captures, flags, output
-from inferd.cli.report import DEFAULT_TOP, Top, print_report
+from inferd.cli.report import View, print_report, report_view
 from inferd.cli.tables import Cell, table
 from inferd.client import connect
 from inferd.errors import Error, Internal
@@ -154,18 +154,23 @@ def pull(
         output.note(f"Saved the trace to {destination}")
 
 
-@app.command(epilog=flags.examples("infer-ctl trace report trace.json --top 20"))
+@app.command(
+    epilog=flags.examples(
+        "infer-ctl trace report trace.json",
+        "infer-ctl trace report trace.json --by module --csv",
+    )
+)
+@flags.bundles(view=report_view)
 def report(
     trace: Annotated[
         str,
         typer.Argument(metavar="ID|FILE", help="A stored trace, or a file: that needs no daemon."),
     ],
-    top: Top = DEFAULT_TOP,
+    view: View,
     address: flags.Address = None,
-    as_json: flags.Json = False,
 ) -> None:
-    """Show the self time of each operator type, and the slowest nodes."""
-    print_report(_open(trace, address).report(), top, as_json)
+    """Show where the time went, and what to try."""
+    print_report(_open(trace, address).report(), view)
 
 
 @app.command(epilog=flags.examples("infer-ctl trace remove ID"))

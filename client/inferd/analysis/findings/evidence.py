@@ -1,0 +1,60 @@
+"""What a rule may look at."""
+
+from collections.abc import Iterable, Sequence
+
+from msgspec import Struct
+
+from inferd.analysis.columns import Call
+from inferd.analysis.edges import Edges
+from inferd.analysis.report import Finding, NodeTime
+
+_LEAST_SHARE = 0.01
+
+
+class Machine(Struct, frozen=True):
+    """The facts of a trace's header that verdicts depend on."""
+
+    architecture: str = ""
+    cores: int = 1
+
+
+class Evidence(Struct, frozen=True):
+    """One version of one model."""
+
+    model: str
+    version: int
+    provider: str
+    machine: Machine
+    edges: Edges
+    nodes: Sequence[NodeTime]
+    """Those that ran."""
+    calls: Sequence[Call]
+
+    def matters(self, nodes: Sequence[NodeTime]) -> bool:
+        """Judged by each node's fastest call, which a busy machine disturbs least."""
+        return bool(nodes) and _undisturbed(nodes) >= _LEAST_SHARE * _undisturbed(self.nodes)
+
+    def finding(self, kind: str, nodes: Sequence[NodeTime], message: str, advice: str) -> Finding:
+        at_stake_us = sum(node.self_us for node in nodes)
+        return Finding(
+            kind=kind,
+            model=self.model,
+            version=self.version,
+            nodes=[node.node for node in sorted(nodes, key=lambda node: -node.self_us)],
+            at_stake_us=at_stake_us,
+            share=at_stake_us / (sum(node.self_us for node in self.nodes) or 1),
+            message=message,
+            advice=advice,
+        )
+
+
+def naming(nodes: Sequence[NodeTime]) -> str:
+    """Such as `4 Conv and MatMul nodes`."""
+    types = list(dict.fromkeys(node.op_type for node in nodes))
+    *first, last = types if len(types) <= 3 else [*types[:2], "other"]
+    listed = f"{', '.join(first)} and {last}" if first else last
+    return f"{len(nodes):,} {listed} node" + ("s" if len(nodes) > 1 else "")
+
+
+def _undisturbed(nodes: Iterable[NodeTime]) -> float:
+    return sum(node.min_us * node.calls for node in nodes)

@@ -1,0 +1,126 @@
+"""Quantization that makes a model slower."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from inferd.analysis import providers
+from inferd.analysis.cost import align_inputs, parse_tensors
+from inferd.analysis.edges import Edges
+from inferd.analysis.findings.evidence import Evidence, naming
+from inferd.analysis.graph import Node
+from inferd.analysis.report import Finding, NodeTime
+
+_FLOAT_KERNELS = {
+    *("MatMul", "FusedMatMul", "Gemm", "FusedGemm", "Einsum", "Attention"),
+    *("Conv", "FusedConv", "NhwcConv", "NhwcFusedConv", "ConvTranspose", "LSTM", "GRU", "RNN"),
+}
+_REARRANGING = {"Cast", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
+_INTEGER_KERNELS = {
+    "MatMulInteger",
+    "MatMulIntegerToFloat",
+    "QGemm",
+    "QLinearConv",
+    "QLinearMatMul",
+}
+_STATIC = "quantize statically in the QDQ format, with uint8 activations and int8 weights"
+
+
+class _Slowness(Struct, frozen=True):
+    cause: str
+    advice: str
+    healthy_gflops: float
+    """For each core. A node this fast has a better kernel than those measured."""
+
+
+_DEPTHWISE = _Slowness(
+    "the filters are depthwise, where ConvInteger is typically 5 to 8 times slower than float",
+    "Leave depthwise convolutions in float, with the quantizer's nodes_to_exclude.",
+    20,
+)
+_SIGNED_FILTERS = _Slowness(
+    "the weights are int8, with no fast kernel on this CPU: typically 9 times slower than float",
+    f"For 0.4 times the float time, {_STATIC}. To stay dynamic, use weight_type=QUInt8, or leave "
+    "Conv out of op_types_to_quantize.",
+    20,
+)
+_DYNAMIC_CONV = _Slowness(
+    "integers gain nothing: ConvInteger typically takes 1.3 times as long as float",
+    f"For 0.4 times the float time, {_STATIC}; or leave Conv out of op_types_to_quantize.",
+    120,
+)
+_SIGNED_ACTIVATIONS = _Slowness(
+    "the inputs are int8, with no fast kernel on this CPU: typically 6 times slower than float",
+    f"For 0.3 to 0.4 times the float time, {_STATIC}.",
+    30,
+)
+
+
+def dequantize_fallback(evidence: Evidence) -> Iterator[Finding]:
+    """Healthy models dequantize too, but only activations and the rows that they look up."""
+    edges, ran = evidence.edges, {row.node: row for row in evidence.nodes}
+    kernels, dequantizers = [], {}
+    for row in evidence.nodes:
+        if row.op_type in _FLOAT_KERNELS and (node := edges.nodes.get(row.node)):
+            # Further inputs are biases, which are too small to matter.
+            sources = [_dequantized_weight(name, edges) for name in node.inputs[:2]]
+            if found := {
+                each.name: ran[each.name] for each in sources if each and each.name in ran
+            }:
+                kernels.append(row)
+                dequantizers |= found
+    if not evidence.matters(nodes := [*kernels, *dequantizers.values()]):
+        return
+    wide = any(row.inputs.startswith(("int16", "uint16")) for row in dequantizers.values())
+    yield evidence.finding(
+        "dequantize_fallback",
+        nodes,
+        f"Quantized weights are turned back to float on every run, for {naming(kernels)} that "
+        "then compute in float" + (": 16-bit integers have no kernels." if wide else "."),
+        f"For integer kernels, {_STATIC}. To keep this file, load it with "
+        "`--config session.disable_quant_qdq=1`, which converts the weights once.",
+    )
+
+
+def slow_integer_kernel(evidence: Evidence) -> Iterator[Finding]:
+    """The types name a suspect, and its speed can clear it: noise never makes a node faster."""
+    slow = defaultdict[_Slowness, list[NodeTime]](list)
+    for row in evidence.nodes:
+        if row.provider == providers.CPU and (slowness := _suspect(row, evidence)):
+            per_core = (row.gflops or 0) / max(evidence.machine.cores, 1)
+            if per_core < slowness.healthy_gflops:
+                slow[slowness].append(row)
+    for slowness, nodes in slow.items():
+        if evidence.matters(nodes):
+            message = f"In {naming(nodes)}, {slowness.cause}."
+            yield evidence.finding("slow_integer_kernel", nodes, message, slowness.advice)
+
+
+def _suspect(row: NodeTime, evidence: Evidence) -> _Slowness | None:
+    on_x86 = evidence.machine.architecture.lower() in ("x86_64", "amd64")
+    if row.op_type in _INTEGER_KERNELS:
+        return _SIGNED_ACTIVATIONS if on_x86 and row.inputs.startswith("int8") else None
+    if row.op_type != "ConvInteger" or not (node := evidence.edges.nodes.get(row.node)):
+        return None
+    inputs = align_inputs(node, evidence.edges.weights, parse_tensors(row.inputs))
+    if len(inputs) < 2 or not (filters := inputs[1]):
+        return None
+    if node.attributes.get("group", 1) != 1 and (filters.shape or ())[1:2] == (1,):
+        return _DEPTHWISE
+    if not on_x86:
+        return None
+    return _SIGNED_FILTERS if filters.dtype == "int8" else _DYNAMIC_CONV
+
+
+def _dequantized_weight(tensor: str, edges: Edges) -> Node | None:
+    """The DequantizeLinear through which a tensor comes from a weight, if it does."""
+    dequantizer, seen = None, set()
+    while (node := edges.producer.get(tensor)) and node.inputs and tensor not in seen:
+        if node.op_type == "DequantizeLinear":
+            dequantizer = dequantizer or node
+        elif node.op_type not in _REARRANGING and node.op_type != "QuantizeLinear":
+            return None
+        seen.add(tensor)
+        tensor = node.inputs[0]
+    return dequantizer if tensor in edges.weights else None
