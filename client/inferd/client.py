@@ -73,6 +73,9 @@ class Client:
     unload = _blocking(Calls.unload)
     remove = _blocking(Calls.remove)
 
+    intermediates = _blocking(Calls.intermediates)
+    compare = _blocking(Calls.compare)
+
     compile = _blocking(Calls.compile)
     compile_to_bytes = _blocking(Calls.compile_to_bytes)
     cache_entries = _blocking(Calls.cache_entries)

@@ -23,6 +23,7 @@ from inferd_daemon.models.builds import Builder
 from inferd_daemon.models.cache import DiskCache
 from inferd_daemon.models.catalog import Catalog
 from inferd_daemon.models.exports import Exporter
+from inferd_daemon.models.inspections import Inspector
 from inferd_daemon.models.leftovers import Leftovers
 from inferd_daemon.models.preloading import Preloader
 from inferd_daemon.models.recipes import Planner
@@ -89,6 +90,15 @@ class Parts:
             settings.keep_versions,
         )
         self.exporter = Exporter(planner, builder, self.leftovers)
+        self.inspector = Inspector(
+            self.catalog,
+            planner,
+            builder,
+            self.leftovers,
+            compilers,
+            state.scratch,
+            settings.max_request_size,
+        )
         self.preloader = Preloader(self.catalog, self.blobs, self.routes, warmer)
         engine.observers.append(self.preloader)
         self.inference = Inference(

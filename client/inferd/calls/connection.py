@@ -17,6 +17,7 @@ from inferd.v1 import (
     compiler_pb2_grpc,
     history_pb2_grpc,
     inference_pb2_grpc,
+    intermediates_pb2_grpc,
     models_pb2_grpc,
     status_pb2,
     status_pb2_grpc,
@@ -60,6 +61,7 @@ class Connection:
         self.compiler = compiler_pb2_grpc.CompilerServiceStub(transport.channel)
         self.history = history_pb2_grpc.HistoryServiceStub(transport.channel)
         self.inference = inference_pb2_grpc.InferenceServiceStub(transport.channel)
+        self.intermediates = intermediates_pb2_grpc.IntermediateServiceStub(transport.channel)
         self.models = models_pb2_grpc.ModelServiceStub(transport.channel)
         self.status = status_pb2_grpc.StatusServiceStub(transport.channel)
         self.traces = traces_pb2_grpc.TraceServiceStub(transport.channel)

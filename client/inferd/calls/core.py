@@ -7,6 +7,7 @@ from typing import Any
 
 from inferd.analysis.trace import Trace
 from inferd.calls import inference
+from inferd.calls.comparison import ComparisonCalls
 from inferd.calls.compiler import CompilerCalls
 from inferd.calls.connection import Connection, deadline_after
 from inferd.calls.lanes import LanePool
@@ -19,7 +20,7 @@ from inferd.wire.messages import read
 _CLIENTS: "weakref.WeakSet[Calls]" = weakref.WeakSet()
 
 
-class Calls(ModelCalls, CompilerCalls, TraceCalls):
+class Calls(ComparisonCalls, ModelCalls, CompilerCalls, TraceCalls):
     """Every call takes `timeout`, in seconds, and within it waits for a daemon that restarts."""
 
     def __init__(self, connection: Connection) -> None:

@@ -16,6 +16,7 @@ from inferd.v1 import (
     compiler_pb2_grpc,
     history_pb2_grpc,
     inference_pb2_grpc,
+    intermediates_pb2_grpc,
     models_pb2_grpc,
     status_pb2_grpc,
     traces_pb2_grpc,
@@ -27,6 +28,7 @@ from inferd_daemon.api.compiler import CompilerService
 from inferd_daemon.api.history import HistoryService
 from inferd_daemon.api.inference import InferenceService
 from inferd_daemon.api.interceptor import Interceptor
+from inferd_daemon.api.intermediates import IntermediateService
 from inferd_daemon.api.models import ModelService
 from inferd_daemon.api.status import StatusService
 from inferd_daemon.api.traces import TraceService
@@ -53,6 +55,7 @@ class Server:
             (compiler_pb2_grpc, CompilerService(parts.exporter, parts.scratch)),
             (history_pb2_grpc, HistoryService(parts.database, parts.journal, parts.catalog)),
             (inference_pb2_grpc, InferenceService(parts.inference, parts.engine)),
+            (intermediates_pb2_grpc, IntermediateService(parts.inspector)),
             (models_pb2_grpc, ModelService(parts.catalog)),
             (status_pb2_grpc, StatusService(parts.status)),
             (traces_pb2_grpc, TraceService(parts.recorder, parts.catalog)),

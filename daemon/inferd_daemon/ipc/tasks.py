@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from inferd.analysis.intermediates import Selection
+from inferd.wire.frames import Value
 from inferd_daemon.ipc.artifacts import Description, Recipe
 
 MODEL_FILE = "model.onnx"
@@ -44,3 +46,20 @@ class Export(Struct, frozen=True, tag=True):
     """The ONNX file to write. Side files go beside it."""
     embed_context: bool
     external_threshold: int | None
+
+
+class Inspect(Struct, frozen=True, tag=True):
+    """Run a model once, for its inner tensors."""
+
+    source: Source
+    recipe: Recipe
+    model: str
+    """Its name in errors."""
+    inputs: dict[str, Value]
+    payload: str
+    """The file that holds the large inputs."""
+    selection: Selection
+    folder: str
+    """A folder to make and to work in."""
+    saved: str
+    """The file to write the chosen tensors to."""

@@ -1,20 +1,15 @@
 """`infer-ctl compile`: a model compiled ahead of time, as files to keep."""
 
-import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from inferd.cli import flags, output
+from inferd.cli.daemons import running_or_private
 from inferd.cli.model_flags import model_options
 from inferd.cli.progress import showing_progress
-from inferd.client import Client, connect
-from inferd.embedding import embedded
-from inferd.errors import Unavailable
 from inferd.types import CompiledModel, ModelOptions
 from inferd.units import format_size
 
@@ -64,7 +59,7 @@ def compile_(
     if not to_bytes:
         flags.check_destination(destination, force)
     model = sys.stdin.buffer.read() if source == _STANDARD else source
-    with _compiler(address) as client, showing_progress() as progress:
+    with running_or_private(address) as client, showing_progress() as progress:
         if to_bytes:
             sys.stdout.buffer.write(
                 client.compile_to_bytes(model, options=options, progress=progress)
@@ -84,21 +79,6 @@ def compile_(
         output.json(compiled)
     else:
         _show(compiled, destination.parent)
-
-
-@contextmanager
-def _compiler(address: str | None) -> Iterator[Client]:
-    """The running daemon, or a private one if there is none and none was named."""
-    try:
-        opened = connect(address)
-    except Unavailable:
-        if address or os.environ.get("INFERD_ADDRESS"):
-            raise
-        with embedded() as client:
-            yield client
-    else:
-        with opened as client:
-            yield client
 
 
 def _show(compiled: CompiledModel, folder: Path) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
-from inferd.cli import flags, output
+from inferd.cli import flags, lazy, output
 from inferd.cli.model_flags import as_flags, model_options
 from inferd.cli.progress import showing_progress
 from inferd.cli.tables import Cell, table
@@ -18,6 +18,7 @@ app = flags.group(
     "Load, inspect and remove models.",
     flags.examples("infer-ctl model load model.onnx --name m", "infer-ctl model show m"),
 )
+lazy.add_commands(app, graph="inferd.cli.model_graph", compare="inferd.cli.compare")
 
 Pin = Annotated[
     bool | None, typer.Option("--pin/--no-pin", help="Whether it stays in memory for good.")

@@ -1,0 +1,24 @@
+"""The daemon for a command that can do without the user's."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from inferd.client import Client, connect
+from inferd.embedding import embedded
+from inferd.errors import Unavailable
+
+
+@contextmanager
+def running_or_private(address: str | None) -> Iterator[Client]:
+    """The running daemon, or a private one if there is none and none was named."""
+    try:
+        opened = connect(address)
+    except Unavailable:
+        if address or os.environ.get("INFERD_ADDRESS"):
+            raise
+        with embedded() as client:
+            yield client
+    else:
+        with opened as client:
+            yield client

@@ -1,0 +1,186 @@
+"""Running a model once to look at its inner tensors."""
+
+import mmap
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import msgspec
+import numpy as np
+import onnxruntime
+from onnx import GraphProto, TypeProto
+
+from inferd.analysis.intermediates import Fate, InnerTensor, Kind, NonFinite, Selection, Survey
+from inferd.analysis.onnx_graph import name_nodes, shape_of
+from inferd.errors import Error, ResourceExhausted, RunFailed
+from inferd.types import ValueSpec
+from inferd.wire import codec, dtypes
+from inferd.wire.frames import Tensor, Value
+from inferd_daemon.compiler import layers, reading
+from inferd_daemon.compiler.float_view import as_float
+from inferd_daemon.compiler.layers import Layer
+from inferd_daemon.compiler.stages import Stages
+from inferd_daemon.engine.signature import Signature
+from inferd_daemon.ipc.artifacts import Description
+from inferd_daemon.ipc.tasks import Inspect
+from inferd_daemon.ipc.workers import OnStage
+
+_TESTS: dict[Kind, Any] = {
+    "NaN": np.isnan,
+    "+Inf": lambda array: array == np.inf,
+    "-Inf": lambda array: array == -np.inf,
+}
+
+
+def survey(task: Inspect, on_stage: OnStage) -> Survey:
+    """Write the chosen tensors to the task's `saved` file, and describe them all."""
+    model = reading.read_source(task.source, task.recipe)
+    graph = model.graph
+    if not reading.has_context(model):  # A provider finds its code by its nodes' names.
+        name_nodes(graph)
+    nodes = layers.in_order(graph)
+    found = layers.inner_tensors(graph, nodes)
+    if task.selection.as_float:
+        nodes, found = as_float(graph, nodes, found)
+    chosen = layers.choose(found, task.selection, graph)
+    payload = _mapped(Path(task.payload))
+    feed = _signature(task, graph).feed(task.inputs, payload)
+    on_stage("running")
+    stages = Stages(model, nodes, {layer.carrier for layer in found}, task.recipe, _workplace(task))
+    with Path(task.saved).open("wb") as file:
+        ledger = _Ledger(found, chosen, task.selection, file)
+        try:
+            stages.run(feed, ledger.add)
+        except (Error, OSError, MemoryError):
+            raise
+        except Exception as error:
+            raise _failure(task, error) from None
+    given = (
+        each
+        for name, value in feed.items()
+        for each in _non_finite(name, _readable(value, task.inputs[name], payload))
+    )
+    return Survey(*ledger.in_order(), tuple(given))
+
+
+class _Ledger:
+    """Notes each tensor as it is made, and saves the chosen ones that still fit the limit."""
+
+    def __init__(
+        self, found: Sequence[Layer], chosen: set[str], selection: Selection, file: IO[bytes]
+    ) -> None:
+        self._layers = {layer.carrier: layer for layer in found}
+        self._names = {name: each.name for each in found for name in (each.name, each.carrier)}
+        self._chosen, self._as_float, self._room = chosen, selection.as_float, selection.limit
+        self._file = file
+        self._noted: dict[str, tuple[InnerTensor, list[NonFinite]]] = {}
+
+    def add(self, spec: ValueSpec, value: Any) -> None:
+        name, node, _ = self._layers[spec.name]
+        kind, shape, size, offset = spec.type, (), 0, 0
+        chosen = name in self._chosen and ("float" in spec.type or not self._as_float)
+        fate: Fate = "not_a_tensor" if chosen else "not_chosen"
+        if isinstance(value, np.ndarray):
+            value = value.view(dtypes.named(spec.dtype))  # Small types come as their bits.
+            kind, shape, size = spec.dtype, value.shape, value.nbytes
+            if chosen:
+                fate, size, offset = self._save(value)
+        inputs = tuple(self._names[read] for read in layers.reads(node) if read in self._names)
+        tensor = InnerTensor(
+            name=name,
+            node=node.name,
+            op_type=node.op_type,
+            inputs=inputs,
+            type=kind,
+            shape=shape,
+            size=size,
+            fate=fate,
+            offset=offset,
+        )
+        self._noted[spec.name] = tensor, list(_non_finite(name, value, node.name, node.op_type))
+
+    def in_order(self) -> tuple[tuple[InnerTensor, ...], tuple[NonFinite, ...]]:
+        """The tensors, and the first that is non-finite in each way."""
+        noted = [self._noted[carrier] for carrier in self._layers]
+        firsts: dict[Kind, NonFinite] = {}
+        for each in (each for _, kinds in noted for each in kinds):
+            firsts.setdefault(each.kind, each)
+        return tuple(tensor for tensor, _ in noted), tuple(firsts.values())
+
+    def _save(self, array: Any) -> tuple[Fate, int, int]:
+        encoded = codec.encode(array, payload := codec.Payload())
+        assert isinstance(encoded, Tensor)
+        size = payload.size or codec.inline_size(encoded)
+        if size > self._room:
+            return "over_limit", size, 0
+        self._room -= size
+        self._file.write(bytes(codec.align(self._file.tell()) - self._file.tell()))
+        offset = self._file.tell()
+        self._file.writelines([encoded.data] if isinstance(encoded.data, bytes) else [])
+        self._file.writelines(payload.chunks())
+        return "saved", size, offset
+
+
+def _non_finite(name: str, value: Any, node: str = "", op_type: str = "") -> Iterator[NonFinite]:
+    items = value if isinstance(value, list) else [value]
+    arrays = [each for each in items if isinstance(each, np.ndarray) and "float" in each.dtype.name]
+    if all(np.isfinite(array).all() for array in arrays):
+        return
+    for kind, test in _TESTS.items():
+        if count := sum(int(np.count_nonzero(test(array))) for array in arrays):
+            yield NonFinite(kind, name, count, sum(a.size for a in arrays), node, op_type)
+
+
+def _readable(fed: Any, sent: Value, payload: memoryview) -> Any:
+    """An input as numpy can read it, which those of the small types are not once they are fed."""
+    return codec.decode(sent, payload) if isinstance(fed, onnxruntime.OrtValue) else fed
+
+
+def _signature(task: Inspect, graph: GraphProto) -> Signature:
+    """From the graph alone, since no session ever holds the whole model here."""
+    fixed: dict[Any, int] = task.recipe.options.dimensions
+    weights, specs = {tensor.name for tensor in graph.initializer}, []
+    for value in graph.input:
+        shape = shape_of(value.type)
+        shape = shape and tuple(fixed.get(size, size) for size in shape)
+        specs.append(ValueSpec(value.name, _type_name(value.type), shape, value.name in weights))
+    return Signature(task.model, Description(inputs=tuple(specs), outputs=(), memory=0))
+
+
+def _type_name(kind: TypeProto) -> str:
+    match kind.WhichOneof("value"):
+        case "sequence_type":
+            return f"sequence({_type_name(kind.sequence_type.elem_type)})"
+        case "optional_type":
+            return f"optional({_type_name(kind.optional_type.elem_type)})"
+        case "map_type":
+            key = dtypes.NAMES.get(kind.map_type.key_type)
+            return f"map({key},{_type_name(kind.map_type.value_type)})"
+    return dtypes.NAMES.get(kind.tensor_type.elem_type, "unknown")
+
+
+def _mapped(path: Path) -> memoryview:
+    if not path.stat().st_size:
+        return memoryview(b"")
+    with path.open("rb") as file:
+        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+
+
+def _workplace(task: Inspect) -> Path:
+    """A path for the stages that has the model's side files beside it."""
+    source, folder = Path(task.source.path), Path(task.folder)
+    folder.mkdir()
+    for name in task.source.side_files:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).hardlink_to(source.parent / name)
+    return folder / source.name
+
+
+def _failure(task: Inspect, error: Exception) -> Error:
+    staged = msgspec.structs.replace(
+        task.source, path=f"{task.folder}/{Path(task.source.path).name}"
+    )
+    reason = reading.complaint(error, staged).strip()
+    if "Failed to allocate" in reason or "bad_alloc" in reason:
+        return ResourceExhausted(f"model {task.model!r} ran out of memory: {reason}")
+    return RunFailed(f"model {task.model!r} failed: {reason}")

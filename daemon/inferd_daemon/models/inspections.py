@@ -1,0 +1,128 @@
+"""Having a compiler run a model once, for its inner tensors. No engine, name or cache changes."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from msgspec import Struct
+
+from inferd.analysis.intermediates import Selection, Survey
+from inferd.errors import InvalidArgument, ResourceExhausted, RunFailed
+from inferd.types import File, ModelOptions
+from inferd.units import format_size
+from inferd.wire.codec import inline_size
+from inferd.wire.frames import Request
+from inferd_daemon.ipc.limits import check_request_size
+from inferd_daemon.ipc.tasks import Inspect
+from inferd_daemon.ipc.workers import OnStage, WorkerDied, Workers
+from inferd_daemon.models.blobs import check_files
+from inferd_daemon.models.builds import Builder
+from inferd_daemon.models.catalog import Catalog
+from inferd_daemon.models.leftovers import Leftovers
+from inferd_daemon.models.recipes import Planner
+
+_MOST_AT_ONCE = 8
+_MOST_PATTERNS, _LONGEST_PATTERN = 256, 1024
+
+
+class Inspection(Struct, frozen=True):
+    call: Request
+    selection: Selection
+    files: tuple[File, ...]
+    """Without any, the call names a served model."""
+    options: ModelOptions | None
+
+
+class Inspector:
+    def __init__(
+        self,
+        catalog: Catalog,
+        planner: Planner,
+        builder: Builder,
+        leftovers: Leftovers,
+        compilers: Workers,
+        scratch: Path,
+        max_size: int,
+    ) -> None:
+        self._catalog, self._planner, self._builder = catalog, planner, builder
+        self._leftovers, self._compilers = leftovers, compilers
+        self._scratch, self._max_size = scratch, max_size
+        self._running = 0
+
+    def files(self, name: str, version: int) -> tuple[File, ...]:
+        return self._catalog.registration(name).version(version).files
+
+    @contextmanager
+    def destination(self) -> Iterator[Path]:
+        """A path for the tensors of one inspection, in a folder that goes with all it holds."""
+        if self._running == _MOST_AT_ONCE:
+            raise ResourceExhausted(
+                f"the daemon takes {_MOST_AT_ONCE} calls for inner tensors at once; try again later"
+            )
+        self._running += 1
+        try:
+            with TemporaryDirectory(dir=self._scratch) as folder:
+                yield Path(folder, "saved")
+        finally:
+            self._running -= 1
+
+    async def inspect(
+        self, order: Inspection, chunks: AsyncIterator[bytes], saved: Path, on_stage: OnStage
+    ) -> Survey:
+        """Take the chunks of the call's inputs, and write the chosen tensors to `saved`."""
+        call, files, options = order.call, order.files, order.options
+        self._check(order)
+        if not files:
+            version = self._catalog.registration(call.model).version(call.version)
+            files, options = version.files, options or version.options
+        check_files(files)
+        with self._leftovers.protecting(files):
+            await _spool(chunks, call.payload_size, payload := saved.with_name("inputs"))
+            plan = await self._planner.plan(files, options or ModelOptions())
+            task = Inspect(
+                source=await self._builder.stage(plan),
+                recipe=plan.recipe,
+                model=call.model,
+                inputs=call.inputs,
+                payload=str(payload),
+                selection=order.selection,
+                folder=str(saved.with_name("stages")),
+                saved=str(saved),
+            )
+            on_stage("waiting for the compiler")
+            try:
+                survey: Survey = await self._compilers.run(task, Survey, on_stage)
+            except WorkerDied as death:
+                raise RunFailed(
+                    f"the process that ran model {call.model!r} for its inner tensors {death}; "
+                    "check the inputs, or try smaller ones"
+                ) from None
+        return survey
+
+    def _check(self, order: Inspection) -> None:
+        call, selection = order.call, order.selection
+        inline = sum(map(inline_size, call.inputs.values()))
+        check_request_size(max(call.payload_size, inline), self._max_size)
+        if selection.limit > self._max_size:
+            raise ResourceExhausted(
+                f"the limit on inner tensors is {format_size(selection.limit)}, and the daemon's "
+                f"max_request_size is {format_size(self._max_size)}; ask for no more than that"
+            )
+        patterns = selection.patterns
+        if len(patterns) > _MOST_PATTERNS or any(len(p) > _LONGEST_PATTERN for p in patterns):
+            raise InvalidArgument(
+                f"give at most {_MOST_PATTERNS} patterns, of up to {_LONGEST_PATTERN} characters"
+            )
+
+
+async def _spool(chunks: AsyncIterator[bytes], size: int, path: Path) -> None:
+    with path.open("wb") as file:
+        while file.tell() < size:
+            chunk = await anext(chunks, None)
+            if chunk is None or file.tell() + len(chunk) > size:
+                raise InvalidArgument(
+                    f"the chunks of a call do not add up to its payload_size of {size}"
+                )
+            await asyncio.to_thread(file.write, chunk)
