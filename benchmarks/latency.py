@@ -16,9 +16,9 @@ from rich.table import Table
 from rich.text import Text
 
 from contenders import CONTENDERS, IN_PROCESS, LANE, TRITON
-from failures import BenchmarkError, WorkloadUnavailable
+from failures import BenchmarkError, WorkloadUnavailable, run
 from machine import Machine
-from triton_env import triton_python
+from triton_env import SERVER_VERSION, triton_python
 from turns import Latency, take_turns
 from workloads import WORKLOADS
 
@@ -47,7 +47,7 @@ class Verdict:
 def main() -> int:
     arguments = parse_arguments()
     results = measure(arguments.only or list(WORKLOADS), arguments.rounds)
-    machine, verdict = Machine.current(), judge(results)
+    machine, verdict = Machine.current(Triton=f"{SERVER_VERSION} (Python backend)"), judge(results)
 
     console.print(tabulate(results))
     console.print(str(machine), style="dim", markup=False, soft_wrap=True)
@@ -128,9 +128,4 @@ def describe(verdict: Verdict | None) -> str:
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except (BenchmarkError, OSError) as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    run(main)

@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
-import triton_env
-
 
 @dataclass(frozen=True)
 class Machine:
@@ -17,7 +15,7 @@ class Machine:
     versions: dict[str, str]
 
     @classmethod
-    def current(cls) -> "Machine":
+    def current(cls, **peers: str) -> "Machine":
         model = re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
         return cls(
             processor=model[1] if model else platform.machine(),
@@ -27,7 +25,7 @@ class Machine:
                 "Python": platform.python_version(),
                 "inferd": version("inferd"),
                 "onnxruntime": version("onnxruntime"),
-                "Triton": f"{triton_env.SERVER_VERSION} (Python backend)",
+                **peers,
             },
         )
 

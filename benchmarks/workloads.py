@@ -36,15 +36,9 @@ def pooling(folder: Path) -> Workload:
     return Workload("Pooling, float32[1,3,224,224]", model, {"x": _noise(shape)}, burst=200)
 
 
-def minilm(folder: Path) -> Workload:
-    """A real model on a short sentence. It stays in the hub's cache rather than in `folder`."""
-    repository = "Xenova/all-MiniLM-L6-v2"
-    try:
-        model = Path(hf_hub_download(repository, "onnx/model.onnx"))
-    except OSError as error:
-        raise WorkloadUnavailable(
-            f"cannot download {repository} ({type(error).__name__}); is this machine offline?"
-        ) from error
+def minilm() -> Workload:
+    """A real model on a short sentence."""
+    model = download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     tokens = np.random.default_rng(0).integers(1000, 30000, (1, 16), dtype=np.int64)
     feed = {
         "input_ids": tokens,
@@ -57,8 +51,23 @@ def minilm(folder: Path) -> Workload:
 WORKLOADS: dict[str, Callable[[Path], Workload]] = {
     "relu": relu,
     "pooling": pooling,
-    "minilm": minilm,
+    "minilm": lambda folder: minilm(),
 }
+
+
+def download(repository: str, file: str) -> Path:
+    """A file from Hugging Face. It stays in the hub's cache."""
+    try:
+        return Path(hf_hub_download(repository, file))
+    except OSError as error:
+        raise WorkloadUnavailable(
+            f"cannot download {repository} ({type(error).__name__}); is this machine offline?"
+        ) from error
+
+
+def as_model(graph: onnx.GraphProto) -> onnx.ModelProto:
+    # onnx's default versions can be newer than onnxruntime accepts.
+    return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)])
 
 
 def _noise(shape: tuple[int, ...]) -> np.ndarray:
@@ -74,8 +83,6 @@ def _save_operator(
         [helper.make_tensor_value_info("x", TensorProto.FLOAT, input_shape)],
         [helper.make_tensor_value_info("y", TensorProto.FLOAT, output_shape)],
     )
-    # onnx's default versions can be newer than onnxruntime accepts.
-    model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)])
     path = folder / f"{op_type}.onnx"
-    onnx.save(model, path)
+    onnx.save(as_model(graph), path)
     return path
