@@ -19,6 +19,8 @@ from inferd.files import saving
 if TYPE_CHECKING:
     import pandas
 
+    from inferd.analysis.diff import Diff
+
 _decode_event = msgspec.json.Decoder(Event).decode
 
 
@@ -76,6 +78,26 @@ class Trace:
     def to_dataframe(self, by: tabular.By = "node") -> "pandas.DataFrame":
         """A table of the report, with a row for each node, operator type or module."""
         return tabular.to_dataframe(self.report(), by)
+
+    def diff(self, other: "Trace", *, drift: float = 0.05) -> "Diff":
+        """What got slower or faster from this trace to the other.
+
+        A change within `drift`, a fraction, is put down to the machine.
+        """
+        from inferd.analysis.diff import Measured, compare
+
+        before, after = (Measured(each.header, each.iter_events()) for each in (self, other))
+        return compare(before, after, drift)
+
+    def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
+        """The report as one page that needs no network, which is also saved if there is a path."""
+        from inferd.analysis.page import render
+
+        page = render(self.header, self.report(), self.iter_events)
+        if path is not None:
+            with saving(Path(path)) as partial:
+                partial.write_text(page, "utf-8")
+        return page
 
     @cached_property
     def _report(self) -> Report:

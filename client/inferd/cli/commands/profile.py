@@ -12,6 +12,7 @@ from inferd.cli.model_flags import model_options
 from inferd.cli.previews import describe
 from inferd.cli.progress import showing_progress
 from inferd.cli.report import View, print_report, report_view
+from inferd.cli.trace_files import Html, save_page
 from inferd.embedding import embedded
 from inferd.types import ModelOptions, Progress
 
@@ -41,6 +42,7 @@ def profile(
     destination: Annotated[
         Path | None, typer.Option("-o", metavar="FILE", help="Keep the trace here.")
     ] = None,
+    html: Html = None,
     force: flags.Force = False,
 ) -> None:
     """Load, run, trace and report in one step, with no daemon.
@@ -48,6 +50,7 @@ def profile(
     Inputs that no file gives are random.
     """
     flags.check_destination(destination, force)
+    flags.check_destination(html, force)
     # `--set` goes to the compiler or to the inputs: a fixed dimension no longer has its name.
     inputs = replace(inputs, random=True, sizes={} if fixed else inputs.sizes)
     options = replace(options, dimensions=options.dimensions if fixed else {})
@@ -65,5 +68,6 @@ def profile(
     if feed and not view.as_json:
         output.note("Inputs: " + ", ".join(f"{key} {describe(each)}" for key, each in feed.items()))
     print_report(trace.report(), view)
+    save_page(trace, html)
     if destination:
         output.note(f"Saved the trace to {destination}")

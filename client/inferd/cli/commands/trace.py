@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
-from inferd.analysis.trace import Trace
-from inferd.cli import captures, flags, output
+from inferd.cli import captures, flags, lazy, output
 from inferd.cli.report import View, print_report, report_view
 from inferd.cli.tables import Cell, table
+from inferd.cli.trace_files import Html, open_trace, save_page
 from inferd.client import connect
 from inferd.errors import Error, Internal
 from inferd.types import Capture
@@ -24,6 +24,7 @@ app = flags.group(
         "infer-ctl trace report trace.json",
     ),
 )
+lazy.add_commands(app, diff="inferd.cli.trace_diff")
 
 TraceId = Annotated[str, typer.Argument(metavar="ID", help="As `trace list` shows it.")]
 
@@ -167,10 +168,15 @@ def report(
         typer.Argument(metavar="ID|FILE", help="A stored trace, or a file: that needs no daemon."),
     ],
     view: View,
+    html: Html = None,
+    force: flags.Force = False,
     address: flags.Address = None,
 ) -> None:
     """Show where the time went, and what to try."""
-    print_report(_open(trace, address).report(), view)
+    flags.check_destination(html, force)
+    opened = open_trace(trace, address)
+    print_report(opened.report(), view)
+    save_page(opened, html)
 
 
 @app.command(epilog=flags.examples("infer-ctl trace remove ID"))
@@ -179,14 +185,6 @@ def remove(id: TraceId, address: flags.Address = None, as_json: flags.Json = Fal
     with connect(address) as client:
         client.remove_trace(id)
     output.result({"id": id}, f"Removed trace {id}", as_json)
-
-
-def _open(id_or_file: str, address: str | None) -> Trace:
-    """No id holds a dot or a slash, so a mistyped file is not looked for in a daemon."""
-    if "/" in id_or_file or "." in id_or_file or Path(id_or_file).is_file():
-        return Trace.open(id_or_file)
-    with connect(address) as client:
-        return client.pull_trace(id_or_file)
 
 
 def _row(capture: Capture) -> list[Cell]:

@@ -1,0 +1,249 @@
+"""What got slower or faster from one trace to another."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from operator import attrgetter
+from statistics import median
+from typing import TypeAlias
+
+import numpy as np
+from msgspec import Struct
+
+from inferd.analysis.columns import Call, Site, read_columns
+from inferd.analysis.format import Event, Header
+from inferd.analysis.modules import module_of, node_modules
+from inferd.analysis.noise import FEWEST_RUNS, Change, Judge, runs_needed
+from inferd.errors import InvalidArgument
+
+_LEAST_SHARE = 0.005
+"""A part whose change is a smaller share of the run than this counts as the same."""
+
+Series: TypeAlias = dict[str, list[float]]
+"""The time of each part in each profiled run."""
+
+
+class ModelDiff(Struct, frozen=True, kw_only=True):
+    """Each figure is a median over runs, unless its name says otherwise."""
+
+    before: str
+    after: str
+    """The model's name in each trace."""
+    runs: tuple[int, int]
+    """How many runs of each trace stand behind `run` and `requests`."""
+    run: Change
+    requests: list[Change]
+    """Latency and time in the queue, and the tail of the latency if there are runs enough."""
+    modules: list[Change]
+    """The largest change first, whichever its direction."""
+    operators: list[Change]
+    caveats: list[str]
+
+
+class Diff(Struct, frozen=True, kw_only=True):
+    before: str
+    after: str
+    """The traces' ids."""
+    drift: float
+    models: list[ModelDiff]
+    caveats: list[str]
+    """Differences between the captures that could pass for a change in a model."""
+
+    def slower_than(self, fraction: float) -> list[ModelDiff]:
+        """The models whose run is slower by more than that, even at the kind end of the noise."""
+        slower = (model for model in self.models if model.run.verdict == "slower")
+        return [each for each in slower if each.run.interval and each.run.interval[0] > fraction]
+
+
+class Measured:
+    """One side of a comparison: a trace's answered requests, by model and in order of arrival."""
+
+    def __init__(self, header: Header, events: Iterable[Event]) -> None:
+        self.header = header
+        self._columns = columns = read_columns(events)
+        self._modules = {(m.name, m.version): node_modules(m.graph) for m in header.models}
+        self._indices = defaultdict[str, list[int]](list)
+        for index, call in sorted(enumerate(columns.calls), key=lambda each: each[1].start_us):
+            if call.latency_us is not None and call.run_us is not None and not call.error:
+                self._indices[call.model].append(index)
+        self.calls = {m: [columns.calls[i] for i in found] for m, found in self._indices.items()}
+
+    def module(self, site: Site) -> str:
+        named = self._modules.get((site.model, site.version), {})
+        return named.get(site.node) or module_of(site.node)
+
+    def modules(self, model: str) -> set[str]:
+        return {self.module(site) for site in self._columns.sites if site.model == model}
+
+    def series(self, model: str, part_of: Callable[[Site], str]) -> Series:
+        columns = self._columns
+        indices = np.array(self._indices[model])
+        profiled = indices[np.isin(indices, columns.call)]
+        run_of_call = np.full(len(columns.calls), -1)
+        run_of_call[profiled] = np.arange(profiled.size)
+        names, part_of_site = np.unique([*map(part_of, columns.sites)], return_inverse=True)
+        kept = run_of_call[columns.call] >= 0
+        parts, runs = part_of_site[columns.site[kept]], run_of_call[columns.call[kept]]
+        times = np.zeros((names.size, profiled.size))
+        np.add.at(times, (parts, runs), columns.self_us[kept])
+        return {str(names[part]): times[part].tolist() for part in np.unique(parts)}
+
+
+def compare(before: Measured, after: Measured, drift: float) -> Diff:
+    if not 0 <= drift < float("inf"):
+        raise InvalidArgument(f"drift is a fraction such as 0.05, and cannot be {drift}")
+    pairs = _pairs(before, after)
+    models = [_model(before, after, *names, Judge(len(pairs), drift)) for names in pairs]
+    caveats = list(_capture_caveats(before.header, after.header))
+    if left_out := sorted({*before.calls, *after.calls} - {name for two in pairs for name in two}):
+        caveats.append(f"Not compared, as only one trace has runs of it: {', '.join(left_out)}.")
+    return Diff(
+        before=before.header.id, after=after.header.id, drift=drift, models=models, caveats=caveats
+    )
+
+
+def _pairs(before: Measured, after: Measured) -> list[tuple[str, str]]:
+    """Models pair up by name, but a float model and its INT8 twin need not share one."""
+    if shared := sorted(before.calls.keys() & after.calls.keys()):
+        return [(name, name) for name in shared]
+    for side in before, after:
+        if not side.calls:
+            raise InvalidArgument(
+                f"trace {side.header.id} has no run that succeeded; "
+                "call the model while the capture records"
+            )
+    if len(before.calls) == len(after.calls) == 1:
+        return list(zip(before.calls, after.calls, strict=True))
+    raise InvalidArgument(
+        f"the traces share no model: one has {', '.join(before.calls)}, and the other "
+        f"{', '.join(after.calls)}; record one model in each with `trace start --model NAME`"
+    )
+
+
+def _model(before: Measured, after: Measured, old: str, new: str, judge: Judge) -> ModelDiff:
+    a, b = _alike(before.calls[old], after.calls[new])
+    # Writing a profile takes its time from the disk, and says nothing about the model.
+    runs = ([(c.run_us or 0) - c.writing_us for c in calls] for calls in (a, b))
+    run = judge.compare("run", *runs)
+    homes = _homes(before.modules(old), after.modules(new))
+    modules = _parts(
+        before.series(old, lambda site: homes[before.module(site)] if site.model == old else ""),
+        after.series(new, lambda site: homes[after.module(site)] if site.model == new else ""),
+        judge,
+    )
+    op_type = attrgetter("op_type")
+    operators = _parts(before.series(old, op_type), after.series(new, op_type), judge)
+    return ModelDiff(
+        before=old,
+        after=new,
+        runs=(len(a), len(b)),
+        run=run,
+        requests=_requests(a, b, judge),
+        modules=modules,
+        operators=operators,
+        caveats=[*_call_caveats(a, b), *_part_caveats(run, modules, judge.drift)],
+    )
+
+
+def _alike(before: list[Call], after: list[Call]) -> tuple[list[Call], list[Call]]:
+    """Profiling slows a run, so like is set against like, and plain runs are the truer."""
+    for profiled in False, True:
+        a, b = ([c for c in calls if c.profiled == profiled] for calls in (before, after))
+        if min(len(a), len(b)) >= FEWEST_RUNS:
+            return a, b
+    return before, after
+
+
+def _requests(a: Sequence[Call], b: Sequence[Call], judge: Judge) -> list[Change]:
+    tails = [each for each in (90, 99) if min(len(a), len(b)) >= runs_needed(each)]
+    judge = Judge(judge.rows * (2 + len(tails)), judge.drift)
+    old, new = ([(call.latency_us or 0) - call.writing_us for call in calls] for calls in (a, b))
+    latency = judge.compare("latency", old, new)
+    waits = ([call.queue_us for call in calls] for calls in (a, b))
+    return [
+        latency,
+        *(judge.compare(f"latency p{tail}", old, new, percentile=tail) for tail in tails),
+        Judge(judge.rows, judge.drift, latency.before_us * _LEAST_SHARE).compare("queue", *waits),
+    ]
+
+
+def _homes(before: Set[str], after: Set[str]) -> dict[str, str]:
+    """The row of each module. One that only one side has was fused into the module around it.
+
+    So `attention/query` joins `attention` where the other side has just an Attention node.
+    """
+
+    def home(module: str, others: Set[str]) -> str:
+        around = module
+        while around and around not in others:
+            around = around.rpartition("/")[0]
+        return around or module
+
+    return {each: home(each, after) for each in before} | {e: home(e, before) for e in after}
+
+
+def _parts(before: Series, after: Series, judge: Judge) -> list[Change]:
+    if not before or not after:
+        return []
+    names = sorted({*before, *after})
+    whole = min(float(np.median(np.sum([*side.values()], axis=0))) for side in (before, after))
+    judge = Judge(judge.rows * len(names), judge.drift, whole * _LEAST_SHARE)
+
+    def times(side: Series, name: str) -> list[float]:
+        return side.get(name) or [0.0] * len(next(iter(side.values())))
+
+    changes = (judge.compare(name, times(before, name), times(after, name)) for name in names)
+    return sorted(changes, key=lambda change: -abs(change.delta_us))
+
+
+def _capture_caveats(before: Header, after: Header) -> Iterator[str]:
+    def facts(header: Header) -> Mapping[str, object]:
+        return {
+            "hosts": header.host,
+            "devices": header.device.get("name"),
+            "numbers of cores": header.device.get("cores"),
+            "profilers": header.profiler,
+            "versions of onnxruntime": header.versions.get("onnxruntime"),
+        }
+
+    for (what, old), new in zip(facts(before).items(), facts(after).values(), strict=True):
+        if old != new:
+            yield f"The {what} differ: {old}, then {new}."
+    for header in before, after:
+        if not header.complete:
+            yield f"Trace {header.id} is incomplete: {header.problem or 'it was still recording'}."
+
+
+def _call_caveats(a: Sequence[Call], b: Sequence[Call]) -> Iterator[str]:
+    if min(len(a), len(b)) < FEWEST_RUNS:
+        yield (
+            f"Too few runs to tell change from noise: {len(a)} and {len(b)}, where each trace "
+            f"needs {FEWEST_RUNS}, and better 30."
+        )
+    old, new = (Counter(call.inputs for call in calls) for calls in (a, b))
+    if sum(min(old[inputs] / len(a), new[inputs] / len(b)) for inputs in old) < 0.8:
+        yield (
+            f"The input shapes differ, and so may the work: most often {old.most_common(1)[0][0]}, "
+            f"then {new.most_common(1)[0][0]}."
+        )
+    if len({call.profiled for call in (*a, *b)}) > 1:
+        yield "Runs that were profiled, which slows them, are set against runs that were not."
+    for which, calls in ("first", a), ("second", b):
+        if len(versions := sorted({call.version for call in calls})) > 1:
+            yield f"The {which} trace mixes versions {', '.join(map(str, versions))} of the model."
+
+
+def _part_caveats(run: Change, modules: Sequence[Change], drift: float) -> Iterator[str]:
+    if not modules:
+        yield "Operators are not compared, as that takes profiled runs in both traces."
+    elif run.verdict != "unknown" and modules[0].verdict == "unknown":
+        yield f"Too few profiled runs to judge the parts: each trace needs {FEWEST_RUNS}."
+    least_us = sum(module.before_us for module in modules) * _LEAST_SHARE
+    ratios = [each.after_us / each.before_us for each in modules if each.before_us > least_us]
+    if run.verdict in ("slower", "faster") and len(ratios) >= 4:
+        usual = median(ratios)
+        alike = sum(usual / 1.15 <= ratio <= usual * 1.15 for ratio in ratios)
+        if abs(usual - 1) > drift and alike >= 0.9 * len(ratios):
+            yield (
+                f"Nearly every module moved by about {usual - 1:+.0%}. If the model is the same, "
+                "look at the machine: its load, its clock or the threads."
+            )

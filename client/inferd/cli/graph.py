@@ -1,0 +1,163 @@
+"""Drawing a model's graph in the terminal."""
+
+import re
+import sys
+from collections.abc import Iterator
+
+from msgspec import Struct
+from rich.cells import cell_len
+from rich.text import Text
+
+from inferd.analysis.graph_view import GraphView, ModelGraph, NodeView, Value
+from inferd.analysis.layout import lay_out
+from inferd.cli import output
+from inferd.cli.report_tables import duration, si
+from inferd.cli.tables import Cell, room, table
+
+_LANES = 10
+_HEAT = ((0.75, "red"), (0.4, "dark_orange"), (0.15, "yellow"), (0.0, ""))
+_ASCII = str.maketrans("●│╵├┤┼╰╯┴─┊…←", "*|'+++`'+-:~<")
+_SHORTEST_NAME, _LONGEST_TYPE = 12, 22
+
+
+class _Line(Struct, frozen=True):
+    drawing: str
+    what: str
+    """The operator, or `input` or `output`."""
+    name: str
+    type: str
+    node: NodeView | None
+    undrawn: list[str]
+
+
+def print_graph(model: ModelGraph) -> None:
+    nodes = list(model.walk())
+    _summary(model, nodes)
+    output.line()
+    lines = list(_lines(model, ""))
+    rows = [_cells(line) for line in lines]
+    columns = ["OPERATOR", "NODE", "OUTPUT", ">MULT-ADDS", ">TIME", ">SHARE"]
+    if not model.runs:
+        columns, rows = columns[:-2], [row[:-2] for row in rows]
+    _fit(columns, rows, lines)
+    table(columns, rows)
+
+
+def _fit(columns: list[str], rows: list[list[Cell]], lines: list[_Line]) -> None:
+    """On a narrow terminal, long types are cut, and modules stand in for the names of nodes.
+
+    A name's last level repeats the operator, and of what is left the end says the most.
+    """
+
+    def spare() -> int:
+        cells = zip([heading.lstrip(">") for heading in columns], *rows, strict=True)
+        return room() + 2 - sum(max(cell_len(str(c)) for c in column) + 2 for column in cells)
+
+    if spare() >= 0:
+        return
+    names = [str(row[1]) for row in rows]
+    for row in rows:
+        row[1] = ""
+        if len(kind := str(row[2])) > _LONGEST_TYPE:
+            row[2] = _drawable(kind[: _LONGEST_TYPE - 1] + "…")
+    width = max(spare() + len(columns[1]), _SHORTEST_NAME)
+    if max(map(cell_len, names)) > width:
+        names = [_label(line, line.node.module.strip("/") if line.node else "") for line in lines]
+    for row, name in zip(rows, names, strict=True):
+        row[1] = _drawable(_ending(name, width))
+
+
+def _summary(model: ModelGraph, nodes: list[NodeView]) -> None:
+    output.heading(f"{model.model}, version {model.version}, optimised for {model.provider}")
+    totals = [
+        output.count(len(nodes), "node"),
+        f"{si(model.parameters)} parameters",
+    ]
+    if model.macs:
+        totals.append(f"{si(model.macs)} multiply-adds")
+    if model.runs:
+        time = duration(sum(node.self_us or 0 for node in nodes))
+        totals.append(f"{time} in operators, from {output.count(model.runs, 'run')}")
+    output.line(", ".join(totals))
+    for note in model.notes:
+        output.line(note)
+
+
+def _lines(graph: GraphView, margin: str) -> Iterator[_Line]:
+    steps = list(_steps(graph))
+    makers: dict[str, int] = {}
+    sources = []
+    for row, (what, step) in enumerate(steps):
+        if isinstance(step, NodeView):
+            reads, makes = step.reads(), [value.name for value in step.outputs]
+        else:
+            reads, makes = ([], [step.name]) if what == "input" else ([step.name], [])
+        sources.append([makers[name] for name in reads if name in makers])
+        makers |= dict.fromkeys(makes, row)
+    laid = list(lay_out(sources, _LANES))
+    width = max((len(row.drawing) for row in laid), default=0)
+    for (what, step), place in zip(steps, laid, strict=True):
+        drawing = margin + place.drawing.ljust(width)
+        undrawn = [steps[source][1].name for source in place.undrawn]
+        if isinstance(step, Value):
+            yield _Line(drawing, what, step.name, step.type, None, undrawn)
+            continue
+        types = [value.type for value in step.outputs] or [""]
+        more = f" +{len(types) - 1}" if types[0] and len(types) > 1 else ""
+        yield _Line(drawing, what, step.name, types[0] + more, step, undrawn)
+        for body in step.subgraphs:
+            yield from _lines(body, f"{margin}{place.below.ljust(width)} ┊ ")
+
+
+def _steps(graph: GraphView) -> Iterator[tuple[str, NodeView | Value]]:
+    """An input comes just before its first reader and an output just after its maker.
+
+    A decoder has dozens of each, which would otherwise hold a lane each from end to end.
+    """
+    inputs = {value.name: value for value in graph.inputs}
+    outputs = {value.name: value for value in graph.outputs}
+    for node in graph.nodes:
+        yield from (("input", inputs.pop(name)) for name in node.reads() if name in inputs)
+        yield node.op_type, node
+        made = (value.name for value in node.outputs)
+        yield from (("output", outputs.pop(name)) for name in made if name in outputs)
+    yield from (("input", value) for value in inputs.values())
+    yield from (("output", value) for value in outputs.values())
+
+
+def _cells(line: _Line) -> list[Cell]:
+    node = line.node
+    colour = next(name for least, name in _HEAT if node.heat >= least) if node else "blue"
+    first = Text(_drawable(line.drawing), style="dim")
+    dot = line.drawing.index("●")
+    first.stylize(f"not dim {colour}", dot, dot + 1)
+    first.append(f"  {output.printable(line.what)}", style=f"not dim {colour}")
+    time = share = ""
+    if node and node.self_us is not None:
+        time, share = duration(node.self_us), f"{node.share:.1%}"
+    return [
+        first,
+        _drawable(_label(line)),
+        re.sub(r"^(bf|f|i|u)(?:loat|nt|int)(?=\d)", r"\1", line.type),
+        si(node.macs) if node and node.macs else "",
+        Text(time, style=colour),
+        Text(share, style=colour),
+    ]
+
+
+def _label(line: _Line, instead: str = "") -> str:
+    undrawn = f" ← {', '.join(line.undrawn)}" if line.undrawn else ""
+    return output.printable((instead or line.name) + undrawn)
+
+
+def _ending(text: str, width: int) -> str:
+    if cell_len(text) <= width:
+        return text
+    text = text[-width:]
+    while cell_len(text) >= width:
+        text = text[1:]
+    return "…" + text
+
+
+def _drawable(text: str) -> str:
+    return text if sys.stdout.encoding.lower().startswith("utf") else text.translate(_ASCII)
