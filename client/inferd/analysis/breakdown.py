@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from inferd.analysis import providers
 from inferd.analysis.columns import Columns, Site, Version, groups
@@ -56,7 +57,8 @@ class Breakdown:
         for key, events in self._grouped(keys):
             _, run = np.unique(columns.call[events], return_inverse=True)
             per_run = np.bincount(run, columns.self_us[events])
-            timed = self._timed(per_run) | {"calls": events.size}
+            timed = self._timed(per_run)
+            timed["calls"] = events.size
             rows.append(ModuleTime(*key, np.unique(columns.site[events]).size, **timed))
         return _ranked(rows)
 
@@ -113,7 +115,7 @@ class Breakdown:
         of_site = np.array([numbers[key] for key in key_of_site], dtype=np.int64)
         return zip(numbers, groups(of_site[self._columns.site]), strict=True)
 
-    def _timed(self, times_us: Integers) -> dict[str, Any]:
+    def _timed(self, times_us: ArrayLike) -> dict[str, Any]:
         """The fields of `Timed`."""
         stats = percentiles(times_us)
         return {

@@ -14,10 +14,11 @@ if TYPE_CHECKING:
 
 By: TypeAlias = Literal["operator", "node", "module"]
 
-_READ_AS_VALUE = re.compile(
-    r"[^a-z_/]|(true|false)$|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[-/. ]*\d+$",
-    re.IGNORECASE,
+_MONTH = (
+    "jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?|oct(ober)?"
+    "|nov(ember)?|dec(ember)?"
 )
+_READ_AS_VALUE = re.compile(rf"[^\w/]|\d|(true|false)$|({_MONTH})[-/. ]*\d+$", re.IGNORECASE)
 
 
 def to_csv(report: Report, by: By) -> str:

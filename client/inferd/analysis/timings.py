@@ -69,6 +69,6 @@ def exclusive(spans: Integers) -> Integers:
             ends = min(ends, outer_ends)
             own[outer] -= ends - begins
         enclosing.append((index, ends))
-    unsorted = np.empty_like(duration)
+    unsorted: Integers = np.empty_like(duration)
     unsorted[order] = own
     return unsorted

@@ -60,7 +60,7 @@ _SIGNED_ACTIVATIONS = _Slowness(
 def dequantize_fallback(evidence: Evidence) -> Iterator[Finding]:
     """Healthy models dequantize too, but only activations and the rows that they look up."""
     edges, ran = evidence.edges, {row.node: row for row in evidence.nodes}
-    kernels, dequantizers = [], {}
+    kernels, dequantizers = [], dict[str, NodeTime]()
     for row in evidence.nodes:
         if row.op_type in _FLOAT_KERNELS and (node := edges.nodes.get(row.node)):
             # Further inputs are biases, which are too small to matter.
