@@ -16,6 +16,9 @@ from inferd.types import Model, ModelOptions, Shape, ValueSpec, format_shape
 ROUNDING_DB = 80.0
 """Above this SNR, a gap is within what float32's rounding gives: a ten-thousandth of the signal."""
 
+_SWAMPED_DB = 20.0
+"""A layer that gains this much has had a huge constant added, such as a mask. Its gap remains."""
+_FOLDED = ("Relu", "Clip")
 _BLOCK = 1 << 18
 
 
@@ -145,17 +148,35 @@ def output_gaps(a: Mapping[str, Any], b: Mapping[str, Any]) -> tuple[Gap, ...]:
 
 def layer_gaps(a: Intermediates, b: Intermediates) -> tuple[Gap, ...]:
     levels: dict[str, float] = {}
-    gaps = []
+    of_b, gaps = _unfolded(a, b), []
     for tensor in a.tensors:
         name = tensor.name
         before = min((levels.get(each, ROUNDING_DB) for each in tensor.inputs), default=ROUNDING_DB)
-        if name in a.values and name in b.values:
-            gap = measure(name, a.values[name], b.values[name])
-            levels[name], lost = gap.level, max(before - gap.level, 0.0)
+        if name in a.values and name in of_b:
+            gap = measure(name, a.values[name], of_b[name])
+            levels[name] = before if gap.level > before + _SWAMPED_DB else gap.level
+            lost = max(before - gap.level, 0.0)
             gaps.append(replace(gap, node=tensor.node, op_type=tensor.op_type, lost_db=lost))
         elif tensor.op_type not in ("Shape", "Size"):  # Which pass on nothing of the values.
             levels[name] = before
     return tuple(gaps)
+
+
+def _unfolded(a: Intermediates, b: Intermediates) -> dict[str, NDArray[Any]]:
+    """B's values by A's names, where B does a Relu or a Clip by the range of a quantized tensor.
+
+    That tensor may keep the name of the activation's input, though it holds the output.
+    """
+    values = dict(b.values)
+    kept = {tensor.name for tensor in b.tensors if tensor.op_type in _FOLDED}
+    for tensor in a.tensors:
+        if tensor.op_type in _FOLDED and tensor.inputs and tensor.name not in kept:
+            before, after = tensor.inputs[0], tensor.name
+            if before in values and before in a.values and after in a.values:
+                gaps = [measure(name, a.values[name], values[before]) for name in (before, after)]
+                if gaps[1].mse < gaps[0].mse:
+                    values.setdefault(after, values.pop(before))
+    return values
 
 
 def measure(name: str, a: Any, b: Any) -> Gap:

@@ -84,7 +84,7 @@ class ComparisonCalls(IntermediateCalls, ABC):
             speed = await self._race(model_a, model_b, feed, seconds, deadline)
         report(Progress("comparing"))
         layers = await self._connection.transport.offload(lambda: comparison.layer_gaps(of_a, of_b))
-        known_to_b = {tensor.name for tensor in of_b.tensors}
+        known_to_b = {gap.name for gap in layers} | {tensor.name for tensor in of_b.left_out}
         return Comparison(
             a=side_a,
             b=side_b,

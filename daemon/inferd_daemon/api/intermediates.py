@@ -34,11 +34,11 @@ class IntermediateService(intermediates_pb2_grpc.IntermediateServiceServicer):
             work = partial(self._inspector.inspect, order, chunks, saved)
             async with aclosing(with_progress(work)) as events:
                 async for event in events:
-                    field = "progress" if isinstance(event, Progress) else "survey"
-                    # A large graph's survey takes too long to translate on the event loop.
-                    yield await asyncio.to_thread(
-                        build, pb.GetIntermediatesResponse, **{field: event}
-                    )
+                    if isinstance(event, Progress):
+                        yield build(pb.GetIntermediatesResponse, progress=event)
+                    else:  # A large graph's survey takes too long to translate on the event loop.
+                        translate = partial(build, pb.GetIntermediatesResponse, survey=event)
+                        yield await asyncio.to_thread(translate)
             with saved.open("rb") as file:
                 while chunk := await asyncio.to_thread(file.read, CHUNK_SIZE):
                     yield pb.GetIntermediatesResponse(chunk=chunk)

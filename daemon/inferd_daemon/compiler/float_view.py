@@ -76,7 +76,7 @@ def _twins(graph: GraphProto, nodes: Sequence[NodeProto], inner: set[str]) -> di
 
 def _missing_dequantizers(graph: GraphProto, nodes: Sequence[NodeProto]) -> dict[str, NodeProto]:
     """For each `x_quantized` that passes between integer operators, a node that makes `x` of it."""
-    taken = {value.name for value in (*graph.input, *graph.initializer)}
+    taken = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
     taken.update(name for node in nodes for name in node.output)
     scales: dict[str, list[str]] = {}
     added = {}

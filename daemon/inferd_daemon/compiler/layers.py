@@ -2,6 +2,7 @@
 
 import difflib
 import heapq
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -90,14 +91,21 @@ def _hint(pattern: str, layers: Sequence[Layer], graph: GraphProto) -> str:
         if any(_matches(pattern, each.name, *each.output) for each in inside):
             return f"it lies inside {node.op_type} node {node.name!r}, whose outputs alone are seen"
     names = list(dict.fromkeys([*(e.name for e in layers), *(e.node.name for e in layers)]))
-    word = pattern.strip("*").lower()
-    near = [name for name in names if word in name.lower()][:3]
-    near = near or difflib.get_close_matches(pattern.replace("*", ""), names, cutoff=0.5)
+    near = _near(pattern.replace("*", ""), names)
     if near:
         return f"near names are {', '.join(map(repr, near))}"
     if names:
         return f"the first names are {', '.join(map(repr, names[:3]))}"
     return "the model has none"
+
+
+def _near(text: str, names: list[str]) -> list[str]:
+    """The names that hold the text, or else a word much like it, or else are like it as a whole."""
+    words = {word for name in names for word in re.findall("[a-z0-9]+", name.lower())}
+    for part in (text.lower(), *difflib.get_close_matches(text.lower(), words, cutoff=0.75)):
+        if holding := [name for name in names if part in name.lower()]:
+            return holding[:3]
+    return difflib.get_close_matches(text, names)
 
 
 def _weights(graph: GraphProto) -> set[str]:
