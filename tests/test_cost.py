@@ -6,7 +6,7 @@ import pytest
 import small_models
 from inferd.analysis.cost import Cost, node_cost, parse_tensors
 from inferd.analysis.graph import Node, TensorType
-from reports import MINILM, minilm_feed, record
+from reports import MINILM, minilm_feed, op, record, request, written
 
 
 def cost(op_type, inputs, outputs, weights="", **attributes):
@@ -51,6 +51,7 @@ def test_a_prepacked_weight_costs_what_a_recorded_one_does():
         ("MultiHeadAttention", "f[1,5,2,3,4]", "f[1,5,8]", {}, 2 * 5 * 5 * 8),
         ("MultiHeadAttention", "f[1,1,8] f[1,1,8] f[1,1,8] - - - f[1,2,9,4]", "f[1,1,8]", {}, 160),
         ("GroupQueryAttention", "f[1,1,8] f[1,1,4]", "f[1,1,8] f[1,1,10,4]", {}, 2 * 8 * 10),
+        ("QLinearConv", "i[1,4,4,2] f[] i[] f[]", "i[1,4,4,3]", {}, 0),
         ("Relu", "f[5]", "f[5]", {}, 0),
         ("Conv", "f[5]", "", {}, 0),
     ],
@@ -72,6 +73,13 @@ def test_a_lookup_moves_only_its_rows_and_a_reshape_nothing():
 def test_a_size_that_is_only_a_name_costs_nothing():
     free = [TensorType("float32", ("batch", 8)), TensorType("float32", None)]
     assert node_cost(Node("n", "MatMul", ("a", "b"), ("y",)), {}, free, free[:1]) == Cost()
+
+
+def test_a_node_that_was_renamed_as_the_model_loaded_still_finds_its_weights():
+    nodes = [Node("conv", "QLinearConv", ("x", "", "", "w"), ("y",))]
+    ran = op("conv_token_7", "QLinearConv", 9, inputs="int8[1,4,4,2]", outputs="int8[1,4,4,3]")
+    trace = written(request(0, [ran]), nodes=nodes, weights={"w": TensorType("int8", (3, 2, 1, 1))})
+    assert trace.report().nodes[0].macs == 4 * 4 * 3 * 2
 
 
 def test_a_recurrent_layer_is_costed_from_its_prepacked_weights(client, name):

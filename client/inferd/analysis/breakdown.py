@@ -96,11 +96,10 @@ class Breakdown:
         """The mean cost of some calls of a node, and their median speed."""
         columns = self._columns
         shapes, which = np.unique(columns.shape[events], return_inverse=True)
-        costs = []
+        known, costs = model.edges.find(site.node, site.op_type), []
         for shape in shapes:
             inputs, outputs = map(parse_tensors, columns.shapes[shape])
-            node = model.edges.nodes.get(site.node)
-            node = node or Node(site.node, site.op_type, ("?",) * len(inputs), ())
+            node = known or Node(site.node, site.op_type, ("?",) * len(inputs), ())
             costs.append(node_cost(node, model.edges.weights, inputs, outputs))
         macs, moved = np.array([(each.macs, each.bytes_moved) for each in costs], float)[which].T
         mean = Cost(round(macs.mean()), costs[0].parameters, round(moved.mean()))

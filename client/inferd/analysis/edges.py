@@ -1,8 +1,11 @@
 """Looking things up in a graph."""
 
+import re
 from collections import defaultdict
 
 from inferd.analysis.graph import Graph, Node
+
+_TOKENS = re.compile(r"(_token_\d+)+$")
 
 
 class Edges:
@@ -19,6 +22,11 @@ class Edges:
         for node in self.nodes.values():
             for name in filter(None, node.inputs):
                 self._consumers[name].append(node)
+
+    def find(self, name: str, op_type: str) -> Node | None:
+        """The node that an event names. A model that is optimised as it loads renames some."""
+        node = self.nodes.get(name) or self.nodes.get(_TOKENS.sub("", name))
+        return node if node and node.op_type == op_type else None
 
     def before(self, node: Node) -> list[Node]:
         return [self.producer[name] for name in node.inputs if name in self.producer]

@@ -44,7 +44,8 @@ def _matmul(call: _Call) -> int:
 
 def _conv(call: _Call, weights: int = 1) -> int:
     """Whatever the layout, each output takes one filter, and the filters come first."""
-    return prod(call.y[0]) * prod(call.x[weights][1:])
+    output, filters = call.y[0], call.x[weights]
+    return prod(output) * prod(filters[1:]) if len(filters) == len(output) else 0
 
 
 def _conv_transpose(call: _Call) -> int:

@@ -43,7 +43,7 @@ _SIGNED_FILTERS = _Slowness(
     "the weights are int8, with no fast kernel on this CPU: typically 9 times slower than float",
     f"For 0.4 times the float time, {_STATIC}. To stay dynamic, use weight_type=QUInt8, or leave "
     "Conv out of op_types_to_quantize.",
-    20,
+    40,
 )
 _DYNAMIC_CONV = _Slowness(
     "integers gain nothing: ConvInteger typically takes 1.3 times as long as float",
@@ -53,7 +53,7 @@ _DYNAMIC_CONV = _Slowness(
 _SIGNED_ACTIVATIONS = _Slowness(
     "the inputs are int8, with no fast kernel on this CPU: typically 6 times slower than float",
     f"For 0.3 to 0.4 times the float time, {_STATIC}.",
-    30,
+    40,
 )
 
 
