@@ -102,6 +102,15 @@ def test_a_few_stalls_neither_make_nor_hide_a_change():
     assert compared(stalled, noisy(scaled(1.5))).run.verdict == "slower"
 
 
+def test_a_machine_that_stalls_every_run_somewhere_is_told_from_a_slower_node():
+    busy = [run(LAYERS | {f"/layer{i % 4}/MatMul": 4000}) for i in range(40)]
+    model = compared([run(LAYERS)] * 40, busy)
+    assert changed([model.run, *model.requests, *model.operators]) == {}
+    assert "second trace's runs took 75% longer through stalls" in model.caveats[0]
+    slower = [run(LAYERS | {"/layer0/MatMul": 4000})] * 40
+    assert compared([run(LAYERS)] * 40, slower).run.verdict == "slower"
+
+
 @pytest.mark.parametrize(
     ("chance", "freedom", "value"), [(0.05, 4, 2.776), (0.05, 18, 2.101), (0.001, 9, 4.781)]
 )

@@ -85,6 +85,7 @@ def test_a_file_is_run_to_learn_its_shapes_and_costs(ctl, residual):
     assert "\x1b" not in printed
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_run_shows_its_declared_shapes(ctl, tmp_path):
     text = """(float[2,8] x, float[N] z) => (float[2,4] y, float[7,11] odd) {
         y = MatMul(x, w)
@@ -112,11 +113,22 @@ def test_a_served_model_is_drawn_while_a_capture_runs(ctl, client, name, residua
     assert "keeps its options" in ctl("model", "graph", name, "--threads", "1", status=2).err
 
 
+@pytest.mark.slow
 def test_a_file_is_found_in_a_trace_by_its_content(ctl, client, name, residual):
     id = recorded(client, name, residual, {"x": np.ones((7, 8), np.float32)})
     graph = ctl.json("model", "graph", residual, "--trace", id)
     assert (graph["model"], graph["outputs"][0]["type"]) == (name, "float32[7,8]")
     assert f"its models: {name}" in ctl("model", "graph", "other", "--trace", id, status=1).err
+
+
+def test_a_graph_wider_than_its_lanes_names_the_edges_that_it_cannot_draw(ctl, client, name):
+    branches = " ".join(f'["b{i}"] t{i} = Elu<alpha = {i}.5>(x)' for i in range(14))
+    total = ", ".join(f"t{i}" for i in range(14))
+    wide = small_models.model(f"(float[2] x) => (float[2] y) {{ {branches} y = Sum({total}) }}")
+    client.load(wide, name=name)
+    printed = ctl("model", "graph", name).out
+    (joined,) = re.findall(r"(\S+) +Sum ", printed)
+    assert len(re.findall("[●┴╯╰]", joined)) + len(re.findall(r"← reads +b\d+", printed)) == 14
 
 
 def test_a_subgraph_is_indented_and_counted_for_every_turn(ctl, client, name):

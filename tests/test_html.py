@@ -114,7 +114,8 @@ def test_a_real_model_shows_its_finding(show, client, name, quantized):
     finding, page = recorded.report().findings[0], show(recorded)
     page.locator(".finding summary").first.click()
     shown = page.locator(".finding").first.inner_text()
-    assert all(text in shown for text in (finding.message, finding.advice, finding.nodes[0]))
+    for text in finding.message, finding.advice, finding.nodes[0]:
+        assert text.replace("`", "") in shown
 
 
 def test_the_page_of_a_huge_trace_is_small_and_keeps_the_slowest_request():

@@ -1,25 +1,28 @@
 """What got slower or faster from one trace to another."""
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
-from operator import attrgetter
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from statistics import median
 from typing import TypeAlias
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from inferd.analysis.columns import Call, Site, read_columns
 from inferd.analysis.format import Event, Header
 from inferd.analysis.modules import module_of, node_modules
-from inferd.analysis.noise import FEWEST_RUNS, Change, Judge, runs_needed
+from inferd.analysis.noise import FEWEST_RUNS, Change, Judge, runs_needed, stalls
 from inferd.errors import InvalidArgument
 
 _LEAST_SHARE = 0.005
 """A part whose change is a smaller share of the run than this counts as the same."""
+_LEAST_STALLS = 0.05
 
-Series: TypeAlias = dict[str, list[float]]
-"""The time of each part in each profiled run."""
+Times: TypeAlias = NDArray[np.float64]
+"""Self times, with a row for each node and a column for each profiled run."""
 
 
 class ModelDiff(Struct, frozen=True, kw_only=True):
@@ -54,6 +57,19 @@ class Diff(Struct, frozen=True, kw_only=True):
         return [each for each in slower if each.run.interval and each.run.interval[0] > fraction]
 
 
+class _Nodes(Struct, frozen=True):
+    modules: list[str]
+    op_types: list[str]
+    times: Times
+
+    def by(self, parts: Iterable[str]) -> dict[str, Times]:
+        """The times of each part, given the part of each node."""
+        rows = defaultdict[str, list[int]](list)
+        for row, part in enumerate(parts):
+            rows[part].append(row)
+        return {part: self.times[found] for part, found in rows.items()}
+
+
 class Measured:
     """One side of a comparison: a trace's answered requests, by model and in order of arrival."""
 
@@ -67,25 +83,21 @@ class Measured:
                 self._indices[call.model].append(index)
         self.calls = {m: [columns.calls[i] for i in found] for m, found in self._indices.items()}
 
-    def module(self, site: Site) -> str:
-        named = self._modules.get((site.model, site.version), {})
-        return named.get(site.node) or module_of(site.node)
-
-    def modules(self, model: str) -> set[str]:
-        return {self.module(site) for site in self._columns.sites if site.model == model}
-
-    def series(self, model: str, part_of: Callable[[Site], str]) -> Series:
-        columns = self._columns
-        indices = np.array(self._indices[model])
+    def nodes(self, model: str) -> _Nodes:
+        columns, indices = self._columns, np.array(self._indices[model])
         profiled = indices[np.isin(indices, columns.call)]
         run_of_call = np.full(len(columns.calls), -1)
         run_of_call[profiled] = np.arange(profiled.size)
-        names, part_of_site = np.unique([*map(part_of, columns.sites)], return_inverse=True)
         kept = run_of_call[columns.call] >= 0
-        parts, runs = part_of_site[columns.site[kept]], run_of_call[columns.call[kept]]
-        times = np.zeros((names.size, profiled.size))
-        np.add.at(times, (parts, runs), columns.self_us[kept])
-        return {str(names[part]): times[part].tolist() for part in np.unique(parts)}
+        used, rows = np.unique(columns.site[kept], return_inverse=True)
+        times = np.zeros((used.size, profiled.size))
+        np.add.at(times, (rows, run_of_call[columns.call[kept]]), columns.self_us[kept])
+        sites = [columns.sites[index] for index in used]
+        return _Nodes([*map(self._module, sites)], [site.op_type for site in sites], times)
+
+    def _module(self, site: Site) -> str:
+        named = self._modules.get((site.model, site.version), {})
+        return named.get(site.node) or module_of(site.node)
 
 
 def compare(before: Measured, after: Measured, drift: float) -> Diff:
@@ -121,26 +133,29 @@ def _pairs(before: Measured, after: Measured) -> list[tuple[str, str]]:
 
 def _model(before: Measured, after: Measured, old: str, new: str, judge: Judge) -> ModelDiff:
     a, b = _alike(before.calls[old], after.calls[new])
+    x, y = before.nodes(old), after.nodes(new)
+    stalled = stalls(y.times) - stalls(x.times) if x.modules and y.modules else 0.0
+    whole = replace(judge, stalled=stalled)
     # Writing a profile takes its time from the disk, and says nothing about the model.
-    runs = ([(c.run_us or 0) - c.writing_us for c in calls] for calls in (a, b))
-    run = judge.compare("run", *runs)
-    homes = _homes(before.modules(old), after.modules(new))
-    modules = _parts(
-        before.series(old, lambda site: homes[before.module(site)] if site.model == old else ""),
-        after.series(new, lambda site: homes[after.module(site)] if site.model == new else ""),
-        judge,
-    )
-    op_type = attrgetter("op_type")
-    operators = _parts(before.series(old, op_type), after.series(new, op_type), judge)
+    run = whole.compare("run", *([(c.run_us or 0) - c.writing_us for c in cs] for cs in (a, b)))
+    home = _homes({*x.modules}, {*y.modules}).__getitem__
+    modules = _parts(x.by(map(home, x.modules)), y.by(map(home, y.modules)), judge)
+    caveats = [*_call_caveats(a, b), *_part_caveats(run, modules)]
+    if abs(stalled) > max(judge.drift, _LEAST_STALLS):
+        caveats.append(
+            f"The {'second' if stalled > 0 else 'first'} trace's runs took "
+            f"{math.expm1(abs(stalled)):.0%} longer through stalls that hit other nodes each time, "
+            "as on a busy machine. The ranges allow for that."
+        )
     return ModelDiff(
         before=old,
         after=new,
         runs=(len(a), len(b)),
         run=run,
-        requests=_requests(a, b, judge),
+        requests=_requests(a, b, whole),
         modules=modules,
-        operators=operators,
-        caveats=[*_call_caveats(a, b), *_part_caveats(run, modules, judge.drift)],
+        operators=_parts(x.by(x.op_types), y.by(y.op_types), judge),
+        caveats=caveats,
     )
 
 
@@ -155,7 +170,7 @@ def _alike(before: list[Call], after: list[Call]) -> tuple[list[Call], list[Call
 
 def _requests(a: Sequence[Call], b: Sequence[Call], judge: Judge) -> list[Change]:
     tails = [each for each in (90, 99) if min(len(a), len(b)) >= runs_needed(each)]
-    judge = Judge(judge.rows * (2 + len(tails)), judge.drift)
+    judge = replace(judge, rows=judge.rows * (2 + len(tails)))
     old, new = ([(call.latency_us or 0) - call.writing_us for call in calls] for calls in (a, b))
     latency = judge.compare("latency", old, new)
     waits = ([call.queue_us for call in calls] for calls in (a, b))
@@ -181,18 +196,20 @@ def _homes(before: Set[str], after: Set[str]) -> dict[str, str]:
     return {each: home(each, after) for each in before} | {e: home(e, before) for e in after}
 
 
-def _parts(before: Series, after: Series, judge: Judge) -> list[Change]:
+def _parts(before: Mapping[str, Times], after: Mapping[str, Times], judge: Judge) -> list[Change]:
     if not before or not after:
         return []
     names = sorted({*before, *after})
-    whole = min(float(np.median(np.sum([*side.values()], axis=0))) for side in (before, after))
-    judge = Judge(judge.rows * len(names), judge.drift, whole * _LEAST_SHARE)
+    totals = [np.vstack([*side.values()]).sum(axis=0) for side in (before, after)]
+    least_us = min(float(np.median(total)) for total in totals) * _LEAST_SHARE
+    absent = [np.zeros((1, total.size)) for total in totals]
 
-    def times(side: Series, name: str) -> list[float]:
-        return side.get(name) or [0.0] * len(next(iter(side.values())))
+    def change(name: str) -> Change:
+        old, new = before.get(name, absent[0]), after.get(name, absent[1])
+        own = Judge(judge.rows * len(names), judge.drift, least_us, stalls(new) - stalls(old))
+        return own.compare(name, old.sum(axis=0).tolist(), new.sum(axis=0).tolist())
 
-    changes = (judge.compare(name, times(before, name), times(after, name)) for name in names)
-    return sorted(changes, key=lambda change: -abs(change.delta_us))
+    return sorted(map(change, names), key=lambda each: -abs(each.delta_us))
 
 
 def _capture_caveats(before: Header, after: Header) -> Iterator[str]:
@@ -232,7 +249,7 @@ def _call_caveats(a: Sequence[Call], b: Sequence[Call]) -> Iterator[str]:
             yield f"The {which} trace mixes versions {', '.join(map(str, versions))} of the model."
 
 
-def _part_caveats(run: Change, modules: Sequence[Change], drift: float) -> Iterator[str]:
+def _part_caveats(run: Change, modules: Sequence[Change]) -> Iterator[str]:
     if not modules:
         yield "Operators are not compared, as that takes profiled runs in both traces."
     elif run.verdict != "unknown" and modules[0].verdict == "unknown":
@@ -242,7 +259,8 @@ def _part_caveats(run: Change, modules: Sequence[Change], drift: float) -> Itera
     if run.verdict in ("slower", "faster") and len(ratios) >= 4:
         usual = median(ratios)
         alike = sum(usual / 1.15 <= ratio <= usual * 1.15 for ratio in ratios)
-        if abs(usual - 1) > drift and alike >= 0.9 * len(ratios):
+        explains = (usual - 1) / (run.fraction or math.inf) > 0.5
+        if explains and alike >= 0.9 * len(ratios):
             yield (
                 f"Nearly every module moved by about {usual - 1:+.0%}. If the model is the same, "
                 "look at the machine: its load, its clock or the threads."

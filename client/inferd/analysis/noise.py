@@ -4,6 +4,7 @@ Consecutive runs share a machine's mood, so they are not independent samples, an
 them as such would find changes everywhere. Each series is cut into stretches of consecutive runs,
 and the spread of a percentile among the stretches gives its error: the method of sectioning. The
 two errors make Welch's interval, on logarithms, as noise multiplies a time rather than adds to it.
+A busy machine can also stall every run of one capture, which `stalls` finds in the nodes' times.
 """
 
 import math
@@ -13,6 +14,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 from msgspec import Struct
+from numpy.typing import NDArray
 
 FEWEST_RUNS = 5
 FALSE_ALARMS = 0.05
@@ -48,6 +50,8 @@ class Judge(Struct, frozen=True):
     """How far apart two captures of the same work may be. No single capture can show it."""
     least_us: float = 0.0
     """A smaller change is of no interest, however certain."""
+    stalled: float = 0.0
+    """How much more `stalls` finds after than before. Intervals reach to the change without it."""
 
     def compare(
         self, name: str, before: Sequence[float], after: Sequence[float], *, percentile: int = 50
@@ -58,11 +62,12 @@ class Judge(Struct, frozen=True):
             return Change(name, old, new, new - old, fraction, None, "unknown")
         shift = _log(new) - _log(old)
         margin = self._margin(_error(before, percentile), _error(after, percentile))
+        low, high = shift - max(self.stalled, 0) - margin, shift - min(self.stalled, 0) + margin
         verdict: Verdict = "same"
-        large = abs(new - old) > max(self.least_us, 2 * _RESOLUTION_US)
-        if large and abs(shift) - margin > math.log1p(self.drift):
-            verdict = "slower" if shift > 0 else "faster"
-        interval = (math.expm1(shift - margin), math.expm1(shift + margin)) if old else None
+        if abs(new - old) > max(self.least_us, 2 * _RESOLUTION_US):
+            drift = math.log1p(self.drift)
+            verdict = "slower" if low > drift else "faster" if high < -drift else "same"
+        interval = (math.expm1(low), math.expm1(high)) if old else None
         return Change(name, old, new, new - old, fraction, interval, verdict)
 
     def _margin(self, *errors: tuple[float, int]) -> float:
@@ -71,6 +76,15 @@ class Judge(Struct, frozen=True):
             return 0.0
         freedom = variance**2 / sum(each**2 / (stretches - 1) for each, stretches in errors)
         return student(FALSE_ALARMS / self.rows, int(freedom + 1e-9)) * math.sqrt(variance)
+
+
+def stalls(times: NDArray[np.float64]) -> float:
+    """By how much a median run exceeds its nodes' medians, as a logarithm. A row is a node.
+
+    More work makes the same nodes slower in every run. Losing the CPU hits another each time.
+    """
+    whole, parts = np.median(times.sum(axis=0)), np.median(times, axis=1).sum()
+    return max(_log(float(whole)) - _log(float(parts)), 0.0)
 
 
 def runs_needed(percentile: int) -> int:

@@ -3,13 +3,14 @@
 import re
 import sys
 from collections.abc import Iterator
+from typing import TypeAlias
 
 from msgspec import Struct
 from rich.cells import cell_len
 from rich.text import Text
 
 from inferd.analysis.graph_view import GraphView, ModelGraph, NodeView, Value
-from inferd.analysis.layout import lay_out
+from inferd.analysis.layout import NODE, lay_out
 from inferd.cli import output
 from inferd.cli.report_tables import duration, si
 from inferd.cli.tables import Cell, room, table
@@ -19,15 +20,16 @@ _HEAT = ((0.75, "red"), (0.4, "dark_orange"), (0.15, "yellow"), (0.0, ""))
 _ASCII = str.maketrans("●│╵├┤┼╰╯┴─┊…←", "*|'+++`'+-:~<")
 _SHORTEST_NAME, _LONGEST_TYPE = 12, 22
 
+_Step: TypeAlias = tuple[str, NodeView | Value]
+
 
 class _Line(Struct, frozen=True):
     drawing: str
     what: str
-    """The operator, or `input` or `output`."""
+    """The operator, or a word such as `input`."""
     name: str
     type: str
-    node: NodeView | None
-    undrawn: list[str]
+    node: NodeView | None = None
 
 
 def print_graph(model: ModelGraph) -> None:
@@ -62,7 +64,8 @@ def _fit(columns: list[str], rows: list[list[Cell]], lines: list[_Line]) -> None
             row[2] = _drawable(kind[: _LONGEST_TYPE - 1] + "…")
     width = max(spare() + len(columns[1]), _SHORTEST_NAME)
     if max(map(cell_len, names)) > width:
-        names = [_label(line, line.node.module.strip("/") if line.node else "") for line in lines]
+        modules = (line.node.module.strip("/") if line.node else "" for line in lines)
+        names = [_drawable(module) or name for module, name in zip(modules, names, strict=True)]
     for row, name in zip(rows, names, strict=True):
         row[1] = _drawable(_ending(name, width))
 
@@ -98,30 +101,36 @@ def _lines(graph: GraphView, margin: str) -> Iterator[_Line]:
     width = max((len(row.drawing) for row in laid), default=0)
     for (what, step), place in zip(steps, laid, strict=True):
         drawing = margin + place.drawing.ljust(width)
-        undrawn = [steps[source][1].name for source in place.undrawn]
+        below = margin + place.below.ljust(width)
         if isinstance(step, Value):
-            yield _Line(drawing, what, step.name, step.type, None, undrawn)
-            continue
-        types = [value.type for value in step.outputs] or [""]
-        more = f" +{len(types) - 1}" if types[0] and len(types) > 1 else ""
-        yield _Line(drawing, what, step.name, types[0] + more, step, undrawn)
-        for body in step.subgraphs:
-            yield from _lines(body, f"{margin}{place.below.ljust(width)} ┊ ")
+            yield _Line(drawing, what, step.name, step.type)
+        else:
+            types = [value.type for value in step.outputs] or [""]
+            more = f" +{len(types) - 1}" if types[0] and len(types) > 1 else ""
+            yield _Line(drawing, what, step.name, types[0] + more, step)
+        for source in place.undrawn:
+            yield _Line(below, "← reads", steps[source][1].name, "")
+        for body in step.subgraphs if isinstance(step, NodeView) else ():
+            yield from _lines(body, f"{below} ┊ ")
 
 
-def _steps(graph: GraphView) -> Iterator[tuple[str, NodeView | Value]]:
-    """An input comes just before its first reader and an output just after its maker.
+def _steps(graph: GraphView) -> Iterator[_Step]:
+    """What reads no other node comes just before its first reader, and an output after its maker.
 
-    A decoder has dozens of each, which would otherwise hold a lane each from end to end.
+    A decoder's inputs, or a quantized model's weights, would otherwise hold dozens of lanes.
     """
-    inputs = {value.name: value for value in graph.inputs}
     outputs = {value.name: value for value in graph.outputs}
+    waiting: dict[str, _Step] = {value.name: ("input", value) for value in graph.inputs}
+    made = {*waiting, *(value.name for node in graph.nodes for value in node.outputs)}
     for node in graph.nodes:
-        yield from (("input", inputs.pop(name)) for name in node.reads() if name in inputs)
+        reads, makes = node.reads(), [value.name for value in node.outputs]
+        if len(makes) == 1 and made.isdisjoint(reads):
+            waiting[makes[0]] = node.op_type, node
+            continue
+        yield from (waiting.pop(name) for name in reads if name in waiting)
         yield node.op_type, node
-        made = (value.name for value in node.outputs)
-        yield from (("output", outputs.pop(name)) for name in made if name in outputs)
-    yield from (("input", value) for value in inputs.values())
+        yield from (("output", outputs.pop(name)) for name in makes if name in outputs)
+    yield from waiting.values()
     yield from (("output", value) for value in outputs.values())
 
 
@@ -129,25 +138,20 @@ def _cells(line: _Line) -> list[Cell]:
     node = line.node
     colour = next(name for least, name in _HEAT if node.heat >= least) if node else "blue"
     first = Text(_drawable(line.drawing), style="dim")
-    dot = line.drawing.index("●")
-    first.stylize(f"not dim {colour}", dot, dot + 1)
-    first.append(f"  {output.printable(line.what)}", style=f"not dim {colour}")
+    if (dot := line.drawing.find(NODE)) >= 0:
+        first.stylize(f"not dim {colour}", dot, dot + 1)
+    first.append(f"  {_drawable(line.what)}", style=f"not dim {colour}")
     time = share = ""
     if node and node.self_us is not None:
         time, share = duration(node.self_us), f"{node.share:.1%}"
     return [
         first,
-        _drawable(_label(line)),
+        _drawable(line.name),
         re.sub(r"^(bf|f|i|u)(?:loat|nt|int)(?=\d)", r"\1", line.type),
         si(node.macs) if node and node.macs else "",
         Text(time, style=colour),
         Text(share, style=colour),
     ]
-
-
-def _label(line: _Line, instead: str = "") -> str:
-    undrawn = f" ← {', '.join(line.undrawn)}" if line.undrawn else ""
-    return output.printable((instead or line.name) + undrawn)
 
 
 def _ending(text: str, width: int) -> str:
@@ -160,4 +164,5 @@ def _ending(text: str, width: int) -> str:
 
 
 def _drawable(text: str) -> str:
+    text = output.printable(text)
     return text if sys.stdout.encoding.lower().startswith("utf") else text.translate(_ASCII)

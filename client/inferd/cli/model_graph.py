@@ -86,25 +86,25 @@ def _is_file(source: str) -> bool:
 
 
 def _run_file(source: str, inputs: InputSources, options: ModelOptions) -> Trace:
-    """A capture has a model's graph from its load on, so one that cannot run still has a graph."""
     with embedded() as client:
-        with showing_progress() as progress, client.trace() as capture:
+        with showing_progress() as progress:
             model = client.load(source, options=options, progress=progress)
-        loaded = client.pull_trace(capture.id)
         try:
             feed = inputs.read(model)
-            with showing_progress() as progress:
-                progress(Progress("running"))
-                client.infer(model.name, feed)
-                with client.trace() as capture:
-                    for _ in range(_RUNS):
-                        client.infer(model.name, feed)
+            client.infer(model.name, feed)
         except (InvalidArgument, ResourceExhausted, EngineCrashed) as error:
             if inputs.files or inputs.file_of_all or inputs.sizes:
                 raise
             output.note(f"The model did not run on random inputs: {error}")
             output.note("These are its declared shapes; --set or --inputs can give real ones.")
-            return loaded
+            client.remove(model.name)
+            with client.trace() as capture:  # A load is enough to put a graph in a trace.
+                client.load(source, options=options)
+        else:
+            with showing_progress() as progress, client.trace() as capture:
+                progress(Progress("running"))
+                for _ in range(_RUNS):
+                    client.infer(model.name, feed)
         return client.pull_trace(capture.id)
 
 

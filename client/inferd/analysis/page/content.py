@@ -130,9 +130,10 @@ def _figures(report: Report) -> Iterator[Figure]:
 
 def _finding(finding: reports.Finding, name_model: bool) -> Finding:
     title = finding.kind.replace("_", " ").capitalize()
+    whole = "latency" if finding.kind == "queueing" else "time in operators"
     return Finding(
         title=f"{title} in {finding.model}, version {finding.version}" if name_model else title,
-        stake=f"{_time(finding.at_stake_us)} at stake, {finding.share:.0%}",
+        stake=f"{_time(finding.at_stake_us)} at stake, {finding.share:.0%} of the {whole}",
         message=finding.message,
         advice=finding.advice,
         nodes=[clipped(name) for name in finding.nodes[:_LISTED]],
@@ -143,8 +144,12 @@ def _finding(finding: reports.Finding, name_model: bool) -> Finding:
 def _facts(header: Header) -> Iterator[tuple[str, str]]:
     yield "Trace", header.id
     yield "Host", header.host
-    plain = {name: fact for name, fact in header.device.items() if isinstance(fact, str | int)}
-    yield "Device", ", ".join(f"{name}: {fact}" for name, fact in plain.items())
+    for name, fact in header.device.items():
+        if isinstance(fact, str | int):
+            yield (
+                "Device name" if name == "name" else name.replace("_", " ").capitalize(),
+                str(fact),
+            )
     yield "Software", ", ".join(f"{name} {version}" for name, version in header.versions.items())
     yield "Profiler", header.profiler
     for model in header.models[:_LISTED]:

@@ -27,7 +27,10 @@ const whole = (number) => Math.round(number).toLocaleString("en-US");
 const percent = (share) => `${(share * 100).toFixed(1)}%`;
 
 function scaled(number, units) {
-  const power = Math.min(Math.floor(Math.log10(Math.max(number * 1.0005, 1)) / 3), units.length - 1);
+  const power = Math.min(
+    Math.floor(Math.log10(Math.max(number * 1.0005, 1)) / 3),
+    units.length - 1,
+  );
   return `${power ? threeFigures(number / 1000 ** power) : whole(number)} ${units[power]}`.trim();
 }
 
@@ -60,7 +63,9 @@ function colour(operator) {
 
 const swatch = (label, kind) => html("span", { class: `swatch ${kind}` }, label);
 const definitions = (pairs) =>
-  pairs.filter(([, value]) => value).flatMap(([term, value]) => [html("dt", {}, term), html("dd", {}, value)]);
+  pairs
+    .filter(([, value]) => value)
+    .flatMap(([term, value]) => [html("dt", {}, term), html("dd", {}, value)]);
 
 /** The listeners that show details beside the pointer. */
 function tip(title, pairs) {
@@ -81,7 +86,9 @@ function tip(title, pairs) {
 
 /** A button for each item in a section's bar. A section with no items is hidden. */
 function choose(section, items, show) {
-  const buttons = items.map((item) => html("button", { type: "button", onclick: () => pick(item) }, item.label));
+  const buttons = items.map((item) =>
+    html("button", { type: "button", onclick: () => pick(item) }, item.label),
+  );
   function pick(item) {
     buttons.forEach((button, index) => button.setAttribute("aria-pressed", items[index] === item));
     show(item);
@@ -98,47 +105,82 @@ function drawSummary() {
   find("#subtitle").append(page.subtitle);
   find("#notices").append(...page.notices.map((text) => html("p", { class: "notice" }, text)));
   for (const { label, value, note } of page.figures) {
-    const lines = [html("p", { class: "quiet" }, label), html("strong", {}, value), html("p", { class: "quiet" }, note)];
+    const lines = [
+      html("p", { class: "quiet" }, label),
+      html("strong", {}, value),
+      html("p", { class: "quiet" }, note),
+    ];
     find("#figures").append(html("div", { class: "card" }, lines));
   }
   find("#facts dl").append(...definitions(page.facts));
   find("#theme").addEventListener("click", () => {
     const { dataset } = document.documentElement;
-    const dark = dataset.theme ? dataset.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
+    const dark = dataset.theme
+      ? dataset.theme === "dark"
+      : matchMedia("(prefers-color-scheme: dark)").matches;
     dataset.theme = dark ? "light" : "dark";
   });
 }
 
+const prose = (text) =>
+  text.split("`").map((part, index) => (index % 2 ? html("code", {}, part) : part));
+
 function drawFinding({ title, stake, message, advice, nodes, node_count }) {
-  const listed = node_count > nodes.length ? [...nodes, `and ${whole(node_count - nodes.length)} more`] : nodes;
-  return html("article", { class: "card finding" },
+  const listed =
+    node_count > nodes.length ? [...nodes, `and ${whole(node_count - nodes.length)} more`] : nodes;
+  return html(
+    "article",
+    { class: "card finding" },
     html("div", { class: "bar" }, html("h3", {}, title), html("span", { class: "stake" }, stake)),
-    html("p", {}, message),
-    advice && html("p", {}, html("strong", {}, "What to try: "), advice),
-    node_count && html("details", {},
-      html("summary", {}, `${whole(node_count)} node${node_count === 1 ? "" : "s"}`),
-      html("ul", {}, listed.map((name) => html("li", {}, name)))));
+    html("p", {}, prose(message)),
+    advice && html("p", {}, html("strong", {}, "What to try: "), prose(advice)),
+    node_count &&
+      html(
+        "details",
+        {},
+        html("summary", {}, `${whole(node_count)} node${node_count === 1 ? "" : "s"}`),
+        html(
+          "ul",
+          {},
+          listed.map((name) => html("li", {}, name)),
+        ),
+      ),
+  );
 }
 
 function drawFindings() {
-  const none = html("p", { class: "card quiet" }, "None of the known causes of slowness shows in this trace.");
+  const none = html(
+    "p",
+    { class: "card quiet" },
+    "None of the known causes of slowness shows in this trace.",
+  );
   find("#findings").append(...(page.findings.length ? page.findings.map(drawFinding) : [none]));
 }
 
 // Latency
 
 const PLOT = { left: 52, right: 524, top: 20, bottom: 122 };
-const along = (low, high, from, to) => (value) => from + ((value - low) / (high - low || 1)) * (to - from);
+const along = (low, high, from, to) => (value) =>
+  from + ((value - low) / (high - low || 1)) * (to - from);
 
 function chart(title, xTicks, yTicks, marks) {
-  return html("div", { class: "card" }, html("h3", {}, title),
-    svg("svg", { viewBox: "0 0 534 140", role: "img", "aria-label": title },
+  return html(
+    "div",
+    { class: "card" },
+    html("h3", {}, title),
+    svg(
+      "svg",
+      { viewBox: "0 0 534 140", role: "img", "aria-label": title },
       yTicks.flatMap(([y, label]) => [
         svg("line", { class: "grid", x1: PLOT.left, x2: PLOT.right, y1: y, y2: y }),
         svg("text", { x: PLOT.left - 8, y: y + 4, "text-anchor": "end" }, label),
       ]),
-      xTicks.map(([x, label]) => svg("text", { x, y: PLOT.bottom + 16, "text-anchor": "middle" }, label)),
-      marks));
+      xTicks.map(([x, label]) =>
+        svg("text", { x, y: PLOT.bottom + 16, "text-anchor": "middle" }, label),
+      ),
+      marks,
+    ),
+  );
 }
 
 function histogram({ bins, percentiles }) {
@@ -148,11 +190,24 @@ function histogram({ bins, percentiles }) {
   const x = (us) => logarithmic(Math.log(Math.max(us, low)));
   const y = along(0, most, PLOT.bottom, PLOT.top);
   const bars = bins.flatMap((bin) => {
-    const details = tip(`${time(bin.low_us)} to ${time(bin.high_us)}`, [["requests", whole(bin.plain + bin.profiled)]]);
+    const details = tip(`${time(bin.low_us)} to ${time(bin.high_us)}`, [
+      ["requests", whole(bin.plain + bin.profiled)],
+    ]);
     const bar = (kind, base, count) => {
       const height = Math.max(y(0) - y(count), 2); // One slow request among thousands must show.
       const width = x(bin.high_us) - x(bin.low_us) - 1;
-      return count && svg("rect", { class: `mark ${kind}`, x: x(bin.low_us), y: y(base) - height, width, height, rx: 1, ...details });
+      return (
+        count &&
+        svg("rect", {
+          class: `mark ${kind}`,
+          x: x(bin.low_us),
+          y: y(base) - height,
+          width,
+          height,
+          rx: 1,
+          ...details,
+        })
+      );
     };
     return [bar("c0", 0, bin.plain), bar("c4", bin.plain, bin.profiled)];
   });
@@ -162,11 +217,20 @@ function histogram({ bins, percentiles }) {
     taken = x(us) + 28;
     return [
       svg("line", { class: "percentile", x1: x(us), x2: x(us), y1: PLOT.top - 4, y2: PLOT.bottom }),
-      svg("text", { class: "percentile", x: x(us), y: PLOT.top - 8, "text-anchor": "middle" }, name),
+      svg(
+        "text",
+        { class: "percentile", x: x(us), y: PLOT.top - 8, "text-anchor": "middle" },
+        name,
+      ),
     ];
   });
-  const xTicks = [0.04, 0.27, 0.5, 0.73, 0.96].map((part) => low * (high / low) ** part).map((us) => [x(us), time(us)]);
-  const yTicks = [...new Set([0, Math.round(most / 2), most])].map((count) => [y(count), whole(count)]);
+  const xTicks = [0.04, 0.27, 0.5, 0.73, 0.96]
+    .map((part) => low * (high / low) ** part)
+    .map((us) => [x(us), time(us)]);
+  const yTicks = [...new Set([0, Math.round(most / 2), most])].map((count) => [
+    y(count),
+    whole(count),
+  ]);
   return chart("Requests by latency, on a logarithmic scale", xTicks, yTicks, [...bars, ...lines]);
 }
 
@@ -175,20 +239,35 @@ function scatter({ points, requests }) {
   const slowest = Math.max(...points.map((point) => point.us));
   const x = along(first, last, PLOT.left + 6, PLOT.right - 6);
   const y = along(0, slowest, PLOT.bottom, PLOT.top - 8);
-  const dots = points.map((point) => svg("circle", {
-    class: `mark ${point.profiled ? "c4" : "c0"}`,
-    cx: x(point.start_us), cy: y(point.us), r: points.length > 200 ? 1.8 : 3,
-    ...tip(`Request ${point.id}`, [["latency", time(point.us)], ["queued", time(point.queue_us)], ["inputs", point.inputs], ["caller", point.caller]]),
-  }));
+  const dots = points.map((point) =>
+    svg("circle", {
+      class: `mark ${point.profiled ? "c4" : "c0"}`,
+      cx: x(point.start_us),
+      cy: y(point.us),
+      r: points.length > 200 ? 1.8 : 3,
+      ...tip(`Request ${point.id}`, [
+        ["latency", time(point.us)],
+        ["queued", time(point.queue_us)],
+        ["inputs", point.inputs],
+        ["caller", point.caller],
+      ]),
+    }),
+  );
   const thinned = points.length < requests ? ": the fastest and slowest of each moment" : "";
-  return chart(`Latency over the capture${thinned}`,
+  return chart(
+    `Latency over the capture${thinned}`,
     ticks(first, last, 6).map(([us, label]) => [x(us), label]),
-    ticks(0, slowest, 4).map(([us, label]) => [y(us), label]), dots);
+    ticks(0, slowest, 4).map(([us, label]) => [y(us), label]),
+    dots,
+  );
 }
 
 function drawLatency(latency) {
   const has = (kind) => latency.bins.some((bin) => bin[kind]);
-  const legend = [has("plain") && swatch("not profiled", "c0"), has("profiled") && swatch("profiled, which adds time", "c4")];
+  const legend = [
+    has("plain") && swatch("not profiled", "c0"),
+    has("profiled") && swatch("profiled, which adds time", "c4"),
+  ];
   find("#latency .legend").replaceChildren(...legend.filter(Boolean));
   find("#latency .charts").replaceChildren(histogram(latency), scatter(latency));
 }
@@ -199,27 +278,41 @@ const LEVEL_HEIGHT = 23;
 
 function drawRun(run, from = 0, length = run.us || 1) {
   const place = (us) => ((us - from) / length) * 100;
-  const spans = run.spans.filter((span) => span.start_us + span.us >= from && span.start_us < from + length);
+  const spans = run.spans.filter(
+    (span) => span.start_us + span.us >= from && span.start_us < from + length,
+  );
   const blocks = spans.map((span) => {
     const left = Math.max(place(span.start_us), 0);
     const width = Math.min(place(span.start_us + span.us), 100) - left;
-    const details = [["operator", span.op_type], ["time", `${time(span.us)}, ${percent(span.us / (run.us || 1))} of the run`],
-      ["inputs", span.inputs], ["outputs", span.outputs], ["provider", span.provider]];
-    return html("div", {
-      class: `span ${span.op_type ? colour(span.op_type) : "module"}`,
-      style: { left: `${left}%`, width: `${width}%`, top: `${span.level * LEVEL_HEIGHT}px` },
-      onclick: () => drawRun(run, span.start_us, span.us || 1),
-      ...tip(span.name, details),
-    }, width > 3 && (span.op_type || span.label));
+    const details = [
+      ["operator", span.op_type],
+      ["time", `${time(span.us)}, ${percent(span.us / (run.us || 1))} of the run`],
+      ["inputs", span.inputs],
+      ["outputs", span.outputs],
+      ["provider", span.provider],
+    ];
+    return html(
+      "div",
+      {
+        class: `span ${span.op_type ? colour(span.op_type) : "module"}`,
+        style: { left: `${left}%`, width: `${width}%`, top: `${span.level * LEVEL_HEIGHT}px` },
+        onclick: () => drawRun(run, span.start_us, span.us || 1),
+        ...tip(span.name, details),
+      },
+      width > 3 && (span.op_type || span.label),
+    );
   });
   const levels = Math.max(...run.spans.map((span) => span.level)) + 1;
   find("#tip").hidden = true;
   find(".flame").style.height = `${levels * LEVEL_HEIGHT}px`;
   find(".flame").replaceChildren(...blocks);
-  find(".axis").replaceChildren(...ticks(from, from + length, 10)
-    .filter(([us]) => place(us) < 96)
-    .map(([us, label]) => html("span", { style: { left: `${place(us)}%` } }, label)));
-  find("#timeline .caption").textContent = `${run.caption} Click a block to zoom in, and the top one to zoom out.`;
+  find(".axis").replaceChildren(
+    ...ticks(from, from + length, 10)
+      .filter(([us]) => place(us) < 96)
+      .map(([us, label]) => html("span", { style: { left: `${place(us)}%` } }, label)),
+  );
+  find("#timeline .caption").textContent =
+    `${run.caption} Click a block to zoom in, and the top one to zoom out.`;
 }
 
 // Tables
@@ -228,24 +321,50 @@ const isText = (column) => !(column.kind in FORMATS) && column.kind !== "share";
 
 function cell({ kind }, value, largestShare, operator) {
   if (value === null) return html("td", { class: "quiet" }, "–");
+  if (kind === "name")
+    return html(
+      "td",
+      { class: kind },
+      value.split(/(?<=\/)/).flatMap((level) => [level, html("wbr", {})]),
+    );
   if (kind === "operator") return html("td", { class: kind }, swatch(value, colour(value)));
-  if (kind !== "share") return html("td", { class: kind }, kind in FORMATS ? FORMATS[kind](value) : value);
-  const meter = html("i", { class: operator && colour(operator), style: { width: `${(value / largestShare) * 100}%` } });
-  return html("td", { class: kind }, html("div", { class: "meter" }, html("span", {}, percent(value)), meter));
+  if (kind !== "share")
+    return html("td", { class: kind }, kind in FORMATS ? FORMATS[kind](value) : value);
+  const meter = html("i", {
+    class: operator && colour(operator),
+    style: { width: `${(value / largestShare) * 100}%` },
+  });
+  return html(
+    "td",
+    { class: kind },
+    html("div", { class: "meter" }, html("span", {}, percent(value)), meter),
+  );
 }
 
-function drawTable(table, by = table.columns.findIndex((column) => column.kind === "share"), descending = true) {
+function drawTable(
+  table,
+  by = table.columns.findIndex((column) => column.kind === "share"),
+  descending = true,
+) {
   const { columns } = table;
   const filter = find("#tables input");
   filter.oninput = () => drawTable(table, by, descending);
   const words = filter.value.toLowerCase().split(/\s+/);
-  const text = (row) => row.filter((_, index) => isText(columns[index])).join(" ").toLowerCase();
-  const order = isText(columns[by]) ? new Intl.Collator("en", { numeric: true }).compare : (a, b) => (a ?? -1) - (b ?? -1);
+  const text = (row) =>
+    row
+      .filter((_, index) => isText(columns[index]))
+      .join(" ")
+      .toLowerCase();
+  const order = isText(columns[by])
+    ? new Intl.Collator("en", { numeric: true }).compare
+    : (a, b) => (a ?? -1) - (b ?? -1);
   const rows = table.rows
     .filter((row) => words.every((word) => text(row).includes(word)))
     .sort((a, b) => order(a[by], b[by]) * (descending ? -1 : 1));
 
-  const [share, operator] = ["share", "operator"].map((kind) => columns.findIndex((column) => column.kind === kind));
+  const [share, operator] = ["share", "operator"].map((kind) =>
+    columns.findIndex((column) => column.kind === kind),
+  );
   const largest = Math.max(...table.rows.map((row) => row[share])) || 1;
   const headings = columns.map((column, index) => {
     function onclick() {
@@ -253,16 +372,32 @@ function drawTable(table, by = table.columns.findIndex((column) => column.kind =
       find("th[aria-sort] button").focus();
     }
     const sort = index === by && (descending ? "descending" : "ascending");
-    return html("th", { class: column.kind, "aria-sort": sort }, html("button", { type: "button", onclick }, column.label));
+    return html(
+      "th",
+      { class: column.kind, "aria-sort": sort },
+      html("button", { type: "button", onclick }, column.label),
+    );
   });
-  const body = rows.map((row) => html("tr", {}, columns.map((column, index) => cell(column, row[index], largest, row[operator]))));
-  find("table").replaceChildren(html("thead", {}, html("tr", {}, headings)), html("tbody", {}, body));
-  find("#tables .caption").textContent = `${whole(rows.length)} of ${whole(table.rows.length)} rows. ${table.caption}`;
+  const body = rows.map((row) =>
+    html(
+      "tr",
+      {},
+      columns.map((column, index) => cell(column, row[index], largest, row[operator])),
+    ),
+  );
+  find("table").replaceChildren(
+    html("thead", {}, html("tr", {}, headings)),
+    html("tbody", {}, body),
+  );
+  find("#tables .caption").textContent =
+    `${whole(rows.length)} of ${whole(table.rows.length)} rows. ${table.caption}`;
 }
 
 drawSummary();
 drawFindings();
 choose("#latency", page.latencies, drawLatency);
-find("#timeline .legend").append(...page.hottest.map((operator) => swatch(operator, colour(operator))));
+find("#timeline .legend").append(
+  ...page.hottest.map((operator) => swatch(operator, colour(operator))),
+);
 choose("#timeline", page.runs, drawRun);
 choose("#tables", page.tables, drawTable);

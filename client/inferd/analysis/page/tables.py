@@ -10,7 +10,9 @@ from inferd.analysis.report import Report, Timed
 
 _ROWS = 1000
 
-Kind: TypeAlias = Literal["name", "operator", "share", "count", "time", "amount", "bytes", "rate"]
+Kind: TypeAlias = Literal[
+    "text", "name", "operator", "share", "count", "time", "amount", "bytes", "rate"
+]
 
 
 class Column(Struct, frozen=True):
@@ -26,7 +28,7 @@ class Table(Struct, frozen=True):
 
 
 _COLUMNS = {
-    "model": Column("Model", "name"),
+    "model": Column("Model", "text"),
     "version": Column("Version", "count"),
     "node": Column("Node", "name"),
     "module": Column("Module", "name"),
