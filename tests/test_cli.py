@@ -137,7 +137,8 @@ def test_a_report_ranks_operator_types_and_nodes_by_self_time(ctl, trace_file):
     assert "Slowest nodes (2 of 3)" in text
     assert text.splitlines()[-1].startswith("last ")
     report = ctl.json("trace", "report", trace_file)
-    assert report["operators"][0] == {"op_type": "MatMul", "calls": 2, "self_us": 9e3, "share": 0.9}
+    first = {"op_type": "MatMul", "calls": 2, "self_us": 9e3, "share": 0.9}
+    assert report["operators"][0].items() >= first.items()
 
 
 def test_a_piped_report_is_plain_and_whole(ctl, trace_file, monkeypatch):

@@ -7,7 +7,7 @@ from msgspec import Struct
 from inferd.errors import InvalidArgument
 
 AUTO = "auto"
-_INSTRUCTION_SETS = ("amx", "asimd", "avx", "bf16", "f16c", "fma", "i8mm", "sme", "sse", "sve")
+_INSTRUCTION_SETS = re.compile(r"amx|asimd|avx|bf16|f16c|fma|i8mm|sme(?!p$)|sse|sve")
 
 
 def device_name(text: str) -> str:
@@ -35,7 +35,7 @@ class CpuFacts(Struct, frozen=True):
     @property
     def instruction_sets(self) -> tuple[str, ...]:
         """The features that onnxruntime chooses its kernels by."""
-        return tuple(name for name in self.features if name.startswith(_INSTRUCTION_SETS))
+        return tuple(name for name in self.features if _INSTRUCTION_SETS.match(name))
 
 
 class GpuFacts(Struct, frozen=True, kw_only=True):

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from inferd.analysis import providers
 from inferd.analysis.columns import Columns, Site, Version, groups
@@ -56,7 +57,8 @@ class Breakdown:
         for key, events in self._grouped(keys):
             _, run = np.unique(columns.call[events], return_inverse=True)
             per_run = np.bincount(run, columns.self_us[events])
-            timed = self._timed(per_run) | {"calls": events.size}
+            timed = self._timed(per_run)
+            timed["calls"] = events.size
             rows.append(ModuleTime(*key, np.unique(columns.site[events]).size, **timed))
         return _ranked(rows)
 
@@ -94,11 +96,10 @@ class Breakdown:
         """The mean cost of some calls of a node, and their median speed."""
         columns = self._columns
         shapes, which = np.unique(columns.shape[events], return_inverse=True)
-        costs = []
+        known, costs = model.edges.find(site.node, site.op_type), []
         for shape in shapes:
             inputs, outputs = map(parse_tensors, columns.shapes[shape])
-            node = model.edges.nodes.get(site.node)
-            node = node or Node(site.node, site.op_type, ("?",) * len(inputs), ())
+            node = known or Node(site.node, site.op_type, ("?",) * len(inputs), ())
             costs.append(node_cost(node, model.edges.weights, inputs, outputs))
         macs, moved = np.array([(each.macs, each.bytes_moved) for each in costs], float)[which].T
         mean = Cost(round(macs.mean()), costs[0].parameters, round(moved.mean()))
@@ -113,7 +114,7 @@ class Breakdown:
         of_site = np.array([numbers[key] for key in key_of_site], dtype=np.int64)
         return zip(numbers, groups(of_site[self._columns.site]), strict=True)
 
-    def _timed(self, times_us: Integers) -> dict[str, Any]:
+    def _timed(self, times_us: ArrayLike) -> dict[str, Any]:
         """The fields of `Timed`."""
         stats = percentiles(times_us)
         return {

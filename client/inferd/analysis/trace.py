@@ -5,15 +5,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import msgspec
 from msgspec import Raw
 
+from inferd.analysis import tabular
 from inferd.analysis.format import FORMAT_VERSION, Event, Header
 from inferd.analysis.report import Report
 from inferd.errors import InvalidArgument, NotFound
 from inferd.files import saving
+
+if TYPE_CHECKING:
+    import pandas
+
+    from inferd.analysis.diff import Diff
 
 _decode_event = msgspec.json.Decoder(Event).decode
 
@@ -69,6 +75,30 @@ class Trace:
         """Where the time went."""
         return self._report
 
+    def to_dataframe(self, by: tabular.By = "node") -> "pandas.DataFrame":
+        """A table of the report, with a row for each node, operator type or module."""
+        return tabular.to_dataframe(self.report(), by)
+
+    def diff(self, other: "Trace", *, drift: float = 0.05) -> "Diff":
+        """What got slower or faster from this trace to the other.
+
+        A change within `drift`, a fraction, is put down to the machine.
+        """
+        from inferd.analysis.diff import Measured, compare
+
+        before, after = (Measured(each.header, each.iter_events()) for each in (self, other))
+        return compare(before, after, drift)
+
+    def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
+        """The report as one page that needs no network, which is also saved if there is a path."""
+        from inferd.analysis.page import render
+
+        page = render(self.header, self.report(), self.iter_events)
+        if path is not None:
+            with saving(Path(path)) as partial:
+                partial.write_text(page, "utf-8")
+        return page
+
     @cached_property
     def _report(self) -> Report:
         from inferd.analysis.reporting import build_report  # Most programs never need it.
@@ -96,7 +126,7 @@ class Trace:
     def _reading(self) -> Iterator[None]:
         try:
             yield
-        except (msgspec.DecodeError, UnicodeError, OverflowError, RecursionError) as error:
+        except (msgspec.MsgspecError, UnicodeError, OverflowError, RecursionError) as error:
             raise InvalidArgument(
                 f"{self._name} is not a trace that inferd wrote, or is damaged: {error}; "
                 "`infer-ctl trace pull ID -o FILE` saves one"

@@ -18,6 +18,7 @@ from inferd.v1 import (
     devices_pb2_grpc,
     history_pb2_grpc,
     inference_pb2_grpc,
+    intermediates_pb2_grpc,
     models_pb2_grpc,
     status_pb2,
     status_pb2_grpc,
@@ -62,6 +63,7 @@ class Connection:
         self.devices = devices_pb2_grpc.DeviceServiceStub(transport.channel)
         self.history = history_pb2_grpc.HistoryServiceStub(transport.channel)
         self.inference = inference_pb2_grpc.InferenceServiceStub(transport.channel)
+        self.intermediates = intermediates_pb2_grpc.IntermediateServiceStub(transport.channel)
         self.models = models_pb2_grpc.ModelServiceStub(transport.channel)
         self.status = status_pb2_grpc.StatusServiceStub(transport.channel)
         self.traces = traces_pb2_grpc.TraceServiceStub(transport.channel)

@@ -142,7 +142,7 @@ Address = Annotated[
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-Force = Annotated[bool, typer.Option("--force", help="Let -o replace a file that exists.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace a file that exists.")]
 ModelName = Annotated[str, typer.Argument(metavar="NAME", help="The model's name.")]
 Source = Annotated[
     str, typer.Argument(metavar="SOURCE", help="An ONNX file, a folder or hf://OWNER/REPO/FILE.")

@@ -29,7 +29,8 @@ def print_status(address: str | None, as_json: bool) -> None:
 def _engine(engine: Engine) -> str:
     process = f"pid {engine.pid}" if engine.pid else "restarting"
     restarts = output.count(engine.restarts, "restart")
-    return f"{engine.device}, onnxruntime {engine.runtime_version}, {process}, {restarts}"
+    runtime = f"onnxruntime {engine.runtime_version}, {engine.profiler} profiler"
+    return f"{engine.device}, {runtime}, {process}, {restarts}"
 
 
 def _memory(engine: Engine) -> str:

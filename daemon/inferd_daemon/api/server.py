@@ -17,6 +17,7 @@ from inferd.v1 import (
     devices_pb2_grpc,
     history_pb2_grpc,
     inference_pb2_grpc,
+    intermediates_pb2_grpc,
     models_pb2_grpc,
     status_pb2_grpc,
     traces_pb2_grpc,
@@ -29,6 +30,7 @@ from inferd_daemon.api.devices import DeviceService
 from inferd_daemon.api.history import HistoryService
 from inferd_daemon.api.inference import InferenceService
 from inferd_daemon.api.interceptor import Interceptor
+from inferd_daemon.api.intermediates import IntermediateService
 from inferd_daemon.api.models import ModelService
 from inferd_daemon.api.status import StatusService
 from inferd_daemon.api.traces import TraceService
@@ -56,6 +58,7 @@ class Server:
             (devices_pb2_grpc, DeviceService(parts.engines)),
             (history_pb2_grpc, HistoryService(parts.database, parts.journal, parts.catalog)),
             (inference_pb2_grpc, InferenceService(parts.inference, parts.engines)),
+            (intermediates_pb2_grpc, IntermediateService(parts.inspector)),
             (models_pb2_grpc, ModelService(parts.catalog)),
             (status_pb2_grpc, StatusService(parts.status)),
             (traces_pb2_grpc, TraceService(parts.recorder, parts.catalog)),

@@ -96,7 +96,7 @@ def _save(task: Build) -> tuple[list[Path], bytes]:
 
 
 def _build_for_tensorrt(task: Build, declared: Declared, graph: bytes) -> Built:
-    """It builds an engine only once it knows the shapes, so the model is run, and its caches kept."""
+    """It builds an engine only once it knows the shapes, so run the model and keep its caches."""
     if not task.folder:
         raise _NotSaved("the cache's folder cannot be written")
     (folder := Path(task.folder, tensorrt.FOLDER)).mkdir()

@@ -1,4 +1,4 @@
-"""A GPU's live figures, from NVML. It numbers GPUs otherwise than CUDA, so they are found by UUID."""
+"""A GPU's live figures, from NVML. Its numbers for GPUs are not CUDA's, so they go by UUID."""
 
 from collections.abc import Callable, Container
 from contextlib import suppress

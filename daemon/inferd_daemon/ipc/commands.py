@@ -95,7 +95,7 @@ class Unload(_Message, frozen=True):
 
 
 class Reserve(_Message, frozen=True):
-    """Set so much of the budget aside for the compiler, in place of what was. Zero gives it back."""
+    """Set so much of the budget aside for the compiler, in all. Zero gives it back."""
 
     size: int
 

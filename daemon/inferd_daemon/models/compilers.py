@@ -12,7 +12,7 @@ _COPIES = 2
 
 
 async def run_compiler(plan: Plan, task: object, result: Any, on_stage: OnStage) -> Any:
-    """Raises WorkerDied. If an accelerator runs out of memory, it is tried once more with all of it."""
+    """Raises WorkerDied. A task that runs out of device memory is tried again with all of it."""
     engine = plan.engine
     if engine.device == "cpu":
         return await engine.compilers.run(task, result, on_stage)

@@ -21,7 +21,7 @@ class Place(NamedTuple):
 async def places(
     engines: Engines, options: ModelOptions, size: int, present: Engine | None
 ) -> list[Place]:
-    """The devices to try, best first. A model that is `present` on a GPU that it fits stays there."""
+    """The devices to try, best first. A model stays on a GPU where it is `present` and fits."""
     device, provider = device_name(options.device), options.provider
     kind = device_kind_for(provider) if provider else None
     if device != AUTO:

@@ -68,7 +68,7 @@ class Warmer:
     async def ensure(
         self, name: str, version: Version, on_stage: OnStage = _ignore
     ) -> Engine | None:
-        """See that an engine has an intact artifact for a version. None if that has gone meanwhile."""
+        """See that an engine has an intact artifact for a version. None if it has been removed."""
         number = version.number
         artifact = self._routes.artifact(name, number)
         if artifact is None or not artifact.is_intact():

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from inferd.errors import Error, FailedPrecondition, Internal, InvalidArgument, NotFound
 from inferd.types import Capture, CaptureOptions
+from inferd_daemon.ipc.outcomes import explain
 from inferd_daemon.traces.recordings import Recording, Recordings
 from inferd_daemon.traces.store import TraceStore
 
@@ -151,7 +152,8 @@ class Recorder:
                 capture, state="incomplete" if problem else "complete", problem=problem
             )
             log.info("trace stored", trace=capture.id, runs=tally.runs, path=str(path))
-        except (Error, OSError) as error:
+        except Exception as exception:  # Even a bug here must not end the daemon.
+            error = exception if isinstance(exception, OSError) else explain(exception)
             tally, capture = recording.tally(), replace(capture, state="failed", problem=str(error))
             log.error("cannot write a trace", trace=capture.id, reason=str(error))
         capture = replace(capture, end_time=end_time, **tally._asdict())

@@ -11,7 +11,8 @@ from inferd.cli.input_flags import InputSources, input_sources
 from inferd.cli.model_flags import model_options
 from inferd.cli.previews import describe
 from inferd.cli.progress import showing_progress
-from inferd.cli.report import DEFAULT_TOP, Top, print_report
+from inferd.cli.report import View, print_report, report_view
+from inferd.cli.trace_files import Html, save_page
 from inferd.embedding import embedded
 from inferd.types import ModelOptions, Progress
 
@@ -26,7 +27,7 @@ _WARMUP_RUNS = 3
         "infer-ctl profile model.onnx --inputs batch.npz --threads 1 -o trace.json",
     )
 )
-@flags.bundles(inputs=input_sources, options=model_options)
+@flags.bundles(inputs=input_sources, options=model_options, view=report_view)
 def profile(
     source: flags.Source,
     *,
@@ -37,18 +38,19 @@ def profile(
         typer.Option("--fixed", help="Compile for the sizes of --set, as `model load --set` does."),
     ] = False,
     options: ModelOptions,
-    top: Top = DEFAULT_TOP,
+    view: View,
     destination: Annotated[
         Path | None, typer.Option("-o", metavar="FILE", help="Keep the trace here.")
     ] = None,
+    html: Html = None,
     force: flags.Force = False,
-    as_json: flags.Json = False,
 ) -> None:
     """Load, run, trace and report in one step, with no daemon.
 
     Inputs that no file gives are random.
     """
     flags.check_destination(destination, force)
+    flags.check_destination(html, force)
     # `--set` goes to the compiler or to the inputs: a fixed dimension no longer has its name.
     inputs = replace(inputs, random=True, sizes={} if fixed else inputs.sizes)
     options = replace(options, dimensions=options.dimensions if fixed else {})
@@ -63,8 +65,9 @@ def profile(
             for _ in range(runs):
                 client.infer(model.name, feed)
         trace = client.pull_trace(capture.id, destination)
-    if feed and not as_json:
+    if feed and not view.as_json:
         output.note("Inputs: " + ", ".join(f"{key} {describe(each)}" for key, each in feed.items()))
-    print_report(trace.report(), top, as_json)
+    print_report(trace.report(), view)
+    save_page(trace, html)
     if destination:
         output.note(f"Saved the trace to {destination}")
