@@ -1,5 +1,7 @@
 """Making a daemon believe that it runs on another CPU, or on another onnxruntime."""
 
+import os
+
 _OTHER_CPU = """
 import msgspec
 from inferd_daemon.devices import cpu
@@ -21,4 +23,4 @@ def environment(folder, difference):
     """Variables for a daemon. `difference` is "cpu" or "runtime"."""
     code = {"cpu": _OTHER_CPU, "runtime": _OTHER_RUNTIME}[difference]
     (folder / "sitecustomize.py").write_text(code)
-    return {"PYTHONPATH": folder}
+    return {"PYTHONPATH": os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")])}

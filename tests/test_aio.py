@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import inferd
-from inferd.calls.lanes import MAX_LANES
+from inferd.calls.pool import POOL_SIZE
 from small_models import add, counter
 
 FOREVER = {"n": 2**62}
@@ -115,7 +115,7 @@ def test_tasks_that_call_without_a_pause_do_not_starve_another(daemon):
                 await plus_one(client, 1)
                 served.set()
 
-            await asyncio.gather(*(hog() for _ in range(MAX_LANES)), latecomer())
+            await asyncio.gather(*(hog() for _ in range(POOL_SIZE)), latecomer())
 
     asyncio.run(scenario())
 
@@ -136,7 +136,7 @@ def test_cancelling_a_task_stops_its_run(run):
 def test_tasks_cancelled_at_any_stage_use_up_no_lanes(run):
     async def scenario(client):
         for pause in (0, 0.001, 0.01, 0.05):
-            calls = [asyncio.create_task(plus_one(client, n)) for n in range(2 * MAX_LANES)]
+            calls = [asyncio.create_task(plus_one(client, n)) for n in range(2 * POOL_SIZE)]
             await asyncio.sleep(pause)
             for call in calls:
                 call.cancel()
@@ -149,7 +149,7 @@ def test_tasks_cancelled_at_any_stage_use_up_no_lanes(run):
 
 def test_a_timeout_reaches_calls_that_run_and_calls_that_wait_for_a_lane(run):
     async def scenario(client):
-        calls = [client.infer("aio-counter", FOREVER, timeout=0.3) for _ in range(MAX_LANES + 4)]
+        calls = [client.infer("aio-counter", FOREVER, timeout=0.3) for _ in range(POOL_SIZE + 4)]
         outcomes = await asyncio.gather(*calls, return_exceptions=True)
         assert set(map(type, outcomes)) == {inferd.DeadlineExceeded}
         assert await plus_one(client, 1)

@@ -18,7 +18,7 @@ import pytest
 import inferd
 from harness import environment, is_running, wait_until
 from inferd import address
-from inferd.calls.lanes import MAX_LANES
+from inferd.calls.pool import POOL_SIZE
 from small_models import add, counter
 
 FOREVER = {"n": 2**62}
@@ -59,7 +59,7 @@ def test_a_local_call_does_not_pass_through_the_daemon(daemon, client):
 
 
 def test_more_threads_than_lanes_each_get_their_own_answers(either_client):
-    before, threads = open_lanes(), MAX_LANES + 16
+    before, threads = open_lanes(), POOL_SIZE + 16
     start = threading.Barrier(threads)
 
     def work(thread):
@@ -68,7 +68,7 @@ def test_more_threads_than_lanes_each_get_their_own_answers(either_client):
 
     with ThreadPoolExecutor(threads) as pool:
         assert all(pool.map(work, range(threads)))
-    assert len(open_lanes() - before) <= MAX_LANES
+    assert len(open_lanes() - before) <= POOL_SIZE
     either_client.close()
     assert open_lanes() <= before
 

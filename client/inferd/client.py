@@ -1,8 +1,8 @@
 """The blocking client."""
 
 import functools
-from collections.abc import Callable, Coroutine, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from inferd import address as addresses
@@ -29,6 +29,22 @@ def _blocking(
     @functools.wraps(method)
     def call(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> T:
         return _finish(method(self._calls, *args, **kwargs))
+
+    return call
+
+
+def _iterating(
+    method: Callable[Concatenate[Calls, P], AsyncGenerator[T]],
+) -> Callable[Concatenate["Client", P], Generator[T]]:
+    @functools.wraps(method)
+    def call(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> Generator[T]:
+        items = method(self._calls, *args, **kwargs)
+        try:
+            with suppress(StopAsyncIteration):
+                while True:
+                    yield _finish(items.asend(None))
+        finally:
+            _finish(items.aclose())
 
     return call
 
@@ -64,6 +80,7 @@ class Client:
     status = _blocking(Calls.status)
     devices = _blocking(Calls.devices)
     infer = _blocking(Calls.infer)
+    infer_many = _iterating(Calls.infer_many)
     profile = _blocking(Calls.profile)
 
     load = _blocking(Calls.load)

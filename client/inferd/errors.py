@@ -92,3 +92,7 @@ class Internal(Error):
 def from_reason(reason: str, message: str) -> Error:
     """Rebuild an error that crossed a process boundary."""
     return _BY_REASON.get(reason, Error)(message)
+
+
+def timed_out() -> DeadlineExceeded:
+    return DeadlineExceeded("the timeout passed before the daemon answered")

@@ -11,6 +11,8 @@ Shape: TypeAlias = tuple[int | str | None, ...]
 ModelState: TypeAlias = Literal["cold", "loading", "warm"]
 CaptureState: TypeAlias = Literal["recording", "complete", "incomplete", "failed"]
 Optimization: TypeAlias = Literal["none", "basic", "extended", "all"]
+BatchingMode: TypeAlias = Literal["auto", "on", "off"]
+Priority: TypeAlias = Literal["high", "normal", "low"]
 
 
 def format_shape(shape: Shape) -> str:
@@ -61,6 +63,16 @@ class ModelOptions(Struct, frozen=True, forbid_unknown_fields=True):
     custom_ops: tuple[str, ...] = ()
     device: str = "auto"
     cuda_graph: bool = False
+    batching: BatchingMode = "auto"
+    max_batch: int = 0
+    parallel_runs: int = 0
+
+
+class Batching(Struct, frozen=True):
+    """Whether calls that wait for a model are run together."""
+
+    enabled: bool = False
+    reason: str = ""
 
 
 class File(Struct, frozen=True):
@@ -105,6 +117,7 @@ class Model(Struct, frozen=True, kw_only=True):
     placement: str
     provider: str
     cpu_nodes: tuple[str, ...]
+    batching: Batching
 
 
 class Machine(Struct, frozen=True):

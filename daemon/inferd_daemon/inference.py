@@ -31,11 +31,12 @@ class Inference:
         warmer: Warmer,
         traces: SingleCalls,
         max_request_size: int,
+        max_queue: int,
     ) -> None:
         self._engines, self._routes = engines, routes
         self._catalog, self._warmer = catalog, warmer
         self._traces, self._max_request_size = traces, max_request_size
-        self._carriers = Carriers()
+        self._carriers = Carriers(max_queue)
 
     @asynccontextmanager
     async def run(
@@ -46,7 +47,7 @@ class Inference:
         # The client's few inline bytes do not count beside a payload, as they do not in a lane.
         check_request_size(max(request.payload_size, inline), self._max_request_size)
         self._catalog.registration(request.model)
-        async with self._carriers.borrow() as carrier:
+        with self._carriers.borrow(request.priority) as carrier:
             carrier.used = request.payload_size
             await _fill(carrier.arena.reserve(0, request.payload_size), chunks)
             reply = await (self._deliver_traced if profile else self._deliver)(carrier, request)

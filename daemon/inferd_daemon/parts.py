@@ -103,6 +103,7 @@ class Parts:
             warmer,
             SingleCalls(recordings, state.scratch),
             settings.max_request_size,
+            settings.max_queue,
         )
 
     @property
@@ -166,6 +167,7 @@ def _engine_settings(
         keep_alive=float(settings.keep_alive),
         max_request_size=int(settings.max_request_size),
         max_lanes=settings.max_lanes,
+        max_queue=settings.max_queue,
         profiler=settings.profiler,
         providers=settings.providers,
         sinks=settings.sinks,

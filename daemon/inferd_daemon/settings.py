@@ -85,6 +85,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_request_size: Annotated[Size, _help("the most input for one call")] = Size(4 << 30)
     max_model_size: Annotated[Size, _help("the largest file of a model")] = Size(64 << 30)
     max_lanes: Annotated[int, _help("the most lanes that clients may hold", ge=0)] = 512
+    max_queue: Annotated[int, _help("the most waiting calls, per model and priority", ge=1)] = 256
     profiler: Annotated[
         Literal["auto", "run", "session"], _help("how operators are timed: auto, run or session")
     ] = "auto"

@@ -21,6 +21,9 @@ class Args(Struct, omit_defaults=True, gc=False):
     model: str = ""
     version: int = 0
     request_id: str = ""
+    batch_id: str = ""
+    """Shared by the requests of one run. Its operators have the id of one of those requests."""
+    batch_size: int = 0
     node: str = ""
     op_type: str = ""
     provider: str = ""
@@ -49,7 +52,8 @@ class Event(Struct, omit_defaults=True, gc=False):
     """A span (`ph` is X), an instant (i), a counter (C) or a name for a track (M).
 
     A `request` holds a `queue` span and a `run`, which holds each `op`; an operator such as Loop
-    holds those of its body. Things that happen to a model are of category `model`.
+    holds those of its body. A `batch` spans a run that answered several requests. Things that
+    happen to a model are of category `model`.
     """
 
     ph: str

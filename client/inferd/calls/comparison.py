@@ -2,7 +2,6 @@
 
 import secrets
 import time
-from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any, NamedTuple, TypeAlias
@@ -16,6 +15,7 @@ from inferd.analysis.comparison import Comparison, Side, Speed
 from inferd.analysis.intermediates import Intermediates, Selection
 from inferd.calls.arguments import Duration, Size
 from inferd.calls.connection import deadline_after, time_left
+from inferd.calls.inference import InferenceCalls
 from inferd.calls.intermediates import IntermediateCalls, over, patterns
 from inferd.calls.uploads import OnProgress, ignore
 from inferd.types import File, Model, ModelOptions, Progress
@@ -41,12 +41,7 @@ class _Contender(NamedTuple):
     model: Model
 
 
-class ComparisonCalls(IntermediateCalls, ABC):
-    @abstractmethod
-    async def infer(
-        self, model: str, inputs: Feed, *, version: int | None, timeout: float | None
-    ) -> dict[str, Any]: ...
-
+class ComparisonCalls(IntermediateCalls, InferenceCalls):
     async def compare(
         self,
         a: sources.ModelSource,

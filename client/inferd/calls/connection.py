@@ -47,10 +47,6 @@ def time_left(deadline: float | None) -> float | None:
     return None if deadline is None else max(deadline - time.monotonic(), 0.0)
 
 
-def timed_out() -> errors.DeadlineExceeded:
-    return errors.DeadlineExceeded("the timeout passed before the daemon answered")
-
-
 class Connection:
     def __init__(self, address: Address, transport: Transport, reconnect_timeout: float) -> None:
         self.address = address
@@ -72,7 +68,7 @@ class Connection:
         """Fail at once if no daemon is there: only one that was seen before is waited for."""
         request = status_pb2.GetStatusRequest()
         try:
-            with self._while_open():
+            with self.while_open():
                 await self.transport.call(self.status.GetStatus, request, CONNECT_SECONDS)
         except grpc.RpcError as failure:
             await self.close()
@@ -97,7 +93,7 @@ class Connection:
         """Wait until the daemon is there, then call an RPC that must not happen twice."""
         await self.call(self.status.GetStatus, status_pb2.GetStatusRequest(), deadline)
         try:
-            with self._while_open():
+            with self.while_open():
                 return await self.transport.call(method, request, time_left(deadline))
         except grpc.RpcError as failure:
             raise self._translate(failure) from None
@@ -124,7 +120,7 @@ class Connection:
         give_up = deadline
         while True:
             try:
-                with self._while_open():
+                with self.while_open():
                     return await attempt(time_left(deadline))
             except grpc.RpcError as failure:
                 error = self._translate(failure)
@@ -135,7 +131,7 @@ class Connection:
             await self.transport.sleep(_RETRY_SECONDS)
 
     @contextmanager
-    def _while_open(self) -> Iterator[None]:
+    def while_open(self) -> Iterator[None]:
         """Refuse a call once the client is closed, and say so if closing is what ended it."""
         if not self._closed_because:
             try:
@@ -161,7 +157,7 @@ class Connection:
         if failure.code() == grpc.StatusCode.UNAVAILABLE:
             return self._unreachable()
         if failure.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-            return timed_out()
+            return errors.timed_out()
         return _BY_CODE.get(failure.code().name, errors.Error)(failure.details())
 
     def _unreachable(self) -> errors.Unavailable:

@@ -1,142 +1,126 @@
-"""One call to a model: by lane if that works, and otherwise by gRPC.
+"""The calls that run a model."""
 
-The lane is only the fast path. Whatever is unusual (a model that the engine has never seen, an
-engine that died) goes by gRPC, where the daemon knows what to do. So errors are the same both ways.
-"""
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping, Sequence
+from contextlib import aclosing
+from typing import Any, TypeAlias
 
-from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from inferd.analysis.trace import Trace
+from inferd.calls.base import Base
+from inferd.calls.connection import Connection, deadline_after
+from inferd.calls.paths import Flight, Paths
+from inferd.calls.requests import prepare
+from inferd.errors import InvalidArgument
+from inferd.types import Priority
+from inferd.wire.codec import Payload
+from inferd.wire.frames import NORMAL, PRIORITIES, Request
 
-import numpy as np
+Feeds: TypeAlias = Iterable[Mapping[str, object]] | AsyncIterable[Mapping[str, object]]
 
-from inferd import errors
-from inferd.calls.connection import Connection, time_left, timed_out
-from inferd.calls.lanes import LanePool
-from inferd.v1 import inference_pb2
-from inferd.wire import protos
-from inferd.wire.codec import Payload, decode, encode
-from inferd.wire.frames import Failure, Reply, Request
-from inferd.wire.lane import ANSWERS, Lane
+_WINDOW = 24
+_WINDOW_BYTES = 256 << 20
 
 
-def prepare(
-    model: str, inputs: Mapping[str, object], outputs: Sequence[str] | None, version: int | None
-) -> tuple[Request, Payload]:
-    if type(model) is not str:
-        if not isinstance(model, str):
-            raise errors.InvalidArgument(f"give the model's name, not {type(model).__name__}")
-        model = _plain(model)
-    if type(inputs) is not dict and not isinstance(inputs, Mapping):
-        raise errors.InvalidArgument(
-            f"inputs are a dict from input name to value, not {type(inputs).__name__}"
-        )
-    payload, values = Payload(), {}
-    for name, value in inputs.items():
+class InferenceCalls(Base):
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection)
+        self._paths = [Paths(connection) for _ in PRIORITIES]
+
+    async def infer(
+        self,
+        model: str,
+        inputs: Mapping[str, object],
+        *,
+        outputs: Sequence[str] | None = None,
+        version: int | None = None,
+        priority: Priority = "normal",
+        timeout: float | None = None,
+    ) -> dict[str, Any]:
+        """Run a model, and return its outputs by name: all of them, or those in `outputs`.
+
+        A tensor is a numpy array, a sequence a list, a map a dict and an absent optional None.
+        Nested lists of numbers are converted to the type that the model takes, if they fit it.
+        """
+        deadline = None if timeout is None else deadline_after(timeout)
+        request, payload = prepare(model, inputs, outputs, version, priority)
+        return await self._paths[request.priority].call(request, payload, deadline)
+
+    async def infer_many(
+        self,
+        model: str,
+        inputs: Feeds,
+        *,
+        outputs: Sequence[str] | None = None,
+        version: int | None = None,
+        priority: Priority = "normal",
+        timeout: float | None = None,
+    ) -> AsyncGenerator[dict[str, Any]]:
+        """Yield the outputs for each of the inputs, in order. The timeout is for each wait.
+
+        It reads ahead, so that the engine always has work. A failure is raised in its own place,
+        after the outputs of all the inputs before it.
+        """
+        flights: deque[Flight] = deque()
         try:
-            if not isinstance(name, str):
-                raise errors.InvalidArgument("an input's name is a string")
-            values[name if type(name) is str else _plain(name)] = encode(value, payload)
-        except errors.InvalidArgument as error:
-            raise errors.InvalidArgument(f"input {name!r} of model {model!r}: {error}") from None
-    request = Request(model, values, payload.size)
-    if outputs is not None:
-        if not isinstance(outputs, Iterable):
-            raise errors.InvalidArgument(f"outputs are a list of names, not {outputs!r}")
-        request.outputs = list(map(_plain, [outputs] if isinstance(outputs, str) else outputs))
+            async with aclosing(_requests(model, inputs, outputs, version, priority)) as requests:
+                async for each in requests:
+                    if isinstance(each, Exception):
+                        flights.append(Flight.failed(each))
+                        break
+                    request, payload = each
+                    paths = self._paths[request.priority]
+                    while flights and not (paths.has_room() and _fits(len(flights), payload)):
+                        yield await flights.popleft().land(deadline_after(timeout))
+                    flights.append(await paths.launch(request, payload, deadline_after(timeout)))
+            while flights:
+                yield await flights.popleft().land(deadline_after(timeout))
+        finally:
+            for flight in flights:
+                flight.abandon()
+
+    async def profile(
+        self,
+        model: str,
+        inputs: Mapping[str, object],
+        *,
+        outputs: Sequence[str] | None = None,
+        version: int | None = None,
+        timeout: float | None = None,
+    ) -> tuple[dict[str, Any], Trace]:
+        """As `infer`, and also return this one call's trace. It needs and disturbs no capture."""
+        deadline = deadline_after(timeout)
+        request, payload = prepare(model, inputs, outputs, version)
+        streams = self._paths[NORMAL].streams
+        result, reply = await streams.call(request, payload, deadline, profile=True)
+        return result, Trace(reply.trace)
+
+
+def _fits(in_flight: int, payload: Payload) -> bool:
+    return in_flight < 2 or (in_flight < _WINDOW and in_flight * payload.size < _WINDOW_BYTES)
+
+
+async def _requests(
+    model: str,
+    inputs: Feeds,
+    outputs: Sequence[str] | None,
+    version: int | None,
+    priority: Priority,
+) -> AsyncGenerator[tuple[Request, Payload] | Exception]:
+    """Each with a copy of its tensors, since whoever gives them may fill the same arrays again."""
+
+    def take(feed: Mapping[str, object]) -> tuple[Request, Payload]:
+        request, payload = prepare(model, feed, outputs, version, priority)
+        return request, payload.detach()
+
     try:
-        "".join((model, *values, *(request.outputs or ()))).encode()
-    except UnicodeError:
-        raise errors.InvalidArgument("a name in this call cannot be written as UTF-8") from None
-    if version is not None:
-        if type(version) is not int or not 0 < version < 2**32:
-            raise errors.InvalidArgument(f"a version is a number from 1, not {version!r}")
-        request.version = version
-    return request, payload
-
-
-def _plain(name: object) -> str:
-    """The text of a numpy string or an enum's member, which the wire takes only as a `str`."""
-    return str.__str__(name) if isinstance(name, str) else str(name)
-
-
-async def by_lane(
-    connection: Connection,
-    pool: LanePool,
-    lane: Lane,
-    request: Request,
-    payload: Payload,
-    deadline: float | None,
-) -> dict[str, Any] | None:
-    """The outputs, or None if the request has to go to the daemon."""
-    reusable = False
-    try:
-        try:
-            if payload.size:
-                payload.write(lane.arena.reserve(0, payload.size))
-            lane.send(request, payload.size)
-        except OSError:  # It broke while idle, so the other idle ones have too.
-            pool.discard_idle()
-            return None
-        timeout = None if deadline is None else time_left(deadline)
-        if not await connection.transport.wait_for_frame(lane, timeout):
-            raise timed_out()
-        try:
-            answer = lane.receive(ANSWERS)
-        except OSError:
-            pool.discard_idle()
-            request.suspect = True
-            return None
-        if isinstance(answer, Reply):
-            outputs = _outputs(answer, lane.payload(answer))
-            lane.arena.trim(answer.payload_offset + answer.payload_size)
-            reusable = True
-            return outputs
-        lane.arena.trim(payload.size)
-        reusable = True
-        if isinstance(answer, Failure):
-            raise errors.from_reason(answer.reason, answer.message)
-        return None
-    finally:
-        if reusable:
-            pool.release(lane)
+        if isinstance(inputs, AsyncIterable):
+            async for feed in inputs:
+                yield take(feed)
+        elif isinstance(inputs, Iterable) and not isinstance(inputs, Mapping):
+            for feed in inputs:
+                yield take(feed)
         else:
-            pool.discard(lane)  # Which cancels the request, if it is still running.
-
-
-async def by_grpc(
-    connection: Connection,
-    request: Request,
-    payload: Payload,
-    deadline: float | None,
-    *,
-    profile: bool = False,
-) -> tuple[dict[str, Any], Reply]:
-    """The outputs, and what else the daemon said."""
-    head = inference_pb2.StreamInferRequest(head=protos.request_to_proto(request))
-    head.head.profile = profile
-
-    def parts() -> Iterator[inference_pb2.StreamInferRequest]:
-        yield head
-        for chunk in payload.chunks():
-            yield inference_pb2.StreamInferRequest(chunk=chunk)
-
-    return await connection.stream(connection.inference.StreamInfer, parts, _receive, deadline)
-
-
-async def _receive(
-    parts: AsyncGenerator[inference_pb2.StreamInferResponse],
-) -> tuple[dict[str, Any], Reply]:
-    reply = protos.reply_from_proto((await anext(parts)).head)
-    payload, received = np.empty(reply.payload_size, np.uint8).data, 0
-    async for part in parts:
-        chunk = part.chunk
-        payload[received : received + len(chunk)] = chunk
-        received += len(chunk)
-    return _outputs(reply, payload[:received]), reply
-
-
-def _outputs(reply: Reply, payload: memoryview) -> dict[str, Any]:
-    outputs = {}
-    for name, value in reply.outputs.items():
-        outputs[name] = decode(value, payload)
-    return outputs
+            kind = type(inputs).__name__
+            raise InvalidArgument(f"give a list or an iterator of dicts of inputs, not {kind}")
+    except Exception as failure:
+        yield failure

@@ -11,10 +11,11 @@ from msgspec.structs import replace
 
 from inferd import errors, names, sources
 from inferd.analysis.intermediates import Intermediates, Selection, Survey
-from inferd.calls import arguments, inference
+from inferd.calls import arguments
 from inferd.calls.arguments import Size
 from inferd.calls.connection import deadline_after
 from inferd.calls.models import ModelCalls
+from inferd.calls.requests import prepare
 from inferd.calls.uploads import OnProgress, ignore
 from inferd.types import File, Model, ModelOptions, Progress
 from inferd.units import parse_size
@@ -86,9 +87,9 @@ class IntermediateCalls(ModelCalls):
         options: ModelOptions | None = None,
     ) -> Intermediates:
         """The arrays are mapped from a nameless file, so they need not fit in memory."""
-        request, payload = inference.prepare(name, inputs, None, version)
+        request, payload = prepare(name, inputs, None, version)
         head = build(pb.IntermediatesHead, files=files, options=options, selection=selection)
-        head.call.CopyFrom(protos.request_to_proto(request))
+        protos.fill_request(head.call, request)
 
         def parts() -> Iterator[pb.GetIntermediatesRequest]:
             yield pb.GetIntermediatesRequest(head=head)

@@ -1,85 +1,83 @@
-"""A client's pool of lanes to one engine."""
+"""Calls by lane, straight to one engine."""
 
 import socket
 import threading
 import time
-from collections import deque
-from concurrent.futures import Future
+from contextlib import ExitStack, closing
+from typing import Any
 
 from inferd import errors
 from inferd.address import UnixAddress
-from inferd.calls.connection import Connection, time_left, timed_out
+from inferd.calls.connection import Connection, time_left
+from inferd.calls.pool import Pool
 from inferd.v1 import inference_pb2
 from inferd.wire.arena import Arena
-from inferd.wire.frames import PROTOCOL_VERSION, Welcome
+from inferd.wire.codec import Payload, decode_all
+from inferd.wire.frames import PROTOCOL_VERSION, Failure, Reply, Request, Welcome
 from inferd.wire.lane import ANSWERS, Lane
 
-MAX_LANES = 32
 _HANDSHAKE_SECONDS = 5.0
 _PAUSE_SECONDS = 1.0
 
 
-class LanePool:
-    """Lends each lane to one call at a time. Past `MAX_LANES` calls at once, they wait in turn."""
-
+class Lanes(Pool[Lane]):
     def __init__(self, connection: Connection, device: str) -> None:
-        self._connection, self._device = connection, device
-        self._lock = threading.Lock()
-        self._idle: deque[Lane] = deque()
-        self._all: set[Lane] = set()
-        self._waiters: deque[Future[Lane | None]] = deque()
-        """Each is handed a lane, or None for the room to open one."""
-        self._room = MAX_LANES
+        super().__init__(connection)
+        self._device = device
         self._closed = not isinstance(connection.address, UnixAddress)
         self._paused_until = 0.0
 
-    def take_idle(self) -> Lane | None:
-        """The lane used last, whose thread in the engine is the likeliest to be awake."""
+    def may_open(self) -> bool:
+        return not self._closed and time.monotonic() >= self._paused_until
+
+    def send(self, lane: Lane, request: Request, payload: Payload) -> bool:
+        """Say whether it went. If not, the lane is gone."""
         try:
-            return self._idle.pop()
-        except IndexError:
-            return None
-
-    async def acquire(self, deadline: float | None) -> Lane | None:
-        """An idle or a new lane, or None if the call has to go by gRPC."""
-        if self._may_not_open():
-            return None
-        turn: Future[Lane | None] = Future()
-        turn.set_running_or_notify_cancel()
-        try:
-            # Queue first and look second, so that a release in between is not missed.
-            self._waiters.append(turn)
-            self._hand_out()
-            if not turn.done():
-                await self._connection.transport.wait(turn, time_left(deadline))
-            if not turn.done():
-                raise timed_out()
-        except BaseException:
-            self._leave_queue(turn)
-            raise
-        return turn.result() or await self._open(deadline)
-
-    def release(self, lane: Lane) -> None:
-        self._idle.append(lane)
-        if self._closed:
-            self.discard_idle()
-        elif self._waiters:
-            self._hand_out()
-
-    def discard(self, lane: Lane) -> None:
-        with self._lock:
-            self._all.discard(lane)
-        lane.close()
-        self._make_room()
-
-    def discard_idle(self) -> None:
-        while lane := self.take_idle():
+            if payload.size:
+                payload.write(lane.arena.reserve(0, payload.size))
+            lane.send(request, payload.size)
+        except BaseException as failure:
             self.discard(lane)
+            if not isinstance(failure, OSError):
+                raise
+            self.discard_idle()  # It broke while idle, so the other idle ones have too.
+            return False
+        return True
+
+    async def receive(
+        self, lane: Lane, request: Request, deadline: float | None
+    ) -> dict[str, Any] | None:
+        """The outputs, or None if the request has to go to the daemon. Gives the lane back."""
+        reusable = False
+        try:
+            timeout = None if deadline is None else time_left(deadline)
+            if not await self._connection.transport.wait_for_frame(lane, timeout):
+                raise errors.timed_out()
+            try:
+                answer = lane.receive(ANSWERS)
+            except OSError:
+                self.discard_idle()
+                request.suspect = True
+                return None
+            if type(answer) is Reply:
+                outputs = decode_all(answer.outputs, lane.payload(answer))
+                lane.arena.trim(answer.payload_offset + answer.payload_size)
+                reusable = True
+                return outputs
+            lane.arena.trim(request.payload_size)
+            reusable = True
+            if isinstance(answer, Failure):
+                raise errors.from_reason(answer.reason, answer.message)
+            return None
+        finally:
+            if reusable:
+                self.release(lane)
+            else:
+                self.discard(lane)
 
     def close(self) -> None:
         """Calls in flight find their lanes broken, and those that wait find no lane to be had."""
-        self._closed = True
-        self.discard_idle()
+        super().close()
         with self._lock:
             for lane in list(self._all):
                 lane.socket.shutdown(socket.SHUT_RDWR)
@@ -92,56 +90,29 @@ class LanePool:
         while self._all:
             self._all.pop().close()
 
-    def _may_not_open(self) -> bool:
-        return self._closed or time.monotonic() < self._paused_until
-
-    def _hand_out(self) -> None:
-        """A waiter that was merely woken would lose each lane to the caller that released it."""
-        with self._lock:
-            while self._waiters and ((lane := self.take_idle()) or self._room):
-                self._room -= lane is None
-                self._waiters.popleft().set_result(lane)
-
-    def _make_room(self) -> None:
-        with self._lock:
-            self._room += 1
-        self._hand_out()
-
-    def _leave_queue(self, turn: Future[Lane | None]) -> None:
-        with self._lock:
-            if not turn.done():
-                self._waiters.remove(turn)
-                return
-        if lane := turn.result():
-            self.release(lane)
-        else:
-            self._make_room()
-
     async def _open(self, deadline: float | None) -> Lane | None:
-        connection, arena, lane = self._connection, None, None
         try:
-            if self._may_not_open():
-                return None
-            request = inference_pb2.OpenLaneRequest(
-                protocol_versions=[PROTOCOL_VERSION], device=self._device
-            )
-            grant = await connection.call(connection.inference.OpenLane, request, deadline)
-            arena = Arena.create()
-            lane = Lane.connect(grant.socket_path, grant.ticket, arena)
-            left = time_left(deadline)
-            patience = _HANDSHAKE_SECONDS if left is None else min(left, _HANDSHAKE_SECONDS)
-            came = await connection.transport.wait_for_frame(lane, patience)
-            if came and isinstance(lane.receive(ANSWERS), Welcome):
-                self._all.add(lane)
-                return lane
-            raise ConnectionRefusedError
+            return await self._connect(deadline) if self.may_open() else None
         except (errors.Unavailable, errors.DeadlineExceeded):
             raise
         except (errors.Error, OSError):  # Such as in a container that sees no engine's socket.
             self._paused_until = time.monotonic() + _PAUSE_SECONDS
-        finally:
-            if lane not in self._all:
-                if unfinished := lane or arena:
-                    unfinished.close()
-                self._make_room()
-        return None
+            return None
+
+    async def _connect(self, deadline: float | None) -> Lane:
+        connection = self._connection
+        request = inference_pb2.OpenLaneRequest(
+            protocol_versions=[PROTOCOL_VERSION], device=self._device
+        )
+        grant = await connection.call(connection.inference.OpenLane, request, deadline)
+        with ExitStack() as unfinished:
+            arena = unfinished.enter_context(closing(Arena.create()))
+            lane = Lane.connect(grant.socket_path, grant.ticket, arena)
+            unfinished.callback(lane.close)
+            left = time_left(deadline)
+            patience = _HANDSHAKE_SECONDS if left is None else min(left, _HANDSHAKE_SECONDS)
+            came = await connection.transport.wait_for_frame(lane, patience)
+            if not (came and isinstance(lane.receive(ANSWERS), Welcome)):
+                raise ConnectionRefusedError
+            unfinished.pop_all()
+        return lane

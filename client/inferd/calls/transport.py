@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeVar
 
 import grpc
 
+from inferd.calls.duplex import Alarms, AsyncioDuplex, BlockingDuplex, Duplex
 from inferd.wire.lane import SPIN_SECONDS, Lane
 
 T = TypeVar("T")
@@ -34,6 +35,9 @@ class Transport(Protocol):
     def stream(self, method: Any, request: Any, timeout: float | None) -> AsyncGenerator[Any]:
         """Call an RPC that gives a stream. Closing the generator cancels the call."""
 
+    def duplex(self, method: Any) -> Duplex:
+        """Open a stream that goes both ways."""
+
     async def wait_for_frame(self, lane: Lane, timeout: float | None) -> bool:
         """Wait until the lane has a frame, and say whether it has."""
 
@@ -53,6 +57,7 @@ class BlockingTransport:
         self.channel = grpc.insecure_channel(target, _CHANNEL_OPTIONS)
         self._has_spare_core = len(os.sched_getaffinity(0)) > 1
         self._answers_come_fast = False
+        self._alarms = Alarms()
 
     async def call(self, method: Any, request: Any, timeout: float | None) -> Any:
         with _sending(request) as sent:
@@ -66,6 +71,9 @@ class BlockingTransport:
                     yield response
             finally:
                 call.cancel()
+
+    def duplex(self, method: Any) -> Duplex:
+        return BlockingDuplex(method, self._alarms)
 
     async def wait_for_frame(self, lane: Lane, timeout: float | None) -> bool:
         # Polling pays only if the answer comes at once. Otherwise it takes a core from the model.
@@ -106,6 +114,9 @@ class AsyncioTransport:
                     yield response
             finally:
                 call.cancel()
+
+    def duplex(self, method: Any) -> Duplex:
+        return AsyncioDuplex(_keep_status(method()))
 
     async def wait_for_frame(self, lane: Lane, timeout: float | None) -> bool:
         with suppress(TimeoutError):

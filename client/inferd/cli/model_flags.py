@@ -6,9 +6,18 @@ from typer import Option
 
 from inferd.cli import flags
 from inferd.devices import device_name
-from inferd.types import ModelOptions, Optimization
+from inferd.types import BatchingMode, ModelOptions, Optimization
 
 _DEFAULT = ModelOptions()
+_SINGLE_VALUES = (
+    "device",
+    "threads",
+    "optimization",
+    "provider",
+    "batching",
+    "max_batch",
+    "parallel_runs",
+)
 
 
 def model_options(
@@ -56,8 +65,20 @@ def model_options(
             "--cuda-graph", help="Capture its kernels once, and replay them. Needs fixed shapes."
         ),
     ] = False,
+    batching: Annotated[
+        BatchingMode, Option(help="Run waiting calls together; auto does where that is safe.")
+    ] = _DEFAULT.batching,
+    max_batch: Annotated[
+        int, Option(metavar="N", min=0, max=65536, help="The most rows in a batch.")
+    ] = _DEFAULT.max_batch,
+    parallel_runs: Annotated[
+        int, Option(metavar="N", min=0, max=65536, help="The most runs of this model at once.")
+    ] = _DEFAULT.parallel_runs,
 ) -> ModelOptions:
     return ModelOptions(
+        batching=batching,
+        max_batch=max_batch,
+        parallel_runs=parallel_runs,
         device=device,
         cuda_graph=cuda_graph,
         threads=threads,
@@ -75,8 +96,8 @@ def as_flags(options: ModelOptions) -> list[str]:
     """The flags that would give these options, leaving out the defaults."""
     shapes = {name: "x".join(map(str, shape)) for name, shape in options.warmup_shapes.items()}
     single = [
-        f"--{name} {getattr(options, name)}"
-        for name in ("device", "threads", "optimization", "provider")
+        f"--{name.replace('_', '-')} {getattr(options, name)}"
+        for name in _SINGLE_VALUES
         if getattr(options, name) != getattr(_DEFAULT, name)
     ]
     paired = [

@@ -1,5 +1,6 @@
 from inferd.v1 import values_pb2 as _values_pb2
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from collections.abc import Iterable as _Iterable, Mapping as _Mapping
@@ -7,8 +8,19 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class Priority(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    PRIORITY_UNSPECIFIED: _ClassVar[Priority]
+    PRIORITY_HIGH: _ClassVar[Priority]
+    PRIORITY_NORMAL: _ClassVar[Priority]
+    PRIORITY_LOW: _ClassVar[Priority]
+PRIORITY_UNSPECIFIED: Priority
+PRIORITY_HIGH: Priority
+PRIORITY_NORMAL: Priority
+PRIORITY_LOW: Priority
+
 class InferRequest(_message.Message):
-    __slots__ = ("model", "inputs", "outputs", "version", "payload_size", "suspect", "profile")
+    __slots__ = ("model", "inputs", "outputs", "version", "payload_size", "suspect", "profile", "priority")
     class InputsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -23,6 +35,7 @@ class InferRequest(_message.Message):
     PAYLOAD_SIZE_FIELD_NUMBER: _ClassVar[int]
     SUSPECT_FIELD_NUMBER: _ClassVar[int]
     PROFILE_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
     model: str
     inputs: _containers.MessageMap[str, _values_pb2.Value]
     outputs: _containers.RepeatedScalarFieldContainer[str]
@@ -30,7 +43,8 @@ class InferRequest(_message.Message):
     payload_size: int
     suspect: bool
     profile: bool
-    def __init__(self, model: _Optional[str] = ..., inputs: _Optional[_Mapping[str, _values_pb2.Value]] = ..., outputs: _Optional[_Iterable[str]] = ..., version: _Optional[int] = ..., payload_size: _Optional[int] = ..., suspect: bool = ..., profile: bool = ...) -> None: ...
+    priority: Priority
+    def __init__(self, model: _Optional[str] = ..., inputs: _Optional[_Mapping[str, _values_pb2.Value]] = ..., outputs: _Optional[_Iterable[str]] = ..., version: _Optional[int] = ..., payload_size: _Optional[int] = ..., suspect: bool = ..., profile: bool = ..., priority: _Optional[_Union[Priority, str]] = ...) -> None: ...
 
 class InferResponse(_message.Message):
     __slots__ = ("outputs", "output_names", "version", "payload_size", "trace", "lane_device")

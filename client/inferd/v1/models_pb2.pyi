@@ -20,6 +20,13 @@ class ModelState(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     MODEL_STATE_LOADING: _ClassVar[ModelState]
     MODEL_STATE_WARM: _ClassVar[ModelState]
 
+class BatchingMode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    BATCHING_MODE_UNSPECIFIED: _ClassVar[BatchingMode]
+    BATCHING_MODE_AUTO: _ClassVar[BatchingMode]
+    BATCHING_MODE_ON: _ClassVar[BatchingMode]
+    BATCHING_MODE_OFF: _ClassVar[BatchingMode]
+
 class Optimization(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     OPTIMIZATION_UNSPECIFIED: _ClassVar[Optimization]
@@ -31,6 +38,10 @@ MODEL_STATE_UNSPECIFIED: ModelState
 MODEL_STATE_COLD: ModelState
 MODEL_STATE_LOADING: ModelState
 MODEL_STATE_WARM: ModelState
+BATCHING_MODE_UNSPECIFIED: BatchingMode
+BATCHING_MODE_AUTO: BatchingMode
+BATCHING_MODE_ON: BatchingMode
+BATCHING_MODE_OFF: BatchingMode
 OPTIMIZATION_UNSPECIFIED: Optimization
 OPTIMIZATION_NONE: Optimization
 OPTIMIZATION_BASIC: Optimization
@@ -38,7 +49,7 @@ OPTIMIZATION_EXTENDED: Optimization
 OPTIMIZATION_ALL: Optimization
 
 class Model(_message.Message):
-    __slots__ = ("name", "version", "state", "device", "inputs", "outputs", "cache_hit", "source", "digest", "size", "memory", "hits", "errors", "last_use_time", "pinned", "keep_alive", "options", "uncompiled_reason", "versions", "placement", "provider", "cpu_nodes")
+    __slots__ = ("name", "version", "state", "device", "inputs", "outputs", "cache_hit", "source", "digest", "size", "memory", "hits", "errors", "last_use_time", "pinned", "keep_alive", "options", "uncompiled_reason", "versions", "placement", "provider", "cpu_nodes", "batching")
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
@@ -61,6 +72,7 @@ class Model(_message.Message):
     PLACEMENT_FIELD_NUMBER: _ClassVar[int]
     PROVIDER_FIELD_NUMBER: _ClassVar[int]
     CPU_NODES_FIELD_NUMBER: _ClassVar[int]
+    BATCHING_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: int
     state: ModelState
@@ -83,7 +95,16 @@ class Model(_message.Message):
     placement: str
     provider: str
     cpu_nodes: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., state: _Optional[_Union[ModelState, str]] = ..., device: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[_values_pb2.ValueSpec, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[_values_pb2.ValueSpec, _Mapping]]] = ..., cache_hit: bool = ..., source: _Optional[str] = ..., digest: _Optional[str] = ..., size: _Optional[int] = ..., memory: _Optional[int] = ..., hits: _Optional[int] = ..., errors: _Optional[int] = ..., last_use_time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., pinned: bool = ..., keep_alive: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., options: _Optional[_Union[ModelOptions, _Mapping]] = ..., uncompiled_reason: _Optional[str] = ..., versions: _Optional[_Iterable[_Union[ModelVersion, _Mapping]]] = ..., placement: _Optional[str] = ..., provider: _Optional[str] = ..., cpu_nodes: _Optional[_Iterable[str]] = ...) -> None: ...
+    batching: Batching
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., state: _Optional[_Union[ModelState, str]] = ..., device: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[_values_pb2.ValueSpec, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[_values_pb2.ValueSpec, _Mapping]]] = ..., cache_hit: bool = ..., source: _Optional[str] = ..., digest: _Optional[str] = ..., size: _Optional[int] = ..., memory: _Optional[int] = ..., hits: _Optional[int] = ..., errors: _Optional[int] = ..., last_use_time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., pinned: bool = ..., keep_alive: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., options: _Optional[_Union[ModelOptions, _Mapping]] = ..., uncompiled_reason: _Optional[str] = ..., versions: _Optional[_Iterable[_Union[ModelVersion, _Mapping]]] = ..., placement: _Optional[str] = ..., provider: _Optional[str] = ..., cpu_nodes: _Optional[_Iterable[str]] = ..., batching: _Optional[_Union[Batching, _Mapping]] = ...) -> None: ...
+
+class Batching(_message.Message):
+    __slots__ = ("enabled", "reason")
+    ENABLED_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    enabled: bool
+    reason: str
+    def __init__(self, enabled: bool = ..., reason: _Optional[str] = ...) -> None: ...
 
 class ModelVersion(_message.Message):
     __slots__ = ("version", "digest", "source", "create_time")
@@ -98,7 +119,7 @@ class ModelVersion(_message.Message):
     def __init__(self, version: _Optional[int] = ..., digest: _Optional[str] = ..., source: _Optional[str] = ..., create_time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
 
 class ModelOptions(_message.Message):
-    __slots__ = ("threads", "optimization", "config", "dimensions", "provider", "provider_options", "warmup_shapes", "custom_ops", "device", "cuda_graph")
+    __slots__ = ("threads", "optimization", "config", "dimensions", "provider", "provider_options", "warmup_shapes", "custom_ops", "device", "cuda_graph", "batching", "max_batch", "parallel_runs")
     class ConfigEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -137,6 +158,9 @@ class ModelOptions(_message.Message):
     CUSTOM_OPS_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     CUDA_GRAPH_FIELD_NUMBER: _ClassVar[int]
+    BATCHING_FIELD_NUMBER: _ClassVar[int]
+    MAX_BATCH_FIELD_NUMBER: _ClassVar[int]
+    PARALLEL_RUNS_FIELD_NUMBER: _ClassVar[int]
     threads: int
     optimization: Optimization
     config: _containers.ScalarMap[str, str]
@@ -147,7 +171,10 @@ class ModelOptions(_message.Message):
     custom_ops: _containers.RepeatedScalarFieldContainer[str]
     device: str
     cuda_graph: bool
-    def __init__(self, threads: _Optional[int] = ..., optimization: _Optional[_Union[Optimization, str]] = ..., config: _Optional[_Mapping[str, str]] = ..., dimensions: _Optional[_Mapping[str, int]] = ..., provider: _Optional[str] = ..., provider_options: _Optional[_Mapping[str, str]] = ..., warmup_shapes: _Optional[_Mapping[str, _values_pb2.Shape]] = ..., custom_ops: _Optional[_Iterable[str]] = ..., device: _Optional[str] = ..., cuda_graph: bool = ...) -> None: ...
+    batching: BatchingMode
+    max_batch: int
+    parallel_runs: int
+    def __init__(self, threads: _Optional[int] = ..., optimization: _Optional[_Union[Optimization, str]] = ..., config: _Optional[_Mapping[str, str]] = ..., dimensions: _Optional[_Mapping[str, int]] = ..., provider: _Optional[str] = ..., provider_options: _Optional[_Mapping[str, str]] = ..., warmup_shapes: _Optional[_Mapping[str, _values_pb2.Shape]] = ..., custom_ops: _Optional[_Iterable[str]] = ..., device: _Optional[str] = ..., cuda_graph: bool = ..., batching: _Optional[_Union[BatchingMode, str]] = ..., max_batch: _Optional[int] = ..., parallel_runs: _Optional[int] = ...) -> None: ...
 
 class Progress(_message.Message):
     __slots__ = ("stage",)

@@ -3,7 +3,7 @@
 import math
 import struct
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from msgspec import msgpack
@@ -47,6 +47,11 @@ class Payload:
         self._parts.append((offset, array))
         self.size = offset + size
         return Span(offset, size)
+
+    def detach(self) -> Self:
+        """Copy the tensors, for a payload that is sent after their owner may have changed them."""
+        self._parts = [(offset, array.copy()) for offset, array in self._parts]
+        return self
 
     def write(self, buffer: memoryview) -> None:
         """Copy each tensor into its place, whatever its layout in memory."""
@@ -168,6 +173,13 @@ def decode(value: Value, payload: memoryview) -> Any:
         keys, values = view(value.keys, payload), view(value.values, payload)
         return dict(zip(keys.tolist(), values.tolist(), strict=True))
     return None
+
+
+def decode_all(values: dict[str, Value], payload: memoryview) -> dict[str, Any]:
+    decoded = {}
+    for name, value in values.items():  # Quicker than a comprehension, before Python 3.12.
+        decoded[name] = decode(value, payload)
+    return decoded
 
 
 def pack(values: dict[str, Value], payload: memoryview) -> bytes:

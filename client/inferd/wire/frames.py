@@ -10,6 +10,9 @@ from msgspec import Meta, Struct
 
 PROTOCOL_VERSION = 1
 
+PRIORITIES = ("high", "normal", "low")
+NORMAL = PRIORITIES.index("normal")
+
 Count: TypeAlias = Annotated[int, Meta(ge=0)]
 
 
@@ -57,6 +60,9 @@ class Request(_Frame, tag=10):
     request_id: str = ""
     capture: str = ""
     """A capture that records no request but this one."""
+    priority: Annotated[int, Meta(ge=0, lt=len(PRIORITIES))] = NORMAL
+    peer: str = ""
+    """The connection of a call that came by gRPC."""
 
 
 class Reply(_Frame, tag=11):

@@ -4,23 +4,35 @@ from collections.abc import Mapping
 
 from inferd.errors import InvalidArgument
 from inferd.v1 import inference_pb2, values_pb2
-from inferd.wire.frames import Map, Reply, Request, Sequence, Span, Tensor, Value
+from inferd.wire.frames import (
+    NORMAL,
+    PRIORITIES,
+    Map,
+    Reply,
+    Request,
+    Sequence,
+    Span,
+    Tensor,
+    Value,
+)
 
 
-def request_to_proto(request: Request) -> inference_pb2.InferRequest:
-    message = inference_pb2.InferRequest(
-        model=request.model,
-        outputs=request.outputs,
-        version=request.version,
-        payload_size=request.payload_size,
-        suspect=request.suspect,
-    )
+def fill_request(message: inference_pb2.InferRequest, request: Request) -> None:
+    """In place, since a message that is put inside another is copied."""
+    message.model, message.version = request.model, request.version
+    message.payload_size, message.suspect = request.payload_size, request.suspect
+    message.priority = request.priority + 1  # type: ignore[assignment]
+    if request.outputs:
+        message.outputs.extend(request.outputs)
     for name, value in request.inputs.items():
         _fill(message.inputs[name], value, None)
-    return message
 
 
-def request_from_proto(message: inference_pb2.InferRequest, request_id: str) -> Request:
+def request_from_proto(
+    message: inference_pb2.InferRequest, request_id: str = "", peer: str = ""
+) -> Request:
+    if not 0 <= message.priority <= len(PRIORITIES):
+        raise InvalidArgument(f"{message.priority} is not a priority")
     return Request(
         message.model,
         _values(message.inputs, sorted(message.inputs)),
@@ -29,21 +41,20 @@ def request_from_proto(message: inference_pb2.InferRequest, request_id: str) -> 
         message.version,
         message.suspect,
         request_id,
+        priority=message.priority - 1 if message.priority else NORMAL,
+        peer=peer,
     )
 
 
-def reply_to_proto(reply: Reply, inline: memoryview | None = None) -> inference_pb2.InferResponse:
+def fill_reply(
+    message: inference_pb2.InferResponse, reply: Reply, inline: memoryview | None = None
+) -> None:
     """Given the reply's payload as `inline`, the message holds all the bytes itself."""
-    message = inference_pb2.InferResponse(
-        output_names=list(reply.outputs),
-        version=reply.version,
-        trace=reply.trace,
-        lane_device=reply.lane_device,
-        payload_size=reply.payload_size if inline is None else 0,
-    )
+    message.output_names.extend(reply.outputs)
+    message.version, message.payload_size = reply.version, 0 if inline else reply.payload_size
+    message.trace, message.lane_device = reply.trace, reply.lane_device
     for name, value in reply.outputs.items():
         _fill(message.outputs[name], value, inline)
-    return message
 
 
 def reply_from_proto(message: inference_pb2.InferResponse) -> Reply:

@@ -1,5 +1,6 @@
 """InferenceService."""
 
+import itertools
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -9,6 +10,7 @@ from inferd.v1 import inference_pb2_grpc
 from inferd.wire import protos
 from inferd.wire.codec import CHUNK_SIZE
 from inferd.wire.frames import PROTOCOL_VERSION
+from inferd_daemon.api.activity import Activity
 from inferd_daemon.api.interceptor import request_id
 from inferd_daemon.inference import Inference
 from inferd_daemon.supervisor.engines import Engines
@@ -18,33 +20,35 @@ _MAX_INLINE = 2**31 - 2**20
 
 
 class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
-    def __init__(self, inference: Inference, engines: Engines) -> None:
-        self._inference, self._engines = inference, engines
+    def __init__(self, inference: Inference, engines: Engines, activity: Activity) -> None:
+        self._inference, self._engines, self._activity = inference, engines, activity
 
     async def Infer(self, request: pb.InferRequest, context: Any) -> pb.InferResponse:
-        call = protos.request_from_proto(request, request_id.get())
-        async with self._inference.run(call, _chunks(_nothing()), profile=request.profile) as (
-            reply,
-            payload,
-        ):
+        call = protos.request_from_proto(request, request_id.get(), context.peer())
+        answer = self._inference.run(call, _chunks(_nothing()), profile=request.profile)
+        async with answer as (reply, payload):
             if len(payload) > _MAX_INLINE:
                 raise InvalidArgument("the outputs are too large for one message; use StreamInfer")
-            return protos.reply_to_proto(reply, inline=payload)
+            protos.fill_reply(response := pb.InferResponse(), reply, inline=payload)
+            return response
 
     async def StreamInfer(
         self, parts: AsyncIterator[pb.StreamInferRequest], context: Any
     ) -> AsyncIterator[pb.StreamInferResponse]:
-        parts, calls = aiter(parts), 0
-        async for part in parts:
+        parts, peer, stream_id = aiter(parts), context.peer(), request_id.get()
+        for number in itertools.count():
+            with self._activity.resting():
+                part = await anext(parts, None)
+            if part is None:
+                return
             if not part.HasField("head"):
                 raise InvalidArgument("a call must begin with a head, and have no chunks to spare")
-            id = f"{request_id.get()}.{calls}" if calls else request_id.get()
-            call, calls = protos.request_from_proto(part.head, id), calls + 1
-            async with self._inference.run(call, _chunks(parts), profile=part.head.profile) as (
-                reply,
-                payload,
-            ):
-                yield pb.StreamInferResponse(head=protos.reply_to_proto(reply))
+            request_id.set(id := f"{stream_id}.{number}" if number else stream_id)
+            call = protos.request_from_proto(part.head, id, peer)
+            answer = self._inference.run(call, _chunks(parts), profile=part.head.profile)
+            async with answer as (reply, payload):
+                protos.fill_reply((response := pb.StreamInferResponse()).head, reply)
+                yield response
                 for start in range(0, len(payload), CHUNK_SIZE):
                     yield pb.StreamInferResponse(chunk=bytes(payload[start : start + CHUNK_SIZE]))
 

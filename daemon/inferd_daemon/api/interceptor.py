@@ -1,6 +1,5 @@
 """What every RPC has in common: a request id, a line in the log, and one form for its errors."""
 
-import asyncio
 import itertools
 import os
 import time
@@ -14,6 +13,7 @@ import structlog
 from google.rpc import error_details_pb2, status_pb2
 
 from inferd.errors import Error
+from inferd_daemon.api.activity import Activity
 from inferd_daemon.ipc.outcomes import explain
 
 log = structlog.get_logger()
@@ -25,14 +25,8 @@ _MAX_ID = 128
 
 
 class Interceptor(grpc.aio.ServerInterceptor):
-    def __init__(self) -> None:
-        self._numbers = itertools.count(1)
-        self._running = 0
-        self._idle = asyncio.Event()
-        self._idle.set()
-
-    async def wait_until_idle(self) -> None:
-        await self._idle.wait()
+    def __init__(self, activity: Activity) -> None:
+        self._activity, self._numbers = activity, itertools.count(1)
 
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
@@ -67,23 +61,24 @@ class Interceptor(grpc.aio.ServerInterceptor):
         request_id.set(id)
         structlog.contextvars.bind_contextvars(request_id=id)
         name, start = method.rpartition("/")[2], time.perf_counter()
-        self._running += 1
-        self._idle.clear()
         try:
-            yield
+            with self._activity.working():
+                yield
         except Exception as exception:
             if context.done():  # The caller has gone, which is what made a write fail.
                 return
             error = explain(exception)
-            log.info("call failed", method=name, reason=error.reason, message=str(error))
+            log.info(
+                "call failed",
+                method=name,
+                request_id=request_id.get(),
+                reason=error.reason,
+                message=str(error),
+            )
             with suppress(grpc.aio.InternalError):  # Its deadline passed just now.
                 await _abort(context, error)
         else:
             log.debug("call answered", method=name, seconds=round(time.perf_counter() - start, 6))
-        finally:
-            self._running -= 1
-            if not self._running:
-                self._idle.set()
 
 
 async def _abort(context: Any, error: Error) -> None:

@@ -23,6 +23,7 @@ from inferd.v1 import (
     traces_pb2_grpc,
 )
 from inferd_daemon import sockets
+from inferd_daemon.api.activity import Activity
 from inferd_daemon.api.blobs import BlobService
 from inferd_daemon.api.cache import CacheService
 from inferd_daemon.api.compiler import CompilerService
@@ -41,10 +42,10 @@ _LAST_WRITES_SECONDS = 0.5
 
 class Server:
     def __init__(self, parts: Parts) -> None:
-        self._interceptor = Interceptor()
+        self._activity = activity = Activity()
         message_limit = min(parts.settings.max_request_size + (4 << 20), 2**31 - 1)
         self._server = server = grpc.aio.server(
-            interceptors=[self._interceptor],
+            interceptors=[Interceptor(activity)],
             options=[
                 ("grpc.max_receive_message_length", message_limit),
                 ("grpc.max_send_message_length", -1),
@@ -57,7 +58,7 @@ class Server:
             (compiler_pb2_grpc, CompilerService(parts.exporter, parts.scratch)),
             (devices_pb2_grpc, DeviceService(parts.engines)),
             (history_pb2_grpc, HistoryService(parts.database, parts.journal, parts.catalog)),
-            (inference_pb2_grpc, InferenceService(parts.inference, parts.engines)),
+            (inference_pb2_grpc, InferenceService(parts.inference, parts.engines, activity)),
             (intermediates_pb2_grpc, IntermediateService(parts.inspector)),
             (models_pb2_grpc, ModelService(parts.catalog)),
             (status_pb2_grpc, StatusService(parts.status)),
@@ -94,7 +95,7 @@ class Server:
             await asyncio.sleep(0)
             with suppress(TimeoutError):
                 async with asyncio.timeout(grace):
-                    await self._interceptor.wait_until_idle()
+                    await self._activity.wind_down()
         finally:
             await self._server.stop(_LAST_WRITES_SECONDS)
             await stopping

@@ -1,16 +1,19 @@
 from inferd_daemon import memory
+from inferd_daemon.compiler.batching.verdict import judge
 from inferd_daemon.compiler.build import build
 from inferd_daemon.compiler.export import export
 from inferd_daemon.compiler.survey import survey
-from inferd_daemon.ipc.tasks import Build, Export, Inspect
+from inferd_daemon.ipc.tasks import Build, Export, Inspect, Probe, Task
 from inferd_daemon.ipc.workers import OnStage, work
 
 
-def perform(task: Build | Export | Inspect, on_stage: OnStage) -> object:
+def perform(task: Task, on_stage: OnStage) -> object:
     try:
         match task:
             case Build():
                 return build(task, on_stage)
+            case Probe():
+                return judge(task)
             case Export():
                 return export(task, on_stage)
             case Inspect():
@@ -19,4 +22,4 @@ def perform(task: Build | Export | Inspect, on_stage: OnStage) -> object:
         memory.give_back()
 
 
-work("compiler", Build | Export | Inspect, perform)
+work("compiler", Task, perform)

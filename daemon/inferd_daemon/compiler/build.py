@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 from onnx import ModelProto
 
 from inferd.analysis.onnx_graph import from_onnx, name_nodes
@@ -14,6 +15,7 @@ from inferd.inputs.random import random_inputs
 from inferd.units import format_size
 from inferd_daemon import disk, memory
 from inferd_daemon.compiler import assignment, reading, saving
+from inferd_daemon.compiler.batching import screening
 from inferd_daemon.compiler.signatures import Declared, check_warmup_shapes
 from inferd_daemon.devices import cuda
 from inferd_daemon.engine import sessions, tensorrt
@@ -37,8 +39,16 @@ def build(task: Build, on_stage: OnStage) -> Built:
     declared, graph, is_final = Declared.of(source), _summary(source), reading.has_context(source)
     if task.recipe.options.cuda_graph:
         assignment.check_flow_for_graph(source)
+    objection = screening.graph_objection(source.graph)
     del source  # Its weights may take gigabytes.
+    built = _build(task, declared, graph, is_final, on_stage)
+    batching = screening.screen(objection, built.description, task.recipe)
+    return replace(built, description=replace(built.description, batching=batching))
 
+
+def _build(
+    task: Build, declared: Declared, graph: bytes, is_final: bool, on_stage: OnStage
+) -> Built:
     reason = ""
     if not is_final:
         try:
@@ -67,7 +77,7 @@ def build(task: Build, on_stage: OnStage) -> Built:
         complaint = reading.complaint(error, task.source)
         kind = ResourceExhausted if sessions.is_out_of_memory(error) else LoadFailed
         raise kind(f"onnxruntime cannot load {task.source.label}: {complaint}") from None
-    return Built(msgspec.structs.replace(description, uncompiled_reason=reason), graph, {})
+    return Built(replace(description, uncompiled_reason=reason), graph, {})
 
 
 def _save(task: Build) -> tuple[list[Path], bytes]:
@@ -100,7 +110,7 @@ def _build_for_tensorrt(task: Build, declared: Declared, graph: bytes) -> Built:
     if not task.folder:
         raise _NotSaved("the cache's folder cannot be written")
     (folder := Path(task.folder, tensorrt.FOLDER)).mkdir()
-    caching = msgspec.structs.replace(task, recipe=tensorrt.caching_in(task.recipe, folder))
+    caching = replace(task, recipe=tensorrt.caching_in(task.recipe, folder))
     description = _describe(caching, declared, _source_files(task), run=True)
     return Built(description, graph, _seal(task, list(folder.iterdir())))
 

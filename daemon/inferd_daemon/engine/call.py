@@ -1,48 +1,59 @@
 """A request, on its way through the engine."""
 
-from typing import Any
+import threading
+from time import monotonic_ns
+from typing import TYPE_CHECKING, Any
 
 import onnxruntime
 
+from inferd.errors import Error
 from inferd.wire.frames import Request, Span, Tensor
+from inferd_daemon.engine.runner import Runner
+from inferd_daemon.ipc.records import Batch
+
+if TYPE_CHECKING:
+    from inferd_daemon.engine.watch import Watch
 
 
 class Caller:
     """The far end of a lane."""
 
-    __slots__ = ("_current", "gone", "name", "options")
+    __slots__ = ("call", "gone", "name", "options", "wake")
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.gone = False
-        self.options = self._current = onnxruntime.RunOptions()
+        self.call: Call | None = None
+        """The one that is waiting or running."""
+        self.options = onnxruntime.RunOptions()
         """For its ordinary runs."""
-
-    def stoppable(self, options: onnxruntime.RunOptions) -> onnxruntime.RunOptions:
-        """Make `hang_up` reach a run that has options of its own."""
-        self._current = options
-        options.terminate = self.gone
-        return options
-
-    def hang_up(self) -> None:
-        """Stop its run, from any thread: nobody is waiting for the answer any more."""
-        self.gone = True
-        self.options.terminate = self._current.terminate = True
+        self.wake = threading.Lock()
+        """Its thread sleeps by taking this, and is woken by its release."""
+        self.wake.acquire()
 
 
 class Call:
-    __slots__ = ("arrival_ns", "caller", "feed", "names", "queue_ns", "request", "run_ns")
-
     feed: dict[str, Any]
     names: list[str]
     """The outputs to compute."""
 
-    def __init__(self, request: Request, caller: Caller, arrival_ns: int) -> None:
-        self.request = request
-        self.caller = caller
+    watch: "Watch | None" = None
+    queue_ns: tuple[int, int] | None = None
+    run_ns: tuple[int, int] | None = None
+    turn: "Turn | None" = None
+    refusal: Error | None = None
+    """Why it was taken out of the queue."""
+
+    likeness: object = None
+    """Calls with the same may run together. None for a call that may not."""
+    rows = 0
+    batch: Batch | None = None
+    results: list[Any] | None = None
+    """Its part of a batch's outputs."""
+
+    def __init__(self, request: Request, caller: Caller, runner: Runner, arrival_ns: int) -> None:
+        self.request, self.caller, self.runner = request, caller, runner
         self.arrival_ns = arrival_ns
-        self.queue_ns: tuple[int, int] | None = None
-        self.run_ns: tuple[int, int] | None = None
 
     def input_size(self) -> int:
         """The bytes in its tensors: a cheap stand-in for their shapes."""
@@ -51,3 +62,25 @@ class Call:
             if type(value) is Tensor:
                 size += value.data.size if isinstance(value.data, Span) else len(value.data)
         return size
+
+
+class Turn:
+    """One run, for one call or for several. The first call's thread makes it."""
+
+    __slots__ = ("calls", "options", "start_ns", "stopped")
+
+    def __init__(self, calls: list[Call]) -> None:
+        self.calls, self.options = calls, calls[0].caller.options
+        self.start_ns = monotonic_ns()
+        self.stopped: Error | None = None
+
+    def use(self, options: onnxruntime.RunOptions) -> None:
+        """Run with other options than the caller's usual ones."""
+        self.options = options
+        if self.stopped:
+            options.terminate = True
+
+    def stop(self, why: Error) -> None:
+        """onnxruntime notices between two operators."""
+        self.stopped = why
+        self.options.terminate = True

@@ -13,12 +13,14 @@ from inferd_daemon.devices.nsight import ProfilerRange
 from inferd_daemon.engine import custom_sinks, gpu_counters, profilers, providers
 from inferd_daemon.engine.capture import CaptureSink
 from inferd_daemon.engine.device import open_device
+from inferd_daemon.engine.dispatch import Dispatcher
 from inferd_daemon.engine.gate import Gate
 from inferd_daemon.engine.loading import Loader
 from inferd_daemon.engine.outlets import Outlet
 from inferd_daemon.engine.recovery import Recovery
 from inferd_daemon.engine.scheduler import Scheduler
 from inferd_daemon.engine.service import Service
+from inferd_daemon.engine.shrinking import Shrinker
 from inferd_daemon.engine.tracer import Tracer
 from inferd_daemon.engine.warm import Absent, WarmCache
 from inferd_daemon.ipc import commands
@@ -57,16 +59,16 @@ class Engine:
             Loader(self._tracer, recovery),
             self._send,
         )
+        scheduler = Scheduler(device.slots, settings.max_queue)
         self._service = Service(
             self._models,
-            Scheduler(device.slots),
+            Dispatcher(scheduler, recovery),
             self._tracer,
-            recovery,
             settings.max_request_size,
             device.cpu.cores,
         )
         listener = socket.socket(fileno=settings.listener_fd)
-        self._gate = Gate(listener, settings.max_lanes, self._service.serve)
+        self._gate = Gate(listener, settings.max_lanes, self._service.serve, scheduler.hang_up)
 
     def run(self) -> None:
         """Serve until the daemon hangs up."""
@@ -137,9 +139,11 @@ class Engine:
             self._tracer.attach(outlet)
 
     def _tidy(self) -> None:
+        shrinker = Shrinker(self._models, self._device)
         while True:
             time.sleep(_TIDY_SECONDS)
             self._models.tidy()
+            shrinker.tidy()
 
     def _send(self, message: object) -> None:
         with suppress(OSError):  # The daemon has gone, and `run` is about to notice.

@@ -13,6 +13,7 @@ import structlog
 from inferd.devices import GpuFacts, kind_of
 from inferd.errors import Error, FailedPrecondition
 from inferd.types import ModelOptions
+from inferd_daemon import memory
 from inferd_daemon.devices import cpu, cuda
 from inferd_daemon.engine import providers, sessions
 from inferd_daemon.engine.run_profiling import NEGATE
@@ -35,6 +36,7 @@ class Device:
     context: cuda.Context | None = None
     context_size = 0
     """What one more process on the device takes of its memory."""
+    arenas = "cpu:0"
 
     def __init__(self, settings: EngineSettings) -> None:
         self.cpu = cpu.query()
@@ -46,9 +48,14 @@ class Device:
     def check(self) -> None:
         """Called after a failure. If that has left the device unusable, this process ends."""
 
+    def memory_taken(self) -> int:
+        """Up to a constant."""
+        return memory.private()
+
 
 class _Cuda(Device):
     is_accelerator = True
+    arenas = "cpu:0;gpu:0"
 
     def __init__(self, settings: EngineSettings) -> None:
         super().__init__(settings)
@@ -74,6 +81,9 @@ class _Cuda(Device):
         if self.context and (error := self.context.fatal_error()):
             log.error("fatal CUDA error", reason=error)
             os._exit(_FATAL_STATUS)
+
+    def memory_taken(self) -> int:
+        return memory.private() - cuda.context().free_memory()
 
 
 class _WebGpu(Device):

@@ -29,9 +29,14 @@ class Gate:
     """Gives each lane a thread. One more accepts them, and stops the runs of those that go."""
 
     def __init__(
-        self, listener: socket.socket, max_lanes: int, serve: Callable[[Lane, Caller], None]
+        self,
+        listener: socket.socket,
+        max_lanes: int,
+        serve: Callable[[Lane, Caller], None],
+        on_hang_up: Callable[[Caller], None],
     ) -> None:
-        self._listener, self._max_lanes, self._serve = listener, max_lanes, serve
+        self._listener, self._max_lanes = listener, max_lanes
+        self._serve, self._on_hang_up = serve, on_hang_up
         self._lock = threading.Lock()
         self._tickets: dict[bytes, tuple[float, bool]] = {}
         self._client_lanes = 0
@@ -72,7 +77,7 @@ class Gate:
             check = select.poll()
             check.register(fd, select.POLLRDHUP)
             if (caller := self._callers.get(fd)) and check.poll(0):
-                caller.hang_up()
+                self._on_hang_up(caller)
 
     def _attend(self, sock: socket.socket) -> None:
         with sock, suppress(OSError):

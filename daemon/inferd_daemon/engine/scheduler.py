@@ -1,33 +1,109 @@
-"""Deciding whose turn it is to run."""
+"""Deciding whose turn it is to run. It has no thread: each call waits, and runs, on its lane's."""
 
 import threading
 from collections import deque
+from time import monotonic_ns
+
+from inferd.errors import Cancelled, Error
+from inferd.wire.frames import PRIORITIES
+from inferd_daemon.engine import batches
+from inferd_daemon.engine.call import Call, Caller, Turn
+from inferd_daemon.engine.queues import Queues
+from inferd_daemon.ipc.limits import overloaded
+
+_GONE = "the caller has gone"
 
 
 class Scheduler:
-    """Lets a few calls run at once, first come first served. Each runs on its own lane's thread."""
+    """Lets so many runs go on at once. A suspect of a crash runs with nothing beside it."""
 
-    def __init__(self, slots: int) -> None:
-        self._slots = self._free = slots
+    def __init__(self, slots: int, max_queue: int) -> None:
+        self._slots, self._max_queue = slots, max_queue
         self._lock = threading.Lock()
-        self._waiting: deque[tuple[int, threading.Lock]] = deque()
+        self._running: set[Turn] = set()
+        self._queues = Queues()
+        self._suspects: deque[Call] = deque()
+        """The first may be running."""
+        self._clock_ns = 0
+        """The `served_ns` of the model that began a run last. An idle model saves up no credit."""
 
-    def enter(self, alone: bool) -> None:
-        """Wait for a turn. A call that runs alone takes every slot."""
-        needed = self._slots if alone else 1
+    def enter(self, call: Call, *, may_join: bool) -> Turn | None:
+        """Wait for a turn. None means that another call took this one along, and is done."""
+        caller, runner = call.caller, call.runner
         with self._lock:
-            if self._free >= needed and not self._waiting:
-                self._free -= needed
+            if caller.gone:
+                raise Cancelled(_GONE)
+            caller.call = call
+            if call.request.suspect:
+                self._suspects.append(call)
+            elif self._is_free() and not self._queues.size and runner.has_room():
+                return self._begin([call])
+            else:
+                self._queue(call, may_join)
+            self._dispatch()
+        caller.wake.acquire()
+        if call.refusal:
+            raise call.refusal
+        return call.turn
+
+    def leave(self, turn: Turn) -> None:
+        first = turn.calls[0]
+        with self._lock:
+            self._running.remove(turn)
+            first.runner.running -= 1
+            first.runner.served_ns += monotonic_ns() - turn.start_ns
+            for call in turn.calls:
+                call.turn = call.caller.call = None
+            if turn.stopped:
+                first.caller.options.terminate = False
+            if first.request.suspect:
+                self._suspects.popleft()
+            if self._queues.size or self._suspects:
+                self._dispatch()
+        for call in turn.calls[1:]:
+            call.caller.wake.release()
+
+    def hang_up(self, caller: Caller) -> None:
+        """Drop a caller's call from the queue, or stop its run unless others have a part in it."""
+        with self._lock:
+            caller.gone = True
+            if (call := caller.call) is None:
                 return
-            turn = threading.Lock()
-            turn.acquire()
-            self._waiting.append((needed, turn))
-        turn.acquire()
+            if call.turn is None:
+                self._refuse(call, Cancelled(_GONE))
+                self._dispatch()
+            elif all(each.caller.gone for each in call.turn.calls):
+                call.turn.stop(Cancelled(_GONE))
 
-    def leave(self, alone: bool) -> None:
-        with self._lock:
-            self._free += self._slots if alone else 1
-            while self._waiting and self._waiting[0][0] <= self._free:
-                needed, turn = self._waiting.popleft()
-                self._free -= needed
-                turn.release()
+    def _queue(self, call: Call, may_join: bool) -> None:
+        runner = call.runner
+        call.likeness, call.rows = batches.likeness(call) if may_join else (None, 0)
+        runner.served_ns = max(runner.served_ns, self._clock_ns)
+        line = self._queues.add(call)
+        if line.size > self._max_queue:
+            priority = PRIORITIES[call.request.priority]
+            self._refuse(line.excess(call), overloaded(runner.name, priority, self._max_queue))
+
+    def _refuse(self, call: Call, why: Error) -> None:
+        (self._suspects if call.request.suspect else self._queues).remove(call)
+        call.refusal, call.caller.call = why, None
+        call.caller.wake.release()
+
+    def _dispatch(self) -> None:
+        if self._suspects and not self._running:
+            self._begin([self._suspects[0]]).calls[0].caller.wake.release()
+        while self._is_free() and (calls := self._queues.take()):
+            self._begin(calls)
+            calls[0].caller.wake.release()
+
+    def _is_free(self) -> bool:
+        return len(self._running) < self._slots and not self._suspects
+
+    def _begin(self, calls: list[Call]) -> Turn:
+        turn, runner = Turn(calls), calls[0].runner
+        self._running.add(turn)
+        runner.running += 1
+        self._clock_ns = runner.served_ns = max(runner.served_ns, self._clock_ns)
+        for call in calls:
+            call.turn = turn
+        return turn

@@ -58,7 +58,7 @@ class Signature:
     def __init__(self, model: str, description: Description) -> None:
         self._model = model
         self._inputs = {spec.name: _Input(spec) for spec in description.inputs}
-        self._required = {spec.name for spec in description.inputs if spec.required}
+        self.required = {spec.name for spec in description.inputs if spec.required}
         self.outputs = {spec.name: spec for spec in description.outputs}
         self._all_outputs = list(self.outputs)
 
@@ -88,7 +88,7 @@ class Signature:
                     f"input {name!r} of model {self._model!r}: {error}; "
                     f"the model takes {taken.spec.describe()}"
                 ) from None
-        if len(feed) < len(self._inputs) and (missing := self._required - feed.keys()):
+        if len(feed) < len(self._inputs) and (missing := self.required - feed.keys()):
             raise InvalidArgument(
                 f"the call to model {self._model!r} lacks {', '.join(map(repr, sorted(missing)))}; "
                 f"it takes {self.describe()}"

@@ -52,12 +52,13 @@ class Tracer:
         if detach:
             outlet.close()
 
-    def watch(self, call: Call, runner: Runner) -> Watch | None:
-        outlets = self._covering(runner.name)
+    def watch(self, call: Call) -> Watch | None:
+        model = call.runner.name
+        outlets = self._covering(model)
         if (named := self.outlets.get(call.request.capture)) and named.private:
             outlets = [*outlets, named]
-        interests = [(each, interest) for each in outlets if (interest := each.sample(runner.name))]
-        return Watch(call, runner, interests, self.profiler) if interests else None
+        interests = [(each, interest) for each in outlets if (interest := each.sample(model))]
+        return Watch(call, interests, self.profiler) if interests else None
 
     def read_memory(self, model: str) -> None:
         if (now := time.monotonic_ns()) - self._last_reading_ns > _READING_INTERVAL_NS:

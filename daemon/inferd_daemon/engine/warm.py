@@ -155,6 +155,11 @@ class WarmCache:
         self._give_back()
         return bool(idle)
 
+    def last_used_between(self, start_ns: int, end_ns: int) -> list[Runner]:
+        with self._lock:
+            idle = (each for each in self._in_memory if not each.users)
+            return [r.runner for r in idle if r.runner and start_ns < r.last_use_ns <= end_ns]
+
     def condemn(self, resident: Resident) -> None:
         """Evict a version whose weights were damaged under it."""
         with self._lock:

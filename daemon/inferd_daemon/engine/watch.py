@@ -15,7 +15,6 @@ from inferd.wire.frames import Value
 from inferd_daemon.engine.call import Call
 from inferd_daemon.engine.outlets import Outlet
 from inferd_daemon.engine.profilers import Probe, Profiler
-from inferd_daemon.engine.runner import Runner
 from inferd_daemon.engine.signature import describe
 from inferd_daemon.ipc.records import Profile, RequestEvent
 from inferd_daemon.sinks import Interest
@@ -27,36 +26,43 @@ _numbers = itertools.count(1)
 _WHOLE_RUN = re.compile(rb'"dur" :(\d+),"ts" :(\d+),"ph" : "X","name" :"model_run"')
 
 
+def new_id() -> str:
+    return f"{_ID_PREFIX}-{next(_numbers)}"
+
+
+def probe(calls: list[Call], input_size: int) -> Probe | None:
+    """How to make a run that is to be profiled. In a batch, one call carries the operators."""
+    watches = (call.watch for call in calls if call.watch)
+    return max(watches, key=lambda watch: len(watch.wanting_operators)).probe(input_size)
+
+
 class Watch:
     """Gathers what the sinks asked for. Nothing here may fail the call."""
 
     def __init__(
-        self,
-        call: Call,
-        runner: Runner,
-        interests: list[tuple[Outlet, Interest]],
-        profiler: Profiler,
+        self, call: Call, interests: list[tuple[Outlet, Interest]], profiler: Profiler
     ) -> None:
-        self._call, self._runner, self._interests, self._profiler = (
-            call,
-            runner,
-            interests,
-            profiler,
-        )
+        self._call, self._interests, self._profiler = call, interests, profiler
+        self._runner = runner = call.runner
+        self.wanting_operators = [outlet for outlet, interest in interests if interest.operators]
+        self._run_size = 0
         self._probe: Probe | None = None
         self._feed = b""
         self._answer_ns = 0
-        self._id = call.request.request_id or f"{_ID_PREFIX}-{next(_numbers)}"
+        self._id = call.request.request_id or new_id()
         self._end_marks = []
         for outlet, _ in interests:
             outlet.pending.add(self)
             if outlet.profiler_range:
                 self._end_marks.append(outlet.profiler_range.mark(f"{runner.name} {self._id}"))
 
-    def probe(self) -> Probe | None:
-        """How to make the run, if it is to be profiled."""
-        if outlets := [outlet for outlet, interest in self._interests if interest.operators]:
+    def probe(self, input_size: int) -> Probe | None:
+        if outlets := self.wanting_operators:
             try:
+                if failed := self._probe:  # That of a batch.
+                    self._probe = None
+                    failed.finish(*self._call.run_ns or (0, 0))
+                self._run_size = input_size
                 self._probe = self._profiler.prepare(self._runner, outlets)
             except (Error, OSError) as error:
                 log.error("cannot profile a run", model=self._runner.name, reason=str(error))
@@ -104,7 +110,8 @@ class Watch:
             inputs=_shapes(call.request.inputs),
             outputs=_shapes(outputs),
             error=str(error or ""),
-            usual_ns=runner.usual_ns(call.input_size()) if self._probe else 0,
+            usual_ns=runner.usual_ns(self._run_size) if self._probe else 0,
+            batch=call.batch,
         )
         for outlet, interest in takers:
             outlet.introduce(runner.name, runner.version, runner.artifact)

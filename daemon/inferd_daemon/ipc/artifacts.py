@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from inferd.types import ModelOptions, ValueSpec
+from inferd.types import Batching, ModelOptions, ValueSpec
 
 
 class Provider(Struct, frozen=True):
@@ -51,6 +51,7 @@ class Description(Struct, frozen=True, kw_only=True):
     """The size of its files, and the memory that loading them added."""
     uncompiled_reason: str = ""
     cpu_nodes: tuple[str, ...] = ()
+    batching: Batching = Batching()
 
 
 class Stamp(NamedTuple):

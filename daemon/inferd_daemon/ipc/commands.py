@@ -40,6 +40,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     keep_alive: float
     max_request_size: int
     max_lanes: int
+    max_queue: int
     profiler: str
     providers: dict[str, PluginSettings]
     sinks: dict[str, SinkSettings]

@@ -20,6 +20,15 @@ class Profile(Struct, frozen=True):
     data: bytes
 
 
+class Batch(Struct, frozen=True):
+    """Calls that were answered by one run."""
+
+    id: str
+    size: int
+    thread: int
+    """The one that made the run."""
+
+
 class ModelInfo(_Record, frozen=True, kw_only=True):
     """Comes once, before anything else about a version."""
 
@@ -54,6 +63,8 @@ class RequestEvent(_Record, frozen=True, kw_only=True):
     """For a profiled run: how long the model's last unprofiled runs took on as much input."""
     feed: bytes = b""
     """The inputs themselves, for `inferd.wire.codec.unpack`, if the sink asked for them."""
+    batch: Batch | None = None
+    """If it ran with others. Only one of them has the profile."""
 
 
 class ModelEvent(_Record, frozen=True, kw_only=True):

@@ -1,5 +1,7 @@
 """What the daemon asks of the compiler."""
 
+from typing import TypeAlias
+
 from msgspec import Struct
 
 from inferd.analysis.intermediates import Selection
@@ -37,6 +39,17 @@ class Built(Struct, frozen=True):
     """Of the files in the folder. With none, the model is to be loaded from its source."""
 
 
+class Probe(Struct, frozen=True, tag=True):
+    """Find out whether a model that has been built may be batched."""
+
+    source: Source
+    recipe: Recipe
+    description: Description
+    path: str
+    """The ONNX file that an engine will load."""
+    optimized: bool
+
+
 class Export(Struct, frozen=True, tag=True):
     """Compile a model into files for a client."""
 
@@ -63,3 +76,6 @@ class Inspect(Struct, frozen=True, tag=True):
     """A folder to make and to work in."""
     saved: str
     """The file to write the chosen tensors to."""
+
+
+Task: TypeAlias = Build | Probe | Export | Inspect

@@ -11,8 +11,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from inferd.errors import LoadFailed
+from inferd.types import Batching
 from inferd_daemon.ipc.artifacts import Artifact
-from inferd_daemon.ipc.tasks import MODEL_FILE, Build, Built, Source
+from inferd_daemon.ipc.tasks import MODEL_FILE, Build, Built, Probe, Source
 from inferd_daemon.ipc.workers import OnStage, WorkerDied
 from inferd_daemon.models.blobs import Blobs, content_digest
 from inferd_daemon.models.cache import DiskCache, Found, Manifest
@@ -106,7 +107,7 @@ class Builder:
         for _ in range(_ATTEMPTS):
             with self._cache.workspace() as folder:
                 task = Build(source, plan.recipe, str(folder or ""), self._cache.max_size)
-                built: Built = await self.compile(plan, task, Built, on_stage)
+                built = await self._build_and_probe(plan, task, on_stage)
                 if folder and not folder.exists():
                     continue  # The cache was deleted meanwhile.
                 if not folder or built.description.uncompiled_reason:
@@ -115,7 +116,22 @@ class Builder:
                 if found := await asyncio.to_thread(self._cache.publish, folder, manifest):
                     return found.manifest.built, found
         uncached = replace(task, folder="")
-        return await self.compile(plan, uncached, Built, on_stage), None
+        return await self._build_and_probe(plan, uncached, on_stage), None
+
+    async def _build_and_probe(self, plan: Plan, task: Build, on_stage: OnStage) -> Built:
+        """The probe is a task of its own, since its made-up inputs may kill the compiler."""
+        built: Built = await self.compile(plan, task, Built, on_stage)
+        if built.description.batching.reason:
+            return built
+        saved = MODEL_FILE in built.checksums
+        path = f"{task.folder}/{MODEL_FILE}" if saved else task.source.path
+        probe = Probe(task.source, task.recipe, built.description, path, saved or plan.precompiled)
+        on_stage("checking")
+        try:
+            batching = await run_compiler(plan, probe, Batching, on_stage)
+        except WorkerDied as death:
+            batching = Batching(False, f"the process that probed it with made-up rows {death}")
+        return replace(built, description=replace(built.description, batching=batching))
 
     async def _artifact(self, plan: Plan, built: Built, found: Found | None) -> Artifact:
         cached = found if MODEL_FILE in built.checksums else None

@@ -6,6 +6,7 @@ from inferd.errors import InvalidArgument
 from inferd.types import ModelOptions
 
 _MAX_THREADS = 1024
+_MAX_COUNT = 65536
 _MAX_ENTRY = 1024
 _PATH_WORDS = re.compile(r"(file(name|path)?|(sub)?dir(ectory)?|folder|\w*path|lib(rary)?|dump)s?")
 _RESERVED = (
@@ -39,6 +40,9 @@ _RESERVED = (
 def check_options(options: ModelOptions) -> None:
     if not 0 <= options.threads <= _MAX_THREADS:
         raise InvalidArgument(f"threads must be from 1 to {_MAX_THREADS}, or 0 for one a core")
+    for name in ("max_batch", "parallel_runs"):
+        if not 0 <= getattr(options, name) <= _MAX_COUNT:
+            raise InvalidArgument(f"{name} must be from 1 to {_MAX_COUNT}, or 0 for the default")
     for name, size in options.dimensions.items():
         if size < 1:
             raise InvalidArgument(f"dimension {name!r} must be at least 1, not {size}")

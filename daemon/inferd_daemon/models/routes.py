@@ -146,6 +146,7 @@ class Routes(Observer):
             placement=slot.placement or version.placement,
             provider=slot.artifact.recipe.provider.name if slot.artifact else version.provider,
             cpu_nodes=description.cpu_nodes,
+            batching=description.batching,
             inputs=description.inputs,
             outputs=description.outputs,
             cache_hit=slot.cache_hit,

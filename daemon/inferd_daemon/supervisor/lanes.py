@@ -1,19 +1,19 @@
 """The daemon's own lanes, by which calls that came over gRPC reach an engine."""
 
-import asyncio
 import secrets
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from inferd.errors import EngineCrashed
+from inferd.errors import EngineCrashed, ResourceExhausted
 from inferd.wire.arena import Arena
-from inferd.wire.frames import Answer, Request, RunningAlone, Welcome
+from inferd.wire.frames import PRIORITIES, Answer, Request, RunningAlone, Welcome
 from inferd.wire.lane import ANSWERS, Lane
 from inferd_daemon.ipc.commands import Admit
 from inferd_daemon.supervisor.engine import Engine
 
-_MAX_LANES = 256
-_MAX_IDLE = 32
+_QUEUES = 4
+"""How many models' queues the calls of one priority may fill."""
+_MAX_IDLE = 96
 
 
 class LaneBroke(Exception):
@@ -74,23 +74,31 @@ class Carrier:
 
 
 class Carriers:
-    def __init__(self) -> None:
-        self._idle: list[Carrier] = []
-        self._room = asyncio.Semaphore(_MAX_LANES)
+    """Calls wait in an engine's queues and not here, where priorities would count for nothing."""
 
-    @asynccontextmanager
-    async def borrow(self) -> AsyncIterator[Carrier]:
+    def __init__(self, max_queue: int) -> None:
+        self._idle: list[Carrier] = []
+        self._limit, self._lent = _QUEUES * max_queue + _MAX_IDLE, [0] * len(PRIORITIES)
+
+    @contextmanager
+    def borrow(self, priority: int) -> Iterator[Carrier]:
         """A borrower that is cancelled in mid-call closes the lane, which stops the run."""
-        async with self._room:
-            carrier = self._idle.pop() if self._idle else Carrier()
-            try:
-                yield carrier
-            finally:
-                if carrier.in_flight or len(self._idle) >= _MAX_IDLE:
-                    carrier.close()
-                else:
-                    carrier.arena.trim(carrier.used)
-                    self._idle.append(carrier)
+        if self._lent[priority] == self._limit:
+            raise ResourceExhausted(
+                f"the daemon is overloaded: {self._limit} gRPC calls of {PRIORITIES[priority]} "
+                "priority are under way, which is all that its max_queue allows; try again later"
+            )
+        carrier = self._idle.pop() if self._idle else Carrier()
+        self._lent[priority] += 1
+        try:
+            yield carrier
+        finally:
+            self._lent[priority] -= 1
+            if carrier.in_flight or len(self._idle) >= _MAX_IDLE:
+                carrier.close()
+            else:
+                carrier.arena.trim(carrier.used)
+                self._idle.append(carrier)
 
     def close(self) -> None:
         while self._idle:

@@ -20,6 +20,7 @@ class Timeline:
         self._tracks: dict[object, int] = {}
         self._awaiting: dict[int, list[RequestEvent]] = defaultdict(list)
         """The requests whose operators come in a `ProfileEvent`, by that profile's origin."""
+        self._batches: set[str] = set()
         self.runs = 0
         self.lost_profiles = 0
         """The runs that succeeded and were profiled, but whose profile is empty."""
@@ -61,7 +62,8 @@ class Timeline:
             by_thread[run.whole.tid].append(run)
         for request in self._awaiting.pop(origin_ns, []):
             start, end = ((ns - origin_ns) / 1000 for ns in request.run_ns or (0, 0))
-            nearest = None if request.error else _nearest(by_thread[request.thread], start, end)
+            thread = request.batch.thread if request.batch else request.thread
+            nearest = None if request.error else _nearest(by_thread[thread], start, end)
             self.lost_profiles += nearest is None and not request.error
             yield from self._run(request, nearest, own_profile=False)
 
@@ -101,6 +103,9 @@ class Timeline:
             return
         tid, about = self._tracks[record.thread], _about(record)
         about.profiled, about.usual_us = record.profile is not None, record.usual_ns // 1000
+        if (batch := record.batch) and batch.id not in self._batches:
+            self._batches.add(batch.id)
+            yield self._span("batch", f"batch of {batch.size}", tid, record.run_ns, _about(record))
         yield (whole := self._span("run", "run", tid, record.run_ns, about))
         if run is None:
             return
@@ -114,6 +119,7 @@ class Timeline:
                 model=record.model,
                 version=record.version,
                 request_id=record.request_id,
+                batch_id=about.batch_id,
                 node=span.node,
                 op_type=span.args.op_name,
                 provider=span.args.provider,
@@ -167,4 +173,7 @@ def _nearest(runs: list[Run], start: float, end: float) -> Run | None:
 
 
 def _about(record: RequestEvent) -> Args:
-    return Args(model=record.model, version=record.version, request_id=record.request_id)
+    about = Args(model=record.model, version=record.version, request_id=record.request_id)
+    if record.batch:
+        about.batch_id, about.batch_size = record.batch.id, record.batch.size
+    return about

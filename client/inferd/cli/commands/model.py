@@ -101,6 +101,7 @@ def show(name: flags.ModelName, address: flags.Address = None, as_json: flags.Js
             "source": f"{model.source} ({format_size(model.size)})",
             "digest": model.digest,
             "compiled": _compiled(model),
+            "batching": f"{'on' if model.batching.enabled else 'off'}: {model.batching.reason}",
             "options": as_flags(model.options) or "the defaults",
         }
         | _placement(model, most=len(model.cpu_nodes))

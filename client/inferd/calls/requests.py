@@ -1,0 +1,56 @@
+"""From the arguments of a call to the request that stands for it."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from inferd import errors
+from inferd.types import Priority
+from inferd.wire.codec import Payload, encode
+from inferd.wire.frames import PRIORITIES, Request
+
+
+def prepare(
+    model: str,
+    inputs: Mapping[str, object],
+    outputs: Sequence[str] | None,
+    version: int | None,
+    priority: Priority = "normal",
+) -> tuple[Request, Payload]:
+    if type(model) is not str:
+        if not isinstance(model, str):
+            raise errors.InvalidArgument(f"give the model's name, not {type(model).__name__}")
+        model = _plain(model)
+    if type(inputs) is not dict and not isinstance(inputs, Mapping):
+        raise errors.InvalidArgument(
+            f"inputs are a dict from input name to value, not {type(inputs).__name__}"
+        )
+    payload, values = Payload(), {}
+    for name, value in inputs.items():
+        try:
+            if not isinstance(name, str):
+                raise errors.InvalidArgument("an input's name is a string")
+            values[name if type(name) is str else _plain(name)] = encode(value, payload)
+        except errors.InvalidArgument as error:
+            raise errors.InvalidArgument(f"input {name!r} of model {model!r}: {error}") from None
+    request = Request(model, values, payload.size)
+    if outputs is not None:
+        if not isinstance(outputs, Iterable):
+            raise errors.InvalidArgument(f"outputs are a list of names, not {outputs!r}")
+        request.outputs = list(map(_plain, [outputs] if isinstance(outputs, str) else outputs))
+    try:
+        "".join((model, *values, *(request.outputs or ()))).encode()
+    except UnicodeError:
+        raise errors.InvalidArgument("a name in this call cannot be written as UTF-8") from None
+    if version is not None:
+        if type(version) is not int or not 0 < version < 2**32:
+            raise errors.InvalidArgument(f"a version is a number from 1, not {version!r}")
+        request.version = version
+    if priority != "normal":
+        if priority not in PRIORITIES:
+            raise errors.InvalidArgument(f"a priority is high, normal or low, not {priority!r:.40}")
+        request.priority = PRIORITIES.index(priority)
+    return request, payload
+
+
+def _plain(name: object) -> str:
+    """The text of a numpy string or an enum's member, which the wire takes only as a `str`."""
+    return str.__str__(name) if isinstance(name, str) else str(name)

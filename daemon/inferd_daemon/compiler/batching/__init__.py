@@ -1,0 +1,1 @@
+"""Deciding whether a model's calls may be run together: only if no row can affect another."""

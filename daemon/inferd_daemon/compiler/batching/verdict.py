@@ -1,0 +1,70 @@
+"""The last word on batching: the graph must show that it is safe, and a probe must agree."""
+
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from inferd.inputs.dimensions import Dimensions
+from inferd.inputs.random import random_inputs
+from inferd.types import Batching
+from inferd_daemon.compiler import layers, reading
+from inferd_daemon.compiler.batching.flow import Flow, Unsafe
+from inferd_daemon.compiler.batching.trials import run_trials
+from inferd_daemon.compiler.differences import first_difference
+from inferd_daemon.engine import sessions
+from inferd_daemon.ipc.tasks import Probe
+
+_ROWS = 3
+
+
+def judge(task: Probe) -> Batching:
+    try:
+        feed = _made_up_rows(task)
+        _follow_rows(task, feed)
+        _compare(task, feed)
+    except Unsafe as objection:
+        return Batching(False, str(objection))
+    except Exception as error:
+        complaint = reading.complaint(error, task.source)[:200]
+        return Batching(
+            False, f"it fails on made-up rows, which warm-up shapes may put right: {complaint}"
+        )
+    return Batching(True, "the graph keeps rows apart, and a probe agrees")
+
+
+def _made_up_rows(task: Probe) -> dict[str, NDArray[Any]]:
+    """No free dimension is 0 or 1, which would hide what a reshape does."""
+    specs = task.description.inputs
+    usual, shapes = Dimensions(specs, {}, task.recipe.options.warmup_shapes), {}
+    for spec in specs:
+        if spec.required and spec.shape:
+            pairs = zip(spec.shape[1:], usual.shape(spec)[1:], strict=True)
+            others = (size if declared == size else max(size, 2) for declared, size in pairs)
+            shapes[spec.name] = (_ROWS, *others)
+    feed = random_inputs(specs, shapes=shapes)
+    for array in feed.values():
+        if array.dtype.kind == "f":
+            array[-1:] *= 8  # So that anything taken over the whole batch shows in the others.
+    return feed
+
+
+def _follow_rows(task: Probe, feed: dict[str, NDArray[Any]]) -> None:
+    model = reading.read_graph(path := Path(task.source.path))
+    nodes, outputs = layers.in_order(model.graph), [value.name for value in model.graph.output]
+    opset = next((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), 0)
+    Flow(run_trials(model, nodes, path.parent, task.recipe, feed), opset).follow(
+        feed, nodes, outputs
+    )
+
+
+def _compare(task: Probe, feed: dict[str, NDArray[Any]]) -> None:
+    """On the compiled model and its own device, whose kernels the graph says nothing about."""
+    options = sessions.session_options(task.recipe, optimized=task.optimized)
+    session = sessions.open_session(task.path, task.recipe, options)
+    names = [spec.name for spec in task.description.outputs]
+    together = session.run(names, feed)
+    for row in range(_ROWS):
+        alone = session.run(names, {name: array[row : row + 1] for name, array in feed.items()})
+        if difference := first_difference(names, alone, [each[row : row + 1] for each in together]):
+            raise Unsafe(f"in a probe's batch, {difference}")

@@ -1,0 +1,99 @@
+"""The calls that wait, and which of them go next."""
+
+from collections.abc import Iterator
+from itertools import zip_longest
+from time import monotonic_ns
+
+from inferd.wire.frames import PRIORITIES
+from inferd_daemon.engine.call import Call
+from inferd_daemon.engine.runner import Runner
+
+_PATIENCE_NS = 10**9
+"""A priority that has been passed over for so long gets one turn."""
+
+
+class Line:
+    """The calls of one priority to one model. Their callers take turns."""
+
+    def __init__(self, runner: Runner) -> None:
+        self.runner = runner
+        self.size = 0
+        self._by_caller: dict[str, list[Call]] = {}
+
+    def add(self, call: Call) -> None:
+        self._by_caller.setdefault(_who(call), []).append(call)
+        self.size += 1
+
+    def remove(self, call: Call) -> None:
+        """Its caller goes to the back."""
+        calls = self._by_caller.pop(_who(call))
+        calls.remove(call)
+        if calls:
+            self._by_caller[_who(call)] = calls
+        self.size -= 1
+
+    def excess(self, newcomer: Call) -> Call:
+        """The call to refuse when the line is too long: the last of whoever has most in it."""
+        return max([self._by_caller[_who(newcomer)], *self._by_caller.values()], key=len)[-1]
+
+    def next_batch(self) -> list[Call]:
+        """The call whose turn it is, and those that it can take along."""
+        in_turn = (call for rank in zip_longest(*self._by_caller.values()) for call in rank if call)
+        calls = [first := next(in_turn)]
+        if first.likeness is not None:
+            room = self.runner.most_rows(first.input_size() // first.rows) - first.rows
+            for call in in_turn:
+                if room <= 0:
+                    break
+                if call.likeness == first.likeness and call.rows <= room:
+                    calls.append(call)
+                    room -= call.rows
+        return calls
+
+
+class Queues:
+    """A higher priority goes first. Within one, the model that has had the least time does."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._lines: list[dict[Runner, Line]] = [{} for _ in PRIORITIES]
+        self._served_at = [0] * len(PRIORITIES)
+
+    def add(self, call: Call) -> Line:
+        lines = self._lines[priority := call.request.priority]
+        if not lines:
+            self._served_at[priority] = monotonic_ns()
+        line = lines.get(call.runner) or lines.setdefault(call.runner, Line(call.runner))
+        line.add(call)
+        self.size += 1
+        return line
+
+    def remove(self, call: Call) -> None:
+        lines = self._lines[call.request.priority]
+        (line := lines[call.runner]).remove(call)
+        self.size -= 1
+        if not line.size:
+            del lines[call.runner]
+
+    def take(self) -> list[Call]:
+        """The calls for the next run. There are none if each model with a line is fully busy."""
+        now = monotonic_ns()
+        for priority in self._order(now):
+            lines = self._lines[priority].values()
+            if ready := [line for line in lines if line.runner.has_room()]:
+                calls = min(ready, key=lambda line: line.runner.served_ns).next_batch()
+                for call in calls:
+                    self.remove(call)
+                self._served_at[priority] = now
+                return calls
+        return []
+
+    def _order(self, now: int) -> Iterator[int]:
+        waiting = [priority for priority, lines in enumerate(self._lines) if lines]
+        yield from (each for each in waiting[1:] if now - self._served_at[each] > _PATIENCE_NS)
+        yield from waiting
+
+
+def _who(call: Call) -> str:
+    """The calling process. For a call that came by gRPC, the daemon names the connection."""
+    return call.caller.name or call.request.peer
