@@ -36,7 +36,7 @@ check-protos:
 	diff -r -x __init__.py -x __pycache__ build/stubs/inferd/v1 client/inferd/v1
 
 bench: $(VENV)/.installed
-	$(BIN)/python benchmarks/latency.py
+	$(BIN)/python benchmarks/speed.py
 
 bench-caches: $(VENV)/.installed
 	$(BIN)/python benchmarks/caches.py

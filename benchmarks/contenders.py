@@ -1,14 +1,14 @@
-"""The ways to run a model. Each starts what it needs and yields a call from arrays to arrays.
+"""The ways to call a model. Each takes an address or a file, and yields a call on arrays.
 
 No environment holds both inferd and tritonclient, so each contender does its own imports.
 """
 
+import math
 import os
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from pathlib import Path
+from multiprocessing.shared_memory import SharedMemory
 
 import numpy as np
 
@@ -17,14 +17,11 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 Tensors = dict[str, np.ndarray]
 Call = Callable[[Tensors], Tensors]
 
-IN_PROCESS = "onnxruntime in process"
-LANE = "inferd, lane"
-GRPC = "inferd, gRPC"
-TRITON = "Triton, gRPC"
+MODEL = "m"
 
 
 @contextmanager
-def in_process(model: Path) -> Iterator[Call]:
+def in_process(model: str) -> Iterator[Call]:
     import onnxruntime
 
     session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
@@ -33,36 +30,19 @@ def in_process(model: Path) -> Iterator[Call]:
 
 
 @contextmanager
-def inferd_lane(model: Path) -> Iterator[Call]:
+def library(address: str, priority: str = "normal") -> Iterator[Call]:
     import inferd
 
-    with inferd.embedded() as client:
-        client.load(model, name="m")
-        yield partial(client.infer, "m")
+    with inferd.connect(address) as client:
+        yield lambda feed: client.infer(MODEL, feed, priority=priority)
 
 
 @contextmanager
-def inferd_grpc(model: Path) -> Iterator[Call]:
-    import inferd
-
-    with (
-        tempfile.TemporaryDirectory(prefix="inferd-bench-") as folder,
-        inferd.embedded(listen=[f"unix:{folder}/i.sock", "127.0.0.1:0"]) as local,
-    ):
-        local.load(model, name="m")
-        (address,) = (each for each in local.status().addresses if not each.startswith("unix:"))
-        with inferd.connect(address) as remote:
-            yield partial(remote.infer, "m")
-
-
-@contextmanager
-def triton(model: Path) -> Iterator[Call]:
+def tritonclient(address: str) -> Iterator[Call]:
     from tritonclient.grpc import InferenceServerClient, InferInput
 
-    import triton_server
-
-    with triton_server.serve(model, name="m") as address, InferenceServerClient(address) as client:
-        metadata = client.get_model_metadata("m")
+    with InferenceServerClient(address) as client:
+        metadata = client.get_model_metadata(MODEL)
         names = [output.name for output in metadata.outputs]
         # Built once and refilled, which spares Triton's client that work on every call.
         inputs = [InferInput(each.name, each.shape, each.datatype) for each in metadata.inputs]
@@ -72,15 +52,41 @@ def triton(model: Path) -> Iterator[Call]:
                 array = feed[tensor.name()]
                 tensor.set_shape(array.shape)
                 tensor.set_data_from_numpy(array)
-            result = client.infer("m", inputs)
+            result = client.infer(MODEL, inputs)
             return {name: result.as_numpy(name) for name in names}
 
         yield call
 
 
-CONTENDERS: dict[str, Callable[[Path], AbstractContextManager[Call]]] = {
-    IN_PROCESS: in_process,
-    LANE: inferd_lane,
-    GRPC: inferd_grpc,
-    TRITON: triton,
+@contextmanager
+def tritonclient_shared_memory(address: str) -> Iterator[Call]:
+    """For a model with one float32 input of a fixed shape. Its region is registered once."""
+    from tritonclient.grpc import InferenceServerClient, InferInput
+
+    with InferenceServerClient(address) as client:
+        metadata = client.get_model_metadata(MODEL)
+        names, (taken,) = [output.name for output in metadata.outputs], metadata.inputs
+        region = SharedMemory(create=True, size=(size := 4 * math.prod(taken.shape)))
+        try:
+            client.register_system_shared_memory("input", f"/{region.name}", size)
+            tensor = InferInput(taken.name, taken.shape, taken.datatype)
+            tensor.set_shared_memory("input", size)
+        finally:
+            region.unlink()
+
+        def call(feed: Tensors) -> Tensors:
+            region.buf[:size] = feed[taken.name].data.cast("B")
+            result = client.infer(MODEL, [tensor])
+            return {name: result.as_numpy(name) for name in names}
+
+        yield call
+
+
+CLIENTS: dict[str, Callable[[str], AbstractContextManager[Call]]] = {
+    "in process": in_process,
+    "inferd": library,
+    "inferd, high": partial(library, priority="high"),
+    "inferd, low": partial(library, priority="low"),
+    "tritonclient": tritonclient,
+    "tritonclient, shared memory": tritonclient_shared_memory,
 }

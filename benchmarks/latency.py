@@ -1,131 +1,78 @@
-"""Compare the time of one call through inferd, through Triton and in process.
+"""The time of one call by a lone caller: through inferd, through Triton and in process."""
 
-Exits with status 1 if inferd misses its target.
-"""
+from contextlib import ExitStack
 
-import argparse
-import json
-import sys
-import tempfile
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from inferd.units import format_duration
+from scorecard import Figure, Section, announce, at_least, at_most
+from servers import TritonSettings, inferd_server, triton_server
+from turns import Timing, take_turns
+from worker import start_worker
+from workloads import Workload
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+IN_PROCESS, LANE, TCP = "onnxruntime in process", "inferd, local", "inferd, over TCP"
+TRITON, TRITON_SHARED = "Triton", "Triton, shared memory"
 
-from contenders import CONTENDERS, IN_PROCESS, LANE, TRITON
-from failures import BenchmarkError, WorkloadUnavailable, run
-from machine import Machine
-from triton_env import SERVER_VERSION, triton_python
-from turns import Latency, take_turns
-from workloads import WORKLOADS
-
-TARGET_WORKLOAD = "relu"
-TARGET_SPEEDUP = 8
-
-console = Console(highlight=False)
+# With one caller, a batcher could only add a delay.
+_TRITON_SETTINGS = [TritonSettings(), TritonSettings(threads=1)]
+_TURN_SECONDS = 0.25
 
 
-@dataclass(frozen=True)
-class Result:
-    title: str
-    contenders: dict[str, Latency]
-
-    def ratio(self, slower: str, faster: str) -> float:
-        return self.contenders[slower].p50_us / self.contenders[faster].p50_us
-
-
-@dataclass(frozen=True)
-class Verdict:
-    required: float
-    measured: float
-    met: bool
-
-
-def main() -> int:
-    arguments = parse_arguments()
-    results = measure(arguments.only or list(WORKLOADS), arguments.rounds)
-    machine, verdict = Machine.current(Triton=f"{SERVER_VERSION} (Python backend)"), judge(results)
-
-    console.print(tabulate(results))
-    console.print(str(machine), style="dim", markup=False, soft_wrap=True)
-    console.print(describe(verdict), soft_wrap=True)
-    if arguments.json:
-        report = {
-            "machine": machine,
-            "rounds": arguments.rounds,
-            "workloads": results,
-            "target": verdict,
-        }
-        arguments.json.write_text(json.dumps(report, default=asdict, indent=2) + "\n")
-    return 1 if verdict and not verdict.met else 0
-
-
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", action="append", choices=WORKLOADS, help="run this workload only")
-    parser.add_argument("--rounds", type=int, default=8, metavar="N", help="turns per contender")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
-    arguments = parser.parse_args()
-    if arguments.rounds < 1:
-        parser.error(f"--rounds must be at least 1, not {arguments.rounds}")
-    return arguments
-
-
-def measure(names: list[str], rounds: int) -> dict[str, Result]:
-    pythons = dict.fromkeys(CONTENDERS, Path(sys.executable)) | {TRITON: triton_python()}
-    results = {}
-    with tempfile.TemporaryDirectory(prefix="inferd-bench-") as folder:
-        for name in names:
-            try:
-                workload = WORKLOADS[name](Path(folder))
-            except WorkloadUnavailable as error:
-                print(f"Skipping {name}: {error}", file=sys.stderr)
-                continue
-            print(f"Measuring {workload.title}", file=sys.stderr)
-            results[name] = Result(workload.title, take_turns(workload, pythons, rounds))
-    if not results:
-        raise BenchmarkError("every workload was skipped")
-    return results
-
-
-def judge(results: dict[str, Result]) -> Verdict | None:
-    if TARGET_WORKLOAD not in results:
-        return None
-    speedup = results[TARGET_WORKLOAD].ratio(TRITON, LANE)
-    return Verdict(TARGET_SPEEDUP, speedup, met=speedup >= TARGET_SPEEDUP)
-
-
-def tabulate(results: dict[str, Result]) -> Table:
-    table = Table("", box=box.SIMPLE_HEAD)
-    for heading in ("p50\nµs", "p99\nµs", "speed vs\nTriton", "time vs\nin process"):
-        table.add_column(heading, justify="right")
-    for result in results.values():
-        table.add_row(Text(result.title, style="bold"))
-        for contender, latency in result.contenders.items():
-            table.add_row(
-                f"  {contender}",
-                f"{latency.p50_us:,.1f}",
-                f"{latency.p99_us:,.1f}",
-                f"{result.ratio(TRITON, contender):.2f}x",
-                f"{result.ratio(contender, IN_PROCESS):.2f}x",
-                style="cyan" if contender == LANE else None,
-            )
-        table.add_section()
-    return table
-
-
-def describe(verdict: Verdict | None) -> str:
-    if verdict is None:
-        return f"Target not checked: it needs the {TARGET_WORKLOAD} workload."
-    outcome = "[bold green]met[/]" if verdict.met else "[bold red]missed[/]"
-    return (
-        f"Target {outcome}: a local Relu call is {verdict.measured:.2f} times as fast as Triton's "
-        f"at the median (at least {verdict.required} required)."
+def relu(workload: Workload, rounds: int) -> Section:
+    timings = _measure(workload, rounds)
+    return _section(
+        workload,
+        timings,
+        at_least("local speed against Triton's", timings[TRITON].p50 / timings[LANE].p50, 15),
+        at_least("speed over TCP against Triton's", timings[TRITON].p50 / timings[TCP].p50, 1),
     )
 
 
-if __name__ == "__main__":
-    run(main)
+def pooling(workload: Workload, rounds: int) -> Section:
+    timings = _measure(workload, rounds, shared_memory=True)
+    lane, shared = timings[LANE].p50, timings[TRITON_SHARED].p50
+    return _section(
+        workload,
+        timings,
+        at_least("local speed against Triton's", timings[TRITON].p50 / lane, 10),
+        Figure("against its shared memory", shared / lane, f"{shared / lane:.2f}x"),
+    )
+
+
+def minilm(workload: Workload, rounds: int) -> Section:
+    timings = _measure(workload, 2 * rounds)
+    ratio = timings[LANE].p50 / timings[IN_PROCESS].p50
+    return _section(workload, timings, at_most("local time against in process", ratio, 1.05))
+
+
+def _measure(workload: Workload, rounds: int, *, shared_memory: bool = False) -> dict[str, Timing]:
+    """Triton's figure is that of its best settings."""
+    announce(workload.title)
+    with ExitStack() as stack:
+        ours = stack.enter_context(inferd_server(workload.model))
+        calls: dict[tuple[str, object], tuple[str, str]] = {
+            (IN_PROCESS, None): ("in process", str(workload.model)),
+            (LANE, None): ("inferd", ours.local),
+            (TCP, None): ("inferd", ours.tcp),
+        }
+        for settings in _TRITON_SETTINGS:
+            peer = stack.enter_context(triton_server(workload.model, settings))
+            calls[TRITON, settings] = "tritonclient", peer.tcp
+            if shared_memory:
+                calls[TRITON_SHARED, settings] = "tritonclient, shared memory", peer.tcp
+        teams = {
+            key: [stack.enter_context(start_worker(*call, workload.feed))]
+            for key, call in calls.items()
+        }
+        timings = take_turns(workload, teams, rounds, _TURN_SECONDS)
+    return {
+        name: min((t for key, t in timings.items() if key[0] == name), key=lambda t: t.p50)
+        for name, _ in timings
+    }
+
+
+def _section(workload: Workload, timings: dict[str, Timing], *ratios: Figure) -> Section:
+    rows = [
+        Figure(name, timing.p50, f"{format_duration(timing.p50)} / {format_duration(timing.p99)}")
+        for name, timing in timings.items()
+    ]
+    return Section(f"{workload.title}: p50 / p99", [*rows, *ratios])

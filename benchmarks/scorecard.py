@@ -49,13 +49,21 @@ def bounded(label: str, size: int, limit: int) -> Figure:
     return Figure(label, size, format_size(size), target, met_if(size <= limit))
 
 
-def score(description: str, measure: Callable[[bool], Iterable[Section]]) -> int:
+def at_least(label: str, ratio: float, target: float) -> Figure:
+    return Figure(label, ratio, f"{ratio:.2f}x", f"at least {target}x", met_if(ratio >= target))
+
+
+def at_most(label: str, ratio: float, target: float) -> Figure:
+    return Figure(label, ratio, f"{ratio:.2f}x", f"at most {target}x", met_if(ratio <= target))
+
+
+def score(description: str, measure: Callable[[bool], Iterable[Section]], **peers: str) -> int:
     """Print what `measure(quick)` finds, and return the exit status."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--quick", action="store_true", help="only show that the benchmark runs")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     arguments = parser.parse_args()
-    sections, machine = list(measure(arguments.quick)), Machine.current()
+    sections, machine = list(measure(arguments.quick)), Machine.current(**peers)
 
     console = Console(highlight=False, markup=False, width=None if sys.stdout.isatty() else 100)
     console.print(_tabulate(sections))

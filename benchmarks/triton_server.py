@@ -1,10 +1,11 @@
 """Serve one ONNX file on real Triton, the binary in the nvidia-pytriton wheel.
 
-This runs in Triton's environment. The wheel has no onnxruntime backend, so the model runs on the
-Python backend: directly, without the ZeroMQ hop that PyTriton would add.
+This runs in Triton's environment, until its input closes. The wheel has no onnxruntime backend, so
+the model runs on the Python backend: directly, without the ZeroMQ hop that PyTriton would add.
 """
 
 import ctypes
+import json
 import os
 import shutil
 import signal
@@ -21,6 +22,7 @@ from pathlib import Path
 from tritonclient.grpc import InferenceServerClient
 from tritonclient.utils import InferenceServerException
 
+from contenders import MODEL
 from failures import BenchmarkError
 
 SITE_PACKAGES = Path(sysconfig.get_path("platlib"))
@@ -34,11 +36,11 @@ RENAMED_TYPES = {"float": "fp32", "double": "fp64", "float16": "fp16"}
 
 
 @contextmanager
-def serve(model: Path, *, name: str) -> Iterator[str]:
-    """Yield the gRPC address of a Triton that is ready to run `model`, and listens nowhere else."""
+def serve(model: Path, settings: dict[str, int]) -> Iterator[tuple[int, str]]:
+    """Yield the pid and the gRPC address of a Triton that is ready, and listens nowhere else."""
     with tempfile.TemporaryDirectory(prefix="inferd-bench-") as folder:
         models, backends = Path(folder, "models"), Path(folder, "backends")
-        _write_model(models / name, model)
+        _write_model(models / MODEL, model, settings)
         _link_backend(backends / "python")
         port = _free_port()
         command = [
@@ -61,8 +63,8 @@ def serve(model: Path, *, name: str) -> Iterator[str]:
             ) as server,
         ):
             try:
-                _wait_until_ready(server, f"{HOST}:{port}", name)
-                yield f"{HOST}:{port}"
+                _wait_until_ready(server, f"{HOST}:{port}")
+                yield server.pid, f"{HOST}:{port}"
             except Exception:  # Only now is the log worth reading: a healthy one laments the GPU.
                 log.seek(0)
                 sys.stderr.write(log.read())
@@ -75,27 +77,32 @@ def serve(model: Path, *, name: str) -> Iterator[str]:
                     server.kill()
 
 
-def _write_model(folder: Path, model: Path) -> None:
+def _write_model(folder: Path, model: Path, settings: dict[str, int]) -> None:
     version = folder / "1"
     version.mkdir(parents=True)
     shutil.copy(Path(__file__).with_name("triton_model.py"), version / "model.py")
     (version / "model.onnx").symlink_to(model.absolute())
-    (folder / "config.pbtxt").write_text("\n".join(_configuration(model)))
+    (folder / "config.pbtxt").write_text("\n".join(_configuration(model, **settings)))
 
 
-def _configuration(model: Path) -> Iterator[str]:
+def _configuration(
+    model: Path, instances: int, threads: int, batch: int, delay_us: int
+) -> Iterator[str]:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
     yield 'backend: "python"'
-    yield "max_batch_size: 0"  # With one caller, a batcher could only add a delay.
-    yield "instance_group { kind: KIND_CPU }"
+    yield f"max_batch_size: {batch}"
+    yield f"instance_group {{ kind: KIND_CPU count: {instances} }}"
+    yield f'parameters {{ key: "threads" value {{ string_value: "{threads}" }} }}'
+    if batch:
+        yield f"dynamic_batching {{ max_queue_delay_microseconds: {delay_us} }}"
     session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
     for side, tensors in (("input", session.get_inputs()), ("output", session.get_outputs())):
         for tensor in tensors:
             element = tensor.type.removeprefix("tensor(").removesuffix(")")
             data_type = f"TYPE_{RENAMED_TYPES.get(element, element).upper()}"
-            dims = [size if isinstance(size, int) else -1 for size in tensor.shape]
+            dims = [size if isinstance(size, int) else -1 for size in tensor.shape[bool(batch) :]]
             yield f'{side} {{ name: "{tensor.name}" data_type: {data_type} dims: {dims} }}'
 
 
@@ -128,13 +135,19 @@ def _stop_with_parent() -> None:
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
-def _wait_until_ready(server: subprocess.Popen[bytes], address: str, name: str) -> None:
+def _wait_until_ready(server: subprocess.Popen[bytes], address: str) -> None:
     deadline = time.monotonic() + START_TIMEOUT_S
     while server.poll() is None:
         if time.monotonic() > deadline:
             raise BenchmarkError(f"Triton was not ready after {START_TIMEOUT_S} s")
         with suppress(InferenceServerException), InferenceServerClient(address) as client:
-            if client.is_model_ready(name, client_timeout=1):
+            if client.is_model_ready(MODEL, client_timeout=1):
                 return
         time.sleep(0.1)
     raise BenchmarkError(f"Triton exited with status {server.returncode} before it was ready")
+
+
+if __name__ == "__main__":
+    with serve(Path(sys.argv[1]), json.loads(sys.argv[2])) as (pid, address):
+        print(json.dumps({"pid": pid, "tcp": address}), flush=True)
+        sys.stdin.read()

@@ -34,7 +34,7 @@ def piper(phrase: Phrase) -> Workload:
         "scales": np.array([0, 1, 0], np.float32),
     }
     title = f"piper, {phrase.title} ({tokens.size} tokens)"
-    return Workload(title, download(repository, file), feed, burst=1)
+    return Workload(title, download(repository, file), feed)
 
 
 def kokoro(phrase: Phrase) -> Workload:
@@ -48,4 +48,4 @@ def kokoro(phrase: Phrase) -> Workload:
         "speed": np.ones(1, np.float32),
     }
     title = f"Kokoro-82M, {phrase.title} ({tokens.size} tokens)"
-    return Workload(title, download(repository, "onnx/model.onnx"), feed, burst=1)
+    return Workload(title, download(repository, "onnx/model.onnx"), feed)

@@ -1,6 +1,5 @@
 """The models that the benchmarks run, each with an input."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,22 +17,20 @@ class Workload:
     title: str
     model: Path
     feed: Tensors
-    burst: int
-    """Calls in one turn: enough to keep the slowest contender busy for about half a second."""
 
 
 def relu(folder: Path) -> Workload:
     """No work and no data, which leaves the cost of a call."""
     shape = (1, 16)
     model = _save_operator("Relu", shape, shape, folder)
-    return Workload("Relu, float32[1,16]", model, {"x": _noise(shape)}, burst=500)
+    return Workload("Relu, float32[1,16]", model, {"x": _noise(shape)})
 
 
 def pooling(folder: Path) -> Workload:
     """Little work on 600 KB, which leaves the cost of moving an image."""
     shape = (1, 3, 224, 224)
     model = _save_operator("GlobalAveragePool", shape, (1, 3, 1, 1), folder)
-    return Workload("Pooling, float32[1,3,224,224]", model, {"x": _noise(shape)}, burst=200)
+    return Workload("Pooling, float32[1,3,224,224]", model, {"x": _noise(shape)})
 
 
 def minilm() -> Workload:
@@ -45,14 +42,7 @@ def minilm() -> Workload:
         "attention_mask": np.ones_like(tokens),
         "token_type_ids": np.zeros_like(tokens),
     }
-    return Workload("MiniLM, 16 tokens", model, feed, burst=60)
-
-
-WORKLOADS: dict[str, Callable[[Path], Workload]] = {
-    "relu": relu,
-    "pooling": pooling,
-    "minilm": lambda folder: minilm(),
-}
+    return Workload("MiniLM, 16 tokens", model, feed)
 
 
 def download(repository: str, file: str) -> Path:
