@@ -11,7 +11,7 @@ from inferd.address import UnixAddress
 from inferd.calls.connection import Connection, time_left
 from inferd.calls.pool import Pool
 from inferd.v1 import inference_pb2
-from inferd.wire.arena import Arena
+from inferd.wire.arena import NOTHING, Arena
 from inferd.wire.codec import Payload, decode_all
 from inferd.wire.frames import PROTOCOL_VERSION, Failure, Reply, Request, Welcome
 from inferd.wire.lane import ANSWERS, Lane
@@ -60,8 +60,11 @@ class Lanes(Pool[Lane]):
                 request.suspect = True
                 return None
             if type(answer) is Reply:
-                outputs = decode_all(answer.outputs, lane.payload(answer))
-                lane.arena.trim(answer.payload_offset + answer.payload_size)
+                if used := answer.payload_offset + answer.payload_size:
+                    outputs = decode_all(answer.outputs, lane.payload(answer))
+                    lane.arena.trim(used)
+                else:
+                    outputs = decode_all(answer.outputs, NOTHING)
                 reusable = True
                 return outputs
             lane.arena.trim(request.payload_size)

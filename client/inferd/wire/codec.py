@@ -31,19 +31,18 @@ def align(offset: int) -> int:
 class Payload:
     """The large tensors of one call, with their places. Nothing is copied until it is written."""
 
-    __slots__ = ("_inline", "_parts", "size")
-
-    def __init__(self) -> None:
-        self.size = 0
-        self._inline = 0
-        self._parts: list[tuple[int, NDArray[Any]]] = []
+    size = 0
+    _inline_room = _INLINE_TOTAL
+    _parts: Any = ()
+    """Offsets and arrays. Most payloads have none, and should cost nothing to make."""
 
     def add(self, array: NDArray[Any]) -> bytes | Span:
         size = array.nbytes
-        if size <= _INLINE_TENSOR and self._inline < _INLINE_TOTAL:
-            self._inline += size
+        if size <= _INLINE_TENSOR and self._inline_room > 0:
+            self._inline_room -= size
             return array.tobytes()
         offset = align(self.size)
+        self._parts = self._parts or []
         self._parts.append((offset, array))
         self.size = offset + size
         return Span(offset, size)
@@ -77,6 +76,8 @@ class Payload:
 def encode(value: object, payload: Payload, depth: int = 0) -> Value:
     """Describe a value, leaving its large tensors to the payload."""
     if type(value) is np.ndarray:
+        if code := dtypes.PLAIN_CODES.get(value.dtype):
+            return Tensor(code, value.shape, payload.add(value))
         return _encode_array(value, payload)
     if value is None:
         return None
@@ -178,7 +179,10 @@ def decode(value: Value, payload: memoryview) -> Any:
 def decode_all(values: dict[str, Value], payload: memoryview) -> dict[str, Any]:
     decoded = {}
     for name, value in values.items():  # Quicker than a comprehension, before Python 3.12.
-        decoded[name] = decode(value, payload)
+        if type(value) is Tensor:
+            decoded[name] = view(value, payload).copy()
+        else:
+            decoded[name] = decode(value, payload)
     return decoded
 
 

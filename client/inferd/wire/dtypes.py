@@ -43,6 +43,11 @@ SMALL = frozenset(code for code in NAMES if code >= CODES["bfloat16"])
 PACKED_BITS = {"uint4": 4, "int4": 4, "float4_e2m1fn": 4, "uint2": 2, "int2": 2}
 """The types that ONNX packs several to a byte, where numpy gives each element a byte."""
 
+PLAIN_CODES = {
+    np.dtype(name): code for code, name in NAMES.items() if code not in SMALL and code != STRING
+}
+"""Those whose bytes travel as they are."""
+
 
 @cache
 def to_numpy(code: int) -> np.dtype[Any]:

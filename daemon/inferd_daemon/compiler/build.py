@@ -143,6 +143,7 @@ def _describe(
         outputs=declared.outputs(session),
         # A GPU's figure includes other processes, which may have freed memory meanwhile.
         memory=max(added, stored, _SESSION_SIZE) if on_gpu else stored + max(added, _SESSION_SIZE),
+        session_memory=max(added, _SESSION_SIZE),
         cpu_nodes=assignment.nodes_left_on_cpu(session, recipe.provider),
     )
     if recipe.options.cuda_graph:

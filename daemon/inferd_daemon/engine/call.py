@@ -38,7 +38,8 @@ class Call:
     """The outputs to compute."""
 
     watch: "Watch | None" = None
-    queue_ns: tuple[int, int] | None = None
+    queued_ns = turn_ns = 0
+    """When it began to wait, and when its turn came."""
     run_ns: tuple[int, int] | None = None
     turn: "Turn | None" = None
     refusal: Error | None = None
@@ -67,16 +68,18 @@ class Call:
 class Turn:
     """One run, for one call or for several. The first call's thread makes it."""
 
-    __slots__ = ("calls", "options", "start_ns", "stopped")
+    __slots__ = ("calls", "is_typical", "options", "runner", "start_ns", "stopped")
 
-    def __init__(self, calls: list[Call]) -> None:
-        self.calls, self.options = calls, calls[0].caller.options
+    def __init__(self, calls: list[Call], runner: Runner) -> None:
+        self.calls, self.runner, self.options = calls, runner, calls[0].caller.options
         self.start_ns = monotonic_ns()
         self.stopped: Error | None = None
+        self.is_typical = True
+        """Whether its time says how long the model takes: it neither failed nor was profiled."""
 
     def use(self, options: onnxruntime.RunOptions) -> None:
         """Run with other options than the caller's usual ones."""
-        self.options = options
+        self.options, self.is_typical = options, False
         if self.stopped:
             options.terminate = True
 

@@ -143,6 +143,7 @@ class Engine:
         while True:
             time.sleep(_TIDY_SECONDS)
             self._models.tidy()
+            self._models.open_narrow_sessions()
             shrinker.tidy()
 
     def _send(self, message: object) -> None:

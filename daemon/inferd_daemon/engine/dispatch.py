@@ -16,69 +16,67 @@ from inferd_daemon.ipc.records import Batch
 
 
 class Dispatcher:
+    """A call may come back with its turn still running. Once it is answered, `dismiss` it."""
+
     def __init__(self, scheduler: Scheduler, recovery: Recovery) -> None:
         self._scheduler, self._recovery = scheduler, recovery
 
     def run(self, call: Call) -> list[Any]:
         """The outputs. The calls of a batch that fails run again singly, each to its own end."""
-        queued_ns, may_join = monotonic_ns(), True
-        while call.results is None:
-            call.queue_ns = queued_ns, queued_ns
-            if turn := self._scheduler.enter(call, may_join=may_join):
-                try:
-                    if len(turn.calls) == 1:
-                        call.batch = None
-                        return self._run(turn, call.feed)
-                    self._run_batch(turn)
-                finally:
-                    self._scheduler.leave(turn)
-            may_join = False
-        return call.results
+        call.queued_ns = monotonic_ns()
+        turn = self._scheduler.enter(call, True)
+        if turn is None or len(turn.calls) > 1:
+            if turn:
+                self._run_batch(turn)
+            if call.results is not None:
+                return call.results
+            call.batch, turn = None, self._scheduler.enter(call, False)
+            assert turn
+        values = self._run(turn, call.feed)
+        if self._scheduler.queues.size:  # If not, the answer is more urgent than the bookkeeping.
+            self._scheduler.leave(turn)
+        return values
 
     def run_suspect(self, call: Call, announce: Callable[[], None]) -> list[Any]:
-        """The turn goes on until `dismiss`, or the call would be blamed for the next crash."""
-        call.queue_ns = (queued_ns := monotonic_ns()), queued_ns
-        turn = self._scheduler.enter(call, may_join=False)
+        """Its turn lasts until it is answered, or it would be blamed for the next crash."""
+        call.queued_ns = monotonic_ns()
+        turn = self._scheduler.enter(call, False)
         assert turn
         with suppress(OSError):  # If the caller has gone, the run stops at once.
             announce()
         return self._run(turn, call.feed)
 
-    def dismiss(self, suspect: Call) -> None:
-        if suspect.turn:
-            self._scheduler.leave(suspect.turn)
+    def dismiss(self, call: Call) -> None:
+        if call.turn:
+            self._scheduler.leave(call.turn)
 
     def _run_batch(self, turn: Turn) -> None:
         calls = turn.calls
-        batch = Batch(new_id(), len(calls), threading.get_native_id())
-        for call in calls:
-            call.batch = batch
-        with suppress(Error, MemoryError):
-            batches.part(calls, self._run(turn, batches.join(calls)))
+        try:
+            batch = Batch(new_id(), len(calls), threading.get_native_id())
+            for call in calls:
+                call.batch = batch
+            with suppress(Error, MemoryError):
+                batches.part(calls, self._run(turn, batches.join(calls)))
+        finally:
+            self._scheduler.leave(turn)
 
     def _run(self, turn: Turn, feed: dict[str, Any]) -> list[Any]:
-        calls = turn.calls
-        runner, names = calls[0].runner, calls[0].names
-        size, watched = 0, False
-        for call in calls:
-            size += call.input_size()
-            watched = watched or call.watch is not None
-        turn_ns = start_ns = monotonic_ns()
-        if profiled := watched and probe(calls, size):
-            runner, start_ns = profiled.runner, monotonic_ns()
+        calls, runner = turn.calls, turn.runner
+        first = calls[0]
+        if (first.watch or len(calls) > 1) and (profiled := probe(calls)):
+            runner = profiled.twin or runner
             turn.use(profiled.options)
+        start_ns = monotonic_ns()
         try:
             try:
-                values = runner.run(names, feed, turn.options)
+                return runner.run(first.names, feed, turn.options)
             except Error as error:
+                turn.is_typical = False
                 if turn.stopped or len(calls) > 1 or not self._recovery.is_worth_retrying(error):
                     raise turn.stopped or error from None
-                values = runner.run(names, feed, turn.options)
+                return runner.run(first.names, feed, turn.options)
         finally:
             run_ns = start_ns, monotonic_ns()
             for call in calls:
-                assert call.queue_ns
-                call.queue_ns, call.run_ns = (call.queue_ns[0], turn_ns), run_ns
-        if not profiled:
-            runner.recent.append((size, run_ns[1] - start_ns))
-        return values
+                call.turn_ns, call.run_ns = turn.start_ns, run_ns

@@ -85,7 +85,8 @@ class Gate:
                 arena, for_daemon = self._shake_hands(sock)
             except Error as error:
                 return refuse(sock, Failure(error.reason, str(error)))
-            lane, caller = Lane(sock, arena), Caller("" if for_daemon else _peer(sock))
+            lane = Lane(sock, arena, in_engine=True)
+            caller = Caller("" if for_daemon else _peer(sock))
             try:
                 with self._lock:
                     self._callers[sock.fileno()] = caller

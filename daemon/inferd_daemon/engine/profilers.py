@@ -28,7 +28,8 @@ _ROTATION_SIZE = 8 << 20
 class Probe(NamedTuple):
     """How to make one profiled run."""
 
-    runner: Runner
+    twin: Runner | None
+    """The session to run, if not the usual one."""
     options: onnxruntime.RunOptions
     finish: Callable[[int, int], Profile]
     """Takes the run's start and end."""
@@ -67,7 +68,7 @@ class RunProfiler:
         def finish(start_ns: int, end_ns: int) -> Profile:
             return Profile(start_ns, _collect(folder, limit))
 
-        return Probe(runner, options, finish)
+        return Probe(None, options, finish)
 
     def flush(self, runner: Runner | None = None) -> None:
         pass

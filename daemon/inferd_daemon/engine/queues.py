@@ -16,7 +16,7 @@ class Line:
     """The calls of one priority to one model. Their callers take turns."""
 
     def __init__(self, runner: Runner) -> None:
-        self.runner = runner
+        self.pacing = runner.pacing
         self.size = 0
         self._by_caller: dict[str, list[Call]] = {}
 
@@ -41,9 +41,10 @@ class Line:
         in_turn = (call for rank in zip_longest(*self._by_caller.values()) for call in rank if call)
         calls = [first := next(in_turn)]
         if first.likeness is not None:
-            room = self.runner.most_rows(first.input_size() // first.rows) - first.rows
+            most_calls = self.pacing.most_calls()
+            room = self.pacing.most_rows(first.input_size() // first.rows) - first.rows
             for call in in_turn:
-                if room <= 0:
+                if room <= 0 or len(calls) == most_calls:
                     break
                 if call.likeness == first.likeness and call.rows <= room:
                     calls.append(call)
@@ -80,8 +81,8 @@ class Queues:
         now = monotonic_ns()
         for priority in self._order(now):
             lines = self._lines[priority].values()
-            if ready := [line for line in lines if line.runner.has_room()]:
-                calls = min(ready, key=lambda line: line.runner.served_ns).next_batch()
+            if ready := [line for line in lines if line.pacing.has_room()]:
+                calls = min(ready, key=lambda line: line.pacing.served_ns).next_batch()
                 for call in calls:
                     self.remove(call)
                 self._served_at[priority] = now

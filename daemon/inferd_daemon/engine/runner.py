@@ -1,22 +1,19 @@
 """A model in memory."""
 
-from collections import deque
-from statistics import median_low
+from contextlib import suppress
 from typing import Any
 
 import onnxruntime
+from msgspec.structs import replace
 
 from inferd.errors import Error, ResourceExhausted, RunFailed
 from inferd.wire import codec, dtypes
 from inferd.wire.frames import Sequence, Tensor, Value
-from inferd_daemon.devices.cpu import usable_cores
 from inferd_daemon.engine import binding, sessions, small_types
 from inferd_daemon.engine.mapped import mapped_files
+from inferd_daemon.engine.pacing import Pacing
 from inferd_daemon.engine.signature import Signature
 from inferd_daemon.ipc.artifacts import Artifact
-
-_USUAL_MAX_BATCH = 32
-_BATCH_NS = 100 * 10**6
 
 
 class Runner:
@@ -29,25 +26,30 @@ class Runner:
         self.signature = Signature(name, artifact.description)
         self.files = mapped_files(artifact)
         self.session = sessions.load(artifact, profile_prefix)
-        self._run = self.session.run
+        # The Python wrapper only repeats the signature's checks, and they are slow.
+        self._run = getattr(self.session, "_sess", self.session).run
         device, description = artifact.recipe.provider.device, artifact.description
         options = artifact.recipe.options
         if device != "cpu" and binding.can_bind(description):
             way = binding.Captured if options.cuda_graph else binding.Bound
             self._run = way(self.session, device, description).run
-        self.recent: deque[tuple[int, int]] = deque(maxlen=64)
-        """The bytes of input and the nanoseconds of the last runs that were not profiled."""
-        self.batches = description.batching.enabled
-        self.running = 0
-        self.served_ns = 0
-        """The time that its runs have had, on the scheduler's clock."""
-        self._parallel_runs = options.parallel_runs or _usual_parallel_runs(artifact)
-        self._max_batch = options.max_batch
+        self.pacing = Pacing(artifact)
+        self.narrow: Runner | None = None
+        """The same model with one thread, once `pacing` has wanted it."""
         self._small_outputs = {
             spec.name: dtypes.CODES[spec.dtype]
             for spec in artifact.description.outputs
             if small_types.is_small(spec)
         }
+
+    def open_narrow(self) -> None:
+        """It maps the same weights. If it fails, the model does without."""
+        recipe = self.artifact.recipe
+        recipe = replace(recipe, options=replace(recipe.options, threads=1))
+        with suppress(Error, OSError):
+            narrow = Runner(self.name, self.version, replace(self.artifact, recipe=recipe))
+            if self.artifact.is_intact():
+                self.narrow, self.pacing.has_narrow = narrow, True
 
     def run(
         self, names: list[str], feed: dict[str, Any], options: onnxruntime.RunOptions
@@ -74,35 +76,13 @@ class Runner:
         self, names: list[str], values: list[Any], payload: codec.Payload
     ) -> dict[str, Value]:
         outputs: dict[str, Value] = {}
-        for name, value in zip(names, values, strict=True):
+        for index, value in enumerate(values):
+            name = names[index]
             if type(value) is list and not value:  # Which would otherwise be an empty tensor.
                 outputs[name] = Sequence([])
             else:
                 outputs[name] = codec.encode(value, payload)
-        for name, code in self._small_outputs.items():
+        for name in self._small_outputs:
             if isinstance(tensor := outputs.get(name), Tensor):
-                tensor.dtype = code
+                tensor.dtype = self._small_outputs[name]
         return outputs
-
-    def has_room(self) -> bool:
-        return self.running < self._parallel_runs
-
-    def most_rows(self, row_size: int) -> int:
-        """For one batch. Unless the user has said, it should not keep other calls waiting long."""
-        if self._max_batch or not self.recent:
-            return self._max_batch or _USUAL_MAX_BATCH
-        size, elapsed_ns = self.recent[-1]
-        return min(_USUAL_MAX_BATCH, _BATCH_NS * size // max(elapsed_ns * row_size, 1))
-
-    def usual_ns(self, input_size: int) -> int:
-        """How long a run on so much input takes when nothing measures it; 0 if none was seen."""
-        alike = [elapsed for size, elapsed in list(self.recent) if size == input_size]
-        return median_low(alike) if alike else 0
-
-
-def _usual_parallel_runs(artifact: Artifact) -> int:
-    """Batches keep their threads busy, so two on the same cores would only slow each other."""
-    recipe, cores = artifact.recipe, usable_cores()
-    if artifact.description.batching.enabled and recipe.provider.device == "cpu":
-        return max(cores // (recipe.options.threads or cores), 1)
-    return max(cores, 2)

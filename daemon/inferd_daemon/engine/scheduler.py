@@ -8,6 +8,7 @@ from inferd.errors import Cancelled, Error
 from inferd.wire.frames import PRIORITIES
 from inferd_daemon.engine import batches
 from inferd_daemon.engine.call import Call, Caller, Turn
+from inferd_daemon.engine.pacing import Pacing
 from inferd_daemon.engine.queues import Queues
 from inferd_daemon.ipc.limits import overloaded
 
@@ -21,22 +22,23 @@ class Scheduler:
         self._slots, self._max_queue = slots, max_queue
         self._lock = threading.Lock()
         self._running: set[Turn] = set()
-        self._queues = Queues()
+        self.queues = Queues()
         self._suspects: deque[Call] = deque()
         """The first may be running."""
         self._clock_ns = 0
         """The `served_ns` of the model that began a run last. An idle model saves up no credit."""
 
-    def enter(self, call: Call, *, may_join: bool) -> Turn | None:
+    def enter(self, call: Call, may_join: bool) -> Turn | None:
         """Wait for a turn. None means that another call took this one along, and is done."""
-        caller, runner = call.caller, call.runner
+        caller, pacing = call.caller, call.runner.pacing
         with self._lock:
             if caller.gone:
                 raise Cancelled(_GONE)
             caller.call = call
+            pacing.calls += 1
             if call.request.suspect:
                 self._suspects.append(call)
-            elif self._is_free() and not self._queues.size and runner.has_room():
+            elif not (self._running or self.queues.size) or self._may_begin(pacing):
                 return self._begin([call])
             else:
                 self._queue(call, may_join)
@@ -48,18 +50,25 @@ class Scheduler:
 
     def leave(self, turn: Turn) -> None:
         first = turn.calls[0]
+        pacing = first.runner.pacing
         with self._lock:
             self._running.remove(turn)
-            first.runner.running -= 1
-            first.runner.served_ns += monotonic_ns() - turn.start_ns
+            pacing.runs -= 1
+            pacing.served_ns += monotonic_ns() - turn.start_ns
+            if turn.is_typical and first.run_ns:
+                size = sum(map(Call.input_size, turn.calls))
+                pacing.recent.append((size, len(turn.calls), first.run_ns[1] - first.run_ns[0]))
             for call in turn.calls:
                 call.turn = call.caller.call = None
             if turn.stopped:
                 first.caller.options.terminate = False
             if first.request.suspect:
                 self._suspects.popleft()
-            if self._queues.size or self._suspects:
+            if self.queues.size or self._suspects:
                 self._dispatch()
+            pacing.calls -= len(
+                turn.calls
+            )  # Only now: their callers are likely to be back at once.
         for call in turn.calls[1:]:
             call.caller.wake.release()
 
@@ -78,32 +87,39 @@ class Scheduler:
     def _queue(self, call: Call, may_join: bool) -> None:
         runner = call.runner
         call.likeness, call.rows = batches.likeness(call) if may_join else (None, 0)
-        runner.served_ns = max(runner.served_ns, self._clock_ns)
-        line = self._queues.add(call)
+        runner.pacing.served_ns = max(runner.pacing.served_ns, self._clock_ns)
+        line = self.queues.add(call)
         if line.size > self._max_queue:
             priority = PRIORITIES[call.request.priority]
             self._refuse(line.excess(call), overloaded(runner.name, priority, self._max_queue))
 
     def _refuse(self, call: Call, why: Error) -> None:
-        (self._suspects if call.request.suspect else self._queues).remove(call)
+        (self._suspects if call.request.suspect else self.queues).remove(call)
         call.refusal, call.caller.call = why, None
+        call.runner.pacing.calls -= 1
         call.caller.wake.release()
 
     def _dispatch(self) -> None:
         if self._suspects and not self._running:
             self._begin([self._suspects[0]]).calls[0].caller.wake.release()
-        while self._is_free() and (calls := self._queues.take()):
+        while self._is_free() and (calls := self.queues.take()):
             self._begin(calls)
             calls[0].caller.wake.release()
+
+    def _may_begin(self, pacing: Pacing) -> bool:
+        return self._is_free() and not self.queues.size and pacing.has_room()
 
     def _is_free(self) -> bool:
         return len(self._running) < self._slots and not self._suspects
 
     def _begin(self, calls: list[Call]) -> Turn:
-        turn, runner = Turn(calls), calls[0].runner
+        pacing = (runner := calls[0].runner).pacing
+        turn = Turn(calls, (pacing.calls > 1 and pacing.goes_narrow() and runner.narrow) or runner)
         self._running.add(turn)
-        runner.running += 1
-        self._clock_ns = runner.served_ns = max(runner.served_ns, self._clock_ns)
+        pacing.runs += 1
+        if pacing.served_ns < self._clock_ns:
+            pacing.served_ns = self._clock_ns
+        self._clock_ns = pacing.served_ns
         for call in calls:
             call.turn = turn
         return turn

@@ -6,6 +6,7 @@ from time import monotonic_ns, perf_counter
 import msgspec
 
 from inferd.errors import Error, InvalidArgument
+from inferd.wire.arena import NOTHING
 from inferd.wire.codec import Payload, align
 from inferd.wire.frames import Failure, NotHere, Reply, Request, RunningAlone, Value
 from inferd.wire.lane import REQUESTS, SPIN_SECONDS, Lane
@@ -67,8 +68,10 @@ class Service:
         try:
             if self._closed:
                 raise Absent
-            check_request_size(request.payload_size, self._max_request_size)
-            payload = lane.arena.read(0, request.payload_size)
+            payload = NOTHING
+            if request.payload_size:
+                check_request_size(request.payload_size, self._max_request_size)
+                payload = lane.arena.read(0, request.payload_size)
             resident = self._models.acquire(request.model, request.version)
         except Absent:
             return lane.send(NotHere())
@@ -79,8 +82,7 @@ class Service:
         try:
             return self._answer(lane, call, resident, payload)
         finally:
-            if request.suspect:
-                self._dispatcher.dismiss(call)
+            self._dispatcher.dismiss(call)
 
     def _answer(self, lane: Lane, call: Call, resident: Resident, payload: memoryview) -> None:
         request, runner, tracer = call.request, call.runner, self._tracer
@@ -97,7 +99,7 @@ class Service:
                 values = self._dispatcher.run(call)
             results = Payload()
             outputs = runner.encode(call.names, values, results)
-            answer = Reply(outputs, align(used), results.size, resident.version)
+            answer = Reply(outputs, used and align(used), results.size, resident.version)
             if results.size:
                 results.write(lane.arena.reserve(answer.payload_offset, results.size))
                 used = answer.payload_offset + results.size
@@ -116,6 +118,7 @@ class Service:
             watch.before_answer(payload)
             return lane.send(answer, used)
         finally:
+            self._dispatcher.dismiss(call)
             call.watch = None
             if watch.finish(outputs, error):
                 tracer.read_memory(runner.name)

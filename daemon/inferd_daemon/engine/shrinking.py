@@ -32,7 +32,8 @@ class Shrinker:
             with suppress(Error):  # The device is lost, which its next call will find.
                 if self._device.memory_taken() - self._floor > _WORTH_IT:
                     for runner in runners:
-                        _shrink(runner, self._device.arenas)
+                        for session in filter(None, (runner, runner.narrow)):
+                            _shrink(session, self._device.arenas)
                     memory.give_back()
 
 

@@ -23,7 +23,7 @@ class _Mismatch(Exception):
 
 
 class _Input:
-    __slots__ = ("accepted_shape", "code", "optional", "spec", "type")
+    __slots__ = ("accepted", "code", "dtype", "optional", "spec", "type")
 
     def __init__(self, spec: ValueSpec) -> None:
         self.spec = spec
@@ -31,16 +31,17 @@ class _Input:
         self.type = spec.type[len("optional(") : -1] if self.optional else spec.type
         self.code = dtypes.CODES.get(self.type)
         """None unless it is a tensor."""
-        self.accepted_shape: tuple[int, ...] | None = None
-        """The last one that fitted, which the next call is likely to have too."""
+        self.dtype = next((t for t, code in dtypes.PLAIN_CODES.items() if code == self.code), None)
+        self.accepted: tuple[int, tuple[int, ...], int] | None = None
+        """The type, shape and size that fitted last, which the next call is likely to have too."""
 
     def read(self, value: Value, payload: memoryview) -> Any:
         if self.code is None:
             return _container(value, self.type, payload)
         array = _tensor(value, self.code, payload)
-        if array.shape != self.accepted_shape:
-            self._check_shape(array.shape)
-            self.accepted_shape = array.shape
+        self._check_shape(array.shape)
+        if self.dtype is not None:
+            self.accepted = self.code, array.shape, array.nbytes
         return small_types.to_ort(array, self.code) if self.code in dtypes.SMALL else array
 
     def _check_shape(self, shape: tuple[int, ...]) -> None:
@@ -74,6 +75,13 @@ class Signature:
         feed = {}
         for name, taken in self._inputs.items():
             value = values.get(name)
+            if (
+                type(value) is Tensor
+                and type(data := value.data) is bytes
+                and (value.dtype, value.shape, len(data)) == taken.accepted
+            ):
+                feed[name] = np.ndarray(value.shape, taken.dtype, data)
+                continue
             if value is None and not (name in values and taken.spec.required):
                 continue
             try:

@@ -155,6 +155,14 @@ class WarmCache:
         self._give_back()
         return bool(idle)
 
+    def open_narrow_sessions(self) -> None:
+        """Open the narrow sessions that are wanted, where the budget has room to spare."""
+        with self._lock:
+            warm = [(each, each.runner) for each in self._in_memory if each.runner]
+        for resident, runner in warm:
+            if runner.pacing.wants_narrow and not runner.narrow and self._grow(resident, runner):
+                runner.open_narrow()
+
     def last_used_between(self, start_ns: int, end_ns: int) -> list[Runner]:
         with self._lock:
             idle = (each for each in self._in_memory if not each.users)
@@ -193,6 +201,15 @@ class WarmCache:
         finally:
             resident.loading = False
             self._changed.notify_all()
+
+    def _grow(self, resident: Resident, runner: Runner) -> bool:
+        description = resident.artifact.description
+        with self._lock:
+            fits = self._used() + self._reserved + description.session_memory <= self._budget
+            if fits := fits and resident.runner is runner and resident.size == description.memory:
+                resident.size += description.session_memory
+                self._report(resident, "warm", "it opened a second session")
+            return fits
 
     def _make_room(self, resident: Resident) -> None:
         self._line.append(resident)
@@ -262,6 +279,7 @@ class WarmCache:
 
     def _forget(self, resident: Resident, reason: str) -> None:
         resident.runner, resident.draining = None, ""
+        resident.size = resident.artifact.description.memory
         resident.departures += 1
         self._in_memory.discard(resident)
         self._freed = True

@@ -30,10 +30,11 @@ def new_id() -> str:
     return f"{_ID_PREFIX}-{next(_numbers)}"
 
 
-def probe(calls: list[Call], input_size: int) -> Probe | None:
+def probe(calls: list[Call]) -> Probe | None:
     """How to make a run that is to be profiled. In a batch, one call carries the operators."""
     watches = (call.watch for call in calls if call.watch)
-    return max(watches, key=lambda watch: len(watch.wanting_operators)).probe(input_size)
+    keenest = max(watches, key=lambda watch: len(watch.wanting_operators), default=None)
+    return keenest.probe(sum(map(Call.input_size, calls))) if keenest else None
 
 
 class Watch:
@@ -104,13 +105,13 @@ class Watch:
             caller=call.caller.name,
             thread=threading.get_native_id(),
             arrival_ns=call.arrival_ns,
-            queue_ns=call.queue_ns,
+            queue_ns=call.run_ns and (call.queued_ns, call.turn_ns),
             run_ns=call.run_ns,
             answer_ns=self._answer_ns,
             inputs=_shapes(call.request.inputs),
             outputs=_shapes(outputs),
             error=str(error or ""),
-            usual_ns=runner.usual_ns(self._run_size) if self._probe else 0,
+            usual_ns=runner.pacing.usual_ns(self._run_size) if self._probe else 0,
             batch=call.batch,
         )
         for outlet, interest in takers:

@@ -81,7 +81,7 @@ class Journal(Observer):
         if not isinstance(notice, StateChanged):
             return
         name, version, reason = notice.name, notice.version, notice.reason
-        if notice.state == "warm":
+        if notice.state == "warm" and not reason:
             self.note("load", name, version)
         elif reason in ("unloaded", "removed"):
             self.note("unload", name, version, "" if reason == "unloaded" else reason)

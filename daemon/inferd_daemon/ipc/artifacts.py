@@ -49,6 +49,8 @@ class Description(Struct, frozen=True, kw_only=True):
     outputs: tuple[ValueSpec, ...]
     memory: int
     """The size of its files, and the memory that loading them added."""
+    session_memory: int = 0
+    """The latter alone, which a second session on the same files takes again."""
     uncompiled_reason: str = ""
     cpu_nodes: tuple[str, ...] = ()
     batching: Batching = Batching()

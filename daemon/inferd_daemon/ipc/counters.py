@@ -43,7 +43,7 @@ class Row:
             cells[_ERRORS] += 1
         else:
             bucket = int(math.log2((now_ns - arrival_ns) / 1000 + 1) * BUCKETS_PER_DOUBLING)
-            cells[_HISTOGRAM + min(bucket, _BUCKETS - 1)] += 1
+            cells[_HISTOGRAM + bucket if bucket < _BUCKETS else -1] += 1
 
     def read(self) -> Counts:
         return Counts(*self._cells[:_HISTOGRAM])

@@ -1,0 +1,71 @@
+"""How a model's calls are best spread over the cores, judged by its last runs.
+
+A lone call is quickest with every core. But a small run scales badly, so once there is a call for
+each core, more gets done if each run has one core to itself, on a second session: the narrow one.
+"""
+
+from collections import deque
+from statistics import median_low
+
+from inferd_daemon.devices.cpu import usable_cores
+from inferd_daemon.ipc.artifacts import Artifact
+
+_USUAL_MAX_BATCH = 32
+_LONG_NS = 100_000_000
+"""No batch should take longer, since it keeps others waiting. A longer call needs every core."""
+_SHORT_NS = 100_000
+"""A shorter call is mostly Python, which a second core does nothing for."""
+
+
+class Pacing:
+    """The scheduler's lock guards the counts."""
+
+    def __init__(self, artifact: Artifact) -> None:
+        options, description = artifact.recipe.options, artifact.description
+        self._cores, self._max_batch = usable_cores(), options.max_batch
+        on_cpu = artifact.recipe.provider.name == "cpu"
+        self.batches = description.batching.enabled
+        # Batches keep their threads busy, so two on the same cores would only slow each other.
+        side_by_side = max(self._cores // (options.threads or self._cores), 1)
+        usual = side_by_side if self.batches and on_cpu else max(self._cores, 2)
+        self._parallel_runs = options.parallel_runs or usual
+        self._may_narrow = (
+            on_cpu
+            and self._cores > 1
+            and not (options.threads or options.parallel_runs or description.uncompiled_reason)
+        )
+        self.wants_narrow = self.has_narrow = False
+        self.calls = 0
+        """Those that wait or run."""
+        self.runs = 0
+        self.served_ns = 0
+        """The time that its runs have had, on the scheduler's clock."""
+        self.recent: deque[tuple[int, int, int]] = deque(maxlen=64)
+        """The bytes of input, the calls and the nanoseconds of the last runs not profiled."""
+
+    def has_room(self) -> bool:
+        return self.runs < self._parallel_runs or self.goes_narrow()
+
+    def goes_narrow(self) -> bool:
+        if self.calls < self._cores or not (self._may_narrow and self.recent):
+            return False
+        _, calls, elapsed_ns = self.recent[-1]
+        if not _SHORT_NS < elapsed_ns // calls < _LONG_NS:
+            return False
+        self.wants_narrow = True
+        return self.has_narrow
+
+    def most_calls(self) -> int:
+        """For one batch, so that the runs beside it get their share."""
+        return -(-self.calls // (self._cores if self.goes_narrow() else self._parallel_runs))
+
+    def most_rows(self, row_size: int) -> int:
+        if self._max_batch or not self.recent:
+            return self._max_batch or _USUAL_MAX_BATCH
+        size, _, elapsed_ns = self.recent[-1]
+        return min(_USUAL_MAX_BATCH, _LONG_NS * max(size, 1) // max(elapsed_ns * row_size, 1))
+
+    def usual_ns(self, input_size: int) -> int:
+        """How long a run on so much input takes when nothing measures it; 0 if none was seen."""
+        alike = [elapsed for size, _, elapsed in list(self.recent) if size == input_size]
+        return median_low(alike) if alike else 0
