@@ -71,7 +71,11 @@ class Inference:
             if not (engine := engine or await self._place(request)):
                 continue
             try:
-                answer = await carrier.exchange(engine, request)
+                answer = await carrier.exchange(
+                    engine,
+                    request,
+                    poll=engine.hello.cpu.cores > 1 and self._carriers.has_one_borrower(),
+                )
             except LaneBroke as broken:
                 if broken.alone:
                     log.warning("a request killed the engine", model=request.model)

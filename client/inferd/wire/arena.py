@@ -6,10 +6,7 @@ import os
 from typing import Self
 
 from inferd.errors import InvalidArgument
-from inferd.wire import mailbox
 
-_HEADER = 2 * mailbox.SIZE
-"""A mailbox for each direction. The offsets of payloads count from after them."""
 _INITIAL_SIZE = 1 << 20
 _KEPT_SIZE = 32 << 20
 _SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL
@@ -27,10 +24,6 @@ class Arena:
     def __init__(self, fd: int) -> None:
         self.fd = fd
         self._remap()
-        self.to_engine, self.to_client = (
-            mailbox.Mailbox(memoryview(self._map)[at : at + mailbox.SIZE])
-            for at in (0, mailbox.SIZE)
-        )
 
     @classmethod
     def create(cls) -> Self:
@@ -47,17 +40,12 @@ class Arena:
     def adopt(cls, fd: int) -> Self:
         """Take over the other end's memory, if it is sealed."""
         try:
-            sealed = (
-                fcntl.fcntl(fd, fcntl.F_GET_SEALS) & _SEALS == _SEALS
-            )  # The kernel may add one.
-            if sealed and os.fstat(fd).st_size >= _HEADER:
+            if fcntl.fcntl(fd, fcntl.F_GET_SEALS) & _SEALS == _SEALS:  # The kernel may add one.
                 return cls(fd)
         except (OSError, ValueError):
             pass
         os.close(fd)
-        raise InvalidArgument(
-            "a lane's memory must be a memfd of 16 KiB or more, sealed against shrinking"
-        )
+        raise InvalidArgument("a lane's memory must be a memfd that is sealed against shrinking")
 
     def read(self, offset: int, size: int) -> memoryview:
         """Bytes that the other end says it wrote."""
@@ -72,8 +60,8 @@ class Arena:
     def reserve(self, offset: int, size: int) -> memoryview:
         """Room to write in. The file is sparse: only what is written takes memory."""
         if offset + size > len(self._view):
-            if (end := _HEADER + offset + size) > os.fstat(self.fd).st_size:
-                os.ftruncate(self.fd, 1 << (end - 1).bit_length())
+            if offset + size > os.fstat(self.fd).st_size:
+                os.ftruncate(self.fd, 1 << (offset + size - 1).bit_length())
             self._remap()
         return self._view[offset : offset + size]
 
@@ -87,9 +75,9 @@ class Arena:
         if self.fd >= 0:
             os.close(self.fd)
             self.fd, self._view = -1, NOTHING
-            del self._map, self.to_engine, self.to_client
+            del self._map
 
     def _remap(self) -> None:
         self._map = mmap.mmap(self.fd, 0)
         self._map.madvise(mmap.MADV_DONTDUMP)
-        self._view = memoryview(self._map)[_HEADER:]
+        self._view = memoryview(self._map)

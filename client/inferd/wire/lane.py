@@ -3,7 +3,6 @@
 import asyncio
 import select
 import socket
-from contextlib import suppress
 from time import perf_counter
 from typing import Self, TypeVar
 
@@ -12,13 +11,11 @@ from msgspec import msgpack
 from inferd.wire.arena import Arena
 from inferd.wire.codec import align
 from inferd.wire.frames import Answer, Failure, Reply, Request, Spilled
-from inferd.wire.mailbox import SIZE, Mailbox
 
 SPIN_SECONDS = 200e-6
 """How long to poll before sleeping. Waking a thread costs more than a small model's run."""
 
 _MAX_FRAME = 1 << 16
-_NO_MAILBOX = Mailbox(memoryview(bytearray(SIZE)))
 _AT_ONCE = int(socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
 """With one request at a time, only a peer that never reads can fill the socket."""
 _encode = msgpack.Encoder().encode
@@ -32,18 +29,11 @@ F = TypeVar("F")
 class Lane:
     """Carries one request at a time. Closing it cancels that request."""
 
-    def __init__(self, sock: socket.socket, arena: Arena, *, in_engine: bool = False) -> None:
+    def __init__(self, sock: socket.socket, arena: Arena) -> None:
         self.socket = sock
         self.arena = arena
         self._poll = select.poll()
         self._poll.register(sock, select.POLLIN)
-        boxes = arena.to_engine, arena.to_client
-        self._inbox, self._outbox = boxes if in_engine else boxes[::-1]
-        self._sent = self._received = 0
-        self._early: bytes | None = None
-        """The next frame, from the mailbox."""
-        self._twins = 0
-        """The frames in the socket that have come by the mailbox already."""
 
     @classmethod
     def connect(cls, path: str, ticket: bytes, arena: Arena) -> Self:
@@ -62,24 +52,15 @@ class Lane:
     def send(self, frame: Request | Answer, used: int = 0) -> None:
         """Send a frame. The first `used` bytes of the memory hold payloads."""
         data = _encode(frame)
-        self._sent += 1
         if len(data) > _MAX_FRAME:
             offset = align(used)
             self.arena.reserve(offset, len(data))[:] = data
             data = _encode(Spilled(offset, len(data)))
-        elif not used:
-            self._outbox.post(self._sent, data)
         self.socket.send(data, _AT_ONCE)
 
     def receive(self, decoder: msgpack.Decoder[F | Spilled]) -> F:
         """Wait for the next frame. Raises ConnectionError if the other end is gone."""
-        if data := self._early:
-            self._early = None
-        else:
-            while self._twins:
-                self._drop_twin()
-            data = self.socket.recv(_MAX_FRAME)
-        self._received += 1
+        data = self.socket.recv(_MAX_FRAME)
         if not data:
             raise ConnectionResetError("the lane is closed")
         frame = decoder.decode(data)
@@ -94,27 +75,15 @@ class Lane:
 
     def spin(self) -> bool:
         """Poll briefly, and say whether a frame has come."""
-        poll, collect, until = self._poll.poll, self._inbox.collect, perf_counter() + SPIN_SECONDS
-        if self._twins and poll(0):
-            self._drop_twin()
-        while not (early := collect(self._received + 1)):
-            if poll(0):  # Which also lets other threads have the GIL.
-                if not self._twins:
-                    return True
-                self._drop_twin()
-            elif perf_counter() > until:
+        poll, until = self._poll.poll, perf_counter() + SPIN_SECONDS
+        while not poll(0):
+            if perf_counter() > until:
                 return False
-        self._early = early
-        self._twins += 1
         return True
 
     def wait(self, timeout: float | None) -> bool:
         """Sleep until a frame comes, and say whether it did."""
-        while self._poll.poll(None if timeout is None else min(timeout * 1e3, 2**31 - 1)):
-            if not self._twins:
-                return True
-            self._drop_twin()
-        return False
+        return bool(self._poll.poll(None if timeout is None else min(timeout * 1e3, 2**31 - 1)))
 
     async def readable(self) -> None:
         """Wait for a frame without blocking the event loop."""
@@ -123,20 +92,13 @@ class Lane:
         fd = self.socket.fileno()
         loop.add_reader(fd, ready.set)
         try:
-            while await ready.wait() and not self.wait(0):
-                ready.clear()
+            await ready.wait()
         finally:
             loop.remove_reader(fd)
 
     def close(self) -> None:
         self.socket.close()
         self.arena.close()
-        self._inbox = self._outbox = _NO_MAILBOX  # Which would keep the memory mapped.
-
-    def _drop_twin(self) -> None:
-        self._twins -= 1
-        with suppress(ConnectionError):  # Whoever reads on finds the lane closed.
-            self.socket.recv(1)
 
 
 def refuse(sock: socket.socket, failure: Failure) -> None:

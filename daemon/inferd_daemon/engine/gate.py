@@ -85,7 +85,7 @@ class Gate:
                 arena, for_daemon = self._shake_hands(sock)
             except Error as error:
                 return refuse(sock, Failure(error.reason, str(error)))
-            lane = Lane(sock, arena, in_engine=True)
+            lane = Lane(sock, arena)
             caller = Caller("" if for_daemon else _peer(sock))
             try:
                 with self._lock:

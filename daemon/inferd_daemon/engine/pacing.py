@@ -6,6 +6,7 @@ each core, more gets done if each run has one core to itself, on a second sessio
 
 from collections import deque
 from statistics import median_low
+from time import monotonic_ns
 
 from inferd_daemon.devices.cpu import usable_cores
 from inferd_daemon.ipc.artifacts import Artifact
@@ -13,6 +14,7 @@ from inferd_daemon.ipc.artifacts import Artifact
 _USUAL_MAX_BATCH = 32
 _LONG_NS = 100_000_000
 """No batch should take longer, since it keeps others waiting. A longer call needs every core."""
+_GATHER_NS = 3_000_000
 _SHORT_NS = 100_000
 """A shorter call is mostly Python, which a second core does nothing for."""
 
@@ -37,11 +39,34 @@ class Pacing:
         self.wants_narrow = self.has_narrow = False
         self.calls = 0
         """Those that wait or run."""
+        self._returning = self._returned_by_ns = 0
         self.runs = 0
         self.served_ns = 0
         """The time that its runs have had, on the scheduler's clock."""
         self.recent: deque[tuple[int, int, int]] = deque(maxlen=64)
         """The bytes of input, the calls and the nanoseconds of the last runs not profiled."""
+
+    def arrive(self) -> None:
+        self.calls += 1
+        if self._returning:
+            self._returning -= 1
+
+    def finish(self, calls: int, elapsed_ns: int, now_ns: int) -> None:
+        self.calls -= calls
+        self.runs -= 1
+        self.served_ns += elapsed_ns
+        if self.batches and (self.calls or calls > 1):
+            self._returning = calls + (self._returning if now_ns < self._returned_by_ns else 0)
+            self._returned_by_ns = now_ns + min(elapsed_ns // 8, _GATHER_NS)
+
+    def gathering_ns(self, waiting: int) -> int:
+        """How much longer to hold a batch that is short, for the callers that were just answered.
+
+        They need the free core to read their answers anyway. With no other run, nothing is held.
+        """
+        if not (self.runs and self._returning) or waiting >= self.most_calls():
+            return 0
+        return max(self._returned_by_ns - monotonic_ns(), 0)
 
     def has_room(self) -> bool:
         return self.runs < self._parallel_runs or self.goes_narrow()
@@ -57,7 +82,8 @@ class Pacing:
 
     def most_calls(self) -> int:
         """For one batch, so that the runs beside it get their share."""
-        return -(-self.calls // (self._cores if self.goes_narrow() else self._parallel_runs))
+        calls = self.calls + (self._returning if monotonic_ns() < self._returned_by_ns else 0)
+        return -(-calls // (self._cores if self.goes_narrow() else self._parallel_runs))
 
     def most_rows(self, row_size: int) -> int:
         if self._max_batch or not self.recent:

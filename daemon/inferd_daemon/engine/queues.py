@@ -15,8 +15,8 @@ _PATIENCE_NS = 10**9
 class Line:
     """The calls of one priority to one model. Their callers take turns."""
 
-    def __init__(self, runner: Runner) -> None:
-        self.pacing = runner.pacing
+    def __init__(self, runner: Runner, priority: int) -> None:
+        self.pacing, self._urgent = runner.pacing, priority == 0
         self.size = 0
         self._by_caller: dict[str, list[Call]] = {}
 
@@ -35,6 +35,12 @@ class Line:
     def excess(self, newcomer: Call) -> Call:
         """The call to refuse when the line is too long: the last of whoever has most in it."""
         return max([self._by_caller[_who(newcomer)], *self._by_caller.values()], key=len)[-1]
+
+    def is_ready(self) -> bool:
+        return self.pacing.has_room() and not self.gathering_ns()
+
+    def gathering_ns(self) -> int:
+        return 0 if self._urgent else self.pacing.gathering_ns(self.size)
 
     def next_batch(self) -> list[Call]:
         """The call whose turn it is, and those that it can take along."""
@@ -64,7 +70,7 @@ class Queues:
         lines = self._lines[priority := call.request.priority]
         if not lines:
             self._served_at[priority] = monotonic_ns()
-        line = lines.get(call.runner) or lines.setdefault(call.runner, Line(call.runner))
+        line = lines.get(call.runner) or lines.setdefault(call.runner, Line(call.runner, priority))
         line.add(call)
         self.size += 1
         return line
@@ -81,7 +87,7 @@ class Queues:
         now = monotonic_ns()
         for priority in self._order(now):
             lines = self._lines[priority].values()
-            if ready := [line for line in lines if line.pacing.has_room()]:
+            if ready := [line for line in lines if line.is_ready()]:
                 calls = min(ready, key=lambda line: line.pacing.served_ns).next_batch()
                 for call in calls:
                     self.remove(call)

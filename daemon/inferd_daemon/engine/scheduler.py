@@ -8,8 +8,7 @@ from inferd.errors import Cancelled, Error
 from inferd.wire.frames import PRIORITIES
 from inferd_daemon.engine import batches
 from inferd_daemon.engine.call import Call, Caller, Turn
-from inferd_daemon.engine.pacing import Pacing
-from inferd_daemon.engine.queues import Queues
+from inferd_daemon.engine.queues import Line, Queues
 from inferd_daemon.ipc.limits import overloaded
 
 _GONE = "the caller has gone"
@@ -30,35 +29,40 @@ class Scheduler:
 
     def enter(self, call: Call, may_join: bool) -> Turn | None:
         """Wait for a turn. None means that another call took this one along, and is done."""
-        caller, pacing = call.caller, call.runner.pacing
+        caller, line = call.caller, None
         with self._lock:
             if caller.gone:
                 raise Cancelled(_GONE)
             caller.call = call
-            pacing.calls += 1
+            call.runner.pacing.arrive()
             if call.request.suspect:
                 self._suspects.append(call)
-            elif not (self._running or self.queues.size) or self._may_begin(pacing):
+            elif not (self._running or self.queues.size):
                 return self._begin([call])
             else:
-                self._queue(call, may_join)
+                line = self._queue(call, may_join)
             self._dispatch()
-        caller.wake.acquire()
+            patience_ns = line.gathering_ns() if line else 0
+        if not (patience_ns and caller.wake.acquire(timeout=patience_ns / 1e9)):
+            if patience_ns:
+                with self._lock:
+                    self._dispatch()
+            caller.wake.acquire()
         if call.refusal:
             raise call.refusal
         return call.turn
 
     def leave(self, turn: Turn) -> None:
-        first = turn.calls[0]
+        calls, now_ns = turn.calls, monotonic_ns()
+        first = calls[0]
         pacing = first.runner.pacing
         with self._lock:
             self._running.remove(turn)
-            pacing.runs -= 1
-            pacing.served_ns += monotonic_ns() - turn.start_ns
+            pacing.finish(len(calls), now_ns - turn.start_ns, now_ns)
             if turn.is_typical and first.run_ns:
-                size = sum(map(Call.input_size, turn.calls))
-                pacing.recent.append((size, len(turn.calls), first.run_ns[1] - first.run_ns[0]))
-            for call in turn.calls:
+                size = sum(map(Call.input_size, calls))
+                pacing.recent.append((size, len(calls), first.run_ns[1] - first.run_ns[0]))
+            for call in calls:
                 call.turn = call.caller.call = None
             if turn.stopped:
                 first.caller.options.terminate = False
@@ -66,10 +70,7 @@ class Scheduler:
                 self._suspects.popleft()
             if self.queues.size or self._suspects:
                 self._dispatch()
-            pacing.calls -= len(
-                turn.calls
-            )  # Only now: their callers are likely to be back at once.
-        for call in turn.calls[1:]:
+        for call in calls[1:]:
             call.caller.wake.release()
 
     def hang_up(self, caller: Caller) -> None:
@@ -84,7 +85,7 @@ class Scheduler:
             elif all(each.caller.gone for each in call.turn.calls):
                 call.turn.stop(Cancelled(_GONE))
 
-    def _queue(self, call: Call, may_join: bool) -> None:
+    def _queue(self, call: Call, may_join: bool) -> Line:
         runner = call.runner
         call.likeness, call.rows = batches.likeness(call) if may_join else (None, 0)
         runner.pacing.served_ns = max(runner.pacing.served_ns, self._clock_ns)
@@ -92,6 +93,7 @@ class Scheduler:
         if line.size > self._max_queue:
             priority = PRIORITIES[call.request.priority]
             self._refuse(line.excess(call), overloaded(runner.name, priority, self._max_queue))
+        return line
 
     def _refuse(self, call: Call, why: Error) -> None:
         (self._suspects if call.request.suspect else self.queues).remove(call)
@@ -105,9 +107,6 @@ class Scheduler:
         while self._is_free() and (calls := self.queues.take()):
             self._begin(calls)
             calls[0].caller.wake.release()
-
-    def _may_begin(self, pacing: Pacing) -> bool:
-        return self._is_free() and not self.queues.size and pacing.has_room()
 
     def _is_free(self) -> bool:
         return len(self._running) < self._slots and not self._suspects

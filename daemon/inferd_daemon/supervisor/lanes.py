@@ -3,11 +3,12 @@
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
+from time import perf_counter
 
 from inferd.errors import EngineCrashed, ResourceExhausted
 from inferd.wire.arena import Arena
 from inferd.wire.frames import PRIORITIES, Answer, Request, RunningAlone, Welcome
-from inferd.wire.lane import ANSWERS, Lane
+from inferd.wire.lane import ANSWERS, SPIN_SECONDS, Lane
 from inferd_daemon.ipc.commands import Admit
 from inferd_daemon.supervisor.engine import Engine
 
@@ -37,17 +38,25 @@ class Carrier:
         self.used = 0
         self._lane: Lane | None = None
         self._engine: Engine | None = None
-        self.in_flight = False
+        self.in_flight = self._answers_come_fast = False
 
-    async def exchange(self, engine: Engine, request: Request) -> Answer:
+    async def exchange(self, engine: Engine, request: Request, *, poll: bool) -> Answer:
+        """With `poll`, an answer that is likely to come at once is awaited without the loop."""
         self.in_flight = True
         sent = alone = False
         try:
             lane = self._lane if self._lane and self._engine is engine else await self._open(engine)
             lane.send(request, request.payload_size)
             sent = True
-            while isinstance(answer := await _receive(lane), RunningAlone):
+            sent_at = perf_counter()
+            if poll and self._answers_come_fast and lane.spin():
+                answer = lane.receive(ANSWERS)
+            else:
+                answer = await _receive(lane)
+            self._answers_come_fast = perf_counter() - sent_at < 1.5 * SPIN_SECONDS
+            while isinstance(answer, RunningAlone):
                 alone = True
+                answer = await _receive(lane)
         except (ConnectionError, BlockingIOError, EngineCrashed):
             self._disconnect()
             self.in_flight = False
@@ -79,6 +88,9 @@ class Carriers:
     def __init__(self, max_queue: int) -> None:
         self._idle: list[Carrier] = []
         self._limit, self._lent = _QUEUES * max_queue + _MAX_IDLE, [0] * len(PRIORITIES)
+
+    def has_one_borrower(self) -> bool:
+        return sum(self._lent) == 1
 
     @contextmanager
     def borrow(self, priority: int) -> Iterator[Carrier]:
