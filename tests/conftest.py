@@ -1,11 +1,15 @@
+import ctypes.util
 import importlib
 import os
 import re
+import shutil
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+import fake_gpus
 import inferd
 from harness import Daemon
 from inferd import hub
@@ -86,3 +90,38 @@ def quantized(tmp_path_factory):
 @pytest.fixture(scope="session")
 def minilm(download):
     return download("hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx")
+
+
+@pytest.fixture(scope="session")
+def require():
+    """Skips a test for want of something, except in CI, where it fails."""
+
+    def check(present, what):
+        if not present:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+    return check
+
+
+@pytest.fixture(scope="session")
+def fake_driver(tmp_path_factory, optional, require):
+    """The folder of the libraries in `fake_gpus`."""
+    optional("cuda.bindings")
+    optional("nvtx")
+    require(shutil.which("cc"), "a C compiler")
+    return fake_gpus.build(tmp_path_factory.mktemp("driver"))
+
+
+@pytest.fixture
+def gpus(fake_driver, tmp_path_factory):
+    return fake_gpus.FakeGpus(fake_driver, tmp_path_factory.mktemp("gpus"))
+
+
+@pytest.fixture(scope="session")
+def software_vulkan(optional, require):
+    """Variables for a daemon whose `webgpu` device is Mesa's lavapipe."""
+    optional("onnxruntime_ep_webgpu")
+    installed = Path(__file__).parents[1].glob("build/lavapipe/share/vulkan/icd.d/lvp_icd.*.json")
+    driver = os.environ.get("VK_ICD_FILENAMES") or next(installed, None)
+    require(driver and ctypes.util.find_library("vulkan"), "libvulkan1, and `make lavapipe`")
+    return {"VK_ICD_FILENAMES": driver, "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER": "1"}

@@ -7,6 +7,8 @@ from msgspec import Struct
 from inferd.errors import InvalidArgument
 
 AUTO = "auto"
+NO_DRIVER = "the NVIDIA driver is not installed (libcuda.so.1 is missing)"
+"""The problem of `cuda` on any machine that has no NVIDIA GPU."""
 _INSTRUCTION_SETS = re.compile(r"amx|asimd|avx|bf16|f16c|fma|i8mm|sme(?!p$)|sse|sve")
 
 

@@ -5,13 +5,11 @@ import uuid
 from functools import cache
 from typing import Any, NamedTuple
 
-from inferd.devices import GpuFacts
+from inferd.devices import NO_DRIVER, GpuFacts
 from inferd.errors import FailedPrecondition
 from inferd_daemon.devices import nvml
 
 HOW_TO_INSTALL = "`make install-cuda` in inferd's folder installs it"
-
-_DRIVER_LIBRARY = "libcuda.so.1"
 
 
 class Listed(NamedTuple):
@@ -22,11 +20,9 @@ class Listed(NamedTuple):
 def check_driver() -> None:
     """Cheap enough for every start: it initialises nothing."""
     try:
-        ctypes.CDLL(_DRIVER_LIBRARY)
+        ctypes.CDLL("libcuda.so.1")
     except OSError:
-        raise FailedPrecondition(
-            f"the NVIDIA driver is not installed ({_DRIVER_LIBRARY} is missing)"
-        ) from None
+        raise FailedPrecondition(NO_DRIVER) from None
 
 
 def list_gpus() -> list[Listed]:

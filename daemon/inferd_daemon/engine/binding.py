@@ -9,11 +9,15 @@ import onnxruntime
 from numpy.typing import NDArray
 from onnxruntime import OrtValue
 
+from inferd.errors import LoadFailed
 from inferd.types import ValueSpec
 from inferd.wire import dtypes
+from inferd_daemon.engine import exclusion
 from inferd_daemon.ipc.artifacts import Description
 
 _HOST = "Cpu"
+_KEPT_SIZE = 32 << 20
+"""Larger inputs give their buffers back to the arena, which can shrink."""
 _PLAIN = {name for code, name in dtypes.NAMES.items() if code not in dtypes.SMALL} - {"string"}
 
 
@@ -30,9 +34,9 @@ class _Buffers:
         self._binding = session.io_binding()
         self._inputs: dict[str, tuple[tuple[int, ...], OrtValue]] = {}
         self._input_names: list[str] = []
-        self._fixed_outputs: list[str] | None = None
+        self._outputs_are_fixed = False
         places = zip(session.get_inputs(), session.get_input_memory_infos(), strict=True)
-        self._on_device = {each.name for each, memory in places if memory.name != _HOST}
+        self.on_device = {each.name for each, memory in places if memory.name != _HOST}
         """The others go to nodes on the CPU, such as those that compute shapes."""
 
     def run(
@@ -49,16 +53,20 @@ class _Buffers:
             binding.clear_binding_inputs()
             self._inputs, self._input_names = {}, sorted(feed)
         for name, array in feed.items():
-            if name in self._on_device and array.size:
+            if name in self.on_device and array.size:
                 self._upload(name, array)
             else:
                 self._inputs.pop(name, None)
-                binding.bind_cpu_input(name, array)
-        if not self._fixed_outputs:
+                # bind_cpu_input refuses an input that has a default.
+                binding.bind_ortvalue_input(name, OrtValue.ortvalue_from_numpy(array))
+        if not self._outputs_are_fixed:
             self._bind_outputs(outputs, fixed)
         binding.synchronize_inputs()
         self._session.run_with_iobinding(binding, options)
-        return list(binding.copy_outputs_to_cpu())
+        values = list(binding.copy_outputs_to_cpu())
+        if not fixed:
+            binding.clear_binding_outputs()
+        return values
 
     def _upload(self, name: str, array: NDArray[Any]) -> None:
         shape, buffer = self._inputs.get(name, (None, None))
@@ -69,14 +77,13 @@ class _Buffers:
         buffer.update_inplace(array)
 
     def _bind_outputs(self, outputs: list[ValueSpec], fixed: bool) -> None:
-        self._binding.clear_binding_outputs()
         for spec in outputs:
             if fixed:
                 buffer = self._allocate(spec.shape, np.dtype(spec.type))
                 self._binding.bind_ortvalue_output(spec.name, buffer)
             else:  # Its shape may depend on the data, so the session's arena reuses the memory.
                 self._binding.bind_output(spec.name, self._device, 0)
-        self._fixed_outputs = [spec.name for spec in outputs] if fixed else None
+        self._outputs_are_fixed = fixed
 
     def _allocate(self, shape: Any, dtype: np.dtype[Any]) -> OrtValue:
         if hasattr(self._session, "create_ortvalue_from_shape_and_type"):
@@ -103,8 +110,11 @@ class Bound:
             buffers = self._idle.pop()
         except IndexError:
             buffers = _Buffers(self._session, self._device)
-        values = buffers.run([self._outputs[name] for name in names], feed, options)
-        self._idle.append(buffers)  # After a failure they are dropped, whatever state they are in.
+        with exclusion.shared():
+            values = buffers.run([self._outputs[name] for name in names], feed, options)
+        # After a failure they are dropped too, whatever state they are in.
+        if sum(array.nbytes for array in feed.values()) <= _KEPT_SIZE:
+            self._idle.append(buffers)
         return values
 
 
@@ -116,10 +126,23 @@ class Captured:
     ) -> None:
         self._buffers, self._outputs = _Buffers(session, device), list(description.outputs)
         self._thread = ThreadPoolExecutor(1, "graph")  # It ends when this object goes.
+        self._access = exclusion.alone  # The first run that succeeds is the one that captures.
+        for spec in description.inputs:
+            if spec.name not in self._buffers.on_device:
+                raise LoadFailed(
+                    f"a CUDA graph would keep the first value of input {spec.name!r} for good, "
+                    "because no node reads it on the device"
+                )
 
     def run(
         self, names: list[str], feed: dict[str, Any], options: onnxruntime.RunOptions
     ) -> list[Any]:
-        run = self._thread.submit(self._buffers.run, self._outputs, feed, options, fixed=True)
-        values = dict(zip((spec.name for spec in self._outputs), run.result(), strict=True))
+        results = self._thread.submit(self._run, feed, options).result()
+        values = dict(zip((spec.name for spec in self._outputs), results, strict=True))
         return [values[name] for name in names]
+
+    def _run(self, feed: dict[str, Any], options: onnxruntime.RunOptions) -> list[Any]:
+        with self._access():
+            values = self._buffers.run(self._outputs, feed, options, fixed=True)
+        self._access = exclusion.shared
+        return values

@@ -1,6 +1,7 @@
 """The device that an engine owns for its whole life."""
 
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from inferd.errors import Error, FailedPrecondition
 from inferd.types import ModelOptions
 from inferd_daemon import memory
 from inferd_daemon.devices import cpu, cuda
-from inferd_daemon.engine import providers, sessions
+from inferd_daemon.engine import exclusion, providers, sessions
 from inferd_daemon.engine.run_profiling import NEGATE
 from inferd_daemon.ipc.artifacts import Provider, Recipe
 from inferd_daemon.ipc.commands import EngineSettings
@@ -25,7 +26,9 @@ log = structlog.get_logger()
 _FATAL_STATUS = 70
 _SHARE_OF_FREE = 0.8
 """The rest is for activations, and for what cuDNN and cuBLAS take as they go."""
-_USUAL_CONTEXT_SIZE = 512 << 20
+_LARGEST_CONTEXT = 1 << 30
+"""Whatever more is in use belongs to other processes."""
+_MISSING = re.compile(r"(\S+): cannot open shared object file")
 
 
 class Device:
@@ -71,14 +74,17 @@ class _Cuda(Device):
             problems.append(str(error))
         if problems or not (self.context and self.gpu):
             raise FailedPrecondition(", and ".join(problems))
+        _check_driver_version(self.gpu)
         _try_out(provider)
         free = self.context.free_memory()
         self.name, self.slots = self.gpu.name, 2  # One copies while the other computes.
         self.memory_budget = settings.memory_budget or int(free * _SHARE_OF_FREE)
-        self.context_size = min(self.gpu.total_memory - free, 2 * _USUAL_CONTEXT_SIZE)
+        self.context_size = min(self.gpu.total_memory - free, _LARGEST_CONTEXT)
 
     def check(self) -> None:
-        if self.context and (error := self.context.fatal_error()):
+        with exclusion.shared():
+            error = cuda.context().fatal_error()
+        if error:
             log.error("fatal CUDA error", reason=error)
             os._exit(_FATAL_STATUS)
 
@@ -104,6 +110,15 @@ def open_device(settings: EngineSettings) -> Device:
     return {"cpu": Device, "cuda": _Cuda, "webgpu": _WebGpu}[kind_of(settings.device)](settings)
 
 
+def _check_driver_version(gpu: GpuFacts) -> None:
+    needed = (onnxruntime.cuda_version or "0").partition(".")[0]
+    if int(gpu.cuda_version.partition(".")[0]) < int(needed):
+        raise FailedPrecondition(
+            f"the NVIDIA driver supports CUDA {gpu.cuda_version}, and onnxruntime-gpu needs "
+            f"{needed}; upgrade the driver"
+        )
+
+
 def _try_out(provider: Provider) -> None:
     """Run a tiny model, so that a missing library is found now and not at each load."""
     recipe = Recipe(ModelOptions(threads=1), provider)
@@ -116,6 +131,8 @@ def _try_out(provider: Provider) -> None:
         except Exception as error:
             failure = sessions.reason(error)
     causes = [line.rpartition("with error: ")[2] for line in said if "with error: " in line]
+    if causes and provider.name == "cuda" and (missing := _MISSING.match(causes[0])):
+        raise FailedPrecondition(f"the library {missing[1]} is missing; {cuda.HOW_TO_INSTALL}")
     raise FailedPrecondition(f"{failure}: {causes[0].strip()}" if causes else failure)
 
 

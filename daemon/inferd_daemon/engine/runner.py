@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from inferd.errors import Error, ResourceExhausted, RunFailed
 from inferd.wire import codec, dtypes
 from inferd.wire.frames import Sequence, Tensor, Value
-from inferd_daemon.engine import binding, sessions, small_types
+from inferd_daemon.engine import binding, exclusion, sessions, small_types
 from inferd_daemon.engine.mapped import mapped_files
 from inferd_daemon.engine.pacing import Pacing
 from inferd_daemon.engine.signature import Signature
@@ -33,6 +33,8 @@ class Runner:
         if device != "cpu" and binding.can_bind(description):
             way = binding.Captured if options.cuda_graph else binding.Bound
             self._run = way(self.session, device, description).run
+        elif device != "cpu":
+            self._run = exclusion.shared()(self._run)
         self.pacing = Pacing(artifact)
         self.narrow: Runner | None = None
         """The same model with one thread, once `pacing` has wanted it."""
@@ -57,7 +59,8 @@ class Runner:
         try:
             if self._small_outputs and not self._small_outputs.keys().isdisjoint(names):
                 specs = [self.signature.outputs[name] for name in names]
-                return small_types.run(self.session, specs, feed, options)
+                with exclusion.shared():
+                    return small_types.run(self.session, specs, feed, options)
             return self._run(names, feed, options)  # type: ignore[no-any-return]
         except Error:
             raise

@@ -8,7 +8,7 @@ import onnxruntime
 
 from inferd.errors import Error, LoadFailed, ResourceExhausted
 from inferd_daemon.devices.cpu import usable_cores
-from inferd_daemon.engine import providers, tensorrt
+from inferd_daemon.engine import exclusion, providers, tensorrt
 from inferd_daemon.ipc.artifacts import Artifact, Recipe
 
 LEVELS = {
@@ -82,7 +82,8 @@ def load(artifact: Artifact, profile_prefix: str = "") -> onnxruntime.InferenceS
             options.enable_profiling, options.profile_file_prefix = True, profile_prefix
         if caches:  # A session that opens keeps its options.
             weakref.finalize(options, shutil.rmtree, caches, ignore_errors=True)
-        return open_session(artifact.path, recipe, options)
+        with exclusion.shared():
+            return open_session(artifact.path, recipe, options)
     except Error:
         raise
     except Exception as error:

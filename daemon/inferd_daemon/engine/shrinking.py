@@ -9,6 +9,7 @@ from inferd.errors import Error
 from inferd.inputs.random import random_inputs
 from inferd.wire import codec
 from inferd_daemon import memory
+from inferd_daemon.engine import exclusion
 from inferd_daemon.engine.device import Device
 from inferd_daemon.engine.runner import Runner
 from inferd_daemon.engine.warm import WarmCache
@@ -44,7 +45,7 @@ def _shrink(runner: Runner, arenas: str) -> None:
     options = onnxruntime.RunOptions()
     options.add_run_config_entry("memory.enable_memory_arena_shrinkage", arenas)
     options.terminate = True
-    with suppress(Exception):
+    with suppress(Exception), exclusion.shared():
         payload = codec.Payload()
         made_up = random_inputs(runner.artifact.description.inputs)
         values = {name: codec.encode(value, payload) for name, value in made_up.items()}

@@ -32,9 +32,11 @@ async def places(
     eligible = [engine for engine in engines.automatic if kind in (None, kind_of(engine.device))]
     if kind and not eligible:
         eligible = [await engines.get(device_name(kind))]
+    down = {each.device: each.problem for each in eligible if each.problem and each.device != "cpu"}
+    eligible = [engine for engine in eligible if engine.device not in down] or eligible
     free = {engine: await _free_memory(engine) for engine in eligible if engine.device != "cpu"}
     ranked = sorted(free, key=lambda engine: (engine is not present, -free[engine]))
-    found, passed_over = [], [f"{name}: {why}" for name, why in engines.absent.items()]
+    found, passed_over = [], [f"{name}: {why}" for name, why in (engines.absent | down).items()]
     for engine in ranked:
         room = format_size(free[engine])
         if size > free[engine] + engine.memory_used:  # Its own models can be evicted.
@@ -44,18 +46,12 @@ async def places(
         elif engine is present:
             found.append(Place(engine, "it was there already"))
         else:
-            most = " the most free memory," if len(free) > 1 and not found else ""
-            found.append(
-                Place(engine, f"{engine.device} has{most} {room}{'' if most else ' free'}")
-            )
+            has = f"the most free memory, {room}" if len(free) > 1 and not found else f"{room} free"
+            found.append(Place(engine, f"{engine.device} has {has}"))
     for engine in eligible:
         if engine.device == "cpu":
-            why = (
-                f"provider {provider!r} runs there"
-                if kind
-                else "\n".join([] if found else passed_over)
-            )
-            found.append(Place(engine, why or ("" if found else "it is the daemon's only device")))
+            why = "" if found else "\n".join(passed_over) or "it is the daemon's only device"
+            found.append(Place(engine, f"provider {provider!r} runs there" if kind else why))
     return found or [Place(ranked[0], "no device has the memory free for it")]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import structlog
 
-from inferd.errors import EngineCrashed, Error, Unavailable
+from inferd.errors import EngineCrashed, Error, FailedPrecondition, Unavailable
 from inferd_daemon.ipc.child import Nursery
 from inferd_daemon.ipc.commands import Command, EngineSettings, Hello, Notice, StateChanged
 from inferd_daemon.ipc.workers import Workers
@@ -48,6 +48,8 @@ class Engine:
     ) -> None:
         self.settings, self.device, self.socket_path = settings, settings.device, socket_path
         self.restarts = 0
+        self.problem = ""
+        """Why it has failed to start again, as on a GPU that is lost. It keeps trying."""
         self.memory_used = 0
         self.compilers, self._observers = compilers, observers
         self.compiling = asyncio.Lock()
@@ -82,6 +84,8 @@ class Engine:
         try:
             async with asyncio.timeout(_PATIENCE_SECONDS):
                 while self._process is None:
+                    if self.problem and self.device != "cpu":
+                        raise FailedPrecondition(f"cannot use {self.device}: {self.problem}")
                     await self._up.wait()
         except TimeoutError:
             raise Unavailable(f"the {self.device} engine does not start; see the log") from None
@@ -118,11 +122,14 @@ class Engine:
             try:
                 return await EngineProcess.start(self.settings, self._nursery)
             except (Error, OSError) as error:
-                log.error("cannot start the engine", device=self.device, reason=str(error))
+                self.problem = str(error)
+                self._up.set()  # Those who wait look again.
+                self._up.clear()
+                log.error("cannot start the engine", device=self.device, reason=self.problem)
                 delay = _longer(delay)
 
     def _adopt(self, process: EngineProcess) -> None:
-        self._process, self.hello = process, process.hello
+        self._process, self.hello, self.problem = process, process.hello, ""
         log.info(
             "engine started", device=self.device, pid=process.pid, profiler=self.hello.profiler
         )

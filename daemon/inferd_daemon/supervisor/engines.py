@@ -50,7 +50,7 @@ class Engines:
     @property
     def first(self) -> Engine:
         """Where a client tries a model that it has not called before."""
-        return self.automatic[0]
+        return next((each for each in self.automatic if not each.problem), self.automatic[0])
 
     async def start(self) -> None:
         """A device that was named must start. One that `auto` found is left out if it does not."""
@@ -89,7 +89,7 @@ class Engines:
                 Device(
                     device=name,
                     name=engine.hello.name if engine else listed.name if listed else "",
-                    problem="" if engine else self.absent[name],
+                    problem=engine.problem if engine else self.absent[name],
                     cpu=engine.hello.cpu if engine and name == "cpu" else None,
                     gpu=engine.hello.gpu if engine else None,
                     reading=await asyncio.to_thread(nvml.read, gpu.uuid, own) if gpu else None,
@@ -132,4 +132,6 @@ class Engines:
             stack.push_async_callback(compilers.close)
             self._stack.push_async_exit(stack.pop_all())
         self._engines[device] = engine
+        if device in self._gpus and self.absent.pop(device, None):  # It has been put right.
+            self.automatic.insert(0, engine)
         return engine

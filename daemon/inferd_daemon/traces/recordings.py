@@ -103,7 +103,8 @@ class Recordings(Observer):
         try:
             async with recording.starting:
                 for engine in self._engines:
-                    await engine.ask_again(command)
+                    if not engine.problem:  # If it comes back, it is told then.
+                        await engine.ask_again(command)
         except BaseException:
             await self.flush(recording, stop=True)  # So that its folder can go.
             raise
@@ -147,8 +148,9 @@ class Recordings(Observer):
             self._live[notice.id][0].on_full()
 
     def _require_cuda(self) -> None:
-        if not any(engine.hello.gpu for engine in self._engines):
-            absent = [why for name, why in self._engines.absent.items() if name.startswith("cuda")]
+        if not any(engine.hello.gpu and not engine.problem for engine in self._engines):
+            absent = [engine.problem for engine in self._engines if engine.hello.gpu]
+            absent += [why for name, why in self._engines.absent.items() if name.startswith("cuda")]
             why = absent[0] if absent else "the daemon was started with no CUDA device"
             raise FailedPrecondition(
                 f"a CUDA GPU trace needs an engine on a CUDA device, but {why}"

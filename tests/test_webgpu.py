@@ -1,0 +1,162 @@
+"""A real accelerator's provider, on software Vulkan. It runs through the binding that CUDA uses."""
+
+import re
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+import inferd
+import small_models
+from command_line import InProcess
+from harness import Daemon, traffic, wait_until
+from traced import spans
+
+ROW = np.array([[-1, 0, 1, 2]], np.float32)
+MIXED = small_models.model("""(float[N,2,2] x) => (float[N] y) {
+    a = Relu(x)
+    [determinant] b = Det(a)
+    y = Neg(b)
+}""")
+"""WebGPU has no kernel for Det."""
+
+
+@pytest.fixture(scope="module")
+def daemon(software_vulkan):
+    with closing(Daemon(env=software_vulkan, device=["webgpu", "cpu"])) as own:
+        yield own.start()
+
+
+@pytest.fixture
+def ctl(daemon, capsys):
+    return InProcess(capsys, "--address", daemon.address)
+
+
+def test_minilm_agrees_with_the_cpu_at_each_shape(client, minilm):
+    model = client.load(minilm, "minilm", device="webgpu")
+    assert 0 < len(model.cpu_nodes) < 20
+    for seed, shape in enumerate([(1, 8), (1, 8), (2, 5)]):
+        ids = np.random.default_rng(seed).integers(1000, 5000, shape)
+        feed = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
+        (got,) = client.infer("minilm", feed).values()
+        (expected,) = small_models.in_process(minilm, feed).values()
+        np.testing.assert_allclose(got, expected, atol=1e-4)
+    client.remove("minilm")
+
+
+def test_auto_prefers_the_gpu_and_a_new_version_can_move_to_the_cpu(daemon, client, name):
+    model = client.load(small_models.relu(), name)
+    assert (model.device, model.provider) == ("webgpu", "webgpu")
+    assert re.fullmatch("webgpu has .* free", model.placement)
+    for rows in (ROW, -ROW, np.tile(ROW, (3, 1)), ROW[:0]):
+        for caller in (client, daemon.connect("grpc")):
+            np.testing.assert_array_equal(caller.infer(name, {"x": rows})["y"], rows.clip(0))
+
+    with traffic(lambda: client.infer(name, {"x": ROW})["y"].tolist()) as (answers,):
+        assert client.load(small_models.relu(), name, device="cpu").device == "cpu"
+    assert all(answer == [[0, 0, 1, 2]] for answer in answers)
+
+
+def test_a_model_that_the_gpu_cannot_run_at_all_never_falls_back_silently(client, name):
+    source = small_models.model("(float[N,2,2] x) => (float[N] y) { y = Det(x) }")
+    with pytest.raises(inferd.LoadFailed, match="can run none of the model's nodes"):
+        client.load(source, name, device="webgpu")
+    model = client.load(source, name)
+    assert model.device == "cpu"
+    assert model.placement.startswith("webgpu: provider 'webgpu' can run none")
+    with pytest.raises(inferd.InvalidArgument, match="runs on webgpu, and not on cpu"):
+        client.load(source, name, device="cpu", options={"provider": "webgpu"})
+
+
+def test_scalars_defaults_strings_and_chosen_outputs_work(client, name):
+    text = "(float x, float k) => (float sum, float minus) { sum = Add(x, k) minus = Neg(x) }"
+    client.load(small_models.model(text, {"k": np.float32(10)}), name, device="webgpu")
+    one, two = np.array(1, np.float32), np.array(2, np.float32)
+    assert client.infer(name, {"x": one, "k": two}) == {"sum": 3, "minus": -1}
+    assert client.infer(name, {"x": two}, outputs=["sum"]) == {"sum": 12}
+
+    text = "(float[N] x, string[N] s) => (float[N] y, string[N] t) { y = Neg(x) t = Identity(s) }"
+    client.load(small_models.model(text), name, device="webgpu")
+    out = client.infer(name, {"x": ROW[0, :1], "s": np.array(["é"], object)})
+    assert (out["y"].tolist(), out["t"].tolist()) == ([1], ["é"])
+
+
+def test_cpu_nodes_are_shown_and_a_live_trace_finds_them_and_their_copies(client, ctl, name):
+    assert client.load(MIXED, name, device="webgpu").cpu_nodes == ("determinant (Det)",)
+    assert "determinant (Det)" in ctl("model", "show", name).out
+    feed = {"x": np.eye(2, dtype=np.float32)[None] * 3}
+    with traffic(lambda: client.infer(name, feed)["y"].tolist()) as (answers,):
+        capture = client.start_trace(name, runs=5)
+        wait_until(lambda: client.status().capture is None)
+    assert all(answer == [-9] for answer in answers)
+
+    trace = client.pull_trace(capture.id)
+    providers = {op.args.op_type: op.args.provider for op in spans(trace, "op")}
+    assert providers["Relu"] == "WebGpuExecutionProvider"
+    assert providers["Det"] == "CPUExecutionProvider"
+    report = trace.report()
+    findings = {finding.kind: finding.nodes for finding in report.findings}
+    assert findings["cpu_fallback"] == ["determinant"]
+    assert len(findings["host_device_copy"]) == 2
+    assert any("launch times" in note for note in report.notes)
+    assert trace.header.accelerators["webgpu"]["name"] == "software adapter"
+
+
+def test_a_model_is_compared_on_two_devices(client, ctl, name):
+    client.load(MIXED, name, device="cpu")
+    sides = "--device-a", "cpu", "--device-b", "webgpu"
+    compared = ctl.json("model", "compare", name, name, *sides, "--duration", "10ms")
+    assert (compared["a"]["device"], compared["b"]["device"]) == ("cpu", "webgpu")
+    assert [layer["name"] for layer in compared["layers"]] == ["a", "b", "y"]
+    assert all(layer["max_abs"] < 1e-5 for layer in compared["layers"])
+
+
+def test_a_captured_graph_is_replayed_on_new_inputs_while_another_model_runs(client, name):
+    client.load(small_models.relu(), "beside", device="webgpu")
+    options = {"cuda_graph": True, "dimensions": {"N": 4}}
+    with traffic(lambda: client.infer("beside", {"x": ROW})["y"].tolist()) as (answers,):
+        client.load(small_models.add(1), name, device="webgpu", options=options)
+        for step in range(4):
+            x = ROW[0] * step
+            np.testing.assert_array_equal(client.infer(name, {"x": x})["y"], x + 1)
+        with client.trace(name):
+            np.testing.assert_array_equal(client.infer(name, {"x": -x})["y"], 1 - x)
+    assert all(answer == [[0, 0, 1, 2]] for answer in answers)
+
+
+@pytest.mark.parametrize(
+    ("source", "device", "why"),
+    [
+        (small_models.add(1), "webgpu", "needs fixed shapes, but 'x' is float32.N."),
+        (small_models.counter(), "webgpu", "cannot hold control flow"),
+        (small_models.add(1), "cpu", "needs a GPU"),
+        (
+            small_models.model("""(float[4] x, int64[1] start, int64[1] end) => (float[2] y) {
+                y = Slice(x, start, end)
+            }"""),
+            "webgpu",
+            "would keep the first value of input 'start'",
+        ),
+    ],
+    ids=["shapes", "loop", "cpu", "host input"],
+)
+def test_a_model_that_cannot_be_a_graph_is_refused(client, name, source, device, why):
+    with pytest.raises(inferd.LoadFailed, match=why):
+        client.load(source, name, device=device, options={"cuda_graph": True})
+
+
+def test_the_gpus_budget_evicts_and_a_model_beyond_it_goes_on_the_cpu(
+    start_daemon, software_vulkan
+):
+    daemon = start_daemon(env=software_vulkan, device=["webgpu", "cpu"], gpu_memory_budget="40MB")
+    client, x = daemon.connect(), np.ones((1, 2048), np.float32)
+    for seed in (0, 1):
+        assert client.load(small_models.matmul(2048, seed), f"m{seed}").device == "webgpu"
+    assert [model.state for model in client.models()] == ["cold", "warm"]
+    expected = small_models.in_process(small_models.matmul(2048), {"x": x})["y"]
+    np.testing.assert_allclose(client.infer("m0", {"x": x})["y"], expected, atol=1e-2)
+    wait_until(lambda: [model.state for model in client.models()] == ["warm", "cold"])
+
+    large = client.load(small_models.matmul(3300), "large")
+    assert large.device == "cpu"
+    assert large.placement.startswith("webgpu has")
