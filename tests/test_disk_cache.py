@@ -209,6 +209,18 @@ def test_the_cache_keeps_to_its_size_by_last_use(start_daemon):
     assert second.answers_rightly()
 
 
+def test_an_entry_stays_for_as_long_as_any_model_uses_it(daemon):
+    model = Loaded(daemon, "by-default")
+    client = model.client
+    assert client.load(model.source, "by-name", device="cpu", options={"provider": "cpu"}).cache_hit
+
+    client.remove("by-default")
+    client.prune_cache()
+    assert model.entry.exists()
+    client.remove("by-name")
+    assert not model.entry.exists()
+
+
 def test_a_damaged_source_is_reported_and_can_be_sent_again(daemon, name):
     model = Loaded(daemon, name)
     model.client.unload(name)

@@ -9,6 +9,7 @@ import fcntl
 import os
 import secrets
 import shutil
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
@@ -75,8 +76,9 @@ class DiskCache:
         return found
 
     def touch(self, key: str) -> None:
+        now = time.time_ns()  # The kernel's own stamps are coarse, and would tie two quick uses.
         with suppress(OSError):
-            os.utime(self._entries / key)
+            os.utime(self._entries / key, ns=(now, now))
 
     @contextmanager
     def workspace(self) -> Iterator[Path | None]:

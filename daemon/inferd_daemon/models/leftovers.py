@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from msgspec.structs import replace
+
 from inferd.types import CacheEntry, File
 from inferd_daemon.models.blobs import Blobs
 from inferd_daemon.models.cache import DiskCache, Manifest
@@ -66,4 +68,12 @@ class Leftovers:
 
 
 def _serves(entry: Manifest, versions: Sequence[Version]) -> bool:
-    return any(each.options == entry.options and each.digest == entry.digest for each in versions)
+    return any(each.digest == entry.digest and _is_built_as(entry, each) for each in versions)
+
+
+def _is_built_as(entry: Manifest, version: Version) -> bool:
+    """Asking for a device or a provider by name gives the same entry as getting it by default."""
+    alike = replace(entry.options, device=version.options.device, provider=version.options.provider)
+    return entry.options == version.options or (
+        alike == version.options and entry.provider == version.provider
+    )
