@@ -41,6 +41,12 @@ def test_bytes_compile_to_bytes_that_load_back(client, name):
     assert_loads_back(client, compiled, name)
 
 
+def test_a_compiled_file_is_shown_as_compiled_ahead_of_time(client, ctl, name):
+    assert not client.load(SOURCE, name).precompiled
+    assert client.load(client.compile_to_bytes(SOURCE), name).precompiled
+    assert "ahead of time" in ctl("model", "show", name).out
+
+
 def test_the_optimisation_level_is_honoured(client):
     compiled = client.compile_to_bytes(SOURCE, options={"optimization": "none"})
 

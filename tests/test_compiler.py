@@ -205,6 +205,22 @@ def test_a_model_that_cannot_be_saved_is_served_from_source(start_daemon):
     assert client.cache_entries() == []
 
 
+def test_weights_that_cannot_be_saved_prepacked_are_saved_plain(client, name):
+    random = np.random.default_rng(0)
+    source = small_models.model(
+        """(int8[1,32,8,8] x) => (int8[1,32,8,8] y) {
+            h = QLinearConv<pads = [1, 1, 1, 1]>(x, s, z, v, s, z, s, z)
+            y = QLinearConv<pads = [1, 1, 1, 1]>(h, s, z, w, s, z, s, z)
+        }""",
+        {"s": np.float32(0.01), "z": np.int8(0)}
+        | {each: random.integers(-9, 9, (32, 32, 3, 3), np.int8) for each in "vw"},
+    )
+    feed = {"x": random.integers(-99, 99, (1, 32, 8, 8), np.int8)}
+
+    assert not client.load(source, name).uncompiled_reason
+    assert (client.infer(name, feed)["y"] == small_models.in_process(source, feed)["y"]).all()
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_a_model_over_2_gb_is_compiled_and_served(start_daemon, tmp_path):

@@ -113,6 +113,7 @@ class Model(Struct, frozen=True, kw_only=True):
     keep_alive: float | None = None
     options: ModelOptions
     uncompiled_reason: str
+    precompiled: bool = False
     versions: tuple[ModelVersion, ...]
     placement: str
     provider: str

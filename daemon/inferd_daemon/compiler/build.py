@@ -43,7 +43,9 @@ def build(task: Build, on_stage: OnStage) -> Built:
     del source  # Its weights may take gigabytes.
     built = _build(task, declared, graph, is_final, on_stage)
     batching = screening.screen(objection, built.description, task.recipe)
-    return replace(built, description=replace(built.description, batching=batching))
+    precompiled = task.source.precompiled or is_final
+    description = replace(built.description, batching=batching, precompiled=precompiled)
+    return replace(built, description=description)
 
 
 def _build(
@@ -55,10 +57,9 @@ def _build(
             on_stage("compiling")
             if task.recipe.provider.name == "tensorrt":
                 return _build_for_tensorrt(task, declared, graph)
-            files, compiled_graph = _save(task)
-            on_stage("checking")
-            description = _describe(task, declared, files)
-            return Built(description, compiled_graph, _seal(task, files))
+            return _build_saved(
+                task, declared, on_stage, prepack=task.recipe.provider.name == "cpu"
+            )
         except Error:
             raise
         except Exception as error:
@@ -80,7 +81,23 @@ def _build(
     return Built(replace(description, uncompiled_reason=reason), graph, {})
 
 
-def _save(task: Build) -> tuple[list[Path], bytes]:
+def _build_saved(task: Build, declared: Declared, on_stage: OnStage, *, prepack: bool) -> Built:
+    try:
+        files, graph = _save(task, prepack=prepack)
+        on_stage("checking")
+        return Built(_describe(task, declared, files), graph, _seal(task, files))
+    except (Error, _NotSaved):
+        raise
+    except Exception:
+        if not prepack:
+            raise
+    # Prepacked, the weights of some kernels, such as QLinearConv's for int8, are written cut short.
+    for file in Path(task.folder).iterdir():
+        file.unlink()
+    return _build_saved(task, declared, on_stage, prepack=False)
+
+
+def _save(task: Build, *, prepack: bool) -> tuple[list[Path], bytes]:
     """The files, with the ONNX file first, and the summary of the graph."""
     if not task.folder:
         raise _NotSaved("the cache's folder cannot be written")
@@ -89,9 +106,7 @@ def _save(task: Build) -> tuple[list[Path], bytes]:
         embed = recipe.options.config.get("ep.context_embed_mode") == "1"
         saving.save_compiled(source, recipe, path, _MAPPED_FROM, embed=embed)
     else:
-        saving.save_optimized(
-            source, recipe, path, _MAPPED_FROM, prepack=recipe.provider.name == "cpu"
-        )
+        saving.save_optimized(source, recipe, path, _MAPPED_FROM, prepack=prepack)
     model = reading.read_graph(path)
     if not reading.has_context(model):  # A provider finds its code by its nodes' names.
         name_nodes(model.graph)

@@ -52,6 +52,7 @@ class Description(Struct, frozen=True, kw_only=True):
     session_memory: int = 0
     """The latter alone, which a second session on the same files takes again."""
     uncompiled_reason: str = ""
+    precompiled: bool = False
     cpu_nodes: tuple[str, ...] = ()
     batching: Batching = Batching()
 

@@ -41,6 +41,8 @@ class _Shared:
         self.stage = ""
 
     def report(self, stage: str) -> None:
+        if stage == self.stage:
+            return
         self.stage = stage
         for listener in self.listeners:
             listener(stage)

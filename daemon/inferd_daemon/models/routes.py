@@ -161,6 +161,7 @@ class Routes(Observer):
             keep_alive=registration.keep_alive,
             options=version.options,
             uncompiled_reason=description.uncompiled_reason,
+            precompiled=description.precompiled,
             versions=tuple(
                 ModelVersion(each.number, each.digest, each.source, each.create_time)
                 for each in registration.versions

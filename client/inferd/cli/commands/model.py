@@ -203,6 +203,8 @@ def _retention(model: Model) -> str:
 
 
 def _compiled(model: Model) -> str:
+    if model.precompiled:
+        return "ahead of time"
     if model.uncompiled_reason:
         return f"no, it is served from source: {model.uncompiled_reason}"
     return "found in the cache" if model.cache_hit else "afresh, at its latest load"
