@@ -131,6 +131,23 @@ def test_status_imports_no_slow_library(daemon):
     assert not unwanted & set(done.stderr.split())
 
 
+def test_ctrl_c_during_the_imports_prints_no_traceback():
+    script = """if True:
+        import signal, sys
+
+        def interrupt(event, arguments):
+            if event == "import" and arguments[0] in ("grpc", "msgspec", "numpy"):
+                signal.raise_signal(signal.SIGINT)
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        sys.addaudithook(interrupt)
+        from inferd.cli.main import main
+        sys.exit(main(["status"]))
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (130, "")
+
+
 def test_a_report_ranks_operator_types_and_nodes_by_self_time(ctl, trace_file):
     text = ctl("trace", "report", trace_file, "--top", 2).out
     assert re.search(r"^MatMul +2 +9.00 ms +4.50 ms +90.0% +█+\nRelu +1 ", text, re.MULTILINE)

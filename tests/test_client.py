@@ -257,6 +257,13 @@ def test_a_private_daemon_stops_when_its_parent_is_killed():
         daemon, engine = map(int, parent.stdout.readline().split())
         parent.kill()
         wait_until(lambda: not is_running(daemon) and not is_running(engine))
+        assert not list(Path(folder).iterdir())
+
+
+def test_every_export_is_the_object_of_its_name():
+    exports = {name: getattr(inferd, name) for name in inferd.__all__ if name != "__version__"}
+    assert {"Batching", "Comparison", "Intermediates"} <= exports.keys() <= set(dir(inferd))
+    assert [each.__name__.removeprefix("inferd.") for each in exports.values()] == list(exports)
 
 
 def test_importing_and_calling_import_nothing_heavy(daemon):

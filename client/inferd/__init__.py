@@ -5,43 +5,52 @@ with inferd.connect() as client:
     outputs = client.infer("m", {"x": array})
 """
 
-from inferd import aio
-from inferd.analysis.trace import Trace
-from inferd.client import Client, connect
-from inferd.devices import Device
-from inferd.embedding import embedded
-from inferd.errors import (
-    Cancelled,
-    DeadlineExceeded,
-    EngineCrashed,
-    Error,
-    FailedPrecondition,
-    Internal,
-    InvalidArgument,
-    LoadFailed,
-    NotFound,
-    ResourceExhausted,
-    RunFailed,
-    Unavailable,
-)
-from inferd.types import (
-    CacheEntry,
-    Capture,
-    CompiledModel,
-    History,
-    Model,
-    ModelOptions,
-    Progress,
-    Status,
-    ValueSpec,
-)
-from inferd.version import __version__
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from inferd import aio
+    from inferd.analysis.comparison import Comparison
+    from inferd.analysis.intermediates import Intermediates
+    from inferd.analysis.trace import Trace
+    from inferd.client import Client, connect
+    from inferd.devices import Device
+    from inferd.embedding import embedded
+    from inferd.errors import (
+        Cancelled,
+        DeadlineExceeded,
+        EngineCrashed,
+        Error,
+        FailedPrecondition,
+        Internal,
+        InvalidArgument,
+        LoadFailed,
+        NotFound,
+        ResourceExhausted,
+        RunFailed,
+        Unavailable,
+    )
+    from inferd.types import (
+        Batching,
+        CacheEntry,
+        Capture,
+        CompiledModel,
+        History,
+        Model,
+        ModelOptions,
+        Progress,
+        Status,
+        ValueSpec,
+    )
+    from inferd.version import __version__
 
 __all__ = [
+    "Batching",
     "CacheEntry",
     "Cancelled",
     "Capture",
     "Client",
+    "Comparison",
     "CompiledModel",
     "DeadlineExceeded",
     "Device",
@@ -49,6 +58,7 @@ __all__ = [
     "Error",
     "FailedPrecondition",
     "History",
+    "Intermediates",
     "Internal",
     "InvalidArgument",
     "LoadFailed",
@@ -67,3 +77,31 @@ __all__ = [
     "connect",
     "embedded",
 ]
+
+_HOMES = (
+    "version",
+    "errors",
+    "types",
+    "devices",
+    "client",
+    "embedding",
+    "analysis.trace",
+    "analysis.intermediates",
+    "analysis.comparison",
+)
+"""The modules that define those names, the quickest to import first."""
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        """Import on first use, so that a process that needs one module does not pay for gRPC."""
+        if name == "aio" or name in _HOMES:
+            return import_module(f"inferd.{name}")
+        if name in __all__:
+            for home in _HOMES:
+                if hasattr(module := import_module(f"inferd.{home}"), name):
+                    return globals().setdefault(name, getattr(module, name))
+        raise AttributeError(f"module 'inferd' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

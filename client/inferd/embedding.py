@@ -41,7 +41,7 @@ def embedded(**settings: object) -> Iterator[Client]:
             for name, value in (defaults | chosen).items()
             for item in (value if isinstance(value, list | tuple) else [value])
         ]
-        with _daemon(flags) as address, connect(address) as client:
+        with _daemon([f"--temporary={folder}", *flags]) as address, connect(address) as client:
             yield client
 
 

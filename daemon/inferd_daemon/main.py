@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shutil
 import socket
 import sys
 from pathlib import Path
@@ -47,6 +48,9 @@ def main() -> None:
         else:
             print(f"inferd: {error}", file=sys.stderr)
         sys.exit(2 if type(error) is InvalidArgument else 1)
+    finally:
+        if lifeline and arguments.temporary:  # Its parent, if it was killed, cannot.
+            shutil.rmtree(arguments.temporary, ignore_errors=True)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -73,4 +77,5 @@ def _parser() -> argparse.ArgumentParser:
             help=description,
         )
     parser.add_argument("--lifeline", type=int, help=argparse.SUPPRESS)  # See inferd.embedded.
+    parser.add_argument("--temporary", help=argparse.SUPPRESS)
     return parser

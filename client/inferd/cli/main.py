@@ -1,13 +1,13 @@
-"""The entry point of infer-ctl: finds the command, and turns failures into exit statuses."""
+"""The entry point of infer-ctl: finds the command, and turns failures into exit statuses.
+
+What is slow to import is imported under `main`, where Ctrl-C prints no traceback.
+"""
 
 import io
 import os
 import sys
 from collections.abc import Sequence
 
-from inferd import address as addresses
-from inferd.cli import output
-from inferd.cli.glance import print_status
 from inferd.errors import Error, InvalidArgument
 
 FAILED, INTERRUPTED = 1, 130
@@ -39,6 +39,8 @@ def _dispatch(words: Sequence[str]) -> None:
     address, others = _take_address(words)
     # Scripts poll `status`, and typer would add nearly half to its time.
     if others in (["status"], ["status", "--json"]):
+        from inferd.cli.glance import print_status
+
         print_status(address, as_json="--json" in others)
     else:
         from inferd.cli.commands import run_command
@@ -48,6 +50,8 @@ def _dispatch(words: Sequence[str]) -> None:
 
 def _take_address(words: Sequence[str]) -> tuple[str | None, list[str]]:
     """The last `--address` and the other words. A malformed one stays, for typer to refuse."""
+    from inferd import address as addresses
+
     address, others, remaining = None, [], iter(words)
     for word in remaining:
         flag, equals, value = word.partition("=")
@@ -63,6 +67,8 @@ def _take_address(words: Sequence[str]) -> tuple[str | None, list[str]]:
 
 
 def _fail(message: str) -> int:
+    from inferd.cli import output
+
     output.note(f"infer-ctl: {message}")
     return FAILED
 
