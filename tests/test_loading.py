@@ -1,8 +1,10 @@
 """Getting a model to the daemon, and what the daemon then remembers."""
 
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
 import onnx
@@ -118,6 +120,20 @@ def test_a_model_comes_from_the_hub(client, download):
     feed = {spec.name: np.ones((1, 8), np.int64) for spec in model.inputs}
     assert client.infer(model.name, feed)["last_hidden_state"].shape == (1, 8, 384)
     client.remove(model.name)
+
+
+def test_a_file_that_a_mirror_of_the_hub_lacks_is_not_found(daemon, tmp_path):
+    class Empty(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_error(404)
+
+    with HTTPServer(("127.0.0.1", 0), Empty) as mirror:
+        threading.Thread(target=mirror.serve_forever, args=(0.01,), daemon=True).start()
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{mirror.server_port}", "HF_HUB_CACHE": tmp_path}
+        failed = daemon.ctl("model", "load", "hf://owner/repository/m.onnx", env=env, status=1)
+        mirror.shutdown()
+
+    assert "the hub has no file hf://owner/repository/m.onnx" in failed.stderr
 
 
 def test_offline_a_cached_hub_model_loads_with_its_external_data(daemon, client, tmp_path, name):

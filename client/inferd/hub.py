@@ -54,5 +54,8 @@ def _translated(url: str) -> Iterator[None]:
     except errors.HFValidationError as error:
         raise InvalidArgument(f"{url} is not a valid address on the hub: {error}") from error
     except Exception as error:  # Its HTTP library's errors come through, and that library changes.
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise Unavailable(f"cannot download {url}: {cause}") from error
+        cause = error.__cause__ or error
+        if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404:
+            raise NotFound(f"the hub has no file {url}") from error  # A mirror says no more.
+        reason = str(cause).strip().partition("\n")[0]
+        raise Unavailable(f"cannot download {url}: {reason}") from error

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any, NamedTuple, TypeAlias
 
@@ -121,7 +121,7 @@ class ComparisonCalls(IntermediateCalls, InferenceCalls):
             keep_alive=_KEEP_ALIVE_SECONDS,
         )
         try:
-            model = await self._load_temporary(request, progress, deadline)
+            model = await self._load(request, progress, deadline)
             yield _Contender(Side(label, model.device, options), model)
         except errors.Error as error:
             raise type(error)(str(error).replace(name, label)) from None
@@ -134,19 +134,6 @@ class ComparisonCalls(IntermediateCalls, InferenceCalls):
         method = self._connection.intermediates.ListModelFiles
         response = await self._connection.call(method, request, deadline)
         return [read(file, File) for file in response.files]
-
-    async def _load_temporary(
-        self, request: models_pb2.LoadModelRequest, progress: OnProgress, deadline: float | None
-    ) -> Model:
-        async def follow(events: AsyncGenerator[models_pb2.LoadModelResponse]) -> Model:
-            async for event in events:
-                if event.HasField("model"):
-                    return read(event.model, Model)
-                progress(read(event.progress, Progress))
-            raise errors.Internal("the daemon ended the load without a model")
-
-        method = self._connection.models.LoadModel
-        return await self._connection.stream(method, lambda: request, follow, deadline)
 
     async def _answer(self, model: Model, feed: Feed, deadline: float | None) -> dict[str, Any]:
         return await self.infer(

@@ -39,7 +39,6 @@ class ModelCalls(Base):
             names.check_model_name(name)
         settings = {"options": arguments.model_options(options, device), "pinned": pin}
         keep_seconds, report = arguments.seconds(keep_alive), progress or ignore
-        connection = self._connection
         found, deadline = await self._send(source, report, timeout)
         request = build(
             models_pb2.LoadModelRequest,
@@ -49,17 +48,7 @@ class ModelCalls(Base):
             keep_alive=keep_seconds,
             **settings,
         )
-
-        async def follow(events: AsyncGenerator[models_pb2.LoadModelResponse]) -> Model:
-            async for event in events:
-                if event.HasField("model"):
-                    return read(event.model, Model)
-                report(read(event.progress, Progress))
-            raise errors.Internal("the daemon ended the load without a model")
-
-        return await connection.stream(
-            connection.models.LoadModel, lambda: request, follow, deadline
-        )
+        return await self._load(request, report, deadline)
 
     async def model(
         self, name: str, *, version: int | None = None, timeout: float | None = None
@@ -106,3 +95,16 @@ class ModelCalls(Base):
         """Forget a model, and delete the files that no other model uses."""
         request = build(models_pb2.RemoveModelRequest, name=name)
         await self._call_once(self._connection.models.RemoveModel, request, timeout)
+
+    async def _load(
+        self, request: models_pb2.LoadModelRequest, progress: OnProgress, deadline: float | None
+    ) -> Model:
+        async def follow(events: AsyncGenerator[models_pb2.LoadModelResponse]) -> Model:
+            async for event in events:
+                if event.HasField("model"):
+                    return read(event.model, Model)
+                progress(read(event.progress, Progress))
+            raise errors.Internal("the daemon ended the load without a model")
+
+        method = self._connection.models.LoadModel
+        return await self._connection.stream(method, lambda: request, follow, deadline)

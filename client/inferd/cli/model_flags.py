@@ -32,7 +32,7 @@ def model_options(
     ] = _DEFAULT.device,
     threads: Annotated[
         int,
-        Option(metavar="N", min=0, max=4096, help="Threads for one run; 0 is one for each core."),
+        Option(metavar="N", min=0, max=1024, help="Threads for one run; 0 is one for each core."),
     ] = _DEFAULT.threads,
     optimization: Annotated[
         Optimization, Option(help="How far the graph is optimised.")

@@ -8,6 +8,7 @@ from inferd.types import ModelOptions
 _MAX_THREADS = 1024
 _MAX_COUNT = 65536
 _MAX_ENTRY = 1024
+_ASK_THE_ADMINISTRATOR = "; the administrator can set it under [providers] in the config file"
 _PATH_WORDS = re.compile(r"(file(name|path)?|(sub)?dir(ectory)?|folder|\w*path|lib(rary)?|dump)s?")
 _RESERVED = (
     # These write files, read them or take addresses, under a key that does not say so.
@@ -52,10 +53,10 @@ def check_options(options: ModelOptions) -> None:
     for key, value in options.config.items():
         _check_entry("config entry", key, value)
     for key, value in options.provider_options.items():
-        _check_entry("provider option", key, value)
+        _check_entry("provider option", key, value, _ASK_THE_ADMINISTRATOR)
 
 
-def _check_entry(kind: str, key: str, value: str) -> None:
+def _check_entry(kind: str, key: str, value: str, advice: str = "") -> None:
     if not key or len(key) > _MAX_ENTRY or len(value) > _MAX_ENTRY or "\0" in key + value:
         raise InvalidArgument(
             f"{kind} {key!r:.60} needs a key and a value of up to {_MAX_ENTRY} characters"
@@ -64,8 +65,7 @@ def _check_entry(kind: str, key: str, value: str) -> None:
     names_path = any(_PATH_WORDS.fullmatch(word.lower()) for word in words)
     if names_path or "/" in value or re.search(r"\.so(\.|$)", value):
         raise InvalidArgument(
-            f"{kind} {key!r} names a path or writes files, which a client may not ask for; the "
-            "administrator can set a provider's options under [providers] in the config file"
+            f"{kind} {key!r} names a path or writes files, which a client may not ask for{advice}"
         )
     if any(reserved in key for reserved in _RESERVED):
         raise InvalidArgument(f"{kind} {key!r} is not for clients to set: the daemon chooses it")
