@@ -6,19 +6,37 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 # protobuf below 7. That protoc needs an environment of its own.
 PROTOC_VENV := .venv-protoc
 STUBS ?= client
+# pip brings onnxruntime back whenever it installs inferd, over onnxruntime-gpu if that is there.
+KEEP_CUDA := if [ -e $(VENV)/.cuda ]; then deploy/install-cuda.sh $(BIN)/python; fi
+# onnxruntime-gpu without CUDA's libraries, for the tests of what that reports.
+WHEEL_VENV := .venv-gpu-wheel
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-slow lint protos check-protos bench bench-caches bench-tracing clean
+.PHONY: demo install-cuda test test-slow test-providers test-gpu lavapipe
+.PHONY: lint protos check-protos bench bench-caches bench-tracing clean
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
 
+install-cuda: $(VENV)/.installed
+	deploy/install-cuda.sh $(BIN)/python
+	touch $(VENV)/.cuda
+
 test: $(VENV)/.dev
-	$(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -m "not (slow or providers or gpu)" --numprocesses 2 --dist loadfile
 
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest -m slow
+
+test-providers: $(VENV)/.dev $(WHEEL_VENV)/.installed
+	$(BIN)/pytest -m providers
+
+test-gpu: $(VENV)/.dev install-cuda
+	$(BIN)/pytest -m gpu
+
+# Software Vulkan, on which the tests run WebGPU. Debian 12's is too old.
+lavapipe: build/lavapipe/.installed
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -50,10 +68,22 @@ clean:
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) --editable .
+	$(KEEP_CUDA)
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.installed
 	$(PIP) --editable ".[dev]"
+	$(KEEP_CUDA)
+	touch $@
+
+$(WHEEL_VENV)/.installed: pyproject.toml deploy/install-cuda.sh
+	$(PYTHON) -m venv $(WHEEL_VENV)
+	$(WHEEL_VENV)/bin/pip install --quiet --disable-pip-version-check --editable .
+	deploy/install-cuda.sh $(WHEEL_VENV)/bin/python --no-libraries
+	touch $@
+
+build/lavapipe/.installed:
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge mesa-lavapipe
 	touch $@
 
 $(PROTOC_VENV)/.installed:

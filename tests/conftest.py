@@ -15,6 +15,7 @@ from harness import Daemon
 from inferd import hub
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["INFERD_DEVICE"] = "cpu"  # For private daemons, whatever GPUs the machine has.
 
 settings.register_profile("inferd", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("inferd")

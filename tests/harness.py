@@ -73,6 +73,7 @@ def children_of(pid, role):
 def environment(**variables):
     """This process's environment, without any setting of the person who runs the tests."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith("INFERD_")}
+    kept["INFERD_DEVICE"] = "cpu"  # Whatever GPUs the machine has.
     return kept | {name: str(value) for name, value in variables.items()}
 
 

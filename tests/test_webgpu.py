@@ -32,6 +32,7 @@ def ctl(daemon, capsys):
     return InProcess(capsys, "--address", daemon.address)
 
 
+@pytest.mark.providers
 def test_minilm_agrees_with_the_cpu_at_each_shape(client, minilm):
     model = client.load(minilm, "minilm", device="webgpu")
     assert 0 < len(model.cpu_nodes) < 20
@@ -145,6 +146,7 @@ def test_a_model_that_cannot_be_a_graph_is_refused(client, name, source, device,
         client.load(source, name, device=device, options={"cuda_graph": True})
 
 
+@pytest.mark.providers
 def test_the_gpus_budget_evicts_and_a_model_beyond_it_goes_on_the_cpu(
     start_daemon, software_vulkan
 ):

@@ -243,3 +243,5 @@ class Status(Struct, frozen=True, kw_only=True):
     models: int
     warm_models: int
     capture: Capture | None = None
+    state_dir: str = ""
+    cache_dir: str = ""

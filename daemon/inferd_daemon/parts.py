@@ -121,6 +121,8 @@ class Parts:
             models=len(self.catalog),
             warm_models=len(self.routes.warm_names()),
             capture=self.recorder.running(),
+            state_dir=bytes(self.settings.state_dir).decode(errors="replace"),
+            cache_dir=bytes(self.settings.cache_dir).decode(errors="replace"),
         )
 
 

@@ -25,7 +25,7 @@ def uuid(board):
 class FakeGpus:
     def __init__(self, libraries, folder):
         self._folder = folder
-        self.driver = {"LD_LIBRARY_PATH": libraries, "FAKE_GPUS": folder}
+        self.driver = {"LD_LIBRARY_PATH": libraries, "FAKE_GPUS": folder, "INFERD_DEVICE": "auto"}
         """Variables for a daemon that has the driver."""
         path = os.pathsep.join([str(HERE / "provider"), os.environ.get("PYTHONPATH", "")])
         self.env = self.driver | {"PYTHONPATH": path}

@@ -132,6 +132,7 @@ class Engines:
             stack.push_async_callback(compilers.close)
             self._stack.push_async_exit(stack.pop_all())
         self._engines[device] = engine
-        if device in self._gpus and self.absent.pop(device, None):  # It has been put right.
+        if device in self._gpus and device in self.absent:  # It has been put right.
+            del self.absent[device]
             self.automatic.insert(0, engine)
         return engine

@@ -12,6 +12,7 @@ from inferd.version import __version__
 FIRST_WORDS = (
     "status",
     "devices",
+    "doctor",
     "model",
     "run",
     "trace",
