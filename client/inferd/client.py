@@ -90,6 +90,8 @@ class Client:
     rollback = _blocking(Calls.rollback)
     unload = _blocking(Calls.unload)
     remove = _blocking(Calls.remove)
+    tune = _blocking(Calls.tune)
+    reset_tuning = _blocking(Calls.reset_tuning)
 
     intermediates = _blocking(Calls.intermediates)
     compare = _blocking(Calls.compare)

@@ -59,6 +59,10 @@ class ResourceExhausted(Error):
     code = "RESOURCE_EXHAUSTED"
 
 
+class Overloaded(ResourceExhausted):
+    """Too many calls are waiting. The same call may succeed a little later."""
+
+
 class EngineCrashed(Error):
     """The request killed the engine, and did so again when it ran alone."""
 

@@ -13,6 +13,7 @@ CaptureState: TypeAlias = Literal["recording", "complete", "incomplete", "failed
 Optimization: TypeAlias = Literal["none", "basic", "extended", "all"]
 BatchingMode: TypeAlias = Literal["auto", "on", "off"]
 Priority: TypeAlias = Literal["high", "normal", "low"]
+Goal: TypeAlias = Literal["latency", "throughput"]
 
 
 def format_shape(shape: Shape) -> str:
@@ -75,6 +76,36 @@ class Batching(Struct, frozen=True):
     reason: str = ""
 
 
+class Tuning(Struct, frozen=True):
+    """Options that were found to be faster than a model's own, and are added to them."""
+
+    goal: Goal
+    options: ModelOptions
+    speed: float
+
+
+class TuneOptions(Struct, frozen=True):
+    goal: Goal = "latency"
+    concurrency: int = 0
+    duration: float = 2.0
+    dry_run: bool = False
+
+
+class Trial(Struct, frozen=True):
+    """Some options against the best so far."""
+
+    options: ModelOptions
+    verdict: Literal["faster", "dropped", "rejected"]
+    speed: float | None = None
+    reason: str = ""
+
+
+class TuneReport(Struct, frozen=True, kw_only=True):
+    trials: tuple[Trial, ...]
+    best: Tuning | None = None
+    concurrency: int
+
+
 class File(Struct, frozen=True):
     """One file of a model, identified by its content."""
 
@@ -118,6 +149,7 @@ class Model(Struct, frozen=True, kw_only=True):
     provider: str
     cpu_nodes: tuple[str, ...]
     batching: Batching
+    tuning: Tuning | None = None
 
 
 class Machine(Struct, frozen=True):

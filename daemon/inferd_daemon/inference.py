@@ -8,7 +8,8 @@ import structlog
 from inferd import errors
 from inferd.wire.codec import inline_size
 from inferd.wire.frames import Failure, Reply, Request
-from inferd_daemon.ipc.limits import check_request_size
+from inferd_daemon import payloads
+from inferd_daemon.ipc.limits import check_request
 from inferd_daemon.models.catalog import Catalog
 from inferd_daemon.models.routes import Routes
 from inferd_daemon.models.warming import Warmer
@@ -43,13 +44,11 @@ class Inference:
         self, request: Request, chunks: AsyncIterator[bytes], *, profile: bool
     ) -> AsyncIterator[tuple[Reply, memoryview]]:
         """Yield the reply and its payload. Takes only as many chunks as the request has."""
-        inline = sum(map(inline_size, request.inputs.values()))
-        # The client's few inline bytes do not count beside a payload, as they do not in a lane.
-        check_request_size(max(request.payload_size, inline), self._max_request_size)
+        check_request(request, self._max_request_size)
         self._catalog.registration(request.model)
         with self._carriers.borrow(request.priority) as carrier:
             carrier.used = request.payload_size
-            await _fill(carrier.arena.reserve(0, request.payload_size), chunks)
+            await payloads.fill(carrier.arena.reserve(0, request.payload_size), chunks)
             reply = await (self._deliver_traced if profile else self._deliver)(carrier, request)
             carrier.used = reply.payload_offset + reply.payload_size
             yield reply, carrier.arena.read(reply.payload_offset, reply.payload_size)
@@ -100,15 +99,3 @@ class Inference:
     async def _place(self, request: Request) -> Engine | None:
         version = self._catalog.registration(request.model).version(request.version)
         return await self._warmer.ensure(request.model, version)
-
-
-async def _fill(payload: memoryview, chunks: AsyncIterator[bytes]) -> None:
-    filled = 0
-    while filled < len(payload):
-        chunk = await anext(chunks, None)
-        if chunk is None or filled + len(chunk) > len(payload):
-            raise errors.InvalidArgument(
-                f"the chunks of a call do not add up to its payload_size of {len(payload)}"
-            )
-        payload[filled : filled + len(chunk)] = chunk
-        filled += len(chunk)

@@ -28,6 +28,7 @@ from inferd_daemon.models.preloading import Preloader
 from inferd_daemon.models.recipes import Planner
 from inferd_daemon.models.registry import Registration
 from inferd_daemon.models.routes import Routes
+from inferd_daemon.models.tuning import Tuner
 from inferd_daemon.models.warming import Warmer
 from inferd_daemon.settings import Settings
 from inferd_daemon.state import State, Table
@@ -88,6 +89,15 @@ class Parts:
         self.exporter = Exporter(planner, builder, self.leftovers)
         self.inspector = Inspector(
             self.catalog,
+            planner,
+            builder,
+            self.leftovers,
+            state.scratch,
+            settings.max_request_size,
+        )
+        self.tuner = Tuner(
+            self.catalog,
+            self.routes,
             planner,
             builder,
             self.leftovers,

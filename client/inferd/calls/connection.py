@@ -23,6 +23,7 @@ from inferd.v1 import (
     status_pb2,
     status_pb2_grpc,
     traces_pb2_grpc,
+    tuning_pb2_grpc,
 )
 
 T = TypeVar("T")
@@ -63,6 +64,7 @@ class Connection:
         self.models = models_pb2_grpc.ModelServiceStub(transport.channel)
         self.status = status_pb2_grpc.StatusServiceStub(transport.channel)
         self.traces = traces_pb2_grpc.TraceServiceStub(transport.channel)
+        self.tuning = tuning_pb2_grpc.TuningServiceStub(transport.channel)
 
     async def open(self) -> None:
         """Fail at once if no daemon is there: only one that was seen before is waited for."""

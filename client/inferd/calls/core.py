@@ -8,6 +8,7 @@ from inferd.calls.compiler import CompilerCalls
 from inferd.calls.connection import Connection
 from inferd.calls.models import ModelCalls
 from inferd.calls.traces import TraceCalls
+from inferd.calls.tuning import TuningCalls
 from inferd.devices import Device
 from inferd.types import Status
 from inferd.v1 import devices_pb2, status_pb2
@@ -16,7 +17,7 @@ from inferd.wire.messages import read
 _CLIENTS: "weakref.WeakSet[Calls]" = weakref.WeakSet()
 
 
-class Calls(ComparisonCalls, ModelCalls, CompilerCalls, TraceCalls):
+class Calls(ComparisonCalls, TuningCalls, CompilerCalls, TraceCalls):
     """Every call takes `timeout`, in seconds, and within it waits for a daemon that restarts."""
 
     def __init__(self, connection: Connection) -> None:

@@ -14,6 +14,7 @@ from inferd.v1 import intermediates_pb2_grpc
 from inferd.wire import protos
 from inferd.wire.codec import CHUNK_SIZE
 from inferd.wire.messages import build, read
+from inferd_daemon.api.chunked import head_and_chunks
 from inferd_daemon.api.interceptor import request_id
 from inferd_daemon.api.progress import with_progress
 from inferd_daemon.models.inspections import Inspection, Inspector
@@ -26,12 +27,9 @@ class IntermediateService(intermediates_pb2_grpc.IntermediateServiceServicer):
     async def GetIntermediates(
         self, parts: AsyncIterator[pb.GetIntermediatesRequest], context: Any
     ) -> AsyncIterator[pb.GetIntermediatesResponse]:
-        first = await anext(parts := aiter(parts), None)
-        if first is None or not first.HasField("head"):
-            raise InvalidArgument("a call must begin with a head")
-        order, chunks = _order(first.head), (part.chunk async for part in parts)
+        head, chunks = await head_and_chunks(parts)
         with self._inspector.destination() as saved:
-            work = partial(self._inspector.inspect, order, chunks, saved)
+            work = partial(self._inspector.inspect, _order(head), chunks, saved)
             async with aclosing(with_progress(work)) as events:
                 async for event in events:
                     if isinstance(event, Progress):

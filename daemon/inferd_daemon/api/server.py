@@ -21,6 +21,7 @@ from inferd.v1 import (
     models_pb2_grpc,
     status_pb2_grpc,
     traces_pb2_grpc,
+    tuning_pb2_grpc,
 )
 from inferd_daemon import sockets
 from inferd_daemon.api.activity import Activity
@@ -35,6 +36,7 @@ from inferd_daemon.api.intermediates import IntermediateService
 from inferd_daemon.api.models import ModelService
 from inferd_daemon.api.status import StatusService
 from inferd_daemon.api.traces import TraceService
+from inferd_daemon.api.tuning import TuningService
 from inferd_daemon.parts import Parts
 
 _LAST_WRITES_SECONDS = 0.5
@@ -63,6 +65,7 @@ class Server:
             (models_pb2_grpc, ModelService(parts.catalog)),
             (status_pb2_grpc, StatusService(parts.status)),
             (traces_pb2_grpc, TraceService(parts.recorder, parts.catalog)),
+            (tuning_pb2_grpc, TuningService(parts.tuner)),
         ]
         for stubs, servicer in servicers:
             getattr(stubs, f"add_{type(servicer).__name__}Servicer_to_server")(servicer, server)

@@ -3,7 +3,8 @@ from inferd_daemon.compiler.batching.verdict import judge
 from inferd_daemon.compiler.build import build
 from inferd_daemon.compiler.export import export
 from inferd_daemon.compiler.survey import survey
-from inferd_daemon.ipc.tasks import Build, Export, Inspect, Probe, Task
+from inferd_daemon.compiler.tuning.search import tune
+from inferd_daemon.ipc.tasks import Build, Export, Inspect, Probe, Task, Tune
 from inferd_daemon.ipc.workers import OnStage, work
 
 
@@ -18,6 +19,8 @@ def perform(task: Task, on_stage: OnStage) -> object:
                 return export(task, on_stage)
             case Inspect():
                 return survey(task, on_stage)
+            case Tune():
+                return tune(task, on_stage)
     finally:
         memory.give_back()
 

@@ -62,7 +62,7 @@ class Engine:
         scheduler = Scheduler(device.slots, settings.max_queue)
         self._service = Service(
             self._models,
-            Dispatcher(scheduler, recovery),
+            Dispatcher(scheduler, recovery.is_worth_retrying),
             self._tracer,
             settings.max_request_size,
             device.cpu.cores,

@@ -42,8 +42,7 @@ class Device:
         self.cpu = cpu.query()
         self.name = self.cpu.name
         self.memory_budget = settings.memory_budget or cpu.usable_memory() // 2
-        # With a single slot, one long run would hold up every other model.
-        self.slots = max(2, self.cpu.cores)
+        self.slots = slots_for(kind_of(settings.device), self.cpu.cores)
 
     def check(self) -> None:
         """Called after a failure. If that has left the device unusable, this process ends."""
@@ -73,7 +72,7 @@ class _Cuda(Device):
             raise FailedPrecondition(", and ".join(problems))
         _try_out(provider)
         free = self.context.free_memory()
-        self.name, self.slots = self.gpu.name, 2  # One copies while the other computes.
+        self.name = self.gpu.name
         self.memory_budget = settings.memory_budget or int(free * _SHARE_OF_FREE)
         self.context_size = min(self.gpu.total_memory - free, 2 * _USUAL_CONTEXT_SIZE)
 
@@ -97,7 +96,15 @@ class _WebGpu(Device):
         software = adapter.type == onnxruntime.OrtHardwareDeviceType.CPU
         pci = f"{adapter.vendor} GPU {adapter.vendor_id:04x}:{adapter.device_id:04x}".strip()
         self.name = "software adapter" if software else pci
-        self.slots = 1  # Its sessions share one queue of commands.
+
+
+def slots_for(kind: str, cores: int) -> int:
+    """How many runs may go on at once."""
+    return {
+        "cpu": max(2, cores),  # With one, a long run would hold up every other model.
+        "cuda": 2,  # One copies while the other computes.
+        "webgpu": 1,  # Its sessions share one queue of commands.
+    }[kind]
 
 
 def open_device(settings: EngineSettings) -> Device:

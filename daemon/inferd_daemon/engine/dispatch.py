@@ -9,7 +9,6 @@ from typing import Any
 from inferd.errors import Error
 from inferd_daemon.engine import batches
 from inferd_daemon.engine.call import Call, Turn
-from inferd_daemon.engine.recovery import Recovery
 from inferd_daemon.engine.scheduler import Scheduler
 from inferd_daemon.engine.watch import new_id, probe
 from inferd_daemon.ipc.records import Batch
@@ -18,8 +17,8 @@ from inferd_daemon.ipc.records import Batch
 class Dispatcher:
     """A call may come back with its turn still running. Once it is answered, `dismiss` it."""
 
-    def __init__(self, scheduler: Scheduler, recovery: Recovery) -> None:
-        self._scheduler, self._recovery = scheduler, recovery
+    def __init__(self, scheduler: Scheduler, is_worth_retrying: Callable[[Error], bool]) -> None:
+        self._scheduler, self._is_worth_retrying = scheduler, is_worth_retrying
 
     def run(self, call: Call) -> list[Any]:
         """The outputs. The calls of a batch that fails run again singly, each to its own end."""
@@ -73,7 +72,7 @@ class Dispatcher:
                 return runner.run(first.names, feed, turn.options)
             except Error as error:
                 turn.is_typical = False
-                if turn.stopped or len(calls) > 1 or not self._recovery.is_worth_retrying(error):
+                if turn.stopped or len(calls) > 1 or not self._is_worth_retrying(error):
                     raise turn.stopped or error from None
                 return runner.run(first.names, feed, turn.options)
         finally:

@@ -4,6 +4,7 @@ import os
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from inferd.types import Batching, ModelOptions, ValueSpec
 
@@ -40,6 +41,17 @@ class Recipe(Struct, frozen=True):
     options: ModelOptions
     provider: Provider
     custom_ops: tuple[Library, ...] = ()
+
+
+def tuned(own: ModelOptions, added: ModelOptions) -> ModelOptions:
+    """What a model's owner chose always stands."""
+    return replace(
+        own,
+        threads=own.threads or added.threads,
+        parallel_runs=own.parallel_runs or added.parallel_runs,
+        max_batch=own.max_batch or added.max_batch,
+        config=added.config | own.config,
+    )
 
 
 class Description(Struct, frozen=True, kw_only=True):

@@ -1,8 +1,10 @@
 """What the daemon tells an engine, and what an engine says unasked."""
 
+import hashlib
 from typing import Any, TypeAlias
 
-from msgspec import Struct, field
+from msgspec import Struct, field, json
+from msgspec.structs import replace
 
 from inferd.devices import CpuFacts, GpuFacts
 from inferd.types import CaptureOptions, ModelState
@@ -57,6 +59,12 @@ class Hello(_Message, frozen=True, kw_only=True):
     gpu: GpuFacts | None
     memory_budget: int
     context_size: int
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal wherever a model should be equally fast."""
+        facts = self.runtime_version, self.name, self.cpu, self.gpu and replace(self.gpu, uuid="")
+        return hashlib.sha256(json.encode(facts, order="deterministic")).hexdigest()[:16]
 
 
 class Target(Struct, frozen=True):

@@ -1,7 +1,15 @@
 """Limits that the daemon and the engine both enforce, in the same words."""
 
-from inferd.errors import ResourceExhausted
+from inferd.errors import Overloaded, ResourceExhausted
 from inferd.units import format_size
+from inferd.wire.codec import inline_size
+from inferd.wire.frames import Request
+
+
+def check_request(request: Request, limit: int) -> None:
+    """For one that came by gRPC. A few inline bytes do not count beside a payload, as in a lane."""
+    inline = sum(map(inline_size, request.inputs.values()))
+    check_request_size(max(request.payload_size, inline), limit)
 
 
 def check_request_size(size: int, limit: int) -> None:
@@ -12,8 +20,8 @@ def check_request_size(size: int, limit: int) -> None:
         )
 
 
-def overloaded(model: str, priority: str, max_queue: int) -> ResourceExhausted:
-    return ResourceExhausted(
+def overloaded(model: str, priority: str, max_queue: int) -> Overloaded:
+    return Overloaded(
         f"model {model!r} is overloaded: {max_queue} calls of {priority} priority are waiting, "
         "which is the daemon's max_queue; try again later"
     )

@@ -5,8 +5,9 @@ from typing import TypeAlias
 from msgspec import Struct
 
 from inferd.analysis.intermediates import Selection
+from inferd.types import TuneOptions
 from inferd.wire.frames import Value
-from inferd_daemon.ipc.artifacts import Description, Recipe
+from inferd_daemon.ipc.artifacts import Artifact, Description, Recipe
 
 MODEL_FILE = "model.onnx"
 
@@ -78,4 +79,16 @@ class Inspect(Struct, frozen=True, tag=True):
     """The file to write the chosen tensors to."""
 
 
-Task: TypeAlias = Build | Probe | Export | Inspect
+class Tune(Struct, frozen=True, tag=True):
+    """Time a model under other options."""
+
+    source: Source
+    artifact: Artifact
+    """As it is with no tuning."""
+    model: str
+    inputs: dict[str, Value]
+    payload: str
+    options: TuneOptions
+
+
+Task: TypeAlias = Build | Probe | Export | Inspect | Tune

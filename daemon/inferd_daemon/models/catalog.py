@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from inferd import names
 from inferd.errors import FailedPrecondition, InvalidArgument, NotFound
-from inferd.types import File, Model, ModelOptions
+from inferd.types import File, Model, ModelOptions, Tuning
 from inferd_daemon.ipc.workers import OnStage
 from inferd_daemon.models.blobs import check_files, content_digest
 from inferd_daemon.models.leftovers import Leftovers
@@ -74,12 +74,13 @@ class Catalog:
         check_files(load.files)
         _check_keep_alive(load.keep_alive)
         with self._leftovers.protecting(load.files):
+            known = _unchanged(load, self._registry.get(name))
             prepared = await self._warmer.prepare(
-                name, load.files, load.options, load.source, on_stage
+                name, load.files, load.options, load.source, on_stage, known
             )
             async with self._locks[name]:
                 before = self._registry.get(name) or Registration(name=name)
-                version = _version_for(load, before, prepared)
+                version = _unchanged(load, before) or _next_version(load, before, prepared)
                 with self._trying(before, before.with_version(version)):
                     self._warmer.supply(name, version.number, prepared)
                     await self._warmer.warm(name, version, on_stage)
@@ -112,6 +113,24 @@ class Catalog:
                 self._commit(replace(before, current=number))
             log.info("model rolled back", model=name, version=number)
             await self._retire(before)
+            return self.get(name)
+
+    async def retune(
+        self, name: str, tuned: Version, tunings: dict[str, Tuning], on_stage: OnStage
+    ) -> Model:
+        """Serve a version with these tunings from now on. No call fails meanwhile."""
+        async with self._locks[name]:
+            before = self.registration(name)
+            if (version := before.version()).create_time != tuned.create_time:
+                raise FailedPrecondition(f"model {name!r} was replaced meanwhile; tune it again")
+            if tunings != version.tunings:
+                version = replace(version, tunings=tunings)
+                prepared = await self._warmer.prepare(
+                    name, version.files, version.options, version.source, on_stage, version
+                )
+                self._commit(before.with_version(version))
+                self._warmer.supply(name, version.number, prepared)
+                await self._warmer.warm(name, version, on_stage)
             return self.get(name)
 
     async def unload(self, name: str) -> None:
@@ -157,12 +176,16 @@ class Catalog:
         await self._leftovers.release([v for v in before.versions if v.number not in kept])
 
 
-def _version_for(load: Load, before: Registration, prepared: Prepared) -> Version:
-    """The current version if nothing about it has changed, and otherwise the next."""
-    if before.current:
+def _unchanged(load: Load, before: Registration | None) -> Version | None:
+    """The current version, if the load changes nothing about it."""
+    if before and before.current:
         current = before.version()
         if (current.digest, current.options) == (content_digest(load.files), load.options):
             return current
+    return None
+
+
+def _next_version(load: Load, before: Registration, prepared: Prepared) -> Version:
     return Version(
         number=before.next_number(),
         files=load.files,

@@ -14,7 +14,8 @@ from inferd.types import File, ModelOptions
 from inferd.units import format_size
 from inferd.wire.codec import inline_size
 from inferd.wire.frames import Request
-from inferd_daemon.ipc.limits import check_request_size
+from inferd_daemon import payloads
+from inferd_daemon.ipc.limits import check_request
 from inferd_daemon.ipc.tasks import Inspect
 from inferd_daemon.ipc.workers import OnStage, WorkerDied
 from inferd_daemon.models.blobs import check_files
@@ -79,7 +80,7 @@ class Inspector:
             files, options = version.files, options or version.options
         check_files(files)
         with self._leftovers.protecting(files):
-            await _spool(chunks, call.payload_size, payload := saved.with_name("inputs"))
+            await payloads.spool(chunks, call.payload_size, payload := saved.with_name("inputs"))
             plan = await self._planner.plan(files, options or ModelOptions())
             task = Inspect(
                 source=await self._builder.stage(plan),
@@ -102,9 +103,8 @@ class Inspector:
         return survey
 
     def _check(self, order: Inspection) -> None:
-        call, selection = order.call, order.selection
-        inline = sum(map(inline_size, call.inputs.values()))
-        check_request_size(max(call.payload_size, inline), self._max_size)
+        selection = order.selection
+        check_request(order.call, self._max_size)
         if selection.limit > self._max_size:
             raise ResourceExhausted(
                 f"the limit on inner tensors is {format_size(selection.limit)}, and the daemon's "
@@ -115,14 +115,3 @@ class Inspector:
             raise InvalidArgument(
                 f"give at most {_MOST_PATTERNS} patterns, of up to {_LONGEST_PATTERN} characters"
             )
-
-
-async def _spool(chunks: AsyncIterator[bytes], size: int, path: Path) -> None:
-    with path.open("wb") as file:
-        while file.tell() < size:
-            chunk = await anext(chunks, None)
-            if chunk is None or file.tell() + len(chunk) > size:
-                raise InvalidArgument(
-                    f"the chunks of a call do not add up to its payload_size of {size}"
-                )
-            await asyncio.to_thread(file.write, chunk)

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 
 from inferd.devices import AUTO, kind_of
 from inferd.errors import FailedPrecondition, InvalidArgument, LoadFailed
-from inferd.types import File, Machine, ModelOptions
+from inferd.types import File, Machine, ModelOptions, Tuning
 from inferd_daemon import disk
-from inferd_daemon.ipc.artifacts import Library, Provider, Recipe
+from inferd_daemon.ipc.artifacts import Library, Provider, Recipe, tuned
 from inferd_daemon.ipc.commands import FindProvider, Hello
 from inferd_daemon.models import cache, stamps
 from inferd_daemon.models.blobs import Blobs, content_digest
@@ -46,7 +46,11 @@ class Planner:
         return (await self.plans(files, given))[0]
 
     async def plans(
-        self, files: Sequence[File], given: ModelOptions, present: Engine | None = None
+        self,
+        files: Sequence[File],
+        given: ModelOptions,
+        present: Engine | None = None,
+        tunings: Mapping[str, Tuning] | None = None,
     ) -> list[Plan]:
         """One for each device that the model may go on, best first."""
         self._blobs.require(files)
@@ -59,7 +63,9 @@ class Planner:
         for engine, reason in await places(
             self._engines, options, sum(f.size for f in files), present
         ):
-            recipe = await _recipe(engine, options, libraries)
+            tuning = (tunings or {}).get(engine.hello.fingerprint)
+            wanted = tuned(options, tuning.options) if tuning else options
+            recipe = await _recipe(engine, wanted, libraries)
             machine = _machine(engine.hello, recipe)
             try:
                 if built_for:

@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from inferd.errors import NotFound
-from inferd.types import File, ModelOptions
+from inferd.types import File, ModelOptions, Tuning
 from inferd_daemon.ipc.artifacts import Description
 from inferd_daemon.models.blobs import content_digest
 
@@ -24,6 +24,8 @@ class Version(Struct, frozen=True, kw_only=True):
     placement: str = ""
     replaced: int = 0
     """The version that was current before it."""
+    tunings: dict[str, Tuning] = {}
+    """By `Hello.fingerprint`, so that each holds only where it was measured."""
 
     @property
     def digest(self) -> str:

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 import structlog
 
 from inferd.errors import EngineCrashed
-from inferd.types import Model, ModelState, ModelVersion
+from inferd.types import Model, ModelState, ModelVersion, Tuning
 from inferd_daemon.history.journal import Journal
 from inferd_daemon.ipc.artifacts import Artifact
 from inferd_daemon.ipc.commands import (
@@ -24,7 +24,7 @@ from inferd_daemon.ipc.commands import (
 from inferd_daemon.ipc.counters import Counters
 from inferd_daemon.ipc.records import ModelEvent
 from inferd_daemon.models.cache import DiskCache
-from inferd_daemon.models.registry import Registration
+from inferd_daemon.models.registry import Registration, Version
 from inferd_daemon.supervisor.engine import Engine, Observer
 from inferd_daemon.supervisor.engines import Engines
 
@@ -147,6 +147,7 @@ class Routes(Observer):
             provider=slot.artifact.recipe.provider.name if slot.artifact else version.provider,
             cpu_nodes=description.cpu_nodes,
             batching=description.batching,
+            tuning=self._tuning(version, slot),
             inputs=description.inputs,
             outputs=description.outputs,
             cache_hit=slot.cache_hit,
@@ -189,6 +190,11 @@ class Routes(Observer):
             slot.state = notice.state
             if slot.artifact and notice.state != "loading":
                 self._cache.touch(slot.artifact.key)
+
+    def _tuning(self, version: Version, slot: _Slot) -> Tuning | None:
+        at_load = (engine for engine in self._engines if engine.device == version.device)
+        engine = version.tunings and (slot.engine or next(at_load, None))
+        return version.tunings.get(engine.hello.fingerprint) if engine else None
 
     def _announce_swap(self, old: int, registration: Registration) -> None:
         name, new, now = registration.name, registration.current, time.monotonic_ns()

@@ -43,12 +43,12 @@ class Warmer:
         options: ModelOptions,
         source: str,
         on_stage: OnStage,
-        number: int = 0,
+        known: Version | None = None,
     ) -> Prepared:
         """Find or compile a model for the first device that can take it."""
-        *preferred, last = await self._planner.plans(
-            files, options, self._routes.home(name, number)
-        )
+        present = self._routes.home(name, known.number if known else 0)
+        tunings = known.tunings if known else None
+        *preferred, last = await self._planner.plans(files, options, present, tunings)
         await self._profiles.follow(name)
         failures = []
         for plan in preferred:
@@ -73,7 +73,7 @@ class Warmer:
         artifact = self._routes.artifact(name, number)
         if artifact is None or not artifact.is_intact():
             prepared = await self.prepare(
-                name, version.files, version.options, version.source, on_stage, number
+                name, version.files, version.options, version.source, on_stage, version
             )
             self.supply(name, number, prepared)
         await self._routes.settle()

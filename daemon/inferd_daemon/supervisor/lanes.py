@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from time import perf_counter
 
-from inferd.errors import EngineCrashed, ResourceExhausted
+from inferd.errors import EngineCrashed, Overloaded
 from inferd.wire.arena import Arena
 from inferd.wire.frames import PRIORITIES, Answer, Request, RunningAlone, Welcome
 from inferd.wire.lane import ANSWERS, SPIN_SECONDS, Lane
@@ -96,7 +96,7 @@ class Carriers:
     def borrow(self, priority: int) -> Iterator[Carrier]:
         """A borrower that is cancelled in mid-call closes the lane, which stops the run."""
         if self._lent[priority] == self._limit:
-            raise ResourceExhausted(
+            raise Overloaded(
                 f"the daemon is overloaded: {self._limit} gRPC calls of {PRIORITIES[priority]} "
                 "priority are under way, which is all that its max_queue allows; try again later"
             )

@@ -14,6 +14,7 @@ FIRST_WORDS = (
     "devices",
     "model",
     "run",
+    "bench",
     "trace",
     "history",
     "profile",

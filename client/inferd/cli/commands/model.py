@@ -18,7 +18,7 @@ app = flags.group(
     "Load, inspect and remove models.",
     flags.examples("infer-ctl model load model.onnx --name m", "infer-ctl model show m"),
 )
-lazy.add_commands(app, graph="inferd.cli.model_graph", compare="inferd.cli.compare")
+lazy.add_commands(app, graph="inferd.cli.model_graph", compare="inferd.cli.compare", tune="inferd.cli.tune")
 
 Pin = Annotated[
     bool | None, typer.Option("--pin/--no-pin", help="Whether it stays in memory for good.")
@@ -103,6 +103,7 @@ def show(name: flags.ModelName, address: flags.Address = None, as_json: flags.Js
             "compiled": _compiled(model),
             "batching": f"{'on' if model.batching.enabled else 'off'}: {model.batching.reason}",
             "options": as_flags(model.options) or "the defaults",
+            "tuned": _tuned(model),
         }
         | _placement(model, most=len(model.cpu_nodes))
         | _signature(model)
@@ -206,6 +207,12 @@ def _compiled(model: Model) -> str:
     if model.uncompiled_reason:
         return f"no, it is served from source: {model.uncompiled_reason}"
     return "found in the cache" if model.cache_hit else "afresh, at its latest load"
+
+
+def _tuned(model: Model) -> list[str]:
+    if not (tuning := model.tuning):
+        return []
+    return [f"for {tuning.goal}, {tuning.speed:.2f} times as fast:", *as_flags(tuning.options)]
 
 
 def _placement(model: Model, most: int) -> dict[str, str | list[str]]:

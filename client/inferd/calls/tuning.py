@@ -1,0 +1,62 @@
+"""The calls that tune a model."""
+
+from collections.abc import AsyncGenerator, Iterator, Mapping
+
+import msgspec
+
+from inferd import errors
+from inferd.calls.arguments import Duration
+from inferd.calls.connection import deadline_after
+from inferd.calls.models import ModelCalls
+from inferd.calls.requests import prepare
+from inferd.calls.uploads import OnProgress, ignore
+from inferd.types import Goal, Model, Progress, TuneOptions, TuneReport
+from inferd.units import parse_duration
+from inferd.v1 import tuning_pb2 as pb
+from inferd.wire import protos
+from inferd.wire.messages import build, read
+
+
+class TuningCalls(ModelCalls):
+    async def tune(
+        self,
+        name: str,
+        inputs: Mapping[str, object],
+        *,
+        goal: Goal = "latency",
+        concurrency: int | None = None,
+        duration: Duration = "2s",
+        dry_run: bool = False,
+        progress: OnProgress | None = None,
+        timeout: float | None = None,
+    ) -> TuneReport:
+        """Time a model on typical inputs under other options, and serve it with the best.
+
+        `duration` is for each trial. The options that the model was loaded with stay as they are.
+        """
+        if goal not in ("latency", "throughput"):
+            raise errors.InvalidArgument(f"a goal is latency or throughput, not {goal!r:.40}")
+        options = TuneOptions(goal, concurrency or 0, parse_duration(duration), dry_run)
+        request, payload = prepare(name, inputs, None, None)
+        protos.fill_request((head := build(pb.TuneHead, options=options)).call, request)
+
+        def parts() -> Iterator[pb.TuneModelRequest]:
+            yield pb.TuneModelRequest(head=head)
+            for chunk in payload.chunks():
+                yield pb.TuneModelRequest(chunk=chunk)
+
+        async def follow(events: AsyncGenerator[pb.TuneModelResponse]) -> TuneReport:
+            async for event in events:
+                if event.HasField("report"):
+                    return read(event.report, TuneReport)
+                (progress or ignore)(read(event.progress, Progress))
+            raise errors.Internal("the daemon ended the tuning without a report")
+
+        method = self._connection.tuning.TuneModel
+        return await self._connection.stream(method, parts, follow, deadline_after(timeout))
+
+    async def reset_tuning(self, name: str, *, timeout: float | None = None) -> Model:
+        """Serve a model as it was before any tuning."""
+        request = build(pb.ResetTuningRequest, name=name)
+        response = await self._call(self._connection.tuning.ResetTuning, request, timeout)
+        return read(response.model, Model)

@@ -1,0 +1,90 @@
+"""`infer-ctl bench`: a model's latency and throughput, as its callers see them."""
+
+from contextlib import ExitStack
+from functools import partial
+from typing import Annotated
+
+import typer
+from msgspec.structs import replace
+
+from inferd.calls.pool import POOL_SIZE
+from inferd.cli import flags, output
+from inferd.cli.input_flags import InputSources, input_sources
+from inferd.cli.load_test import Result, measure
+from inferd.cli.previews import describe
+from inferd.cli.progress import showing_progress
+from inferd.cli.tables import table
+from inferd.client import connect
+from inferd.types import Priority, Progress
+from inferd.units import format_duration
+
+app = typer.Typer()
+
+_COLUMNS = ["CALLERS", "CALLS", "CALLS/S", "MEAN", "P50", "P90", "P99", "MAX"]
+
+
+@app.command(
+    epilog=flags.examples(
+        "infer-ctl bench minilm --set sequence_length=128",
+        "infer-ctl bench minilm --concurrency 1 --concurrency 8 --duration 10s --json",
+    )
+)
+@flags.bundles(inputs=input_sources)
+def bench(
+    name: flags.ModelName,
+    *,
+    concurrency: Annotated[
+        list[int] | None,
+        typer.Option(
+            "--concurrency",
+            "-c",
+            metavar="N",
+            min=1,
+            max=1024,
+            help="Callers at once; by default 1. Repeat it for a row each.",
+        ),
+    ] = None,
+    duration: Annotated[
+        float,
+        typer.Option(metavar="TIME", parser=flags.duration, help="How long each row is measured."),
+    ] = 5,
+    warmup: Annotated[
+        float,
+        typer.Option(metavar="TIME", parser=flags.duration, help="How long it runs before that."),
+    ] = 1,
+    priority: Annotated[Priority, typer.Option(help="That of the calls.")] = "normal",
+    inputs: InputSources,
+    address: flags.Address = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Measure a model's latency and throughput. Inputs that no file gives are random."""
+    counts, results = concurrency or [1], []
+    with ExitStack() as stack:
+        clients = [stack.enter_context(connect(address)) for _ in range(0, max(counts), POOL_SIZE)]
+        model = clients[0].model(name)
+        feed = replace(inputs, random=True).read(model)
+        calls = [partial(client.infer, name, feed, priority=priority) for client in clients]
+        progress = stack.enter_context(showing_progress())
+        for count in counts:
+            progress(Progress(f"measuring with {output.count(count, 'caller')}"))
+            results.append(measure([calls[n // POOL_SIZE] for n in range(count)], warmup, duration))
+    shapes = {key: describe(value) for key, value in feed.items()}
+    if as_json:
+        about = {"model": name, "version": model.version, "device": model.device, "inputs": shapes}
+        return output.json(about | {"results": results})
+    output.heading(f"{name}, version {model.version}, on {model.device}")
+    output.fields({"inputs": [f"{key} {shape}" for key, shape in shapes.items()] or "none"})
+    output.line()
+    columns = _COLUMNS + ["REFUSED"] * any(result.refused for result in results)
+    return table([f">{each}" for each in columns], [_row(r)[: len(columns)] for r in results])
+
+
+def _row(result: Result) -> list[str]:
+    times = result.mean_us, result.p50_us, result.p90_us, result.p99_us, result.max_us
+    return [
+        str(result.concurrency),
+        f"{result.calls:,}",
+        f"{result.throughput:,.1f}",
+        *(format_duration(each / 1e6) for each in times),
+        f"{result.refused:,}",
+    ]

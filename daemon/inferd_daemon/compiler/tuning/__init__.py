@@ -1,0 +1,1 @@
+"""Finding the options under which a model runs fastest."""

@@ -1,0 +1,28 @@
+"""Receiving the chunks of a call's payload."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from inferd.errors import InvalidArgument
+
+
+async def fill(payload: memoryview, chunks: AsyncIterator[bytes]) -> None:
+    filled = 0
+    while filled < len(payload):
+        chunk = await _next(chunks, filled, len(payload))
+        payload[filled : filled + len(chunk)] = chunk
+        filled += len(chunk)
+
+
+async def spool(chunks: AsyncIterator[bytes], size: int, path: Path) -> None:
+    with path.open("wb") as file:
+        while file.tell() < size:
+            await asyncio.to_thread(file.write, await _next(chunks, file.tell(), size))
+
+
+async def _next(chunks: AsyncIterator[bytes], received: int, size: int) -> bytes:
+    chunk = await anext(chunks, None)
+    if chunk is None or received + len(chunk) > size:
+        raise InvalidArgument(f"the chunks of a call do not add up to its payload_size of {size}")
+    return chunk
