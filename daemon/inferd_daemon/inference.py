@@ -6,7 +6,6 @@ from contextlib import asynccontextmanager
 import structlog
 
 from inferd import errors
-from inferd.wire.codec import inline_size
 from inferd.wire.frames import Failure, Reply, Request
 from inferd_daemon import payloads
 from inferd_daemon.ipc.limits import check_request

@@ -6,7 +6,6 @@ import weakref
 from inferd.calls.comparison import ComparisonCalls
 from inferd.calls.compiler import CompilerCalls
 from inferd.calls.connection import Connection
-from inferd.calls.models import ModelCalls
 from inferd.calls.traces import TraceCalls
 from inferd.calls.tuning import TuningCalls
 from inferd.devices import Device

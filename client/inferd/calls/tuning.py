@@ -2,8 +2,6 @@
 
 from collections.abc import AsyncGenerator, Iterator, Mapping
 
-import msgspec
-
 from inferd import errors
 from inferd.calls.arguments import Duration
 from inferd.calls.connection import deadline_after

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 from inferd.analysis.intermediates import Selection
-from inferd.errors import InvalidArgument
 from inferd.types import File, ModelOptions, Progress
 from inferd.v1 import intermediates_pb2 as pb
 from inferd.v1 import intermediates_pb2_grpc

@@ -1,6 +1,5 @@
 """Having a compiler run a model once, for its inner tensors. No engine, name or cache changes."""
 
-import asyncio
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +11,6 @@ from inferd.analysis.intermediates import Selection, Survey
 from inferd.errors import InvalidArgument, ResourceExhausted, RunFailed
 from inferd.types import File, ModelOptions
 from inferd.units import format_size
-from inferd.wire.codec import inline_size
 from inferd.wire.frames import Request
 from inferd_daemon import payloads
 from inferd_daemon.ipc.limits import check_request

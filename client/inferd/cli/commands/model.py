@@ -18,7 +18,9 @@ app = flags.group(
     "Load, inspect and remove models.",
     flags.examples("infer-ctl model load model.onnx --name m", "infer-ctl model show m"),
 )
-lazy.add_commands(app, graph="inferd.cli.model_graph", compare="inferd.cli.compare", tune="inferd.cli.tune")
+lazy.add_commands(
+    app, graph="inferd.cli.model_graph", compare="inferd.cli.compare", tune="inferd.cli.tune"
+)
 
 Pin = Annotated[
     bool | None, typer.Option("--pin/--no-pin", help="Whether it stays in memory for good.")
@@ -204,6 +206,8 @@ def _retention(model: Model) -> str:
 
 
 def _compiled(model: Model) -> str:
+    if model.precompiled:
+        return "ahead of time"
     if model.uncompiled_reason:
         return f"no, it is served from source: {model.uncompiled_reason}"
     return "found in the cache" if model.cache_hit else "afresh, at its latest load"

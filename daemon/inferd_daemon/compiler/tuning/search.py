@@ -52,7 +52,9 @@ class _Search:
         if reason or speed is None:
             return Trial(options, "rejected", reason=reason), champion
         ratio, won = speed
-        return Trial(options, "faster" if won else "dropped", ratio), challenger if won else champion
+        return Trial(
+            options, "faster" if won else "dropped", ratio
+        ), challenger if won else champion
 
     def duel(self, champion: Contender, challenger: Contender) -> tuple[float, bool]:
         """The challenger's speed against the champion's, and whether it is surely higher."""
