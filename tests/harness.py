@@ -94,12 +94,12 @@ def infer_ctl(*words, address=None, status=0, cwd=None, env=None):
 class Daemon:
     """An `inferd` process. Keywords are its settings, and `config` is the text of its TOML file."""
 
-    def __init__(self, config=None, env=None, **settings):
+    def __init__(self, config=None, env=None, cores=None, **settings):
         self.folder = Path(tempfile.mkdtemp(prefix="inferd-test-"))  # Short, for the socket's sake.
         self.socket = self.folder / "inferd.sock"
         self.address = f"unix:{self.socket}"
         self.state_dir, self.cache_dir = self.folder / "state", self.folder / "cache"
-        self.env = env or {}
+        self.env, self.cores = env or {}, cores
         self.settings = {
             "listen": [self.address, "127.0.0.1:0"],
             "state_dir": self.state_dir,
@@ -112,11 +112,13 @@ class Daemon:
         self._clients = []
 
     def command(self):
-        return [BIN / "inferd"] + [
+        allowed = ",".join(map(str, sorted(os.sched_getaffinity(0))[: self.cores]))
+        flags = [
             f"--{name.replace('_', '-')}={item}"
             for name, value in self.settings.items()
             for item in (value if isinstance(value, list) else [value])
         ]
+        return [*(["taskset", "-c", allowed] if self.cores else []), BIN / "inferd", *flags]
 
     def start(self):
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)

@@ -1,14 +1,16 @@
 """Batching: where it turns itself on, and that no caller can tell."""
 
 import asyncio
-from collections import Counter
+import itertools
 
 import numpy as np
 import pytest
 
 import inferd
-from processes import paused
-from small_models import model
+import small_models
+from harness import Daemon, wait_until
+from processes import cpu_seconds
+from small_models import in_process, model
 
 ROWS = "(float[N,4] x) => (float[N,4] y)"
 AXIS = "axis = Constant<value = int64[1] {%d}>()"
@@ -36,39 +38,139 @@ UNSAFE = {
     "fixed batch": model("(float[1,4] x) => (float[1,4] y) { y = Relu(x) }"),
     # Rows mix only above 1000, which no probe's inputs reach: only the graph can show it.
     "hidden from a probe": model(
-        f"{ROWS} {{ {AXIS % 0}  d = Sub(x, k)  r = Relu(d)  s = ReduceMax(r, axis)  y = Add(x, s) }}",
+        f"{ROWS} {{ {AXIS % 0}  d = Sub(x, k)  r = Relu(d)"
+        "  s = ReduceMax(r, axis)  y = Add(x, s) }",
         {"k": np.float32(1000)},
     ),
 }
 LOOKUP = model("(int64[N] i) => (float[N,4] y) { y = Gather(w, i) }", W)
 
 
-def together(daemon, name, feeds):
-    """Each call's outputs or error, and the sizes of the batches that they ran in.
+@pytest.fixture(scope="module")
+def daemon():
+    own = Daemon(cores=2)
+    own.start().connect().load(small_models.counter(), "counter")
+    yield own
+    own.close()
 
-    The calls are sent while the engine is stopped, so that many of them wait at once.
-    """
-    client = daemon.connect()
+
+def together(daemon, name, feeds, path="lane"):
+    """Each call's outputs or error, and the largest batch. They queue behind two endless runs."""
+    client, pid = daemon.connect(), daemon.engine_pid
 
     async def main():
-        async with inferd.aio.connect(daemon.address) as own:
-            await asyncio.gather(*(own.infer(name, feeds[0]) for _ in feeds))  # Opens the lanes.
-            with client.trace(name, sample=10**6) as capture:
-                with paused(daemon.engine_pid):
-                    calls = [asyncio.create_task(own.infer(name, feed)) for feed in feeds]
-                    await asyncio.sleep(0)
-                return await asyncio.gather(*calls, return_exceptions=True), capture
+        async with inferd.aio.connect(daemon.connect(path).address) as own:
+            before = cpu_seconds(pid)
+            endless = [asyncio.create_task(own.infer("counter", {"n": 2**62})) for _ in range(2)]
+            await asyncio.to_thread(wait_until, lambda: cpu_seconds(pid) > before + 0.1)
+            calls = [asyncio.create_task(own.infer(name, feed)) for feed in feeds]
+            await asyncio.to_thread(wait_until, lambda: cpu_seconds(pid) > before + 0.5)
+            for each in endless:
+                each.cancel()
+            return await asyncio.gather(*calls, return_exceptions=True)
 
-    answers, capture = asyncio.run(main())
+    with client.trace(name) as capture:
+        answers = asyncio.run(main())
     events = client.pull_trace(capture.id).events
-    return answers, capture, events
+    return answers, max(event.args.batch_size or 1 for event in events if event.cat == "run")
 
 
-def batch_sizes(trace):
-    return Counter()
+def rows(count, seed):
+    return {"x": np.random.default_rng(seed).standard_normal((count, 4), np.float32)}
+
+
+def assert_as_alone(source, feeds, answers):
+    for feed, answer in zip(feeds, answers, strict=True):
+        for name, expected in in_process(source, feed).items():
+            np.testing.assert_allclose(answer[name], expected, atol=1e-5, strict=True)
 
 
 @pytest.mark.parametrize("kind", [*SAFE, *UNSAFE])
 def test_it_is_on_only_where_rows_are_independent(client, kind):
     batching = client.load((SAFE | UNSAFE)[kind], "verdict").batching
     assert (batching.enabled, bool(batching.reason)) == (kind in SAFE, True), batching.reason
+
+
+@pytest.mark.parametrize("path", ["lane", "grpc"])
+def test_calls_that_wait_run_together_and_each_gets_its_own_rows(daemon, client, name, path):
+    client.load(SAFE["dense"], name)
+    feeds = [rows(seed % 4, seed) for seed in range(8)]
+    answers, largest = together(daemon, name, feeds, path)
+    assert_as_alone(SAFE["dense"], feeds, answers)
+    assert largest > 1
+
+
+def test_a_model_that_sums_over_rows_answers_eight_callers_as_it_would_each_alone(daemon, client):
+    source = UNSAFE["sum of all rows"]
+    assert "ReduceSum" in client.load(source, "sums").batching.reason
+    answers, largest = together(daemon, "sums", feeds := [rows(2, seed) for seed in range(8)])
+    assert_as_alone(source, feeds, answers)
+    assert largest == 1
+
+
+@pytest.mark.parametrize(("kind", "mode"), [("dense", "off"), ("dynamic quantization", "on")])
+def test_a_user_can_overrule_the_verdict(daemon, client, name, kind, mode):
+    client.load((SAFE | UNSAFE)[kind], name, options={"batching": mode})
+    _, largest = together(daemon, name, [rows(1, seed) for seed in range(8)])
+    assert (largest > 1) == (mode == "on")
+    assert f"{mode}: as asked" in daemon.ctl("model", "show", name).stdout
+
+
+def test_one_bad_call_does_not_fail_its_batch(daemon, client, name):
+    assert client.load(LOOKUP, name).batching.enabled
+    feeds = [{"i": np.array([index])} for index in (0, 1, 99, 2, 3, 0)]
+    answers, _ = together(daemon, name, feeds)
+    assert isinstance(answers.pop(2), inferd.RunFailed)
+    assert_as_alone(LOOKUP, feeds[:2] + feeds[3:], answers)
+
+
+def test_minilm_is_batched_by_length_and_its_quantized_form_not_at_all(
+    daemon, client, minilm, download
+):
+    assert client.load(minilm, "minilm").batching.enabled
+    tokens = [np.full((1, 8 + n % 2), 2000 + n) for n in range(6)]
+    feeds = [{"input_ids": t, "attention_mask": t // t, "token_type_ids": t * 0} for t in tokens]
+    answers, largest = together(daemon, "minilm", feeds)
+    assert_as_alone(minilm, feeds, answers)
+    assert 1 < largest <= 3
+    int8 = download("hf://Xenova/all-MiniLM-L6-v2/onnx/model_quantized.onnx")
+    assert "dynamically quantized" in client.load(int8, "int8").batching.reason
+
+
+def test_infer_many_keeps_the_order_though_its_source_reuses_one_array(either_client, name):
+    def feeds():
+        x = np.empty((300, 4), np.float32)
+        for number in range(200):
+            x[:] = number
+            yield {"x": x}
+
+    either_client.load(small_models.relu(), name)
+    answers = either_client.infer_many(name, feeds())
+    assert [set(answer["y"].flat) for answer in answers] == [{n} for n in range(200)]
+
+
+def test_infer_many_fails_in_its_place_and_may_be_left_early(either_client, name):
+    either_client.load(LOOKUP, name)
+    answers = either_client.infer_many(name, [{"i": [index]} for index in (0, 1, 99, 2)])
+    assert [next(answers)["y"][0, 0] for _ in range(2)] == [0, 4]
+    with pytest.raises(inferd.RunFailed):
+        next(answers)
+    for _ in range(3):  # Each takes most of the client's lanes, so each must give them back.
+        endless = either_client.infer_many(name, itertools.repeat({"i": [1]}), timeout=30)
+        assert next(endless)["y"][0, 0] == 4
+        endless.close()
+    with pytest.raises(inferd.InvalidArgument, match="a list or an iterator"):
+        next(either_client.infer_many(name, {"i": [1]}))
+
+
+def test_infer_many_takes_an_async_source(daemon, client, name):
+    async def feeds():
+        for index in range(4):
+            yield {"i": [index]}
+
+    async def main():
+        async with inferd.aio.connect(daemon.address) as own:
+            return [answer["y"][0, 0] async for answer in own.infer_many(name, feeds())]
+
+    client.load(LOOKUP, name)
+    assert asyncio.run(main()) == [0, 4, 8, 12]

@@ -62,12 +62,7 @@ def busy_seconds(tasks):
 
 
 def test_with_one_core_a_model_starts_no_thread(start_daemon):
-    cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {min(cores)})
-    try:
-        daemon = start_daemon()
-    finally:
-        os.sched_setaffinity(0, cores)
+    daemon = start_daemon(cores=1)
     client, tasks = daemon.connect(), Path(f"/proc/{daemon.engine_pid}/task")
     before = len(list(tasks.iterdir()))
     client.load(small_models.matmul(256), "m")

@@ -37,7 +37,7 @@ def daemon(tmp_path_factory):
     (folder := tmp_path_factory.mktemp("site")).joinpath("sitecustomize.py").write_text(
         ONE_THREAD_WINS
     )
-    own = Daemon(env={"PYTHONPATH": folder})
+    own = Daemon(env={"PYTHONPATH": folder}, cores=2)
     yield own.start()
     own.close()
 
@@ -69,16 +69,13 @@ def test_a_tuning_is_what_the_engine_runs_and_holds_only_on_a_like_device(daemon
     assert client.load(small_models.matmul(64, seed=1), name).tuning
     tuned = threads()
     assert client.reset_tuning(name).tuning is None
-    wait_until(lambda: threads() == tuned + client.devices()[0].cpu.cores - 1)
+    wait_until(lambda: threads() == tuned + 1)
 
     client.tune(name, X, **QUICK)
-    cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {min(cores)})
-    try:
-        daemon.restart()
-    finally:
-        os.sched_setaffinity(0, cores)
+    daemon.cores = 1
+    daemon.restart()
     assert client.model(name).tuning is None
+    daemon.cores = 2
     daemon.restart()
     assert client.model(name).tuning
 
@@ -111,8 +108,8 @@ def test_throughput_tries_runs_and_batches_but_not_what_the_user_set(client, nam
 def test_an_option_that_changes_the_outputs_is_rejected(client, name, quantized):
     import quantized_models
 
-    client.load(quantized["conv_qdq_fused"], name)
-    first = client.tune(name, quantized_models.feed("conv"), dry_run=True, **QUICK).trials[0]
+    client.load(quantized["mlp_weight_dq_fallback"], name)
+    first = client.tune(name, quantized_models.feed("mlp"), dry_run=True, **QUICK).trials[0]
     assert first.options.config == {"session.disable_quant_qdq": "1"}
     assert (first.verdict, first.speed) == ("rejected", None)
     assert "output 'y' changes by" in first.reason

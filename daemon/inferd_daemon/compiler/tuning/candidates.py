@@ -16,6 +16,7 @@ _POOL_CONFIG = {
 }
 FOLD_WEIGHTS = "session.disable_quant_qdq"
 """Unlike the others, it changes the compiled model."""
+_DEQUANTIZERS = ("DequantizeLinear", "MatMulNBits")
 _LARGEST_BATCH = 256
 
 
@@ -46,4 +47,4 @@ def _doublings(limit: int) -> list[int]:
 
 def _dequantizes(artifact: Artifact) -> bool:
     graph = msgspec.json.decode(gzip.decompress(artifact.graph), type=Graph)
-    return any(node.op_type == "DequantizeLinear" for each in graph.walk() for node in each.nodes)
+    return any(node.op_type in _DEQUANTIZERS for each in graph.walk() for node in each.nodes)
