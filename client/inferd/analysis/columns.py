@@ -43,6 +43,9 @@ class Call(Struct, gc=False):
     usual_us: int = 0
     writing_us: int = 0
     peak_bytes: int = 0
+    batch_id: str = ""
+    batch_size: int = 1
+    """The requests that its run answered, which the trace need not all have."""
 
 
 class Columns(Struct, frozen=True):
@@ -97,6 +100,14 @@ def read_columns(events: Iterable[Event]) -> Columns:
     )
 
 
+def one_per_run(calls: Iterable[Call]) -> list[Call]:
+    """Of a batch, only the first request, which is the one that has the operators."""
+    firsts: dict[object, Call] = {}
+    for index, call in enumerate(calls):
+        firsts.setdefault(call.batch_id or index, call)
+    return list(firsts.values())
+
+
 def groups(keys: Integers) -> Iterator[Integers]:
     """The positions of each distinct key, from the lowest key up."""
     if keys.size:
@@ -115,3 +126,4 @@ def _fill(call: Call, event: Event, duration: int) -> None:
         case "run":
             call.run_us, call.profiled, call.usual_us = duration, args.profiled, args.usual_us
             call.writing_us, call.peak_bytes = args.writing_us, args.peak_bytes
+            call.batch_id, call.batch_size = args.batch_id, max(args.batch_size, 1)

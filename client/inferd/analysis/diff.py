@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
-from statistics import median
+from statistics import fmean, median
 from typing import TypeAlias
 
 import numpy as np
@@ -11,28 +11,33 @@ from msgspec import Struct
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from inferd.analysis.columns import Call, Site, read_columns
+from inferd.analysis.columns import Call, Site, one_per_run, read_columns
 from inferd.analysis.format import Event, Header
 from inferd.analysis.modules import module_of, node_modules
 from inferd.analysis.noise import FEWEST_RUNS, Change, Judge, runs_needed, stalls
 from inferd.errors import InvalidArgument
+from inferd.units import format_duration
 
 _LEAST_SHARE = 0.005
 """A part whose change is a smaller share of the run than this counts as the same."""
 _LEAST_STALLS = 0.05
+_BATCHES_APART = 1.2
 
 Times: TypeAlias = NDArray[np.float64]
 """Self times, with a row for each node and a column for each profiled run."""
 
 
 class ModelDiff(Struct, frozen=True, kw_only=True):
-    """Each figure is a median over runs, unless its name says otherwise."""
+    """Each figure is a median over runs, unless its name says otherwise.
+
+    The time of a batch, and of its parts, is divided among its requests.
+    """
 
     before: str
     after: str
     """The model's name in each trace."""
     runs: tuple[int, int]
-    """How many runs of each trace stand behind `run` and `requests`."""
+    """How many runs of each trace stand behind `run` and `requests`. A batch is one."""
     run: Change
     requests: list[Change]
     """Latency and time in the queue, and the tail of the latency if there are runs enough."""
@@ -92,6 +97,7 @@ class Measured:
         used, rows = np.unique(columns.site[kept], return_inverse=True)
         times = np.zeros((used.size, profiled.size))
         np.add.at(times, (rows, run_of_call[columns.call[kept]]), columns.self_us[kept])
+        times /= [columns.calls[index].batch_size for index in profiled]
         sites = [columns.sites[index] for index in used]
         return _Nodes([*map(self._module, sites)], [site.op_type for site in sites], times)
 
@@ -133,14 +139,14 @@ def _pairs(before: Measured, after: Measured) -> list[tuple[str, str]]:
 
 def _model(before: Measured, after: Measured, old: str, new: str, judge: Judge) -> ModelDiff:
     a, b = _alike(before.calls[old], after.calls[new])
+    runs = one_per_run(a), one_per_run(b)
     x, y = before.nodes(old), after.nodes(new)
     stalled = stalls(y.times) - stalls(x.times) if x.modules and y.modules else 0.0
     whole = replace(judge, stalled=stalled)
-    # Writing a profile takes its time from the disk, and says nothing about the model.
-    run = whole.compare("run", *([(c.run_us or 0) - c.writing_us for c in cs] for cs in (a, b)))
+    run = whole.compare("run", *([*map(_running_us, calls)] for calls in runs))
     home = _homes({*x.modules}, {*y.modules}).__getitem__
     modules = _parts(x.by(map(home, x.modules)), y.by(map(home, y.modules)), judge)
-    caveats = [*_call_caveats(a, b), *_part_caveats(run, modules)]
+    caveats = [*_call_caveats(*runs), *_batch_caveats(a, b), *_part_caveats(run, modules)]
     if abs(stalled) > max(judge.drift, _LEAST_STALLS):
         caveats.append(
             f"The {'second' if stalled > 0 else 'first'} trace's runs took "
@@ -150,7 +156,7 @@ def _model(before: Measured, after: Measured, old: str, new: str, judge: Judge) 
     return ModelDiff(
         before=old,
         after=new,
-        runs=(len(a), len(b)),
+        runs=(len(runs[0]), len(runs[1])),
         run=run,
         requests=_requests(a, b, whole),
         modules=modules,
@@ -159,11 +165,16 @@ def _model(before: Measured, after: Measured, old: str, new: str, judge: Judge) 
     )
 
 
+def _running_us(call: Call) -> float:
+    """Writing a profile takes its time from the disk, and says nothing about the model."""
+    return ((call.run_us or 0) - call.writing_us) / call.batch_size
+
+
 def _alike(before: list[Call], after: list[Call]) -> tuple[list[Call], list[Call]]:
     """Profiling slows a run, so like is set against like, and plain runs are the truer."""
     for profiled in False, True:
         a, b = ([c for c in calls if c.profiled == profiled] for calls in (before, after))
-        if min(len(a), len(b)) >= FEWEST_RUNS:
+        if min(len(one_per_run(a)), len(one_per_run(b))) >= FEWEST_RUNS:
             return a, b
     return before, after
 
@@ -226,6 +237,9 @@ def _capture_caveats(before: Header, after: Header) -> Iterator[str]:
         if old != new:
             yield f"The {what} differ: {old}, then {new}."
     for header in before, after:
+        if header.slower_than:
+            least = format_duration(header.slower_than)
+            yield f"Trace {header.id} has only the requests that took {least} or more."
         if not header.complete:
             yield f"Trace {header.id} is incomplete: {header.problem or 'it was still recording'}."
 
@@ -247,6 +261,17 @@ def _call_caveats(a: Sequence[Call], b: Sequence[Call]) -> Iterator[str]:
     for which, calls in ("first", a), ("second", b):
         if len(versions := sorted({call.version for call in calls})) > 1:
             yield f"The {which} trace mixes versions {', '.join(map(str, versions))} of the model."
+
+
+def _batch_caveats(a: Sequence[Call], b: Sequence[Call]) -> Iterator[str]:
+    old, new = (fmean(call.batch_size for call in calls) for calls in (a, b))
+    if max(old, new) > 1:
+        yield "The time of a batch, and of its parts, is divided among its requests."
+    if max(old, new) > _BATCHES_APART * min(old, new):
+        yield (
+            f"The batches differ, and a larger one costs a request less: a request's run had "
+            f"{old:.1f} requests on average, then {new:.1f}."
+        )
 
 
 def _part_caveats(run: Change, modules: Sequence[Change]) -> Iterator[str]:

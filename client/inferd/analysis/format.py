@@ -22,7 +22,7 @@ class Args(Struct, omit_defaults=True, gc=False):
     version: int = 0
     request_id: str = ""
     batch_id: str = ""
-    """Shared by the requests of one run. Its operators have the id of one of those requests."""
+    """Shared by the requests of one run. Its operators have the id of the first to arrive."""
     batch_size: int = 0
     node: str = ""
     op_type: str = ""
@@ -85,6 +85,10 @@ class Header(Struct, frozen=True, kw_only=True):
     dropped_runs: int
     complete: bool
     problem: str = ""
+    sample: int = 1
+    """One request in so many was recorded; with `slower_than`, was profiled."""
+    slower_than: float | None = None
+    """Only requests that took so many seconds were kept."""
     profiler: str
     versions: dict[str, str]
     device: dict[str, Any]

@@ -72,6 +72,8 @@ class ModelTime(Struct, frozen=True, kw_only=True):
     queue: Stats
     macs: int
     """Multiply-adds in a mean profiled run."""
+    macs_per_request: int
+    """Fewer, if some of those runs were batches."""
     parameters: int
     peak_bytes: int
 
@@ -86,6 +88,8 @@ class Request(Struct, frozen=True, kw_only=True):
     latency_us: int
     queue_us: int
     run_us: int
+    batch_size: int
+    """1 if it ran alone."""
     profiled: bool
     error: str
 
@@ -125,10 +129,15 @@ class Report(Struct, frozen=True, kw_only=True):
     device: str
     models: list[str]
     runs: int
+    """The requests in the trace."""
     dropped_runs: int
     failed_runs: int
     profiled_runs: int
-    """The runs whose operators are in the trace."""
+    """The runs whose operators are in the trace. A batch is one."""
+    profiled_requests: int
+    """The requests in the trace that those runs answered."""
+    batches: int
+    batched_requests: int
     complete: bool
     problem: str
     notes: list[str]

@@ -11,12 +11,13 @@ import numpy as np
 
 from inferd.analysis import providers
 from inferd.analysis.breakdown import Breakdown, Model
-from inferd.analysis.columns import Call, Version, read_columns
+from inferd.analysis.columns import Call, Version, one_per_run, read_columns
 from inferd.analysis.cost import parameters
 from inferd.analysis.findings import Evidence, Machine, diagnose
 from inferd.analysis.format import Event, Header
 from inferd.analysis.report import ModelTime, NodeTime, Overhead, Report, Request
 from inferd.analysis.timings import percentiles
+from inferd.units import format_duration
 
 _Item = TypeVar("_Item", Call, NodeTime)
 
@@ -34,7 +35,7 @@ def build_report(header: Header, events: Iterable[Event]) -> Report:
     breakdown = Breakdown(columns, models)
     nodes = breakdown.nodes()
     nodes_of = _by_version(nodes)
-    versions = [_version(k, models[k], calls_of[k], len(profiled_of[k]), nodes_of[k]) for k in keys]
+    versions = [_version(k, models[k], calls_of[k], profiled_of[k], nodes_of[k]) for k in keys]
     machine = msgspec.convert(header.device, Machine)
     findings = [
         finding
@@ -47,6 +48,10 @@ def build_report(header: Header, events: Iterable[Event]) -> Report:
     running_us = sum((call.run_us or 0) - call.writing_us for call in profiled)
     latencies = [call.latency_us or 0 for call in sorted(answered, key=lambda each: each.start_us)]
     requests = (call for call in calls if call.latency_us is not None)
+    batched = [call for call in calls if call.batch_id]
+    profiled_batches = {call.batch_id for call in profiled} - {""}
+    beside_first = sum(c.batch_id in profiled_batches for c in batched) - len(profiled_batches)
+    notes = *_capture_notes(header, batched), *_notes(versions, nodes)
     return Report(
         id=header.id,
         start_time=header.start_time,
@@ -57,15 +62,18 @@ def build_report(header: Header, events: Iterable[Event]) -> Report:
         dropped_runs=header.dropped_runs,
         failed_runs=sum(version.failed_runs for version in versions),
         profiled_runs=len(profiled),
+        profiled_requests=len(profiled) + beside_first,
+        batches=len(one_per_run(batched)),
+        batched_requests=len(batched),
         complete=header.complete,
         problem=header.problem,
-        notes=list(dict.fromkeys(_notes(versions, nodes))),
+        notes=list(dict.fromkeys(notes)),
         latency=percentiles(latencies),
         queue=percentiles([call.queue_us for call in answered]),
         run=percentiles([call.run_us for call in answered if call.run_us is not None]),
         operators_us=operators_us,
         outside_operators_us=max(running_us - operators_us, 0.0),
-        overhead=_overhead(answered),
+        overhead=_overhead(one_per_run(answered)),
         peak_bytes=max((version.peak_bytes for version in versions), default=0),
         counter_peaks=columns.counter_peaks,
         findings=sorted(findings, key=lambda finding: -finding.at_stake_us),
@@ -91,19 +99,25 @@ def _answered(calls: Iterable[Call]) -> list[Call]:
 
 
 def _version(
-    key: Version, model: Model, calls: Sequence[Call], profiled: int, nodes: Sequence[NodeTime]
+    key: Version,
+    model: Model,
+    calls: Sequence[Call],
+    profiled: Sequence[Call],
+    nodes: Sequence[NodeTime],
 ) -> ModelTime:
     answered, failed = _answered(calls), sum(bool(call.error) for call in calls)
+    macs = sum(node.macs * node.calls for node in nodes)
     return ModelTime(
         model=key[0],
         version=key[1],
         provider=model.provider,
         runs=len(answered) + failed,
         failed_runs=failed,
-        profiled_runs=profiled,
+        profiled_runs=len(profiled),
         latency=percentiles([call.latency_us or 0 for call in answered]),
         queue=percentiles([call.queue_us for call in answered]),
-        macs=sum(node.macs * node.calls for node in nodes) // max(profiled, 1),
+        macs=macs // max(len(profiled), 1),
+        macs_per_request=macs // max(sum(call.batch_size for call in profiled), 1),
         parameters=parameters(model.edges.nodes.values(), model.edges.weights),
         peak_bytes=max((call.peak_bytes for call in calls), default=0),
     )
@@ -111,17 +125,17 @@ def _version(
 
 def _overhead(calls: Sequence[Call]) -> Overhead | None:
     """Each profiled run is set against what the engine says is usual, or else against its like."""
-    plain = defaultdict[tuple[str, int, str], list[int]](list)
+    plain = defaultdict[object, list[int]](list)
     profiled = []
     for call in calls:
         if call.profiled:
             profiled.append(call)
         elif call.run_us is not None:
-            plain[call.model, call.version, call.inputs].append(call.run_us)
+            plain[_work(call)].append(call.run_us)
     if not profiled:
         return None
     alike = {key: median(times) for key, times in plain.items()}
-    usual = [(c, c.usual_us or alike.get((c.model, c.version, c.inputs), 0)) for c in profiled]
+    usual = [(c, c.usual_us or alike.get(_work(c), 0)) for c in profiled]
     pairs = [(call, us) for call, us in usual if us]
     measured = [call for call, _ in pairs] or profiled
     return Overhead(
@@ -130,6 +144,26 @@ def _overhead(calls: Sequence[Call]) -> Overhead | None:
         usual_us=median(us for _, us in pairs) if pairs else None,
         added_us=median((call.run_us or 0) - us for call, us in pairs) if pairs else None,
     )
+
+
+def _work(call: Call) -> object:
+    return call.model, call.version, call.inputs, call.batch_size
+
+
+def _capture_notes(header: Header, batched: Sequence[Call]) -> Iterator[str]:
+    if header.slower_than:
+        yield (
+            f"Only requests that took {format_duration(header.slower_than)} or more were kept, "
+            "so the latencies are not those of all traffic."
+        )
+    elif header.slower_than is None and header.sample > 1:
+        yield f"One request in {header.sample:,} was recorded."
+    if batched:
+        yield (
+            f"{len(batched):,} of the requests ran in batches, of up to "
+            f"{max(call.batch_size for call in batched):,}. A batch is one run, whose operators "
+            "do the work of all its requests."
+        )
 
 
 def _notes(versions: Iterable[ModelTime], nodes: Iterable[NodeTime]) -> Iterator[str]:
@@ -158,6 +192,7 @@ def _request(call: Call) -> Request:
         latency_us=call.latency_us or 0,
         queue_us=call.queue_us,
         run_us=call.run_us or 0,
+        batch_size=call.batch_size,
         profiled=call.profiled,
         error=call.error,
     )

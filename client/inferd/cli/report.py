@@ -74,7 +74,7 @@ def _in_brief(report: Report, top: int) -> None:
         _finding(finding, report)
     if report.slowest and top:
         # A trace of mostly unprofiled runs was taken to catch slow requests.
-        mostly_profiled = 2 * report.profiled_runs > report.runs
+        mostly_profiled = 2 * report.profiled_requests > report.runs
         report_tables.requests(report, min(top, 3) if mostly_profiled else top)
     if report.nodes:
         report_tables.operators(report, max(top, _TOP))
@@ -92,8 +92,8 @@ def _summary(report: Report) -> None:
         lines.append("No traced model was called while it was recorded.")
     if report.failed_runs:
         lines.append(f"Failed: {output.count(report.failed_runs, 'run')}, not in the latencies.")
-    if report.profiled_runs < report.runs - report.failed_runs:
-        lines.append(f"Operators were timed in {report.profiled_runs:,} of the runs.")
+    if report.profiled_requests < report.runs - report.failed_runs:
+        lines.append(f"Operators were timed in {report.profiled_requests:,} of the runs.")
     if report.dropped_runs:
         lines.append(f"Dropped: {output.count(report.dropped_runs, 'run')}, not counted here.")
     if not report.complete:
@@ -119,7 +119,9 @@ def _facts(report: Report) -> dict[str, str | list[str]]:
     wrapped: dict[str, str | list[str]] = {key: _wrapped(text, 13) for key, text in facts.items()}
     work = [
         (f"{title(each)}: " if len(report.versions) > 1 else "")
-        + f"{si(each.macs)} multiply-adds a run, {si(each.parameters)} parameters, "
+        + f"{si(each.macs)} multiply-adds a run, "
+        + (f"{si(each.macs_per_request)} a request, " if each.macs_per_request < each.macs else "")
+        + f"{si(each.parameters)} parameters, "
         + f"on {providers.short_name(each.provider)}"
         for each in report.versions
         if each.macs

@@ -32,13 +32,15 @@ def latency(report: Report) -> None:
 def requests(report: Report, top: int) -> None:
     rows = report.slowest[:top]
     _heading("Slowest requests", len(rows), report.runs)
+    batch = [">BATCH"] if report.batches else []
     table(
-        ["~REQUEST", ">LATENCY", ">QUEUE", "~CALLER", "~INPUTS"],
+        ["~REQUEST", ">LATENCY", ">QUEUE", *batch, "~CALLER", "~INPUTS"],
         (
             [
                 _within(row, row.request_id, report),
                 duration(row.latency_us),
                 duration(row.queue_us),
+                *(f"{row.batch_size:,}" for _ in batch),
                 row.caller or "-",
                 f"{row.inputs} failed: {row.error}" if row.error else row.inputs,
             ]

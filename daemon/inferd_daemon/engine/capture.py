@@ -12,8 +12,6 @@ from inferd_daemon.traces.spool import SpoolWriter
 
 log = structlog.get_logger()
 
-_SAMPLE_OF_SLOW = 100
-
 
 class CaptureSink(Sink):
     def __init__(self, command: StartCapture, device: str, on_full: Callable[[], None]) -> None:
@@ -27,7 +25,7 @@ class CaptureSink(Sink):
         self._complained = False
         only_slow = options.slower_than is not None
         threshold = round((options.slower_than or 0) * 1e9)
-        self._one_in = options.sample or (_SAMPLE_OF_SLOW if only_slow else 1)
+        self._one_in = options.sample or 1
         self._sampled = Interest(True, options.keep_inputs, threshold)
         self._others = Interest(False, options.keep_inputs, threshold) if only_slow else None
         if self._is_full():

@@ -46,6 +46,7 @@ class Profiler(Protocol):
 
 def choose(setting: str) -> Profiler:
     """Call this before any thread starts."""
+    _clear_away_orphans()
     if setting != "session":
         if run_profiling.works():
             return RunProfiler()
@@ -181,7 +182,14 @@ class SessionProfiler:
 
 def _new_folder() -> str:
     """onnxruntime names a profile by the millisecond, so each needs a folder of its own."""
-    return tempfile.mkdtemp(prefix="profile-", dir=Path.cwd())
+    return tempfile.mkdtemp(prefix=f"profile-{os.getpid()}-", dir=Path.cwd())
+
+
+def _clear_away_orphans() -> None:
+    """The folders of an engine that died. Those of other devices' engines lie beside them."""
+    for folder in Path.cwd().glob("profile-*-*"):
+        if not Path("/proc", folder.name.split("-")[1]).exists():
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _collect(folder: str, limit: int) -> bytes:

@@ -31,10 +31,46 @@ def new_id() -> str:
 
 
 def probe(calls: list[Call]) -> Probe | None:
-    """How to make a run that is to be profiled. In a batch, one call carries the operators."""
-    watches = (call.watch for call in calls if call.watch)
-    keenest = max(watches, key=lambda watch: len(watch.wanting_operators), default=None)
-    return keenest.probe(sum(map(Call.input_size, calls))) if keenest else None
+    """How to make a run that is to be profiled, which it is if any of its calls is sampled."""
+    watches = [call.watch for call in calls if call.watch]
+    for watch in watches:
+        watch.forget_run()
+    if not (outlets := {outlet for watch in watches for outlet in watch.wanting_operators}):
+        return None
+    runner = calls[0].runner
+    try:
+        prepared = watches[0].profiler.prepare(runner, list(outlets))
+    except (Error, OSError) as error:
+        log.error("cannot profile a run", model=runner.name, reason=str(error))
+        return None
+    run = _ProfiledRun(prepared, sum(map(Call.input_size, calls)))
+    for watch in watches:
+        watch.run = run
+    return prepared
+
+
+class _ProfiledRun:
+    """The calls of a batch share it. Each sink gets its profile with the first that it is told of.
+
+    So a sink that keeps only some of them, such as the slow ones, still has their operators.
+    """
+
+    def __init__(self, probe: Probe, input_size: int) -> None:
+        self._probe, self.input_size = probe, input_size
+        self._profile: Profile | None = None
+        self._told: set[Outlet] = set()
+        self._lock = threading.Lock()
+
+    def finish(self, call: Call) -> Profile:
+        with self._lock:
+            if self._profile is None:
+                self._profile = self._probe.finish(*call.run_ns or (0, 0))
+            return self._profile
+
+    def tell(self, outlet: Outlet, event: RequestEvent) -> None:
+        with self._lock:
+            outlet.record(event if outlet in self._told else replace(event, profile=self._profile))
+            self._told.add(outlet)
 
 
 class Watch:
@@ -43,11 +79,10 @@ class Watch:
     def __init__(
         self, call: Call, interests: list[tuple[Outlet, Interest]], profiler: Profiler
     ) -> None:
-        self._call, self._interests, self._profiler = call, interests, profiler
+        self._call, self._interests, self.profiler = call, interests, profiler
         self._runner = runner = call.runner
         self.wanting_operators = [outlet for outlet, interest in interests if interest.operators]
-        self._run_size = 0
-        self._probe: Probe | None = None
+        self.run: _ProfiledRun | None = None
         self._feed = b""
         self._answer_ns = 0
         self._id = call.request.request_id or new_id()
@@ -57,17 +92,11 @@ class Watch:
             if outlet.profiler_range:
                 self._end_marks.append(outlet.profiler_range.mark(f"{runner.name} {self._id}"))
 
-    def probe(self, input_size: int) -> Probe | None:
-        if outlets := self.wanting_operators:
-            try:
-                if failed := self._probe:  # That of a batch.
-                    self._probe = None
-                    failed.finish(*self._call.run_ns or (0, 0))
-                self._run_size = input_size
-                self._probe = self._profiler.prepare(self._runner, outlets)
-            except (Error, OSError) as error:
-                log.error("cannot profile a run", model=self._runner.name, reason=str(error))
-        return self._probe
+    def forget_run(self) -> None:
+        """The calls of a batch that failed run again."""
+        if failed := self.run:
+            self.run = None
+            failed.finish(self._call)
 
     def before_answer(self, payload: memoryview) -> None:
         """Once it has its answer, the caller may write over its inputs."""
@@ -92,8 +121,8 @@ class Watch:
                 outlet.pending.discard(self)
 
     def _report(self, outputs: dict[str, Value], error: Error | None) -> bool:
-        call, runner = self._call, self._runner
-        profile = self._probe.finish(*call.run_ns or (0, 0)) if self._probe else None
+        call, runner, run = self._call, self._runner, self.run
+        profile = run.finish(call) if run else None
         elapsed = self._answer_ns - call.arrival_ns - _writing_ns(profile, call)
         takers = [pair for pair in self._interests if elapsed >= pair[1].slower_than_ns]
         if not takers:
@@ -111,13 +140,16 @@ class Watch:
             inputs=_shapes(call.request.inputs),
             outputs=_shapes(outputs),
             error=str(error or ""),
-            usual_ns=runner.pacing.usual_ns(self._run_size) if self._probe else 0,
+            usual_ns=runner.pacing.usual_ns(run.input_size) if run else 0,
             batch=call.batch,
         )
         for outlet, interest in takers:
             outlet.introduce(runner.name, runner.version, runner.artifact)
-            feed = self._feed if interest.inputs else b""
-            outlet.record(replace(event, profile=profile, feed=feed))
+            its = replace(event, feed=self._feed) if interest.inputs else event
+            if run:
+                run.tell(outlet, its)
+            else:
+                outlet.record(its)
         return True
 
 

@@ -64,7 +64,7 @@ class RequestEvent(_Record, frozen=True, kw_only=True):
     feed: bytes = b""
     """The inputs themselves, for `inferd.wire.codec.unpack`, if the sink asked for them."""
     batch: Batch | None = None
-    """If it ran with others. Only one of them has the profile."""
+    """If it ran with others. Only the first of them that a sink is told of has the profile."""
 
 
 class ModelEvent(_Record, frozen=True, kw_only=True):

@@ -70,6 +70,10 @@ class Catalog:
         return self._registry[name]
 
     async def load(self, load: Load, on_stage: OnStage) -> Model:
+        async with self._profiles.loading(load.name, self._registry):
+            return await self._load(load, on_stage)
+
+    async def _load(self, load: Load, on_stage: OnStage) -> Model:
         names.check_model_name(name := load.name)
         check_files(load.files)
         _check_keep_alive(load.keep_alive)

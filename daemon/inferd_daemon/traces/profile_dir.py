@@ -1,6 +1,8 @@
 """The `profile_dir` setting: a capture for each model from its load, written out as a file."""
 
 import asyncio
+from collections.abc import AsyncIterator, Container
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 import structlog
@@ -19,6 +21,18 @@ class ProfileDir:
         self._folder, self._recordings, self._scratch = folder, recordings, scratch
         self._by_model: dict[str, Recording] = {}
         self._saving: set[asyncio.Task[None]] = set()
+        self._loading: list[str] = []
+
+    @asynccontextmanager
+    async def loading(self, model: str, served: Container[str]) -> AsyncIterator[None]:
+        """A name whose first load fails is never unloaded, so its capture ends here."""
+        self._loading.append(model)
+        try:
+            yield
+        finally:
+            self._loading.remove(model)
+            if model not in served and model not in self._loading:
+                await self.save(model, go_on=False)
 
     async def follow(self, model: str) -> None:
         if self._folder is None or model in self._by_model:

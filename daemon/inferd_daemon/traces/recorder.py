@@ -59,10 +59,14 @@ class Recorder:
                 "end it with `infer-ctl trace stop`"
             )
         recording = self._recordings.prepare(self._store.folder)
+        options = self._recordings.bounded(options)
+        recording.header = replace(
+            recording.header, sample=options.sample or 1, slower_than=options.slower_than
+        )
         capture = Capture(
             id=recording.id,
             state="recording",
-            options=self._recordings.bounded(options),
+            options=options,
             start_time=recording.header.start_time,
         )
         self._store.add(capture, recording)

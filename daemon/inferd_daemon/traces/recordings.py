@@ -26,6 +26,8 @@ from inferd_daemon.traces import spool
 from inferd_daemon.traces.spool import Tally
 from inferd_daemon.traces.writing import WriteTrace, Written
 
+_SAMPLE_OF_SLOW = 100
+
 
 class Recording:
     """A folder of spools, and what is needed to make a trace of it."""
@@ -82,7 +84,8 @@ class Recordings(Observer):
         return Recording(parent / f"{header.id}.spool", time.monotonic_ns(), header)
 
     def bounded(self, options: CaptureOptions) -> CaptureOptions:
-        return replace(options, max_size=options.max_size or self._max_size)
+        sample = options.sample or (None if options.slower_than is None else _SAMPLE_OF_SLOW)
+        return replace(options, max_size=options.max_size or self._max_size, sample=sample)
 
     async def start(
         self,

@@ -2,12 +2,12 @@
 
 from bisect import bisect
 from collections import defaultdict
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 
 from msgspec.structs import replace
 
 from inferd.analysis.format import Args, Event
-from inferd_daemon.ipc.records import CounterEvent, ModelEvent, ProfileEvent, RequestEvent
+from inferd_daemon.ipc.records import CounterEvent, ModelEvent, Profile, ProfileEvent, RequestEvent
 from inferd_daemon.traces import ort_profile
 from inferd_daemon.traces.ort_profile import Run
 
@@ -15,12 +15,15 @@ from inferd_daemon.traces.ort_profile import Run
 class Timeline:
     """One engine's part of a trace: a track for each lane, and one for each model."""
 
-    def __init__(self, pid: int, origin_ns: int, profiler: str) -> None:
+    def __init__(self, pid: int, origin_ns: int, profiler: str, kept: Mapping[str, int]) -> None:
+        """`kept` says how many requests the spool has of each batch."""
         self._pid, self._origin_ns, self._profiler = pid, origin_ns, profiler
         self._tracks: dict[object, int] = {}
-        self._awaiting: dict[int, list[RequestEvent]] = defaultdict(list)
-        """The requests whose operators come in a `ProfileEvent`, by that profile's origin."""
-        self._batches: set[str] = set()
+        self._awaiting: dict[int, list[list[RequestEvent]]] = defaultdict(list)
+        """The requests of each run whose operators come in a `ProfileEvent`, by its origin."""
+        self._kept = kept
+        self._batches: dict[str, list[RequestEvent]] = defaultdict(list)
+        """Those that have requests still to come."""
         self.runs = 0
         self.lost_profiles = 0
         """The runs that succeeded and were profiled, but whose profile is empty."""
@@ -29,30 +32,23 @@ class Timeline:
         return Event("M", "process_name", self._pid, 0, args=Args(name=name))
 
     def request(self, record: RequestEvent) -> Iterator[Event]:
+        """The events of a batch come with its last request."""
         self.runs += 1
-        tid = yield from self._track(record.thread, f"lane of {record.caller or 'a gRPC caller'}")
-        about = _about(record)
-        details = replace(
-            about,
-            caller=record.caller,
-            inputs=record.inputs,
-            outputs=record.outputs,
-            error=record.error,
-            feed=record.feed,
-        )
-        yield self._span(
-            "request", record.model, tid, (record.arrival_ns, record.answer_ns), details
-        )
-        if record.queue_ns:
-            yield self._span("queue", "queue", tid, record.queue_ns, about)
-        if record.profile and self._profiler == "session":
-            self._awaiting[record.profile.origin_ns].append(replace(record, feed=b""))
+        requests = [record]
+        if batch := record.batch:
+            self._batches[batch.id].append(record)
+            if len(self._batches[batch.id]) < self._kept[batch.id]:
+                return
+            requests = sorted(self._batches.pop(batch.id), key=lambda each: each.arrival_ns)
+        for request in requests:
+            yield from self._arrival(request)
+        profile = _profile(requests)
+        if profile and self._profiler == "session":
+            self._awaiting[profile.origin_ns].append([replace(r, feed=b"") for r in requests])
         else:
-            runs = (
-                ort_profile.runs(ort_profile.parse(record.profile.data)) if record.profile else []
-            )
-            self.lost_profiles += bool(record.profile and not runs and not record.error)
-            yield from self._run(record, runs[-1] if runs else None, own_profile=True)
+            runs = ort_profile.runs(ort_profile.parse(profile.data)) if profile else []
+            self.lost_profiles += bool(profile and not runs and not record.error)
+            yield from self._run(requests, runs[-1] if runs else None, own_profile=True)
 
     def profile(self, record: ProfileEvent) -> Iterator[Event]:
         """Call this once all requests are in. Each takes the nearest run on its thread."""
@@ -60,18 +56,19 @@ class Timeline:
         by_thread = defaultdict[int, list[Run]](list)
         for run in ort_profile.runs(ort_profile.parse(record.profile.data)):
             by_thread[run.whole.tid].append(run)
-        for request in self._awaiting.pop(origin_ns, []):
-            start, end = ((ns - origin_ns) / 1000 for ns in request.run_ns or (0, 0))
-            thread = request.batch.thread if request.batch else request.thread
-            nearest = None if request.error else _nearest(by_thread[thread], start, end)
-            self.lost_profiles += nearest is None and not request.error
-            yield from self._run(request, nearest, own_profile=False)
+        for requests in self._awaiting.pop(origin_ns, []):
+            first = requests[0]
+            start, end = ((ns - origin_ns) / 1000 for ns in first.run_ns or (0, 0))
+            thread = first.batch.thread if first.batch else first.thread
+            nearest = None if first.error else _nearest(by_thread[thread], start, end)
+            self.lost_profiles += nearest is None and not first.error
+            yield from self._run(requests, nearest, own_profile=False)
 
     def unmatched(self) -> Iterator[Event]:
         """The runs whose operators were lost, as they are in a crash."""
-        for requests in self._awaiting.values():
-            for request in requests:
-                yield from self._run(request, None, own_profile=False)
+        for runs in self._awaiting.values():
+            for requests in runs:
+                yield from self._run(requests, None, own_profile=False)
 
     def model(self, record: ModelEvent) -> Iterator[Event]:
         # A version's compile can overlap another's load, and spans on one track must nest.
@@ -98,22 +95,46 @@ class Timeline:
             ts = self._us(record.time_ns)
             yield Event("C", name, self._pid, 0, "counter", ts, None, Args(value=value))
 
-    def _run(self, record: RequestEvent, run: Run | None, *, own_profile: bool) -> Iterator[Event]:
+    def _arrival(self, record: RequestEvent) -> Iterator[Event]:
+        tid = yield from self._track(record.thread, f"lane of {record.caller or 'a gRPC caller'}")
+        about = _about(record)
+        details = replace(
+            about,
+            caller=record.caller,
+            inputs=record.inputs,
+            outputs=record.outputs,
+            error=record.error,
+            feed=record.feed,
+        )
+        yield self._span(
+            "request", record.model, tid, (record.arrival_ns, record.answer_ns), details
+        )
+        if record.queue_ns:
+            yield self._span("queue", "queue", tid, record.queue_ns, about)
+
+    def _run(
+        self, requests: list[RequestEvent], run: Run | None, *, own_profile: bool
+    ) -> Iterator[Event]:
+        """Each request has the run on its track, and the first has the operators too."""
+        record = requests[0]
         if not record.run_ns:
             return
         tid, about = self._tracks[record.thread], _about(record)
-        about.profiled, about.usual_us = record.profile is not None, record.usual_ns // 1000
-        if (batch := record.batch) and batch.id not in self._batches:
-            self._batches.add(batch.id)
+        if batch := record.batch:
             yield self._span("batch", f"batch of {batch.size}", tid, record.run_ns, _about(record))
-        yield (whole := self._span("run", "run", tid, record.run_ns, about))
+        whole = self._span("run", "run", tid, record.run_ns, about)
+        about.profiled, about.usual_us = _profile(requests) is not None, record.usual_ns // 1000
+        if run:
+            about.peak_bytes = max((op.args.mem_bytes_in_use for op in run.operators), default=0)
+        if run and own_profile:
+            about.writing_us = max((whole.dur or 0) - run.whole.ts - run.whole.dur, 0)
+        for each in requests:
+            its = replace(about, request_id=each.request_id)
+            yield replace(whole, tid=self._tracks[each.thread], args=its)
         if run is None:
             return
         start, nest = whole.ts or 0, _Nest(whole)
         offset = start if own_profile else start - run.whole.ts
-        about.peak_bytes = max((each.args.mem_bytes_in_use for each in run.operators), default=0)
-        if own_profile:
-            about.writing_us = max((whole.dur or 0) - run.whole.ts - run.whole.dur, 0)
         for span in run.operators:
             args = Args(
                 model=record.model,
@@ -170,6 +191,10 @@ def _nearest(runs: list[Run], start: float, end: float) -> Run | None:
     after = bisect(runs, start, key=middle)
     neighbours = runs[max(after - 1, 0) : after + 1]
     return min(neighbours, key=lambda r: max(start - middle(r), middle(r) - end), default=None)
+
+
+def _profile(requests: list[RequestEvent]) -> Profile | None:
+    return next((request.profile for request in requests if request.profile), None)
 
 
 def _about(record: RequestEvent) -> Args:

@@ -1,6 +1,7 @@
 """Turning spools into a trace file. This runs in a process of its own, beside no lane."""
 
 import gzip
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
@@ -45,9 +46,9 @@ def write(task: WriteTrace, on_stage: OnStage) -> Written:
             file.write(b'{"traceEvents":[')
             separator = b"\n"
             for index, folder in enumerate(folders):
-                timeline = Timeline(index * _PIDS_APART + 1, task.origin_ns, task.header.profiler)
                 with closing(SpoolReader(folder)) as spool:
-                    # A run's event is complete only once its operators have been read.
+                    pid, profiler = index * _PIDS_APART + 1, task.header.profiler
+                    timeline = Timeline(pid, task.origin_ns, profiler, _batches(spool))
                     for events in _events(spool, timeline, f"inferd engine ({folder.name})"):
                         if events:
                             file.write(separator + b",\n".join(map(encode, events)))
@@ -78,6 +79,11 @@ def _problem(folders: list[Path], lost_profiles: int) -> str:
             "or could not be written"
         )
     return ""
+
+
+def _batches(spool: SpoolReader) -> Counter[str]:
+    requests = (record for record in spool.records() if isinstance(record, RequestEvent))
+    return Counter(request.batch.id for request in requests if request.batch)
 
 
 def _events(spool: SpoolReader, timeline: Timeline, name: str) -> Iterator[list[Event]]:

@@ -21,9 +21,15 @@ def queueing(evidence: Evidence) -> Iterator[Finding]:
     if share < _LEAST_SHARE:
         return
     advice = (
-        "More calls arrive at once than the engine runs at once. Send several inputs in one "
-        "request, use fewer callers, or move a model to another daemon."
+        "More calls arrive at once than the engine runs at once. Give urgent calls the priority "
+        "high, and bulk ones low. "
+        f"`infer-ctl model tune {evidence.model} --goal throughput` looks for the options that "
+        "serve the most calls; they include batching, max_batch and parallel_runs."
     )
+    if not any(call.batch_id for call in calls):
+        advice += (
+            f" No call was batched: `infer-ctl model show {evidence.model}` says if any can be."
+        )
     if 2 * sum(call.profiled for call in calls) > len(calls):
         advice += " Profiling lengthens the queue too: check with `trace start --sample 100`."
     yield Finding(

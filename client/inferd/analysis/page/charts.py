@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from inferd.analysis.columns import Call
+from inferd.analysis.columns import Call, one_per_run
 from inferd.analysis.format import Event
 from inferd.analysis.timings import percentiles
 from inferd.units import format_duration
@@ -88,7 +88,7 @@ def latency(model: str, calls: Sequence[Call]) -> Latency:
 
 def typical(calls: Iterable[Call]) -> dict[str, Call]:
     """The profiled runs that stand for the rest, by their labels."""
-    ranked = sorted((call for call in calls if call.profiled), key=_running_us)
+    ranked = sorted((call for call in one_per_run(calls) if call.profiled), key=_running_us)
     if len(ranked) < 3:
         return {"Slowest": ranked[-1]} if ranked else {}
     return {"Median": ranked[len(ranked) // 2], "Slowest": ranked[-1], "Fastest": ranked[0]}
@@ -111,7 +111,8 @@ def timeline(label: str, call: Call, events: Sequence[Event], modules: Mapping[s
     us = max(_running_us(call), *(span.start_us + span.us for span in spans))
     name = f"{call.model}, {format_duration(us / 1e6)}"
     whole = Span(name, 0, 0, us, name, inputs=clipped(call.inputs))
-    caption = f"Request {call.request_id}."
+    batch = f", first in a batch of {call.batch_size:,}" if call.batch_id else ""
+    caption = f"Request {call.request_id}{batch}."
     if len(operators) < len(every):
         caption += f" The longest {len(operators):,} of its {len(every):,} operators are drawn."
     lowered = [replace(span, level=span.level + below) for span in spans]

@@ -116,7 +116,7 @@ def _notices(report: Report) -> Iterator[str]:
 
 def _figures(report: Report) -> Iterator[Figure]:
     failed = f", {report.failed_runs:,} failed" if report.failed_runs else ""
-    yield Figure("Requests", f"{report.runs:,}", f"{report.profiled_runs:,} profiled{failed}")
+    yield Figure("Requests", f"{report.runs:,}", f"{report.profiled_requests:,} profiled{failed}")
     if (latency := report.latency).count:
         yield Figure("Median latency", _time(latency.p50_us), f"fastest {_time(latency.min_us)}")
         yield Figure("p99 latency", _time(latency.p99_us), f"slowest {_time(latency.max_us)}")

@@ -1,0 +1,48 @@
+"""`trace start` without typer and rich, whose imports would delay the capture by half."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from inferd.cli import captures, output
+from inferd.client import connect
+from inferd.errors import InvalidArgument
+from inferd.units import parse_duration, parse_size
+
+
+def start(address: str | None, as_json: bool = False, **options: Any) -> None:
+    with connect(address) as client:
+        capture = client.start_trace(**options)
+    output.result(capture, f"Recording trace {capture.id} of {captures.scope(capture)}", as_json)
+
+
+def plain_arguments(words: Sequence[str]) -> dict[str, Any] | None:
+    """The arguments of `start`, or None if typer is needed to read the words or to refuse them."""
+    found: dict[str, Any] = {}
+    remaining = iter(words)
+    try:
+        for flag in remaining:
+            if flag in _SWITCHES:
+                found[_SWITCHES[flag]] = True
+            elif flag == "--model":
+                found.setdefault("model", []).append(next(remaining))
+            else:
+                found[flag[2:].replace("-", "_")] = _PARSERS[flag](next(remaining))
+    except (KeyError, StopIteration, ValueError, InvalidArgument):
+        return None
+    return found
+
+
+def _positive(text: str) -> int:
+    if (number := int(text)) < 1:
+        raise ValueError(text)
+    return number
+
+
+_SWITCHES = {"--json": "as_json", "--keep-inputs": "keep_inputs"}
+_PARSERS: dict[str, Callable[[str], object]] = {
+    "--duration": parse_duration,
+    "--runs": _positive,
+    "--sample": _positive,
+    "--slower-than": parse_duration,
+    "--max-size": parse_size,
+}
