@@ -12,7 +12,7 @@ PROVIDER = "CPUExecutionProvider"
 
 
 def run(operators, *, model="m", version=1, queue_us=0, profiled=True, **details):
-    """One request. `operators` has the time of each node, by a name that ends in its type."""
+    """One run. `operators` has the time of each node, by a name that ends in its type."""
     return model, version, operators, queue_us, profiled, details
 
 
@@ -25,11 +25,16 @@ def trace(runs, **header):
         nodes.setdefault((model, version), {}).update(times)
         run_us = sum(times.values())
         details = {"inputs": "x=float32[1,4]"} | details
-        events += [
-            _span("request", now, queue_us + run_us, **about, **details),
-            _span("queue", now, queue_us, **about),
-            _span("run", now := now + queue_us, run_us, **about, profiled=profiled),
-        ]
+        if (size := details.pop("batch_size", 1)) > 1:
+            about |= {"batch_id": f"b{number}", "batch_size": size}
+        for lane in range(size):
+            its = about | ({"request_id": f"r{number}.{lane}"} if lane else {})
+            events += [
+                _span("request", now, queue_us + run_us, lane, **its, **details),
+                _span("queue", now, queue_us, lane, **its),
+                _span("run", now + queue_us, run_us, lane, **its, profiled=profiled),
+            ]
+        now += queue_us
         for name, us in times.items():
             if profiled:
                 node = {"node": name, "op_type": _type(name), "provider": PROVIDER}
@@ -58,8 +63,8 @@ def saved(made, path):
     return path
 
 
-def _span(category, start, duration, **args):
-    return Event("X", category, 1, 2, category, start, duration, Args(**args))
+def _span(category, start, duration, lane=0, **args):
+    return Event("X", category, 1, 2 + lane, category, start, duration, Args(**args))
 
 
 def _type(name):

@@ -7,9 +7,9 @@ from functools import partial
 import numpy as np
 import pytest
 
-import inferd
 import made_traces
 import small_models
+from command_line import InProcess
 from harness import Daemon, traffic, wait_until
 from traced import contains, spans
 
@@ -27,16 +27,15 @@ def client(request):
             yield client
 
 
+def capture(client, **options):
+    started = client.start_trace(**options)
+    wait_until(lambda: client.status().capture is None)
+    return client.pull_trace(started.id)
+
+
 def record(client, runs=30, **options):
     """A trace that holds a batch."""
-
-    def attempt():
-        capture = client.start_trace(runs=runs, **options)
-        wait_until(lambda: client.status().capture is None)
-        trace = client.pull_trace(capture.id)
-        return spans(trace, "batch") and trace
-
-    return wait_until(attempt)
+    return wait_until(lambda: spans(t := capture(client, runs=runs, **options), "batch") and t)
 
 
 def by_run(trace):
@@ -59,8 +58,8 @@ def assert_each_run_has_its_operators_once(trace):
         assert all(contains(each, op) for each in (first, *events["batch"]))
         assert len(events["batch"]) == (size > 1)
         assert len(events["run"]) == len(events["request"]) <= size
-        ((*_, profiled),) = {(r.ts, r.dur, r.args.writing_us, r.args.profiled) for r in events["run"]}
-        assert profiled
+        assert len({(run.ts, run.dur, run.args.writing_us) for run in events["run"]}) == 1
+        assert all(run.args.profiled for run in events["run"])
 
 
 def test_a_batch_has_its_operators_once_under_its_first_request(client):
@@ -84,10 +83,14 @@ def test_a_sampled_request_has_the_operators_of_its_whole_batch(client):
 
 
 def test_a_slow_request_has_the_operators_though_the_rest_of_its_batch_is_not_kept(client):
-    least = record(client).report().latency.p10_us / 1e6
-    trace = record(client, runs=15, slower_than=least, sample=1)
-    assert_each_run_has_its_operators_once(trace)
-    assert trace.header.slower_than == pytest.approx(least)
+    def splitting_a_batch():
+        least = record(client).report().latency.p50_us / 1e6
+        trace = capture(client, duration="100ms", slower_than=least, sample=1)
+        assert trace.header.slower_than == pytest.approx(least, abs=1e-6)
+        parts = (events["request"] for events in by_run(trace))
+        return any(len(kept) < kept[0].args.batch_size for kept in parts) and trace
+
+    assert_each_run_has_its_operators_once(trace := wait_until(splitting_a_batch))
     assert "Only requests that took" in trace.report().notes[0]
 
 

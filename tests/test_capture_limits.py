@@ -1,5 +1,8 @@
 """What bounds a capture, and what bounds the stored traces."""
 
+import json
+import subprocess
+import sys
 from contextlib import closing, suppress
 
 import numpy as np
@@ -7,6 +10,7 @@ import pytest
 
 import inferd
 import small_models
+from command_line import InProcess
 from harness import Daemon, memory_of, wait_until
 from inferd.wire import codec
 from traced import assert_well_formed, spans
@@ -91,6 +95,25 @@ def test_a_capture_ends_by_itself_after_exactly_so_many_runs(daemon, client):
     trace = client.pull_trace(capture.id)
     assert (trace.header.runs, trace.header.dropped_runs) == (7, 0)
     assert_well_formed(trace, ["Relu"])
+
+
+@pytest.mark.parametrize("daemon", ["run"], indirect=True)
+def test_trace_start_needs_no_slow_library_and_reads_its_flags_as_typer_does(
+    daemon, client, capsys
+):
+    flags = {"--model": "relu", "--duration": "1h", "--runs": "9", "--sample": "3"}
+    flags |= {"--slower-than": "5ms", "--max-size": "1MB"}
+    words = ["--address", daemon.address, "trace", "start", "--keep-inputs", "--model", "matmul"]
+    script = "import sys, inferd.cli.main as cli; cli.main(); print(*sys.modules, file=sys.stderr)"
+    command = [sys.executable, "-c", script, *words, *sum(flags.items(), ()), "--json"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert not {"typer", "rich", "pydantic"} & set(done.stderr.split())
+    client.stop_trace()
+    ctl = InProcess(capsys, *words)
+    by_typer = ctl.json(*map("=".join, flags.items()))
+    assert json.loads(done.stdout)["options"] == by_typer["options"]
+    for wrong in (["--runs", "0"], ["--runs"], ["--duration", "soon"], ["extra"]):
+        ctl(*wrong, status=2)
 
 
 def test_sample_takes_one_run_in_so_many_of_each_model(client):

@@ -16,6 +16,7 @@ import inferd
 import small_models
 from command_line import InProcess
 from harness import Daemon
+from inferd.cli import trace_start
 from inferd_daemon import settings
 
 ROOT = Path(__file__).parent.parent
@@ -105,6 +106,7 @@ def test_the_daemon_takes_the_config_examples(page, tmp_path):
 @each_page()
 def test_the_parser_takes_the_commands(page, daemon, capsys, monkeypatch):
     monkeypatch.setattr(TyperCommand, "invoke", lambda *_: None)
+    monkeypatch.setattr(trace_start, "plain_arguments", lambda _: None)
     parse = InProcess(capsys, "--address", daemon.address)
     for words in commands(page):
         parse(*words)

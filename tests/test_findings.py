@@ -139,4 +139,5 @@ def test_more_callers_than_the_engine_runs_at_once_lose_time_in_the_queue(client
     report = client.pull_trace(capture.id).report()
     (finding,) = report.findings
     assert finding.kind == "queueing"
+    assert f"infer-ctl model tune {name} --goal throughput" in finding.advice
     assert finding.at_stake_us == pytest.approx(report.queue.total_us, rel=0.05)

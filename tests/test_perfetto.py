@@ -84,6 +84,19 @@ def test_perfetto_imports_every_event_and_nests_them_as_they_ran(perfetto, trace
 
 
 @pytest.mark.slow
+def test_perfetto_nests_the_operators_of_a_batch_inside_its_run(perfetto, client, name, tmp_path):
+    client.load(small_models.matmul(1024), name, options={"parallel_runs": 1})
+    feed = {"x": np.ones((2, 1024), np.float32)}
+    with client.trace(name) as capture, ThreadPoolExecutor(8) as callers:
+        list(callers.map(lambda _: client.infer(name, feed), range(80)))
+    report = client.pull_trace(capture.id, path := tmp_path / "batches.json").report()
+    answers = perfetto(path.read_bytes())
+    assert not [key for key in answers if key.startswith("problem")]
+    assert answers["slices batch"] == report.batches > 0
+    assert answers["operators inside run"] == report.profiled_runs
+
+
+@pytest.mark.slow
 def test_the_check_notices_spans_that_do_not_nest(perfetto):
     span = {"ph": "X", "name": "a", "cat": "op", "pid": 1, "tid": 2, "dur": 10}
     overlapping = {"traceEvents": [span | {"ts": 0}, span | {"ts": 5}]}

@@ -28,6 +28,7 @@ def test_each_model_gets_a_new_file_on_unload_removal_and_exit(start_daemon, tmp
         client.infer(name, X)
     with pytest.raises(inferd.LoadFailed):
         client.load(b"no model", "broken")
+    assert len(list((daemon.state_dir / "scratch").glob("*.spool"))) == 3
     client.unload("twice")
     (writer,) = children(daemon.process.pid, ".writing")
     with paused(writer), pytest.raises(inferd.DeadlineExceeded):

@@ -266,8 +266,11 @@ def test_a_trace_goes_on_through_an_engine_crash_and_is_marked_incomplete(daemon
     with client.trace() as capture:
         call(client, "relu", times=3)
         wait_until(lambda: client.status().capture.runs == 3)
-        os.kill(engine := daemon.engine_pid, signal.SIGKILL)
+        engine = daemon.engine_pid
+        (daemon.state_dir / "scratch" / f"profile-{engine}-unfinished").mkdir()
+        os.kill(engine, signal.SIGKILL)
         wait_until(lambda: daemon.engine_pid != engine)
+        assert not any((daemon.state_dir / "scratch").glob("profile-*"))
         call(client, "relu", times=2, rows=2)
     trace, listed = client.pull_trace(capture.id), client.traces()[-1]
     assert (listed.state, listed.runs, trace.header.complete) == ("incomplete", 5, False)

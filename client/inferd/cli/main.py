@@ -42,10 +42,19 @@ def _dispatch(words: Sequence[str]) -> None:
         from inferd.cli.glance import print_status
 
         print_status(address, as_json="--json" in others)
-    else:
+    elif others[:2] != ["trace", "start"] or not _start_trace(address, others[2:]):
         from inferd.cli.commands import run_command
 
         run_command(words, first=others[0] if others else "")
+
+
+def _start_trace(address: str | None, words: Sequence[str]) -> bool:
+    """Start a capture at once, unless its flags need typer."""
+    from inferd.cli import trace_start
+
+    if (arguments := trace_start.plain_arguments(words)) is not None:
+        trace_start.start(address, **arguments)
+    return arguments is not None
 
 
 def _take_address(words: Sequence[str]) -> tuple[str | None, list[str]]:

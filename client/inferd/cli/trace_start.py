@@ -1,4 +1,4 @@
-"""`trace start` without typer and rich, whose imports would delay the capture by half."""
+"""`trace start` without typer and rich, whose imports would hold up the capture."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
-from inferd.cli import captures, flags, lazy, output
+from inferd.cli import captures, flags, lazy, output, trace_start
 from inferd.cli.report import View, print_report, report_view
 from inferd.cli.tables import Cell, table
 from inferd.cli.trace_files import Html, open_trace, save_page
@@ -51,7 +51,7 @@ def start(
     ] = None,
     sample: Annotated[
         int | None,
-        typer.Option(metavar="N", min=1, help="Profile one run in N; 100 with --slower-than."),
+        typer.Option(metavar="N", min=1, help="Profile one call in N; 100 with --slower-than."),
     ] = None,
     slower_than: Annotated[
         float | None,
@@ -78,18 +78,19 @@ def start(
     as_json: flags.Json = False,
 ) -> None:
     """Start a capture. One runs at a time."""
-    with connect(address) as client:
-        capture = client.start_trace(
-            model,
-            duration=duration,
-            runs=runs,
-            sample=sample,
-            slower_than=slower_than,
-            keep_inputs=keep_inputs,
-            max_size=max_size,
-            cuda_gpu_trace=cuda_gpu_trace,
-        )
-    output.result(capture, f"Recording trace {capture.id} of {captures.scope(capture)}", as_json)
+    # Its usual forms skip typer: see `inferd.cli.trace_start`.
+    trace_start.start(
+        address,
+        as_json,
+        model=model,
+        duration=duration,
+        runs=runs,
+        sample=sample,
+        slower_than=slower_than,
+        keep_inputs=keep_inputs,
+        max_size=max_size,
+        cuda_gpu_trace=cuda_gpu_trace,
+    )
     if cuda_gpu_trace:
         output.note(
             "Kernels are recorded only if a profiler is attached: start the daemon under\n"
