@@ -96,6 +96,20 @@ def test_a_compiled_file_is_not_compiled_again(client):
         client.compile_to_bytes(client.compile_to_bytes(SOURCE))
 
 
+def test_a_compiled_file_takes_its_own_dimensions_again_but_no_others(client, name):
+    compiled = client.compile_to_bytes(SOURCE, options=(fixed := {"dimensions": {"batch": 2}}))
+
+    assert client.load(compiled, name, options=fixed).inputs[0].shape == (2, 64)
+    with pytest.raises(inferd.InvalidArgument, match="no dimension 'batch' to fix"):
+        client.load(compiled, name, options={"dimensions": {"batch": 3}})
+
+
+@pytest.mark.parametrize(("path", "message"), [("m.ort", "end it in .onnx"), (None, "not a path")])
+def test_a_wrong_destination_is_explained(client, path, message):
+    with pytest.raises(inferd.InvalidArgument, match=message):
+        client.compile(SOURCE, path)
+
+
 def test_a_failed_compile_leaves_the_old_file(client, tmp_path):
     (path := tmp_path / "out.onnx").write_bytes(b"precious")
 

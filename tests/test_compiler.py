@@ -168,6 +168,17 @@ def test_new_weights_under_the_same_graph_give_new_results(client, tmp_path, nam
     assert (client.infer(name, feed)["y"] == 64).all()
 
 
+def test_a_load_outlasts_the_removal_of_a_model_that_shares_a_file(daemon, client, tmp_path, name):
+    path, other = with_external_data(tmp_path, "shared.bin"), daemon.connect()
+    other.load(path, "sharer")
+    (tmp_path / "shared.bin").write_bytes(np.full((64, 64), 2, np.float32).tobytes())
+    pending = ["sharer"]
+
+    client.load(path, name, progress=lambda _: pending and other.remove(pending.pop()))
+
+    assert (client.infer(name, {"x": np.ones((1, 64), np.float32)})["y"] == 128).all()
+
+
 @pytest.mark.parametrize("location", ["../outside", "/ABSOLUTE", "sub/../../outside", "unsent"])
 def test_an_uploaded_model_reads_nothing_outside_its_files(daemon, tmp_path, location):
     model = onnx.load(with_external_data(tmp_path), load_external_data=False)

@@ -180,6 +180,25 @@ def test_a_broken_model_gives_the_same_error_twice(daemon, client, name, broken)
     assert client.load(small_models.relu(), name).version == 1
 
 
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (b"\x14\0\0\0ORTM" + bytes(40), "in the ORT format"),
+        (small_models.model("(float x) => (float x) {}", ir_version=99), "onnx: Unsupported model"),
+    ],
+    ids=["ORT", "newer"],
+)
+def test_a_model_in_another_format_is_explained(client, name, source, message):
+    with pytest.raises(inferd.LoadFailed, match=message):
+        client.load(source, name)
+
+
+def test_a_files_name_need_not_be_utf_8(client, tmp_path):
+    (path := tmp_path / "caf\udce9-noir.onnx").write_bytes(small_models.relu())
+
+    assert client.load(path).name == "caf--noir"
+
+
 def test_a_load_in_progress_stalls_no_call_to_another_model(daemon, client, name):
     client.load(small_models.matmul(32, seed=104), f"{name}-slow")  # So that a compiler is there.
     client.load(small_models.relu(), name)

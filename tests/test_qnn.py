@@ -6,6 +6,7 @@ import pytest
 
 import inferd
 import quantized_models
+import small_models
 from command_line import InProcess
 
 FEED = quantized_models.feed("conv")
@@ -65,6 +66,13 @@ def test_a_context_is_refused_on_another_provider(client, source, name):
 
     with pytest.raises(inferd.LoadFailed, match=r"compiled for provider qnn \(here it is cpu\)"):
         client.load(compiled, name, options={"provider": "cpu"})
+
+
+def test_nothing_is_written_for_a_provider_that_takes_no_node(optional, client):
+    optional("onnxruntime_qnn")
+
+    with pytest.raises(inferd.LoadFailed, match="can run none of the model's nodes"):
+        client.compile_to_bytes(small_models.relu(), options={"provider": "qnn"})
 
 
 def operators(model):

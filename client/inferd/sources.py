@@ -60,7 +60,12 @@ def resolve(source: ModelSource) -> Source:
     if os.path.isdir(path):  # noqa: PTH112 - false, not an error, where it may not be read
         name, path = path.name, _model_in(path)
     files = _collect(path, lambda name: _beside(path, name))
-    return Source(str(path), names.model_name_from(name), files)
+    return Source(_readable(str(path)), names.model_name_from(name), files)
+
+
+def _readable(path: str) -> str:
+    """A file's name may be any bytes, but the API takes only UTF-8."""
+    return os.fsencode(path).decode(errors="replace")
 
 
 def _model_in(folder: Path) -> Path:
@@ -89,7 +94,7 @@ def _no_side_files(name: str) -> Path:
 
 
 def _collect(main: Path | bytes, find: Callable[[str], Path]) -> list[LocalFile]:
-    first = _hashed(main.name if isinstance(main, Path) else MAIN_FILE, main)
+    first = _hashed(_readable(main.name) if isinstance(main, Path) else MAIN_FILE, main)
     if not first.file.size:
         raise LoadFailed(f"{first.file.name} is empty, so it is not an ONNX model")
     side = dict.fromkeys(names.file_name(location) for location in _side_files(main))

@@ -12,6 +12,7 @@ from inferd.calls import arguments, downloads
 from inferd.calls.arguments import Size
 from inferd.calls.base import Base
 from inferd.calls.uploads import OnProgress, ignore
+from inferd.errors import InvalidArgument
 from inferd.types import (
     CacheEntry,
     CompiledModel,
@@ -39,14 +40,17 @@ class CompilerCalls(Base):
         A provider's context goes beside it unless `embed_context`, and so do the initializers of
         at least `external_threshold` bytes.
         """
+        if not isinstance(path, str | os.PathLike):
+            raise InvalidArgument(f"{path!r:.60} is not a path; `compile_to_bytes` needs none")
+        path = Path(os.path.expanduser(path))  # noqa: PTH111 - as for the source
         request = build(
             compiler_pb2.CompileModelRequest,
-            output_name=Path(path).name,
+            output_name=path.name,
             options=arguments.model_options(options),
             embed_context=embed_context,
             external_threshold=arguments.size(external_threshold),
         )
-        destination = downloads.into_folder(Path(path).parent, overwrite=overwrite)
+        destination = downloads.into_folder(path.parent, overwrite=overwrite)
         return await self._compile(source, request, destination, progress or ignore, timeout)
 
     async def compile_to_bytes(

@@ -7,7 +7,7 @@ from inferd import errors, names, sources
 from inferd.calls import arguments
 from inferd.calls.arguments import Duration
 from inferd.calls.base import Base
-from inferd.calls.uploads import OnProgress, ignore
+from inferd.calls.uploads import OnProgress, ignore, upload_missing
 from inferd.types import (
     Model,
     ModelOptions,
@@ -48,7 +48,11 @@ class ModelCalls(Base):
             keep_alive=keep_seconds,
             **settings,
         )
-        return await self._load(request, report, deadline)
+        try:
+            return await self._load(request, report, deadline)
+        except errors.NotFound:  # Removing another model took a file that the daemon had just now.
+            await upload_missing(self._connection, found.files, report, deadline)
+            return await self._load(request, report, deadline)
 
     async def model(
         self, name: str, *, version: int | None = None, timeout: float | None = None

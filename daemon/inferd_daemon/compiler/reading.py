@@ -1,5 +1,6 @@
 """Reading a model that a client sent, before onnxruntime does."""
 
+import re
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
@@ -13,6 +14,7 @@ from inferd_daemon.ipc.artifacts import Recipe
 from inferd_daemon.ipc.tasks import Source
 
 _LFS_POINTER = b"version https://git-lfs"
+_ORT_MAGIC = b"ORTM"
 
 
 def read_source(source: Source, recipe: Recipe) -> ModelProto:
@@ -20,6 +22,8 @@ def read_source(source: Source, recipe: Recipe) -> ModelProto:
     data = Path(source.path).read_bytes()
     if data.startswith(_LFS_POINTER):
         raise LoadFailed(f"{source.label} is a Git LFS pointer, not a model; run `git lfs pull`")
+    if data[4:8] == _ORT_MAGIC:
+        raise LoadFailed(f"{source.label} is in the ORT format; load the .onnx file it came from")
     try:
         model = ModelProto.FromString(data)
     except DecodeError:
@@ -29,8 +33,7 @@ def read_source(source: Source, recipe: Recipe) -> ModelProto:
     for location in walk.side_files(model):
         if names.file_name(location) not in source.side_files:
             raise LoadFailed(f"{source.label} keeps data in {location}, which was not sent with it")
-    if not source.precompiled:
-        _check_dimensions(model, recipe)
+    _check_dimensions(model, recipe)
     return model
 
 
@@ -46,7 +49,9 @@ def has_context(model: ModelProto) -> bool:
 
 def complaint(error: Exception, source: Source) -> str:
     """onnxruntime's message, with the files under the names that their owner knows."""
-    text = sessions.reason(error).replace(f"Load model from {source.path} failed:", "")
+    text = re.sub(
+        rf"Load model from {re.escape(source.path)} (failed:)?", "", sessions.reason(error)
+    )
     return text.replace(source.path, source.label).replace(f"{Path(source.path).parent}/", "")
 
 

@@ -45,6 +45,8 @@ class Exporter:
             raise InvalidArgument(
                 f"{name!r:.80} is not a plain file name of up to {_MAX_NAME} bytes"
             )
+        if name.lower().endswith(".ort"):
+            raise InvalidArgument(f"{name} would be taken for the ORT format; end it in .onnx")
         with self._leftovers.protecting(order.files):
             plan = await self._planner.plan(order.files, order.options)
             if plan.precompiled:

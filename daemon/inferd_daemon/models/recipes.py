@@ -124,11 +124,12 @@ def _key(files: Sequence[File], recipe: Recipe, machine: Machine, hello: Hello) 
 
 
 def _inherit(given: ModelOptions, compiled: ModelOptions) -> ModelOptions:
-    """A compiled file brings the provider and libraries that it needs."""
+    """A compiled file brings the provider and libraries that it needs. What it fixed is gone."""
     return replace(
         given,
         provider=given.provider or compiled.provider,
         provider_options=compiled.provider_options | given.provider_options,
+        dimensions=dict(given.dimensions.items() - compiled.dimensions.items()),
         config=compiled.config | given.config,
         custom_ops=(*compiled.custom_ops, *given.custom_ops),
     )
