@@ -112,7 +112,7 @@ def test_trace_start_needs_no_slow_library_and_reads_its_flags_as_typer_does(
     ctl = InProcess(capsys, *words)
     by_typer = ctl.json(*map("=".join, flags.items()))
     assert json.loads(done.stdout)["options"] == by_typer["options"]
-    for wrong in (["--runs", "0"], ["--runs"], ["--duration", "soon"], ["extra"]):
+    for wrong in (["--runs", "0"], ["--runs"], ["--duration", "soon"], ["--nope"]):
         ctl(*wrong, status=2)
 
 

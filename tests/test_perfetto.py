@@ -71,6 +71,9 @@ def test_perfetto_imports_every_event_and_nests_them_as_they_ran(perfetto, trace
     events = inferd.Trace.open(trace_path).events
     slices = Counter(event.cat for event in events if event.ph in "Xi")
     readings = sum(event.ph == "C" for event in events)
+    runs = len(
+        {event.args.batch_id or event.args.request_id for event in events if event.cat == "run"}
+    )
     assert readings
     assert {"request", "queue", "run", "op", "model"} <= set(slices)
 
@@ -78,8 +81,8 @@ def test_perfetto_imports_every_event_and_nests_them_as_they_ran(perfetto, trace
         **{f"slices {category}": count for category, count in slices.items()},
         "unfinished": 0,
         "readings": readings,
-        "operators inside run": 50,
-        "operators inside Loop": slices["op"] - 50,
+        "operators inside run": runs,
+        "operators inside Loop": slices["op"] - runs,
     }
 
 

@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
@@ -127,9 +129,15 @@ def test_concurrent_runs_keep_their_own_operators(client):
     with client.trace() as capture, ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda rows: call(client, "relu", rows=rows), range(1, 201)))
     trace = client.pull_trace(capture.id)
-    asked = {event.args.request_id: event.args.inputs for event in spans(trace, "request")}
-    assert {op.args.request_id: f"x={op.args.inputs}" for op in spans(trace, "op")} == asked
-    assert len(asked) == 200
+
+    def rows_by_run(category):
+        rows = Counter()
+        for args in (event.args for event in spans(trace, category)):
+            rows[args.batch_id or args.request_id] += int(re.search(r"\[(\d+)", args.inputs)[1])
+        return rows
+
+    assert rows_by_run("op") == rows_by_run("request")
+    assert trace.header.runs == 200
 
 
 def test_tracing_changes_no_output(client):

@@ -17,7 +17,10 @@ def contains(outer, inner):
 
 
 def assert_well_formed(trace, operators):
-    """Each request holds its wait and then its run, which holds exactly these operators."""
+    """Each request holds its wait and then its run, which holds exactly these operators.
+
+    In a batch, only one request has them.
+    """
     by_request = defaultdict(lambda: defaultdict(list))
     for event in trace.events:
         if event.args.request_id:
@@ -28,5 +31,6 @@ def assert_well_formed(trace, operators):
         assert contains(request, queue)
         assert contains(request, run)
         assert queue.ts + queue.dur <= run.ts
-        assert [op.args.op_type for op in parts["op"]] == operators
+        is_first = not run.args.batch_id or bool(parts["batch"])
+        assert [op.args.op_type for op in parts["op"]] == (operators if is_first else [])
         assert all(contains(run, op) for op in parts["op"])
