@@ -26,6 +26,8 @@ from inferd_daemon.traces import spool
 from inferd_daemon.traces.spool import Tally
 from inferd_daemon.traces.writing import WriteTrace, Written
 
+_SAMPLE_OF_SLOW = 100
+
 
 class Recording:
     """A folder of spools, and what is needed to make a trace of it."""
@@ -82,7 +84,8 @@ class Recordings(Observer):
         return Recording(parent / f"{header.id}.spool", time.monotonic_ns(), header)
 
     def bounded(self, options: CaptureOptions) -> CaptureOptions:
-        return replace(options, max_size=options.max_size or self._max_size)
+        sample = options.sample or (None if options.slower_than is None else _SAMPLE_OF_SLOW)
+        return replace(options, max_size=options.max_size or self._max_size, sample=sample)
 
     async def start(
         self,
@@ -103,7 +106,8 @@ class Recordings(Observer):
         try:
             async with recording.starting:
                 for engine in self._engines:
-                    await engine.ask_again(command)
+                    if not engine.problem:  # If it comes back, it is told then.
+                        await engine.ask_again(command)
         except BaseException:
             await self.flush(recording, stop=True)  # So that its folder can go.
             raise
@@ -147,8 +151,9 @@ class Recordings(Observer):
             self._live[notice.id][0].on_full()
 
     def _require_cuda(self) -> None:
-        if not any(engine.hello.gpu for engine in self._engines):
-            absent = [why for name, why in self._engines.absent.items() if name.startswith("cuda")]
+        if not any(engine.hello.gpu and not engine.problem for engine in self._engines):
+            absent = [engine.problem for engine in self._engines if engine.hello.gpu]
+            absent += [why for name, why in self._engines.absent.items() if name.startswith("cuda")]
             why = absent[0] if absent else "the daemon was started with no CUDA device"
             raise FailedPrecondition(
                 f"a CUDA GPU trace needs an engine on a CUDA device, but {why}"
