@@ -71,6 +71,9 @@ def test_perfetto_imports_every_event_and_nests_them_as_they_ran(perfetto, trace
     events = inferd.Trace.open(trace_path).events
     slices = Counter(event.cat for event in events if event.ph in "Xi")
     readings = sum(event.ph == "C" for event in events)
+    runs = len(
+        {event.args.batch_id or event.args.request_id for event in events if event.cat == "run"}
+    )
     assert readings
     assert {"request", "queue", "run", "op", "model"} <= set(slices)
 
@@ -78,9 +81,22 @@ def test_perfetto_imports_every_event_and_nests_them_as_they_ran(perfetto, trace
         **{f"slices {category}": count for category, count in slices.items()},
         "unfinished": 0,
         "readings": readings,
-        "operators inside run": 50,
-        "operators inside Loop": slices["op"] - 50,
+        "operators inside run": runs,
+        "operators inside Loop": slices["op"] - runs,
     }
+
+
+@pytest.mark.slow
+def test_perfetto_nests_the_operators_of_a_batch_inside_its_run(perfetto, client, name, tmp_path):
+    client.load(small_models.matmul(1024), name, options={"parallel_runs": 1})
+    feed = {"x": np.ones((2, 1024), np.float32)}
+    with client.trace(name) as capture, ThreadPoolExecutor(8) as callers:
+        list(callers.map(lambda _: client.infer(name, feed), range(80)))
+    report = client.pull_trace(capture.id, path := tmp_path / "batches.json").report()
+    answers = perfetto(path.read_bytes())
+    assert not [key for key in answers if key.startswith("problem")]
+    assert answers["slices batch"] == report.batches > 0
+    assert answers["operators inside run"] == report.profiled_runs
 
 
 @pytest.mark.slow

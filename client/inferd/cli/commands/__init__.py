@@ -15,6 +15,7 @@ FIRST_WORDS = (
     "doctor",
     "model",
     "run",
+    "bench",
     "trace",
     "history",
     "profile",

@@ -1,0 +1,94 @@
+import datetime
+
+from google.protobuf import duration_pb2 as _duration_pb2
+from inferd.v1 import inference_pb2 as _inference_pb2
+from inferd.v1 import models_pb2 as _models_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class TrialVerdict(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    TRIAL_VERDICT_UNSPECIFIED: _ClassVar[TrialVerdict]
+    TRIAL_VERDICT_FASTER: _ClassVar[TrialVerdict]
+    TRIAL_VERDICT_DROPPED: _ClassVar[TrialVerdict]
+    TRIAL_VERDICT_REJECTED: _ClassVar[TrialVerdict]
+TRIAL_VERDICT_UNSPECIFIED: TrialVerdict
+TRIAL_VERDICT_FASTER: TrialVerdict
+TRIAL_VERDICT_DROPPED: TrialVerdict
+TRIAL_VERDICT_REJECTED: TrialVerdict
+
+class TuneModelRequest(_message.Message):
+    __slots__ = ("head", "chunk")
+    HEAD_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    head: TuneHead
+    chunk: bytes
+    def __init__(self, head: _Optional[_Union[TuneHead, _Mapping]] = ..., chunk: _Optional[bytes] = ...) -> None: ...
+
+class TuneHead(_message.Message):
+    __slots__ = ("call", "options")
+    CALL_FIELD_NUMBER: _ClassVar[int]
+    OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    call: _inference_pb2.InferRequest
+    options: TuneOptions
+    def __init__(self, call: _Optional[_Union[_inference_pb2.InferRequest, _Mapping]] = ..., options: _Optional[_Union[TuneOptions, _Mapping]] = ...) -> None: ...
+
+class TuneOptions(_message.Message):
+    __slots__ = ("goal", "concurrency", "duration", "dry_run")
+    GOAL_FIELD_NUMBER: _ClassVar[int]
+    CONCURRENCY_FIELD_NUMBER: _ClassVar[int]
+    DURATION_FIELD_NUMBER: _ClassVar[int]
+    DRY_RUN_FIELD_NUMBER: _ClassVar[int]
+    goal: _models_pb2.Goal
+    concurrency: int
+    duration: _duration_pb2.Duration
+    dry_run: bool
+    def __init__(self, goal: _Optional[_Union[_models_pb2.Goal, str]] = ..., concurrency: _Optional[int] = ..., duration: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., dry_run: bool = ...) -> None: ...
+
+class TuneModelResponse(_message.Message):
+    __slots__ = ("progress", "report")
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    REPORT_FIELD_NUMBER: _ClassVar[int]
+    progress: _models_pb2.Progress
+    report: TuneReport
+    def __init__(self, progress: _Optional[_Union[_models_pb2.Progress, _Mapping]] = ..., report: _Optional[_Union[TuneReport, _Mapping]] = ...) -> None: ...
+
+class TuneReport(_message.Message):
+    __slots__ = ("trials", "best", "concurrency")
+    TRIALS_FIELD_NUMBER: _ClassVar[int]
+    BEST_FIELD_NUMBER: _ClassVar[int]
+    CONCURRENCY_FIELD_NUMBER: _ClassVar[int]
+    trials: _containers.RepeatedCompositeFieldContainer[Trial]
+    best: _models_pb2.Tuning
+    concurrency: int
+    def __init__(self, trials: _Optional[_Iterable[_Union[Trial, _Mapping]]] = ..., best: _Optional[_Union[_models_pb2.Tuning, _Mapping]] = ..., concurrency: _Optional[int] = ...) -> None: ...
+
+class Trial(_message.Message):
+    __slots__ = ("options", "verdict", "speed", "reason")
+    OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    VERDICT_FIELD_NUMBER: _ClassVar[int]
+    SPEED_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    options: _models_pb2.ModelOptions
+    verdict: TrialVerdict
+    speed: float
+    reason: str
+    def __init__(self, options: _Optional[_Union[_models_pb2.ModelOptions, _Mapping]] = ..., verdict: _Optional[_Union[TrialVerdict, str]] = ..., speed: _Optional[float] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class ResetTuningRequest(_message.Message):
+    __slots__ = ("name",)
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    def __init__(self, name: _Optional[str] = ...) -> None: ...
+
+class ResetTuningResponse(_message.Message):
+    __slots__ = ("model",)
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    model: _models_pb2.Model
+    def __init__(self, model: _Optional[_Union[_models_pb2.Model, _Mapping]] = ...) -> None: ...
