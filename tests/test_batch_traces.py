@@ -1,6 +1,7 @@
 """Traces of calls that ran together: a batch is one run, with one set of operators."""
 
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
 
@@ -98,6 +99,24 @@ def test_a_batch_counts_as_profiled_for_all_its_requests_or_for_none(client):
     trace = record(client, runs=60, slower_than=0, sample=20)
     for events in by_run(trace):
         assert {run.args.profiled for run in events["run"]} == {bool(events["op"])}
+
+
+def test_the_calls_of_a_batch_that_fails_are_traced_as_they_ran_again(client):
+    lookup = small_models.model(
+        f"(int64[N] id) => (float[N,{SIZE}] y) {{ row = Gather(w, id) y = MatMul(row, w) }}",
+        {"w": np.eye(SIZE, dtype=np.float32)},
+    )
+    assert client.load(lookup, "lookup", options={"parallel_runs": 1}).batching.enabled
+    ids = [SIZE if n % 6 == 5 else n for n in range(48)]
+    with client.trace("lookup") as started, ThreadPoolExecutor(CALLERS) as pool:
+        calls = [pool.submit(client.infer, "lookup", {"id": np.array([n])}) for n in ids]
+    trace = client.pull_trace(started.id)
+    report = trace.report()
+    assert report.failed_runs == sum(bool(call.exception()) for call in calls) == 8
+    assert (report.runs, report.complete) == (48, True)
+    for events in by_run(trace):
+        if not events["request"][0].args.error:
+            assert events["op"][-1].args.outputs == f"float32[{len(events['request'])},{SIZE}]"
 
 
 def made(size, us):

@@ -269,8 +269,8 @@ def _batch_caveats(a: Sequence[Call], b: Sequence[Call]) -> Iterator[str]:
         yield "The time of a batch, and of its parts, is divided among its requests."
     if max(old, new) > _BATCHES_APART * min(old, new):
         yield (
-            f"The batches differ, and a larger one costs a request less: a request's run had "
-            f"{old:.1f} requests on average, then {new:.1f}."
+            f"The batches differ: {old:.1f} requests on average, then {new:.1f}. "
+            "A larger one costs each request less."
         )
 
 
