@@ -3,6 +3,7 @@ import importlib
 import os
 import re
 import shutil
+import subprocess
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -51,6 +52,22 @@ def either_client(daemon, request):
 def name(request):
     """A model name that no other test uses."""
     return re.sub(r"[^A-Za-z0-9_]+", "-", request.node.name)[-100:].strip("_-")
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """Mounts a file system of a size such as "1m", and returns its folder."""
+
+    def mount(size):
+        if subprocess.run(
+            ["mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", tmp_path]
+        ).returncode:
+            pytest.skip("needs the right to mount a small file system")
+        return tmp_path
+
+    yield mount
+    if tmp_path.is_mount():
+        subprocess.run(["umount", "--lazy", tmp_path], check=True)
 
 
 @pytest.fixture(scope="session")

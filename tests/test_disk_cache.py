@@ -4,7 +4,6 @@ import itertools
 import os
 import shutil
 import signal
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -138,16 +137,9 @@ def test_a_compile_cut_short_by_kill_9_leaves_no_entry(start_daemon):
     assert not client.load(source, "m").cache_hit
 
 
-@pytest.fixture
-def small_disk(tmp_path):
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", tmp_path]).returncode:
-        pytest.skip("needs the right to mount a small file system")
-    yield tmp_path
-    subprocess.run(["umount", "--lazy", tmp_path], check=True)
-
-
 def test_a_full_disk_leaves_no_entry_and_fails_no_load(small_disk, start_daemon):
-    client, source = start_daemon(cache_dir=small_disk).connect(), small_models.matmul(1024)
+    disk = small_disk("1m")
+    client, source = start_daemon(cache_dir=disk).connect(), small_models.matmul(1024)
     feed = {"x": np.ones((1, 1024), np.float32)}
 
     model = client.load(source, "m")
@@ -157,7 +149,7 @@ def test_a_full_disk_leaves_no_entry_and_fails_no_load(small_disk, start_daemon)
         client.infer("m", feed)["y"].tobytes()
         == small_models.in_process(source, feed)["y"].tobytes()
     )
-    assert not [path for path in small_disk.rglob("*") if path.is_file()]
+    assert not [path for path in disk.rglob("*") if path.is_file()]
     assert not client.load(small_models.relu(), "small").uncompiled_reason
 
 

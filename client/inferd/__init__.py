@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from inferd.analysis.intermediates import Intermediates
     from inferd.analysis.trace import Trace
     from inferd.client import Client, connect
+    from inferd.credentials import Tls
     from inferd.devices import Device
     from inferd.embedding import embedded
     from inferd.errors import (
@@ -27,10 +28,13 @@ if TYPE_CHECKING:
         LoadFailed,
         NotFound,
         Overloaded,
+        PermissionDenied,
         ResourceExhausted,
         RunFailed,
+        Unauthenticated,
         Unavailable,
     )
+    from inferd.job import Job
     from inferd.types import (
         Batching,
         CacheEntry,
@@ -63,17 +67,21 @@ __all__ = [
     "Intermediates",
     "Internal",
     "InvalidArgument",
+    "Job",
     "LoadFailed",
     "Model",
     "ModelOptions",
     "NotFound",
     "Overloaded",
+    "PermissionDenied",
     "Progress",
     "ResourceExhausted",
     "RunFailed",
     "Status",
+    "Tls",
     "Trace",
     "TuneReport",
+    "Unauthenticated",
     "Unavailable",
     "ValueSpec",
     "__version__",
@@ -87,6 +95,8 @@ _HOMES = (
     "errors",
     "types",
     "devices",
+    "credentials",
+    "job",
     "client",
     "embedding",
     "analysis.trace",

@@ -1,5 +1,6 @@
 """Where daemons listen, and where clients look for them."""
 
+import ipaddress
 import os
 import re
 import socket
@@ -36,6 +37,13 @@ class TcpAddress(NamedTuple):
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
 
 
 Address = UnixAddress | TcpAddress

@@ -5,12 +5,15 @@ from contextlib import asynccontextmanager
 from typing import Any, Concatenate, ParamSpec, Self
 
 from inferd import address as addresses
+from inferd import credentials
 from inferd.calls.connection import Connection
 from inferd.calls.core import Calls
+from inferd.calls.jobs import Job
 from inferd.calls.transport import AsyncioTransport
+from inferd.credentials import Tls
 from inferd.types import Capture
 
-__all__ = ["Client", "connect"]
+__all__ = ["Client", "Job", "connect"]
 
 P = ParamSpec("P")
 
@@ -49,7 +52,14 @@ class Client(Calls):
     trace = asynccontextmanager(_tracing(Calls.start_trace))
 
 
-def connect(address: str | None = None, *, reconnect_timeout: float = 10.0) -> Client:
+def connect(
+    address: str | None = None,
+    *,
+    token: str | None = None,
+    tls: Tls | bool | None = None,
+    reconnect_timeout: float = 10.0,
+) -> Client:
     """As `inferd.connect`. Use the result in `async with`, or await it."""
     found = addresses.find(address)
-    return Client(Connection(found, AsyncioTransport(str(found)), reconnect_timeout))
+    transport = AsyncioTransport(str(found), credentials.find(found, token, tls))
+    return Client(Connection(found, transport, reconnect_timeout))

@@ -2,25 +2,22 @@
 
 import functools
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from inferd import address as addresses
+from inferd import credentials
+from inferd.blocking import finish, iterate
 from inferd.calls.connection import Connection
 from inferd.calls.core import Calls
 from inferd.calls.transport import BlockingTransport
+from inferd.credentials import Tls
+from inferd.job import Job
 from inferd.types import Capture
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-
-def _finish(call: Coroutine[Any, Any, T]) -> T:
-    try:
-        call.send(None)
-    except StopIteration as stop:
-        return stop.value  # type: ignore[no-any-return]
-    raise AssertionError("a call suspended on the blocking transport")
+U = TypeVar("U")
 
 
 def _blocking(
@@ -28,7 +25,7 @@ def _blocking(
 ) -> Callable[Concatenate["Client", P], T]:
     @functools.wraps(method)
     def call(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return _finish(method(self._calls, *args, **kwargs))
+        return finish(method(self._calls, *args, **kwargs))
 
     return call
 
@@ -38,15 +35,13 @@ def _iterating(
 ) -> Callable[Concatenate["Client", P], Generator[T]]:
     @functools.wraps(method)
     def call(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> Generator[T]:
-        items = method(self._calls, *args, **kwargs)
-        try:
-            with suppress(StopAsyncIteration):
-                while True:
-                    yield _finish(items.asend(None))
-        finally:
-            _finish(items.aclose())
+        return iterate(method(self._calls, *args, **kwargs))
 
     return call
+
+
+def _then(call: Callable[P, T], convert: Callable[[T], U]) -> Callable[P, U]:
+    return functools.wraps(call)(lambda *args, **kwargs: convert(call(*args, **kwargs)))
 
 
 def _tracing(
@@ -83,6 +78,11 @@ class Client:
     infer_many = _iterating(Calls.infer_many)
     profile = _blocking(Calls.profile)
 
+    submit = _then(_blocking(Calls.submit), Job.of)
+    job = _then(_blocking(Calls.job), Job.of)
+    jobs = _then(_blocking(Calls.jobs), lambda found: list(map(Job.of, found)))
+    remove_jobs = _blocking(Calls.remove_jobs)
+
     load = _blocking(Calls.load)
     model = _blocking(Calls.model)
     models = _blocking(Calls.models)
@@ -111,13 +111,21 @@ class Client:
     history = _blocking(Calls.history)
 
 
-def connect(address: str | None = None, *, reconnect_timeout: float = 10.0) -> Client:
+def connect(
+    address: str | None = None,
+    *,
+    token: str | None = None,
+    tls: Tls | bool | None = None,
+    reconnect_timeout: float = 10.0,
+) -> Client:
     """Connect to `unix:PATH` or `HOST:PORT`, or raise `Unavailable` if no daemon is there.
 
     The default is `INFERD_ADDRESS`, then the user's socket, then the system's. If the daemon goes
     away later, a call with no timeout of its own waits `reconnect_timeout` seconds for it.
+    `token` and `tls` are for TCP, and by default come from the environment too.
     """
     found = addresses.find(address)
-    connection = Connection(found, BlockingTransport(str(found)), reconnect_timeout)
-    _finish(connection.open())
+    transport = BlockingTransport(str(found), credentials.find(found, token, tls))
+    connection = Connection(found, transport, reconnect_timeout)
+    finish(connection.open())
     return Client(connection)

@@ -42,9 +42,21 @@ class RunFailed(InvalidArgument):
 
 
 class NotFound(Error):
-    """There is no such model, version, trace or file."""
+    """There is no such model, version, job, trace or file."""
 
     code = "NOT_FOUND"
+
+
+class Unauthenticated(Error):
+    """The daemon wants a token or a certificate, and was shown none that it knows."""
+
+    code = "UNAUTHENTICATED"
+
+
+class PermissionDenied(Error):
+    """The call is for administrators, and the caller may only run models."""
+
+    code = "PERMISSION_DENIED"
 
 
 class FailedPrecondition(Error):

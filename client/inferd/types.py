@@ -13,6 +13,7 @@ CaptureState: TypeAlias = Literal["recording", "complete", "incomplete", "failed
 Optimization: TypeAlias = Literal["none", "basic", "extended", "all"]
 BatchingMode: TypeAlias = Literal["auto", "on", "off"]
 Priority: TypeAlias = Literal["high", "normal", "low"]
+JobState: TypeAlias = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 Goal: TypeAlias = Literal["latency", "throughput"]
 
 
@@ -151,6 +152,7 @@ class Model(Struct, frozen=True, kw_only=True):
     cpu_nodes: tuple[str, ...]
     batching: Batching
     tuning: Tuning | None = None
+    set_aside: str = ""
 
 
 class Machine(Struct, frozen=True):
@@ -187,11 +189,12 @@ class CacheEntry(Struct, frozen=True, kw_only=True):
 
 
 class Progress(Struct, frozen=True):
-    """What a long call is doing. Stages that move bytes count them in `done` and `total`."""
+    """What a long call is doing. Some stages count their work in `done` and `total`."""
 
     stage: str
     done: int = 0
     total: int = 0
+    unit: str = "bytes"
 
 
 class CaptureOptions(Struct, frozen=True):
@@ -251,6 +254,45 @@ class History(Struct, frozen=True):
     incidents: tuple[Incident, ...]
 
 
+class JobInfo(Struct, frozen=True, kw_only=True):
+    """A job, as it stood when it was asked about."""
+
+    id: str
+    state: JobState
+    model: str
+    version: int
+    priority: Priority
+    key: str
+    group: str
+    owner: str
+    create_time: datetime
+    start_time: datetime | None = None
+    end_time: datetime | None = None
+    error_reason: str
+    error: str
+    size: int
+
+    @property
+    def done(self) -> bool:
+        """Whether it has its outcome."""
+        return self.state not in ("queued", "running")
+
+
+class JobFilter(Struct, frozen=True):
+    id: str | None = None
+    model: str | None = None
+    state: JobState | None = None
+    group: str | None = None
+
+
+class JobTotals(Struct, frozen=True):
+    queued: int = 0
+    running: int = 0
+    ended: int = 0
+    size: int = 0
+    max_size: int = 0
+
+
 class Engine(Struct, frozen=True, kw_only=True):
     """The process that runs the models on one device."""
 
@@ -275,5 +317,6 @@ class Status(Struct, frozen=True, kw_only=True):
     models: int
     warm_models: int
     capture: Capture | None = None
+    jobs: JobTotals = JobTotals()
     state_dir: str = ""
     cache_dir: str = ""

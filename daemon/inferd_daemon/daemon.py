@@ -13,8 +13,10 @@ from inferd import __version__
 from inferd.address import UnixAddress
 from inferd.errors import Error
 from inferd_daemon import sockets
+from inferd_daemon.access import Access
 from inferd_daemon.api.server import Server
 from inferd_daemon.ipc.commands import Drain
+from inferd_daemon.jobs import ledger
 from inferd_daemon.parts import Parts, assemble
 from inferd_daemon.settings import Settings
 from inferd_daemon.state import open_state
@@ -29,15 +31,16 @@ async def serve(settings: Settings, lifeline: socket.socket | None) -> None:
     """Serve until a signal comes, or the lifeline closes."""
     stop = _stop_requests(lifeline)
     addresses = sockets.parse_all(settings.listen)
+    (access := Access(settings)).check_addresses(addresses)
     # Each lane takes three descriptors, and the usual soft limit is 1,024.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    with open_state(settings.state_dir) as state:
+    with open_state(settings.state_dir, ledger.SCHEMA) as state:
         for address in addresses:
             if isinstance(address, UnixAddress):
                 sockets.claim(address.path)
         async with assemble(settings, state, addresses) as parts:
-            server = Server(parts)
+            server = Server(parts, access)
             parts.recorder.recover()
             parts.journal.note("start", detail=f"inferd {__version__}")
             parts.addresses = await server.start(addresses)
@@ -47,6 +50,8 @@ async def serve(settings: Settings, lifeline: socket.socket | None) -> None:
                         group.create_task(_report_readiness(parts, server, lifeline)),
                         group.create_task(parts.preloader.restore()),
                         group.create_task(parts.journal.run()),
+                        group.create_task(parts.job_runner.run()),
+                        group.create_task(parts.jobs.expire()),
                         group.create_task(_tidy(parts)),
                     ]
                     await stop.wait()
@@ -122,10 +127,10 @@ async def _drain(parts: Parts, server: Server) -> None:
 
 
 async def _finish_calls(parts: Parts, server: Server) -> None:
-    """Those that came by gRPC, and then those in lanes."""
+    """Jobs and those that came by gRPC, and then those in lanes."""
     log.info("stopping")
-    deadline = time.monotonic() + parts.settings.drain_timeout
-    await server.stop(parts.settings.drain_timeout)
+    deadline = time.monotonic() + (patience := parts.settings.drain_timeout)
+    await asyncio.gather(server.stop(patience), parts.job_runner.stop(patience))
     drain = Drain(deadline - time.monotonic())
     drains = [engine.ask(drain) for engine in parts.engines if engine.pid]
     await asyncio.gather(*drains, return_exceptions=True)  # One that dies has drained too.

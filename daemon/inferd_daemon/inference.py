@@ -11,6 +11,7 @@ from inferd_daemon import payloads
 from inferd_daemon.ipc.limits import check_request
 from inferd_daemon.models.catalog import Catalog
 from inferd_daemon.models.routes import Routes
+from inferd_daemon.models.strikes import Strikes
 from inferd_daemon.models.warming import Warmer
 from inferd_daemon.supervisor.engine import Engine
 from inferd_daemon.supervisor.engines import Engines
@@ -29,14 +30,15 @@ class Inference:
         routes: Routes,
         catalog: Catalog,
         warmer: Warmer,
+        strikes: Strikes,
         traces: SingleCalls,
         max_request_size: int,
         max_queue: int,
     ) -> None:
         self._engines, self._routes = engines, routes
-        self._catalog, self._warmer = catalog, warmer
+        self._catalog, self._warmer, self._strikes = catalog, warmer, strikes
         self._traces, self._max_request_size = traces, max_request_size
-        self._carriers = Carriers(max_queue)
+        self._carriers = Carriers(max_queue, max_request_size)
 
     @asynccontextmanager
     async def run(
@@ -45,7 +47,7 @@ class Inference:
         """Yield the reply and its payload. Takes only as many chunks as the request has."""
         check_request(request, self._max_request_size)
         self._catalog.registration(request.model)
-        with self._carriers.borrow(request.priority) as carrier:
+        with self._carriers.borrow(request.priority, request.payload_size) as carrier:
             carrier.used = request.payload_size
             await payloads.fill(carrier.arena.reserve(0, request.payload_size), chunks)
             reply = await (self._deliver_traced if profile else self._deliver)(carrier, request)
@@ -77,6 +79,8 @@ class Inference:
             except LaneBroke as broken:
                 if broken.alone:
                     log.warning("a request killed the engine", model=request.model)
+                    version = self._catalog.registration(request.model).version(request.version)
+                    self._strikes.blame_call(request.model, version.number)
                     raise errors.EngineCrashed(
                         f"this call to model {request.model!r} killed the engine, and did so again "
                         "when it ran alone; check its inputs"
@@ -90,7 +94,7 @@ class Inference:
             if isinstance(answer, Failure):
                 raise errors.from_reason(answer.reason, answer.message)
             engine = None
-        raise errors.EngineCrashed(
+        raise errors.Unavailable(
             f"the engine failed {_ATTEMPTS} times to take up a call to model {request.model!r}; "
             "the daemon's log has more"
         )

@@ -28,7 +28,9 @@ _PLACEHOLDERS = {
     "dir": "DIR",
     "size": "SIZE",
     "budget": "SIZE",
-}
+    "admins": "NAME",
+    "insecure": "BOOL",
+} | dict.fromkeys(["file", "cert", "key", "ca"], "FILE")
 
 
 def main() -> None:
@@ -73,6 +75,8 @@ def _parser() -> argparse.ArgumentParser:
         parser.add_argument(
             "--" + name.replace("_", "-"),
             action="append" if settings.is_repeatable(name) else "store",
+            nargs="?" if settings.is_switch(name) else None,
+            const="true" if settings.is_switch(name) else None,
             metavar=_PLACEHOLDERS.get(name.rpartition("_")[2], "VALUE"),
             help=description,
         )

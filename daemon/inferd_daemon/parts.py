@@ -17,6 +17,9 @@ from inferd_daemon.ipc.child import Nursery
 from inferd_daemon.ipc.commands import EngineSettings
 from inferd_daemon.ipc.counters import Counters
 from inferd_daemon.ipc.workers import Workers
+from inferd_daemon.jobs.desk import Desk
+from inferd_daemon.jobs.runner import Runner
+from inferd_daemon.jobs.store import Store
 from inferd_daemon.models.blobs import Blobs
 from inferd_daemon.models.builds import Builder
 from inferd_daemon.models.cache import DiskCache
@@ -28,6 +31,7 @@ from inferd_daemon.models.preloading import Preloader
 from inferd_daemon.models.recipes import Planner
 from inferd_daemon.models.registry import Registration
 from inferd_daemon.models.routes import Routes
+from inferd_daemon.models.strikes import Strikes
 from inferd_daemon.models.tuning import Tuner
 from inferd_daemon.models.warming import Warmer
 from inferd_daemon.settings import Settings
@@ -49,6 +53,7 @@ class Parts:
         engines: Engines,
         counters: Counters,
         writers: Workers,
+        jobs: Store,
         group: asyncio.TaskGroup,
     ) -> None:
         self.settings, self.engines, self.scratch = settings, engines, state.scratch
@@ -106,15 +111,19 @@ class Parts:
         )
         self.preloader = Preloader(self.catalog, self.blobs, self.routes, warmer)
         engines.observers.append(self.preloader)
+        engines.observers.append(strikes := Strikes(self.catalog, settings.max_crashes, group))
         self.inference = Inference(
             engines,
             self.routes,
             self.catalog,
             warmer,
+            strikes,
             SingleCalls(recordings, state.scratch),
             settings.max_request_size,
             settings.max_queue,
         )
+        self.jobs = Desk(jobs, self.catalog, settings.max_request_size, settings.job_retention)
+        self.job_runner = Runner(jobs, self.inference, settings.max_queue)
 
     @property
     def ready(self) -> bool:
@@ -131,6 +140,7 @@ class Parts:
             models=len(self.catalog),
             warm_models=len(self.routes.warm_names()),
             capture=self.recorder.running(),
+            jobs=self.jobs.store.totals(),
             state_dir=bytes(self.settings.state_dir).decode(errors="replace"),
             cache_dir=bytes(self.settings.cache_dir).decode(errors="replace"),
         )
@@ -151,8 +161,10 @@ async def assemble(
         writers = Workers("inferd_daemon.traces.writing", nursery, 2, group)
         stack.push_async_callback(engines.close)
         stack.push_async_callback(writers.close)
+        jobs = Store(state.folder, int(settings.job_store_size))
+        stack.push_async_callback(jobs.commits.close)
         await engines.start()
-        yield Parts(settings, state, engines, counters, writers, group)
+        yield Parts(settings, state, engines, counters, writers, jobs, group)
 
 
 def _describe(engine: Engine) -> types.Engine:
@@ -180,6 +192,7 @@ def _engine_settings(
         max_request_size=int(settings.max_request_size),
         max_lanes=settings.max_lanes,
         max_queue=settings.max_queue,
+        max_run_time=float(settings.max_run_time),
         profiler=settings.profiler,
         providers=settings.providers,
         sinks=settings.sinks,

@@ -1,10 +1,16 @@
-"""Receiving the chunks of a call's payload."""
+"""A call's payload, in chunks."""
 
 import asyncio
 from collections.abc import AsyncIterator
 from pathlib import Path
 
 from inferd.errors import InvalidArgument
+from inferd.wire.codec import CHUNK_SIZE
+
+
+async def chunks_of(payload: bytes | memoryview) -> AsyncIterator[bytes]:
+    for start in range(0, len(payload), CHUNK_SIZE):
+        yield bytes(payload[start : start + CHUNK_SIZE])
 
 
 async def fill(payload: memoryview, chunks: AsyncIterator[bytes]) -> None:

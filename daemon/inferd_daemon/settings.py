@@ -62,11 +62,28 @@ class Preload(ModelOptions, frozen=True, kw_only=True):
         return ModelOptions(*(getattr(self, name) for name in ModelOptions.__struct_fields__))
 
 
+class Token(Struct, frozen=True, forbid_unknown_fields=True):
+    """A `[tokens.NAME]` table."""
+
+    file: Path
+    role: Literal["admin", "inference"] = "inference"
+
+
 class Settings(Struct, frozen=True, kw_only=True):
     listen: Annotated[
-        tuple[str, ...], _help("unix:PATH or a loopback HOST:PORT; repeatable", min_length=1)
+        tuple[str, ...], _help("unix:PATH or HOST:PORT; repeatable", min_length=1)
     ] = field(default_factory=_socket)
-    state_dir: Annotated[Path, _help("where models and traces are kept")] = field(
+    token_file: Annotated[Path | None, _help("a token that TCP callers must show")] = None
+    tls_cert: Annotated[Path | None, _help("serve TCP with TLS, and this certificate")] = None
+    tls_key: Annotated[Path | None, _help("the certificate's private key")] = None
+    tls_client_ca: Annotated[
+        Path | None, _help("TCP callers must show a certificate from this authority")
+    ] = None
+    tls_admins: Annotated[
+        tuple[str, ...], _help("the common name of an administrator's certificate; repeatable")
+    ] = ()
+    insecure: Annotated[bool, _help("listen beyond loopback without TLS or credentials")] = False
+    state_dir: Annotated[Path, _help("where models, jobs and traces are kept")] = field(
         default_factory=lambda: _folder("STATE_DIRECTORY", "XDG_STATE_HOME", ".local/state")
     )
     cache_dir: Annotated[Path, _help("where compiled models are kept")] = field(
@@ -86,6 +103,14 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_model_size: Annotated[Size, _help("the largest file of a model")] = Size(64 << 30)
     max_lanes: Annotated[int, _help("the most lanes that clients may hold", ge=0)] = 512
     max_queue: Annotated[int, _help("the most waiting calls, per model and priority", ge=1)] = 256
+    max_run_time: Annotated[Seconds, _help("stop a run after so long; 0 is never")] = Seconds(600)
+    max_crashes: Annotated[
+        int, _help("set aside a model that kills its engine so often; 0 is never", ge=0)
+    ] = 5
+    job_retention: Annotated[Seconds, _help("delete jobs so long after they end; 0 is never")] = (
+        Seconds(7 * 86400)
+    )
+    job_store_size: Annotated[Size, _help("the most disk for jobs")] = Size(10 * 10**9)
     profiler: Annotated[
         Literal["auto", "run", "session"], _help("how operators are timed: auto, run or session")
     ] = "auto"
@@ -107,6 +132,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     providers: dict[str, PluginSettings] = {}
     custom_ops: dict[str, Path] = {}
     sinks: dict[str, SinkSettings] = {}
+    tokens: dict[str, Token] = {}
 
 
 FIELDS = {info.name: info.type for info in msgspec.structs.fields(Settings)}
@@ -121,6 +147,10 @@ DESCRIPTIONS = {
 
 def is_repeatable(name: str) -> bool:
     return get_origin(get_args(FIELDS[name])[0]) is tuple
+
+
+def is_switch(name: str) -> bool:
+    return get_args(FIELDS[name])[0] is bool
 
 
 def load(flags: Mapping[str, Any], config: Path | None) -> Settings:

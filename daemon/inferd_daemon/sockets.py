@@ -1,6 +1,5 @@
-"""The addresses that the daemon listens on, and who may reach them."""
+"""The addresses that the daemon listens on."""
 
-import ipaddress
 import socket
 import stat
 import tempfile
@@ -10,8 +9,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from inferd import address
-from inferd.address import MAX_SOCKET_PATH, Address, TcpAddress, UnixAddress
-from inferd.errors import FailedPrecondition, InvalidArgument
+from inferd.address import MAX_SOCKET_PATH, Address, UnixAddress
+from inferd.errors import FailedPrecondition
 
 OWNER_AND_GROUP = 0o660
 
@@ -20,14 +19,7 @@ _DYING_SECONDS = 5.0
 
 
 def parse_all(texts: Sequence[str]) -> list[Address]:
-    addresses = list(dict.fromkeys(map(address.parse, texts)))
-    for each in addresses:
-        if isinstance(each, TcpAddress) and not _is_loopback(each.host):
-            raise InvalidArgument(
-                f"cannot listen on {each}: the daemon has no authentication, so TCP is for "
-                f"loopback only, as in 127.0.0.1:{each.port}"
-            )
-    return addresses
+    return list(dict.fromkeys(map(address.parse, texts)))
 
 
 def claim(path: Path, patience: float = 0.0) -> None:
@@ -76,10 +68,3 @@ def lane_listener(addresses: Sequence[Address], device: str) -> Iterator[socket.
         path.chmod(OWNER_AND_GROUP)
         listener.listen(socket.SOMAXCONN)
         yield listener
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

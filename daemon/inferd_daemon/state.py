@@ -5,28 +5,26 @@ import os
 import shutil
 import sqlite3
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import msgspec
 
 from inferd.errors import FailedPrecondition, ResourceExhausted
+from inferd_daemon.databases import Schema
 
 R = TypeVar("R")
 
-# Step N takes the folder from format N to N + 1. A released step never changes.
-_MIGRATIONS = [
-    """
-    CREATE TABLE models (key TEXT PRIMARY KEY, record TEXT NOT NULL);
-    CREATE TABLE traces (key TEXT PRIMARY KEY, record TEXT NOT NULL);
-    CREATE TABLE periods (minute INT, model TEXT, version INT, calls INT, errors INT, latency BLOB);
-    CREATE INDEX periods_by_time ON periods (minute);
-    CREATE TABLE incidents (time REAL, kind TEXT, model TEXT, version INT, detail TEXT, count INT);
-    CREATE INDEX incidents_by_time ON incidents (time);
-    """,
-]
-FORMAT_VERSION = len(_MIGRATIONS)
+_FORMAT_1 = """
+CREATE TABLE models (key TEXT PRIMARY KEY, record TEXT NOT NULL);
+CREATE TABLE traces (key TEXT PRIMARY KEY, record TEXT NOT NULL);
+CREATE TABLE periods (minute INT, model TEXT, version INT, calls INT, errors INT, latency BLOB);
+CREATE INDEX periods_by_time ON periods (minute);
+CREATE TABLE incidents (time REAL, kind TEXT, model TEXT, version INT, detail TEXT, count INT);
+CREATE INDEX incidents_by_time ON incidents (time);
+"""
+SCHEMA = Schema("inferd.db", [_FORMAT_1])
 
 
 class State(NamedTuple):
@@ -53,7 +51,10 @@ class Table(Mapping[str, R]):
     def __len__(self) -> int:
         return len(self._records)
 
-    def put(self, key: str, record: R) -> None:
+    def put(self, key: str, record: R, *, anyway: bool = False) -> None:
+        """With `anyway`, a record that cannot be written still holds until the daemon stops."""
+        if anyway:
+            self._records[key] = record
         update = "ON CONFLICT DO UPDATE SET record = excluded.record"
         self._write(
             f"INSERT INTO {self._name} VALUES (?, ?) {update}",
@@ -74,17 +75,23 @@ class Table(Mapping[str, R]):
 
 
 @contextmanager
-def open_state(folder: Path) -> Iterator[State]:
-    """Take a state folder for this daemon alone."""
-    with _locked(folder), closing(_open_database(folder / "inferd.db")) as database:
+def open_state(folder: Path, *others: Schema) -> Iterator[State]:
+    """Take a state folder for this daemon alone, unless one of its databases is too new."""
+    with _locked(folder) as lock:
+        for schema in (SCHEMA, *others):
+            schema.check(folder)
         scratch = folder / "scratch"
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir(exist_ok=True)
-        yield State(folder, scratch, database)
+        with suppress(OSError):  # On a full disk.
+            os.ftruncate(lock, 0)
+            os.write(lock, f"{os.getpid()}\n".encode())
+        with closing(SCHEMA.open(folder)) as database:
+            yield State(folder, scratch, database)
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def _locked(folder: Path) -> Iterator[int]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = (folder / "lock").open("a+")
@@ -101,24 +108,4 @@ def _locked(folder: Path) -> Iterator[None]:
                 f"another daemon (pid {lock.read().strip() or 'unknown'}) is using {folder}; "
                 "stop it, or give this one its own --state-dir"
             ) from None
-        lock.truncate(0)
-        print(os.getpid(), file=lock, flush=True)
-        yield
-
-
-def _open_database(path: Path) -> sqlite3.Connection:
-    try:
-        database = sqlite3.connect(path, isolation_level=None)
-        (version,) = database.execute("PRAGMA user_version").fetchone()
-        if version > FORMAT_VERSION:
-            database.close()
-            raise FailedPrecondition(
-                f"{path} has format {version}, and this inferd reads up to {FORMAT_VERSION}; "
-                "upgrade inferd"
-            )
-        database.execute("PRAGMA journal_mode = WAL")
-        for step, script in enumerate(_MIGRATIONS[version:], start=version + 1):
-            database.executescript(f"BEGIN; {script} PRAGMA user_version = {step}; COMMIT;")
-    except sqlite3.Error as error:
-        raise FailedPrecondition(f"cannot open {path}: {error}") from error
-    return database
+        yield lock.fileno()

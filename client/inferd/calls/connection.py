@@ -1,6 +1,7 @@
 """The gRPC side of a client: stubs, deadlines, reconnection and the translation of errors."""
 
 import asyncio
+import re
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import aclosing, contextmanager
@@ -9,8 +10,9 @@ from typing import Any, TypeVar
 import grpc
 
 from inferd import errors
-from inferd.address import SYSTEM_SOCKET, Address, UnixAddress, user_socket
+from inferd.address import SYSTEM_SOCKET, Address, TcpAddress, UnixAddress, user_socket
 from inferd.calls.transport import Transport
+from inferd.credentials import Credentials
 from inferd.v1 import (
     blobs_pb2_grpc,
     cache_pb2_grpc,
@@ -19,6 +21,7 @@ from inferd.v1 import (
     history_pb2_grpc,
     inference_pb2_grpc,
     intermediates_pb2_grpc,
+    jobs_pb2_grpc,
     models_pb2_grpc,
     status_pb2,
     status_pb2_grpc,
@@ -61,6 +64,7 @@ class Connection:
         self.history = history_pb2_grpc.HistoryServiceStub(transport.channel)
         self.inference = inference_pb2_grpc.InferenceServiceStub(transport.channel)
         self.intermediates = intermediates_pb2_grpc.IntermediateServiceStub(transport.channel)
+        self.jobs = jobs_pb2_grpc.JobServiceStub(transport.channel)
         self.models = models_pb2_grpc.ModelServiceStub(transport.channel)
         self.status = status_pb2_grpc.StatusServiceStub(transport.channel)
         self.traces = traces_pb2_grpc.TraceServiceStub(transport.channel)
@@ -157,17 +161,15 @@ class Connection:
                 if any(detail.Unpack(info) for detail in status.details):
                     return errors.from_reason(info.reason, status.message)
         if failure.code() == grpc.StatusCode.UNAVAILABLE:
-            return self._unreachable()
+            return self._unreachable(failure.details() or "")
         if failure.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
             return errors.timed_out()
         return _BY_CODE.get(failure.code().name, errors.Error)(failure.details())
 
-    def _unreachable(self) -> errors.Unavailable:
+    def _unreachable(self, details: str = "") -> errors.Unavailable:
         address = self.address
         if not isinstance(address, UnixAddress):
-            return errors.Unavailable(
-                f"no daemon answers at {address}; start one with `inferd --listen {address}`"
-            )
+            return errors.Unavailable(_diagnose(address, self.transport.credentials, details))
         problem = address.probe()
         if problem is None:
             return errors.Unavailable(f"the daemon at {address.path} does not answer")
@@ -178,3 +180,20 @@ class Connection:
         usual = address.path in (SYSTEM_SOCKET, user_socket())
         how = "`inferd`" if usual else f"`inferd --listen {address}`"
         return errors.Unavailable(f"no daemon at {address.path}; start one with {how}")
+
+
+def _diagnose(address: TcpAddress, credentials: Credentials, details: str) -> str:
+    """gRPC tells one failure to connect from another only in its text."""
+    cause = details.rpartition("last error: ")[2]
+    if not re.search(
+        "handshake|Socket closed|reset by peer|Broken pipe|verif|TLS|SSL", cause, re.I
+    ):
+        return f"no daemon answers at {address}; start one with `inferd --listen {address}`"
+    if not credentials.tls:
+        return f"{address} hung up; if the daemon there uses TLS, set INFERD_CA or INFERD_TLS=1"
+    if re.search("verif|WRONG_VERSION", cause, re.I):
+        return f"cannot agree on TLS with {address}: {cause}"
+    return (
+        f"{address} hung up; the daemon there may use no TLS, or want a client certificate "
+        "(INFERD_CLIENT_CERT and INFERD_CLIENT_KEY) from its own authority"
+    )

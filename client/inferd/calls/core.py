@@ -6,6 +6,7 @@ import weakref
 from inferd.calls.comparison import ComparisonCalls
 from inferd.calls.compiler import CompilerCalls
 from inferd.calls.connection import Connection
+from inferd.calls.jobs import JobCalls
 from inferd.calls.traces import TraceCalls
 from inferd.calls.tuning import TuningCalls
 from inferd.devices import Device
@@ -16,7 +17,7 @@ from inferd.wire.messages import read
 _CLIENTS: "weakref.WeakSet[Calls]" = weakref.WeakSet()
 
 
-class Calls(ComparisonCalls, TuningCalls, CompilerCalls, TraceCalls):
+class Calls(ComparisonCalls, TuningCalls, JobCalls, CompilerCalls, TraceCalls):
     """Every call takes `timeout`, in seconds, and within it waits for a daemon that restarts."""
 
     def __init__(self, connection: Connection) -> None:

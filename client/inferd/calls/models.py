@@ -74,11 +74,21 @@ class ModelCalls(Base):
         *,
         pin: bool | None = None,
         keep_alive: Duration | None = None,
+        reinstate: bool = False,
         timeout: float | None = None,
     ) -> Model:
-        """Change how long a model stays in memory. A keep-alive of 0 means the daemon's."""
+        """Change how long a model stays in memory. A keep-alive of 0 means the daemon's.
+
+        `reinstate` serves it again after it was set aside for killing its engine.
+        """
         seconds = arguments.seconds(keep_alive)
-        request = build(models_pb2.UpdateModelRequest, name=name, pinned=pin, keep_alive=seconds)
+        request = build(
+            models_pb2.UpdateModelRequest,
+            name=name,
+            pinned=pin,
+            keep_alive=seconds,
+            reinstate=reinstate,
+        )
         response = await self._call(self._connection.models.UpdateModel, request, timeout)
         return read(response.model, Model)
 

@@ -6,11 +6,13 @@ import os
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 import grpc
 
 from inferd.calls.duplex import Alarms, AsyncioDuplex, BlockingDuplex, Duplex
+from inferd.credentials import Credentials, read_bytes
 from inferd.wire.lane import SPIN_SECONDS, Lane
 
 T = TypeVar("T")
@@ -28,6 +30,7 @@ _CHANNEL_OPTIONS = [
 
 class Transport(Protocol):
     channel: Any
+    credentials: Credentials
 
     async def call(self, method: Any, request: Any, timeout: float | None) -> Any:
         """Call an RPC that gives one response."""
@@ -53,19 +56,20 @@ class Transport(Protocol):
 
 
 class BlockingTransport:
-    def __init__(self, target: str) -> None:
-        self.channel = grpc.insecure_channel(target, _CHANNEL_OPTIONS)
+    def __init__(self, target: str, credentials: Credentials) -> None:
+        self.channel, self._metadata = _open_channel(grpc, target, credentials)
+        self.credentials = credentials
         self._has_spare_core = len(os.sched_getaffinity(0)) > 1
         self._answers_come_fast = False
         self._alarms = Alarms()
 
     async def call(self, method: Any, request: Any, timeout: float | None) -> Any:
         with _sending(request) as sent:
-            return method(sent, timeout=timeout)
+            return method(sent, timeout=timeout, metadata=self._metadata)
 
     async def stream(self, method: Any, request: Any, timeout: float | None) -> AsyncGenerator[Any]:
         with _sending(request) as sent:
-            call = method(sent, timeout=timeout)
+            call = method(sent, timeout=timeout, metadata=self._metadata)
             try:
                 for response in call:
                     yield response
@@ -73,7 +77,7 @@ class BlockingTransport:
                 call.cancel()
 
     def duplex(self, method: Any) -> Duplex:
-        return BlockingDuplex(method, self._alarms)
+        return BlockingDuplex(partial(method, metadata=self._metadata), self._alarms)
 
     async def wait_for_frame(self, lane: Lane, timeout: float | None) -> bool:
         # Polling pays only if the answer comes at once. Otherwise it takes a core from the model.
@@ -99,16 +103,17 @@ class BlockingTransport:
 
 
 class AsyncioTransport:
-    def __init__(self, target: str) -> None:
-        self.channel = grpc.aio.insecure_channel(target, _CHANNEL_OPTIONS)
+    def __init__(self, target: str, credentials: Credentials) -> None:
+        self.channel, self._metadata = _open_channel(grpc.aio, target, credentials)
+        self.credentials = credentials
 
     async def call(self, method: Any, request: Any, timeout: float | None) -> Any:
         with _sending(request) as sent:
-            return await _keep_status(method(sent, timeout=timeout))
+            return await _keep_status(method(sent, timeout=timeout, metadata=self._metadata))
 
     async def stream(self, method: Any, request: Any, timeout: float | None) -> AsyncGenerator[Any]:
         with _sending(request) as sent:
-            call = _keep_status(method(sent, timeout=timeout))
+            call = _keep_status(method(sent, timeout=timeout, metadata=self._metadata))
             try:
                 async for response in call:
                     yield response
@@ -116,7 +121,7 @@ class AsyncioTransport:
                 call.cancel()
 
     def duplex(self, method: Any) -> Duplex:
-        return AsyncioDuplex(_keep_status(method()))
+        return AsyncioDuplex(_keep_status(method(metadata=self._metadata)))
 
     async def wait_for_frame(self, lane: Lane, timeout: float | None) -> bool:
         with suppress(TimeoutError):
@@ -136,6 +141,17 @@ class AsyncioTransport:
 
     async def close(self) -> None:
         await self.channel.close(None)
+
+
+def _open_channel(api: Any, target: str, credentials: Credentials) -> tuple[Any, Any]:
+    """The channel, and the metadata for each call on it."""
+    token, tls = credentials
+    metadata = (("authorization", f"Bearer {token}"),) if token else None
+    if not tls:
+        return api.insecure_channel(target, _CHANNEL_OPTIONS), metadata
+    files = (read_bytes(path) if path else None for path in (tls.ca, tls.key, tls.cert))
+    secure = grpc.ssl_channel_credentials(*files)
+    return api.secure_channel(target, secure, _CHANNEL_OPTIONS), metadata
 
 
 @contextmanager

@@ -147,3 +147,18 @@ ModelName = Annotated[str, typer.Argument(metavar="NAME", help="The model's name
 Source = Annotated[
     str, typer.Argument(metavar="SOURCE", help="An ONNX file, a folder or hf://OWNER/REPO/FILE.")
 ]
+Outputs = Annotated[
+    list[str] | None,
+    typer.Option("--output", metavar="NAME", help="Return only this output. Repeatable."),
+]
+Version = Annotated[
+    int | None, typer.Option(metavar="N", min=1, help="Run this version, not the current one.")
+]
+Timeout = Annotated[
+    float | None,
+    typer.Option(metavar="TIME", parser=duration, help="Give up after this, such as 30s."),
+]
+Destination = Annotated[
+    Path | None,
+    typer.Option("-o", metavar="FILE", help="Save the outputs, in the format of the suffix."),
+]

@@ -2,7 +2,7 @@
 
 from inferd.cli import captures, output
 from inferd.client import connect
-from inferd.types import Engine
+from inferd.types import Engine, JobTotals
 from inferd.units import format_size
 
 
@@ -21,9 +21,16 @@ def print_status(address: str | None, as_json: bool) -> None:
             "engine": [_engine(engine) for engine in daemon.engines],
             "memory": [_memory(engine) for engine in daemon.engines],
             "models": f"{daemon.models:,} ({daemon.warm_models:,} warm)",
+            "jobs": _jobs(daemon.jobs),
             "tracing": captures.recording(daemon.capture) if daemon.capture else "off",
         }
     )
+
+
+def _jobs(jobs: JobTotals) -> str:
+    counts = f"{jobs.queued:,} queued, {jobs.running:,} running, {jobs.ended:,} ended"
+    held = "; none starts until some are removed" if jobs.size > jobs.max_size else ""
+    return f"{counts}, in {format_size(jobs.size)} of {format_size(jobs.max_size)}{held}"
 
 
 def _engine(engine: Engine) -> str:

@@ -42,7 +42,9 @@ def showing_progress() -> Iterator[Callable[[Progress], None]]:
             display.add_task(printable(stage), total=event.total or None, amount="")
             display.start()  # No sooner, since the hub draws its own bar for a download.
         if event.total:
-            amount = f"{format_size(event.done)} of {format_size(event.total)}"
+            amount = f"{event.done:,} of {event.total:,} {event.unit}"
+            if event.unit == "bytes":
+                amount = f"{format_size(event.done)} of {format_size(event.total)}"
             display.update(display.task_ids[0], completed=event.done, amount=amount)
 
     try:

@@ -1,6 +1,7 @@
 import datetime
 
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
+from inferd.v1 import jobs_pb2 as _jobs_pb2
 from inferd.v1 import traces_pb2 as _traces_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
@@ -11,7 +12,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Status(_message.Message):
-    __slots__ = ("version", "pid", "start_time", "addresses", "ready", "engines", "models", "warm_models", "capture", "state_dir", "cache_dir")
+    __slots__ = ("version", "pid", "start_time", "addresses", "ready", "engines", "models", "warm_models", "capture", "state_dir", "cache_dir", "jobs")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     START_TIME_FIELD_NUMBER: _ClassVar[int]
@@ -23,6 +24,7 @@ class Status(_message.Message):
     CAPTURE_FIELD_NUMBER: _ClassVar[int]
     STATE_DIR_FIELD_NUMBER: _ClassVar[int]
     CACHE_DIR_FIELD_NUMBER: _ClassVar[int]
+    JOBS_FIELD_NUMBER: _ClassVar[int]
     version: str
     pid: int
     start_time: _timestamp_pb2.Timestamp
@@ -34,7 +36,8 @@ class Status(_message.Message):
     capture: _traces_pb2.Capture
     state_dir: str
     cache_dir: str
-    def __init__(self, version: _Optional[str] = ..., pid: _Optional[int] = ..., start_time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., addresses: _Optional[_Iterable[str]] = ..., ready: bool = ..., engines: _Optional[_Iterable[_Union[Engine, _Mapping]]] = ..., models: _Optional[int] = ..., warm_models: _Optional[int] = ..., capture: _Optional[_Union[_traces_pb2.Capture, _Mapping]] = ..., state_dir: _Optional[str] = ..., cache_dir: _Optional[str] = ...) -> None: ...
+    jobs: _jobs_pb2.JobTotals
+    def __init__(self, version: _Optional[str] = ..., pid: _Optional[int] = ..., start_time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., addresses: _Optional[_Iterable[str]] = ..., ready: bool = ..., engines: _Optional[_Iterable[_Union[Engine, _Mapping]]] = ..., models: _Optional[int] = ..., warm_models: _Optional[int] = ..., capture: _Optional[_Union[_traces_pb2.Capture, _Mapping]] = ..., state_dir: _Optional[str] = ..., cache_dir: _Optional[str] = ..., jobs: _Optional[_Union[_jobs_pb2.JobTotals, _Mapping]] = ...) -> None: ...
 
 class Engine(_message.Message):
     __slots__ = ("device", "pid", "restarts", "runtime_version", "profiler", "memory_used", "memory_budget")

@@ -20,6 +20,7 @@ CHUNK_SIZE = 1 << 20
 ALIGNMENT = 64
 _INLINE_TENSOR = 4096
 _INLINE_TOTAL = 32768
+_MAX_RANK = 32
 _MAX_DEPTH = 32  # Protobuf parses messages 100 deep, and each list takes two.
 _LENGTH = struct.Struct("<I")
 
@@ -54,8 +55,12 @@ class Payload:
 
     def write(self, buffer: memoryview) -> None:
         """Copy each tensor into its place, whatever its layout in memory."""
+        end = 0
         for offset, array in self._parts:
+            if end < offset:  # The buffer may have held another caller's data.
+                buffer[end:offset] = bytes(offset - end)
             np.ndarray(array.shape, array.dtype, buffer, offset)[...] = array
+            end = offset + array.nbytes
 
     def chunks(self) -> Iterator[bytes]:
         """The bytes that `write` would give, in pieces of about `CHUNK_SIZE`."""
@@ -153,6 +158,19 @@ def _join_strings(array: NDArray[Any]) -> NDArray[np.uint8]:
         joined += _LENGTH.pack(len(data))
         joined += data
     return np.frombuffer(joined, np.uint8)
+
+
+def check_limits(value: Value, depth: int = 0) -> None:
+    """For a value that `encode` may not have made."""
+    if isinstance(value, Tensor) and len(value.shape) > _MAX_RANK:
+        raise InvalidArgument(
+            f"a tensor has {len(value.shape)} dimensions; the most is {_MAX_RANK}"
+        )
+    if isinstance(value, Sequence):
+        if depth == _MAX_DEPTH:
+            raise InvalidArgument(f"lists are nested more than {_MAX_DEPTH} deep")
+        for item in value.items:
+            check_limits(item, depth + 1)
 
 
 def inline_size(value: Value) -> int:

@@ -4,14 +4,14 @@ A frame is an array of its fields, so a field added at the end with a default ne
 version. Values are a tagged union, so that other kinds of input can join it.
 """
 
-from typing import Annotated, TypeAlias
+from typing import Annotated, Final, TypeAlias
 
 from msgspec import Meta, Struct
 
 PROTOCOL_VERSION = 1
 
-PRIORITIES = ("high", "normal", "low")
-NORMAL = PRIORITIES.index("normal")
+PRIORITIES: Final = ("high", "normal", "low")
+NORMAL, LOW = PRIORITIES.index("normal"), PRIORITIES.index("low")
 
 Count: TypeAlias = Annotated[int, Meta(ge=0)]
 

@@ -1,6 +1,7 @@
 """One end of a lane: a Unix socket for frames, and shared memory for payloads."""
 
 import asyncio
+import math
 import select
 import socket
 from time import perf_counter
@@ -8,6 +9,8 @@ from typing import Self, TypeVar
 
 from msgspec import msgpack
 
+from inferd.errors import ResourceExhausted
+from inferd.units import format_size
 from inferd.wire.arena import Arena
 from inferd.wire.codec import align
 from inferd.wire.frames import Answer, Failure, Reply, Request, Spilled
@@ -29,7 +32,8 @@ F = TypeVar("F")
 class Lane:
     """Carries one request at a time. Closing it cancels that request."""
 
-    def __init__(self, sock: socket.socket, arena: Arena) -> None:
+    def __init__(self, sock: socket.socket, arena: Arena, max_frame: float = math.inf) -> None:
+        self._max_frame = max_frame
         self.socket = sock
         self.arena = arena
         self._poll = select.poll()
@@ -65,6 +69,11 @@ class Lane:
             raise ConnectionResetError("the lane is closed")
         frame = decoder.decode(data)
         if isinstance(frame, Spilled):
+            if frame.size > self._max_frame:
+                raise ResourceExhausted(
+                    f"the call takes {format_size(frame.size)}, which is past the daemon's "
+                    "max_request_size"
+                )
             frame = decoder.decode(bytes(self.arena.read(frame.offset, frame.size)))
             if isinstance(frame, Spilled):
                 raise ConnectionAbortedError("a spilled frame points at another")

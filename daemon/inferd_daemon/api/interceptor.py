@@ -1,19 +1,22 @@
-"""What every RPC has in common: a request id, a line in the log, and one form for its errors."""
+"""What every RPC has in common: a guard, a request id, a line in the log and one form of error."""
 
+import inspect
 import itertools
 import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from typing import Any
 
 import grpc
 import structlog
+from google.protobuf.message import DecodeError
 from google.rpc import error_details_pb2, status_pb2
 
-from inferd.errors import Error
+from inferd.errors import Error, InvalidArgument
 from inferd_daemon.api.activity import Activity
+from inferd_daemon.api.guard import Guard
 from inferd_daemon.ipc.outcomes import explain
 
 log = structlog.get_logger()
@@ -22,39 +25,34 @@ request_id = ContextVar("request_id", default="")
 
 _ID_PREFIX = os.urandom(4).hex()
 _MAX_ID = 128
+_MALFORMED = "the request is not a message of its type, or is nested too deep"
 
 
 class Interceptor(grpc.aio.ServerInterceptor):
-    def __init__(self, activity: Activity) -> None:
-        self._activity, self._numbers = activity, itertools.count(1)
+    def __init__(self, activity: Activity, guard: Guard) -> None:
+        self._activity, self._guard, self._numbers = activity, guard, itertools.count(1)
 
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
     ) -> Any:
+        """Every handler becomes one of a stream, so that no request is read from a stranger."""
         handler, method = await continuation(handler_call_details), handler_call_details.method
-        if handler is None or not method.startswith("/inferd."):
-            return handler
+        if handler is None:
+            return None
         given = dict(handler_call_details.invocation_metadata or ()).get("x-request-id", "")
         id = given[:_MAX_ID] or f"{_ID_PREFIX}-{next(self._numbers)}"
-        kind = "_".join(
-            "stream" if streams else "unary"
-            for streams in (handler.request_streaming, handler.response_streaming)
-        )
-        behaviour = getattr(handler, kind)
 
-        async def answer(request: Any, context: Any) -> Any:
+        async def serve(requests: Any, context: Any) -> Any:
             async with self._serving(method, id, context):
-                return await behaviour(request, context)
+                self._guard.admit(method, context)
+                return await _behave(handler, requests, context)
 
-        async def stream(request: Any, context: Any) -> None:
-            async with (
-                self._serving(method, id, context),
-                aclosing(behaviour(request, context)) as parts,
-            ):
-                async for part in parts:
-                    await context.write(part)
-
-        return handler._replace(**{kind: stream if handler.response_streaming else answer})
+        make = (
+            grpc.stream_stream_rpc_method_handler
+            if handler.response_streaming
+            else grpc.stream_unary_rpc_method_handler
+        )
+        return make(serve, handler.request_deserializer, handler.response_serializer)
 
     @asynccontextmanager
     async def _serving(self, method: str, id: str, context: Any) -> AsyncIterator[None]:
@@ -62,12 +60,16 @@ class Interceptor(grpc.aio.ServerInterceptor):
         structlog.contextvars.bind_contextvars(request_id=id)
         name, start = method.rpartition("/")[2], time.perf_counter()
         try:
-            with self._activity.working():
+            # A stop does not wait for gRPC's own services, such as a health watch.
+            with nullcontext() if method.startswith("/grpc.") else self._activity.working():
                 yield
+        except grpc.aio.AbortError:
+            raise
         except Exception as exception:
             if context.done():  # The caller has gone, which is what made a write fail.
                 return
-            error = explain(exception)
+            malformed = isinstance(exception, DecodeError)
+            error = InvalidArgument(_MALFORMED) if malformed else explain(exception)
             log.info(
                 "call failed",
                 method=name,
@@ -79,6 +81,20 @@ class Interceptor(grpc.aio.ServerInterceptor):
                 await _abort(context, error)
         else:
             log.debug("call answered", method=name, seconds=round(time.perf_counter() - start, 6))
+
+
+async def _behave(handler: Any, requests: Any, context: Any) -> Any:
+    request = requests if handler.request_streaming else await context.read()
+    if request is grpc.aio.EOF:
+        raise InvalidArgument("the call has no request")
+    kinds = (handler.unary_unary, handler.unary_stream, handler.stream_unary, handler.stream_stream)
+    answer = next(filter(None, kinds))(request, context)
+    if not inspect.isasyncgen(answer):
+        return await answer
+    async with aclosing(answer) as parts:
+        async for part in parts:
+            await context.write(part)
+    return None
 
 
 async def _abort(context: Any, error: Error) -> None:

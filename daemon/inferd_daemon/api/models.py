@@ -10,7 +10,7 @@ from inferd.v1 import models_pb2 as pb
 from inferd.v1 import models_pb2_grpc
 from inferd.wire.messages import build, read
 from inferd_daemon.api.progress import with_progress
-from inferd_daemon.models.catalog import Catalog, Load
+from inferd_daemon.models.catalog import Catalog, Load, Update
 
 
 class ModelService(models_pb2_grpc.ModelServiceServicer):
@@ -37,8 +37,7 @@ class ModelService(models_pb2_grpc.ModelServiceServicer):
     async def UpdateModel(
         self, request: pb.UpdateModelRequest, context: Any
     ) -> pb.UpdateModelResponse:
-        change = read(request, Load)
-        model = await self._catalog.update(change.name, change.pinned, change.keep_alive)
+        model = await self._catalog.update(read(request, Update))
         return build(pb.UpdateModelResponse, model=model)
 
     async def RollbackModel(

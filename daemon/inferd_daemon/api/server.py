@@ -18,36 +18,43 @@ from inferd.v1 import (
     history_pb2_grpc,
     inference_pb2_grpc,
     intermediates_pb2_grpc,
+    jobs_pb2_grpc,
     models_pb2_grpc,
     status_pb2_grpc,
     traces_pb2_grpc,
     tuning_pb2_grpc,
 )
 from inferd_daemon import sockets
+from inferd_daemon.access import Access
 from inferd_daemon.api.activity import Activity
 from inferd_daemon.api.blobs import BlobService
 from inferd_daemon.api.cache import CacheService
 from inferd_daemon.api.compiler import CompilerService
 from inferd_daemon.api.devices import DeviceService
+from inferd_daemon.api.guard import Guard
 from inferd_daemon.api.history import HistoryService
 from inferd_daemon.api.inference import InferenceService
 from inferd_daemon.api.interceptor import Interceptor
 from inferd_daemon.api.intermediates import IntermediateService
+from inferd_daemon.api.jobs import JobService
 from inferd_daemon.api.models import ModelService
 from inferd_daemon.api.status import StatusService
+from inferd_daemon.api.tls import server_credentials
 from inferd_daemon.api.traces import TraceService
 from inferd_daemon.api.tuning import TuningService
+from inferd_daemon.ipc.limits import MESSAGE_ALLOWANCE
 from inferd_daemon.parts import Parts
 
 _LAST_WRITES_SECONDS = 0.5
 
 
 class Server:
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: Parts, access: Access) -> None:
+        self.guard, self._tls = Guard(access), server_credentials(parts.settings)
         self._activity = activity = Activity()
-        message_limit = min(parts.settings.max_request_size + (4 << 20), 2**31 - 1)
+        message_limit = min(parts.settings.max_request_size + MESSAGE_ALLOWANCE, 2**31 - 1)
         self._server = server = grpc.aio.server(
-            interceptors=[Interceptor(activity)],
+            interceptors=[Interceptor(activity, self.guard)],
             options=[
                 ("grpc.max_receive_message_length", message_limit),
                 ("grpc.max_send_message_length", -1),
@@ -60,8 +67,12 @@ class Server:
             (compiler_pb2_grpc, CompilerService(parts.exporter, parts.scratch)),
             (devices_pb2_grpc, DeviceService(parts.engines)),
             (history_pb2_grpc, HistoryService(parts.database, parts.journal, parts.catalog)),
-            (inference_pb2_grpc, InferenceService(parts.inference, parts.engines, activity)),
+            (
+                inference_pb2_grpc,
+                InferenceService(parts.inference, parts.engines, activity, self.guard),
+            ),
             (intermediates_pb2_grpc, IntermediateService(parts.inspector)),
+            (jobs_pb2_grpc, JobService(parts.jobs, activity)),
             (models_pb2_grpc, ModelService(parts.catalog)),
             (status_pb2_grpc, StatusService(parts.status)),
             (traces_pb2_grpc, TraceService(parts.recorder, parts.catalog)),
@@ -105,7 +116,10 @@ class Server:
 
     def _bind(self, address: Address) -> Address:
         try:
-            port = self._server.add_insecure_port(str(address))
+            if self._tls and isinstance(address, TcpAddress):
+                port = self._server.add_secure_port(str(address), self._tls)
+            else:
+                port = self._server.add_insecure_port(str(address))
         except RuntimeError:
             raise FailedPrecondition(
                 f"cannot listen on {address}; is it in use, or not yours to use?"

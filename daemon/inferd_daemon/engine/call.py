@@ -8,6 +8,7 @@ import onnxruntime
 
 from inferd.errors import Error
 from inferd.wire.frames import Request, Span, Tensor
+from inferd.wire.lane import Lane
 from inferd_daemon.engine.runner import Runner
 from inferd_daemon.ipc.records import Batch
 
@@ -18,10 +19,10 @@ if TYPE_CHECKING:
 class Caller:
     """The far end of a lane."""
 
-    __slots__ = ("call", "gone", "name", "options", "wake")
+    __slots__ = ("call", "gone", "lane", "name", "options", "wake")
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, lane: Lane | None = None) -> None:
+        self.name, self.lane = name, lane
         self.gone = False
         self.call: Call | None = None
         """The one that is waiting or running."""

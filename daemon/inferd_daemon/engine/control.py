@@ -10,11 +10,12 @@ from functools import partial
 import onnxruntime
 
 from inferd_daemon.devices.nsight import ProfilerRange
-from inferd_daemon.engine import custom_sinks, gpu_counters, profilers, providers
+from inferd_daemon.engine import custom_sinks, gpu_counters, overruns, profilers, providers
 from inferd_daemon.engine.capture import CaptureSink
 from inferd_daemon.engine.device import open_device
 from inferd_daemon.engine.dispatch import Dispatcher
 from inferd_daemon.engine.gate import Gate
+from inferd_daemon.engine.isolation import IsolatedLoader
 from inferd_daemon.engine.loading import Loader
 from inferd_daemon.engine.outlets import Outlet
 from inferd_daemon.engine.recovery import Recovery
@@ -31,7 +32,14 @@ from inferd_daemon.ipc.outcomes import attempt
 
 _TIDY_SECONDS = 0.5
 
-_IN_ORDER = (commands.Route, commands.Reserve, commands.Admit, commands.StartCapture, commands.Note)
+_IN_ORDER = (
+    commands.Ping,
+    commands.Route,
+    commands.Reserve,
+    commands.Admit,
+    commands.StartCapture,
+    commands.Note,
+)
 """These are quick, and take effect in the order sent. Each of the others gets a thread."""
 
 
@@ -52,14 +60,15 @@ class Engine:
             context_size=device.context_size,
         )
         recovery = Recovery(device, lambda: self._models.evict_idle())
+        self._scheduler = scheduler = Scheduler(device.slots, settings.max_queue)
+        loader = Loader(self._tracer, recovery)
         self._models: WarmCache = WarmCache(
             device.memory_budget,
             settings.keep_alive,
             Counters(settings.counters_fd),
-            Loader(self._tracer, recovery),
+            IsolatedLoader(loader, scheduler, self._send, settings.after_crash),
             self._send,
         )
-        scheduler = Scheduler(device.slots, settings.max_queue)
         self._service = Service(
             self._models,
             Dispatcher(scheduler, recovery.is_worth_retrying),
@@ -68,7 +77,13 @@ class Engine:
             device.cpu.cores,
         )
         listener = socket.socket(fileno=settings.listener_fd)
-        self._gate = Gate(listener, settings.max_lanes, self._service.serve, scheduler.hang_up)
+        self._gate = Gate(
+            listener,
+            settings.max_lanes,
+            settings.max_request_size,
+            self._service.serve,
+            scheduler.hang_up,
+        )
 
     def run(self) -> None:
         """Serve until the daemon hangs up."""
@@ -142,6 +157,7 @@ class Engine:
         shrinker = Shrinker(self._models, self._device)
         while True:
             time.sleep(_TIDY_SECONDS)
+            overruns.check(self._scheduler, self._settings.max_run_time, self._send)
             self._models.tidy()
             self._models.open_narrow_sessions()
             shrinker.tidy()

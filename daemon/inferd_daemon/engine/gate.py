@@ -17,6 +17,7 @@ from inferd.wire.arena import Arena
 from inferd.wire.frames import Failure, Welcome
 from inferd.wire.lane import Lane, refuse
 from inferd_daemon.engine.call import Caller
+from inferd_daemon.ipc.limits import MESSAGE_ALLOWANCE
 
 log = structlog.get_logger()
 
@@ -32,10 +33,12 @@ class Gate:
         self,
         listener: socket.socket,
         max_lanes: int,
+        max_request_size: int,
         serve: Callable[[Lane, Caller], None],
         on_hang_up: Callable[[Caller], None],
     ) -> None:
         self._listener, self._max_lanes = listener, max_lanes
+        self._max_frame = max_request_size + MESSAGE_ALLOWANCE
         self._serve, self._on_hang_up = serve, on_hang_up
         self._lock = threading.Lock()
         self._tickets: dict[bytes, tuple[float, bool]] = {}
@@ -85,8 +88,8 @@ class Gate:
                 arena, for_daemon = self._shake_hands(sock)
             except Error as error:
                 return refuse(sock, Failure(error.reason, str(error)))
-            lane = Lane(sock, arena)
-            caller = Caller("" if for_daemon else _peer(sock))
+            lane = Lane(sock, arena, self._max_frame)
+            caller = Caller("" if for_daemon else _peer(sock), lane)
             try:
                 with self._lock:
                     self._callers[sock.fileno()] = caller

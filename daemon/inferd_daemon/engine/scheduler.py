@@ -2,6 +2,8 @@
 
 import threading
 from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from time import monotonic_ns
 
 from inferd.errors import Cancelled, Error
@@ -15,7 +17,7 @@ _GONE = "the caller has gone"
 
 
 class Scheduler:
-    """Lets so many runs go on at once. A suspect of a crash runs with nothing beside it."""
+    """Lets so many runs go on at once. A suspect of a crash has no run or load beside it."""
 
     def __init__(self, slots: int, max_queue: int) -> None:
         self._slots, self._max_queue = slots, max_queue
@@ -24,6 +26,8 @@ class Scheduler:
         self.queues = Queues()
         self._suspects: deque[Call] = deque()
         """The first may be running."""
+        self._loads = 0
+        self._no_suspects = threading.Condition(self._lock)
         self._clock_ns = 0
         """The `served_ns` of the model that began a run last. An idle model saves up no credit."""
 
@@ -37,7 +41,7 @@ class Scheduler:
             call.runner.pacing.arrive()
             if call.request.suspect:
                 self._suspects.append(call)
-            elif not (self._running or self.queues.size):
+            elif not (self._running or self.queues.size or self._suspects):
                 return self._begin([call])
             else:
                 line = self._queue(call, may_join)
@@ -68,6 +72,7 @@ class Scheduler:
                 first.caller.options.terminate = False
             if first.request.suspect:
                 self._suspects.popleft()
+                self._no_suspects.notify_all()
             if self.queues.size or self._suspects:
                 self._dispatch()
         for call in calls[1:]:
@@ -85,6 +90,26 @@ class Scheduler:
             elif all(each.caller.gone for each in call.turn.calls):
                 call.turn.stop(Cancelled(_GONE))
 
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        with self._lock:
+            self._no_suspects.wait_for(lambda: not self._suspects)
+            self._loads += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._loads -= 1
+                self._dispatch()
+
+    def stop_overdue(self, started_before_ns: int, why: Callable[[Turn], Error]) -> list[Turn]:
+        """Returns those runs, stopped now or earlier."""
+        with self._lock:
+            overdue = [turn for turn in self._running if turn.start_ns < started_before_ns]
+            for turn in overdue:
+                turn.stop(turn.stopped or why(turn))
+            return overdue
+
     def _queue(self, call: Call, may_join: bool) -> Line:
         runner = call.runner
         call.likeness, call.rows = batches.likeness(call) if may_join else (None, 0)
@@ -97,12 +122,13 @@ class Scheduler:
 
     def _refuse(self, call: Call, why: Error) -> None:
         (self._suspects if call.request.suspect else self.queues).remove(call)
+        self._no_suspects.notify_all()
         call.refusal, call.caller.call = why, None
         call.runner.pacing.calls -= 1
         call.caller.wake.release()
 
     def _dispatch(self) -> None:
-        if self._suspects and not self._running:
+        if self._suspects and not (self._running or self._loads):
             self._begin([self._suspects[0]]).calls[0].caller.wake.release()
         while self._is_free() and (calls := self.queues.take()):
             self._begin(calls)

@@ -5,7 +5,7 @@ from time import monotonic_ns, perf_counter
 
 import msgspec
 
-from inferd.errors import Error, InvalidArgument
+from inferd.errors import Error, InvalidArgument, ResourceExhausted
 from inferd.wire.arena import NOTHING
 from inferd.wire.codec import Payload, align
 from inferd.wire.frames import Failure, NotHere, Reply, Request, RunningAlone, Value
@@ -46,6 +46,9 @@ class Service:
                 request = lane.receive(REQUESTS)
             except (msgspec.DecodeError, InvalidArgument, RecursionError, UnicodeError) as error:
                 lane.send(Failure(InvalidArgument.reason, f"the request is malformed: {error}"))
+                continue
+            except ResourceExhausted as refusal:
+                lane.send(Failure(refusal.reason, str(refusal)))
                 continue
             alone = self._latest is lane and self._has_spare_core
             eager = alone and perf_counter() - idle_since < SPIN_SECONDS

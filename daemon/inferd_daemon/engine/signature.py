@@ -36,6 +36,7 @@ class _Input:
         """The type, shape and size that fitted last, which the next call is likely to have too."""
 
     def read(self, value: Value, payload: memoryview) -> Any:
+        codec.check_limits(value)
         if self.code is None:
             return _container(value, self.type, payload)
         array = _tensor(value, self.code, payload)

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple, Self
@@ -57,10 +58,13 @@ class Child:
                 raise
         return cls(process, channel)
 
+    def kill(self) -> None:
+        self._process.kill()
+
     async def end(self) -> str:
         """Kill it, unless it has ended already, and say how it ended."""
         self.channel.close()
-        self._process.kill()
+        self.kill()
         status = await asyncio.shield(asyncio.to_thread(self._process.wait))
         if status >= 0:
             return f"exited with status {status}"
@@ -77,5 +81,7 @@ def join_parent(role: str) -> Channel:
         sys.exit(1)
     # A service manager may signal the whole group. The daemon decides when its children stop.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    with suppress(OSError):  # When memory runs out, the kernel should take a child.
+        Path("/proc/self/oom_score_adj").write_text("500")
     logs.configure(log_level, role)
     return Channel(socket.socket(fileno=int(fd)))

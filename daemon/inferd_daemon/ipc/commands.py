@@ -43,9 +43,11 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     max_request_size: int
     max_lanes: int
     max_queue: int
+    max_run_time: float
     profiler: str
     providers: dict[str, PluginSettings]
     sinks: dict[str, SinkSettings]
+    after_crash: bool = False
 
 
 class Hello(_Message, frozen=True, kw_only=True):
@@ -187,4 +189,18 @@ class CaptureFull(_Message, frozen=True):
     id: str
 
 
-Notice: TypeAlias = StateChanged | CaptureFull
+class LoadBegan(_Message, frozen=True):
+    """onnxruntime is at work on a version, until its next `StateChanged`."""
+
+    name: str
+    version: int
+
+
+class Stuck(_Message, frozen=True):
+    """The engine is about to end itself, since a run of this version does not stop."""
+
+    name: str
+    version: int
+
+
+Notice: TypeAlias = StateChanged | CaptureFull | LoadBegan | Stuck

@@ -5,6 +5,14 @@ from inferd.units import format_size
 from inferd.wire.codec import inline_size
 from inferd.wire.frames import Request
 
+MESSAGE_ALLOWANCE = 4 << 20
+"""How far a call's names and shapes may take it past max_request_size."""
+
+
+def patience_with(max_run_time: float) -> float:
+    """How long a run that was told to stop, or an engine that was asked anything, may take."""
+    return min(max(max_run_time or 60, 3), 60)
+
 
 def check_request(request: Request, limit: int) -> None:
     """For one that came by gRPC. A few inline bytes do not count beside a payload, as in a lane."""

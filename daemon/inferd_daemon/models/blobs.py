@@ -83,6 +83,10 @@ class Blobs:
                     if (received := received + len(chunk)) > size:
                         break
                     await asyncio.to_thread(_absorb, chunk, file, hashed)
+            if received < size:
+                raise InvalidArgument(
+                    f"the upload was cut short: only {received} of the {size} bytes arrived"
+                )
             if received != size or hashed.hexdigest() != digest:
                 raise InvalidArgument(
                     "the bytes that arrived do not have the size and SHA-256 that were announced; "

@@ -34,6 +34,13 @@ class Load(Struct, frozen=True):
     keep_alive: float | None = None
 
 
+class Update(Struct, frozen=True):
+    name: str
+    pinned: bool | None = None
+    keep_alive: float | None = None
+    reinstate: bool = False
+
+
 class Catalog:
     def __init__(
         self,
@@ -95,15 +102,26 @@ class Catalog:
                 await self._retire(before)
                 return model
 
-    async def update(self, name: str, pinned: bool | None, keep_alive: float | None) -> Model:
-        _check_keep_alive(keep_alive)
-        self.registration(name)
+    async def update(self, change: Update) -> Model:
+        _check_keep_alive(change.keep_alive)
+        self.registration(name := change.name)
         async with self._locks[name]:
             registration = self.registration(name)
-            if pinned:
+            if change.reinstate:
+                versions = tuple(replace(each, set_aside="") for each in registration.versions)
+                self._commit(registration := replace(registration, versions=versions))
+            if change.pinned:
                 await self._warmer.warm(name, registration.version())
-            self._commit(_with_residency(registration, pinned, keep_alive))
+            self._commit(_with_residency(registration, change.pinned, change.keep_alive))
             return self.get(name)
+
+    async def set_aside(self, name: str, number: int, reason: str) -> None:
+        """It takes effect even if the disk is too full to remember it."""
+        async with self._locks[name]:
+            before = self.registration(name)
+            after = before.with_version(replace(before.version(number), set_aside=reason))
+            self._routes.publish(after)
+            self._registry.put(name, after, anyway=True)
 
     async def rollback(self, name: str, number: int) -> Model:
         self.registration(name)
@@ -181,11 +199,11 @@ class Catalog:
 
 
 def _unchanged(load: Load, before: Registration | None) -> Version | None:
-    """The current version, if the load changes nothing about it."""
+    """The current version, if the load changes nothing about it but to reinstate it."""
     if before and before.current:
         current = before.version()
         if (current.digest, current.options) == (content_digest(load.files), load.options):
-            return current
+            return replace(current, set_aside="")
     return None
 
 

@@ -5,7 +5,7 @@ from datetime import datetime
 from msgspec import Struct
 from msgspec.structs import replace
 
-from inferd.errors import NotFound
+from inferd.errors import FailedPrecondition, NotFound
 from inferd.types import File, ModelOptions, Tuning
 from inferd_daemon.ipc.artifacts import Description
 from inferd_daemon.models.blobs import content_digest
@@ -26,10 +26,19 @@ class Version(Struct, frozen=True, kw_only=True):
     """The version that was current before it."""
     tunings: dict[str, Tuning] = {}
     """By `Hello.fingerprint`, so that each holds only where it was measured."""
+    set_aside: str = ""
+    """The reason, if it is."""
 
     @property
     def digest(self) -> str:
         return content_digest(self.files)
+
+    def check_in_service(self, name: str) -> None:
+        if self.set_aside:
+            raise FailedPrecondition(
+                f"version {self.number} of model {name!r} is set aside, since {self.set_aside}; "
+                f"load it again, or run `infer-ctl model update {name} --reinstate`"
+            )
 
 
 class Registration(Struct, frozen=True, kw_only=True):

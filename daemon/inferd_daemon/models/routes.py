@@ -81,6 +81,10 @@ class Routes(Observer):
             self._journal.follow(registration.name, number, self._counters.row(row))
         if served.registration.current not in (0, registration.current) and numbers:
             self._announce_swap(served.registration.current, registration)
+        was_aside = {each.number for each in served.registration.versions if each.set_aside}
+        for each in registration.versions:
+            if each.set_aside and each.number not in was_aside:
+                self._journal.note("quarantine", registration.name, each.number, each.set_aside)
         served.registration = registration
         self._send(served)
         if not numbers:
@@ -147,6 +151,7 @@ class Routes(Observer):
             provider=slot.artifact.recipe.provider.name if slot.artifact else version.provider,
             cpu_nodes=description.cpu_nodes,
             batching=description.batching,
+            set_aside=version.set_aside,
             tuning=self._tuning(version, slot),
             inputs=description.inputs,
             outputs=description.outputs,
@@ -231,6 +236,6 @@ def _route(served: _Name, engine: Engine) -> Route:
     targets = {
         n: Target(slot.row, slot.artifact)
         for n, slot in slots
-        if slot.artifact and slot.engine is engine
+        if slot.artifact and slot.engine is engine and not entry.version(n).set_aside
     }
     return Route(entry.name, entry.current, targets, entry.pinned, entry.keep_alive)

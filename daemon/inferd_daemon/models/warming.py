@@ -69,6 +69,7 @@ class Warmer:
         self, name: str, version: Version, on_stage: OnStage = _ignore
     ) -> Engine | None:
         """See that an engine has an intact artifact for a version. None if it has been removed."""
+        version.check_in_service(name)
         number = version.number
         artifact = self._routes.artifact(name, number)
         if artifact is None or not artifact.is_intact():

@@ -7,10 +7,12 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import structlog
+from msgspec.structs import replace
 
 from inferd.errors import EngineCrashed, Error, FailedPrecondition, Unavailable
 from inferd_daemon.ipc.child import Nursery
 from inferd_daemon.ipc.commands import Command, EngineSettings, Hello, Notice, StateChanged
+from inferd_daemon.ipc.limits import patience_with
 from inferd_daemon.ipc.workers import Workers
 from inferd_daemon.supervisor.process import EngineProcess
 
@@ -102,9 +104,11 @@ class Engine:
         delay = 0.0
         while True:
             born = time.monotonic()
+            pulse = asyncio.create_task(self._take_pulse(process))
             try:
                 await process.listen(self._pass_on)
             finally:
+                pulse.cancel()
                 self._process, self.memory_used = None, 0
                 self._up.clear()
                 how = await process.end()
@@ -116,11 +120,22 @@ class Engine:
             self.restarts += 1
             self._adopt(process)
 
+    async def _take_pulse(self, process: EngineProcess) -> None:
+        """An engine that hangs cannot stop its own runs, and its callers would wait for ever."""
+        patience = patience_with(self.settings.max_run_time)
+        with suppress(EngineCrashed):
+            while True:
+                await asyncio.sleep(patience / 6)
+                if not await process.answers_within(patience):
+                    log.error("the engine does not answer", device=self.device, seconds=patience)
+                    process.kill()
+
     async def _start_again(self, delay: float) -> EngineProcess:
+        settings = replace(self.settings, after_crash=True)
         while True:
             await asyncio.sleep(delay)
             try:
-                return await EngineProcess.start(self.settings, self._nursery)
+                return await EngineProcess.start(settings, self._nursery)
             except (Error, OSError) as error:
                 self.problem = str(error)
                 self._up.set()  # Those who wait look again.

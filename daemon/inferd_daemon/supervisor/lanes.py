@@ -15,6 +15,8 @@ from inferd_daemon.supervisor.engine import Engine
 _QUEUES = 4
 """How many models' queues the calls of one priority may fill."""
 _MAX_IDLE = 96
+_LARGEST_CALLS, _LEAST_ROOM = 4, 1 << 30
+"""The inputs of all the calls under way may take as much as so many calls, or so many bytes."""
 
 
 class LaneBroke(Exception):
@@ -85,7 +87,8 @@ class Carrier:
 class Carriers:
     """Calls wait in an engine's queues and not here, where priorities would count for nothing."""
 
-    def __init__(self, max_queue: int) -> None:
+    def __init__(self, max_queue: int, max_request_size: int) -> None:
+        self._room = max(_LARGEST_CALLS * max_request_size, _LEAST_ROOM)
         self._idle: list[Carrier] = []
         self._limit, self._lent = _QUEUES * max_queue + _MAX_IDLE, [0] * len(PRIORITIES)
 
@@ -93,18 +96,25 @@ class Carriers:
         return sum(self._lent) == 1
 
     @contextmanager
-    def borrow(self, priority: int) -> Iterator[Carrier]:
+    def borrow(self, priority: int, size: int) -> Iterator[Carrier]:
         """A borrower that is cancelled in mid-call closes the lane, which stops the run."""
         if self._lent[priority] == self._limit:
             raise Overloaded(
                 f"the daemon is overloaded: {self._limit} gRPC calls of {PRIORITIES[priority]} "
                 "priority are under way, which is all that its max_queue allows; try again later"
             )
+        if size > self._room:
+            raise Overloaded(
+                f"the daemon is overloaded: the gRPC calls under way have {_LARGEST_CALLS} times "
+                "its max_request_size of inputs; try again later"
+            )
         carrier = self._idle.pop() if self._idle else Carrier()
+        self._room -= size
         self._lent[priority] += 1
         try:
             yield carrier
         finally:
+            self._room += size
             self._lent[priority] -= 1
             if carrier.in_flight or len(self._idle) >= _MAX_IDLE:
                 carrier.close()

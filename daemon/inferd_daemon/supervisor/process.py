@@ -7,8 +7,10 @@ from typing import Any, Self
 
 from inferd.errors import EngineCrashed
 from inferd_daemon.ipc.child import Child, Nursery
-from inferd_daemon.ipc.commands import Command, EngineSettings, Hello, Notice, Order
+from inferd_daemon.ipc.commands import Command, EngineSettings, Hello, Notice, Order, Ping
 from inferd_daemon.ipc.outcomes import Outcome
+
+_STEPS = 6
 
 
 class EngineProcess:
@@ -43,6 +45,21 @@ class EngineProcess:
             return (await outcome).unwrap(result)
         finally:
             del self._awaited[order.id]
+
+    async def answers_within(self, seconds: float) -> bool:
+        """Counted in short steps, so that a time when the daemon too stood still does not count."""
+        ping = asyncio.create_task(self.ask(Ping(), None))
+        try:
+            for _ in range(_STEPS):
+                if (await asyncio.wait([ping], timeout=seconds / _STEPS))[0]:
+                    ping.result()
+                    return True
+            return False
+        finally:
+            ping.cancel()
+
+    def kill(self) -> None:
+        self._child.kill()
 
     async def listen(self, on_notice: Callable[[Notice], None]) -> None:
         """Pass on what the engine says, until it dies."""

@@ -16,6 +16,7 @@ FIRST_WORDS = (
     "model",
     "run",
     "bench",
+    "job",
     "trace",
     "history",
     "profile",

@@ -98,6 +98,7 @@ def show(name: flags.ModelName, address: flags.Address = None, as_json: flags.Js
     output.fields(
         {
             "state": f"{model.state} on {model.device}, {_retention(model)}",
+            "set aside": model.set_aside,
             "memory": f"{format_size(model.memory)} when warm" if model.memory else "",
             "use": f"{calls}, last used {_last_use(model)}" if model.last_use_time else calls,
             "source": f"{model.source} ({format_size(model.size)})",
@@ -130,15 +131,21 @@ def update(
     name: flags.ModelName,
     pin: Pin = None,
     keep_alive: KeepAlive = None,
+    reinstate: Annotated[
+        bool, typer.Option("--reinstate", help="Serve it again after it was set aside.")
+    ] = False,
     address: flags.Address = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Change how long a model stays in memory."""
-    if pin is None and keep_alive is None:
-        raise typer.BadParameter("nothing to change; give --pin, --no-pin or --keep-alive")
+    """Change how long a model stays in memory, or reinstate it."""
+    if pin is None and keep_alive is None and not reinstate:
+        raise typer.BadParameter(
+            "nothing to change; give --pin, --no-pin, --keep-alive or --reinstate"
+        )
     with connect(address) as client:
-        model = client.update(name, pin=pin, keep_alive=keep_alive)
-    output.result(model, f"{model.name} is {_retention(model)}", as_json)
+        model = client.update(name, pin=pin, keep_alive=keep_alive, reinstate=reinstate)
+    service = "in service, and " if reinstate else ""
+    output.result(model, f"{model.name} is {service}{_retention(model)}", as_json)
 
 
 @app.command(epilog=flags.examples("infer-ctl model rollback minilm --to 2"))
@@ -185,7 +192,7 @@ def _row(model: Model) -> list[Cell]:
     return [
         model.name,
         str(model.version),
-        Text(state, style=_STATE_STYLES[model.state]),
+        Text("set aside", "red") if model.set_aside else Text(state, _STATE_STYLES[model.state]),
         model.device,
         format_size(model.memory) if model.state == "warm" else "-",
         f"{model.hits:,}",

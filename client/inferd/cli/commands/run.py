@@ -1,17 +1,13 @@
 """`infer-ctl run`: one call to a model."""
 
-from pathlib import Path
-from typing import Annotated
-
 import typer
 
 from inferd.cli import dumps, flags, output
 from inferd.cli.input_flags import InputSources, input_sources
-from inferd.cli.previews import describe, preview
+from inferd.cli.outputs import as_jsonable, check_destination, print_outputs
 from inferd.cli.progress import showing_progress
-from inferd.cli.tables import table
 from inferd.client import connect
-from inferd.inputs.saving import check_output_path, to_jsonable, write_outputs
+from inferd.inputs.saving import write_outputs
 
 app = typer.Typer()
 
@@ -28,32 +24,17 @@ def run(
     name: flags.ModelName,
     *,
     inputs: InputSources,
-    wanted: Annotated[
-        list[str] | None,
-        typer.Option("--output", metavar="NAME", help="Return only this output. Repeatable."),
-    ] = None,
-    version: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Run this version, not the current one.")
-    ] = None,
-    timeout: Annotated[
-        float | None,
-        typer.Option(
-            metavar="TIME", parser=flags.duration, help="Give up after this, such as 30s."
-        ),
-    ] = None,
-    destination: Annotated[
-        Path | None,
-        typer.Option("-o", metavar="FILE", help="Save the outputs, in the format of the suffix."),
-    ] = None,
+    wanted: flags.Outputs = None,
+    version: flags.Version = None,
+    timeout: flags.Timeout = None,
+    destination: flags.Destination = None,
     dump: dumps.Dump | None,
     force: flags.Force = False,
     address: flags.Address = None,
     as_json: flags.Json = False,
 ) -> None:
     """Run a model once, on inputs from files or random ones."""
-    if destination:
-        check_output_path(destination)
-        flags.check_destination(destination, force)
+    check_destination(destination, force)
     if dump:
         flags.check_destination(dump.path, force)
         if destination and destination.resolve() == dump.path.resolve():
@@ -73,18 +54,12 @@ def run(
                     timeout=timeout,
                 )
             write_outputs(found.values, dump.path)
-    if destination:
-        write_outputs(outputs, destination)
-    if as_json:
-        values = {key: to_jsonable(value) for key, value in outputs.items()}
-        output.json(
-            {"outputs": values, "intermediates": dumps.summary(found, dump)} if dump else values
-        )
-    else:
-        rows = ([key, describe(value), preview(value)] for key, value in outputs.items())
-        table(["~OUTPUT", "TYPE", "~VALUES"], rows)
-        if dump:
-            output.line()
-            dumps.print_summary(found, dump)
-    if destination:
-        output.note(f"Saved the outputs to {destination}")
+    if dump and as_json:
+        if destination:
+            write_outputs(outputs, destination)
+        output.json({"outputs": as_jsonable(outputs), "intermediates": dumps.summary(found, dump)})
+        return
+    print_outputs(outputs, destination, as_json)
+    if dump:
+        output.line()
+        dumps.print_summary(found, dump)

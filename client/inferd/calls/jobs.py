@@ -1,0 +1,182 @@
+"""The calls that submit jobs and find them again, and a job's own calls."""
+
+import secrets
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from typing import Any, Self, get_args
+
+import numpy as np
+from msgspec.structs import asdict
+
+from inferd import errors
+from inferd.calls.base import Base
+from inferd.calls.connection import Connection, deadline_after
+from inferd.calls.requests import prepare
+from inferd.types import JobFilter, JobInfo, JobState, Priority
+from inferd.v1 import jobs_pb2 as pb
+from inferd.wire import protos
+from inferd.wire.codec import CHUNK_SIZE, decode_all
+from inferd.wire.messages import build, read
+
+_PAGE = 1000
+
+
+class Job(JobInfo, frozen=True, dict=True):
+    """A job as it stood when it was asked about. Its calls return it as it stands then."""
+
+    @classmethod
+    def of(cls, message: pb.Job, connection: Connection) -> Self:
+        job = cls(**asdict(read(message, JobInfo)))
+        vars(job)["connection"] = connection
+        return job
+
+    async def result(self, timeout: float | None = None) -> dict[str, Any]:
+        """Wait for its outputs, or raise the error that it ended with. A timeout leaves it be."""
+        connection, deadline = self._connection, deadline_after(timeout)
+        method, request = connection.jobs.GetJobResult, pb.GetJobResultRequest(id=self.id)
+        outputs = None
+        while outputs is None:
+            outputs = await connection.stream(method, lambda: request, _receive, deadline)
+        return outputs
+
+    async def wait(self, timeout: float | None = None) -> "Job":
+        """Wait for its outcome, whatever that is."""
+        job, deadline = self, deadline_after(timeout)
+        while not job.done:
+            job = await self._wait_out(None, deadline)
+        return job
+
+    async def watch(self, timeout: float | None = None) -> AsyncGenerator["Job"]:
+        """Yield it as it stood, and then in each state that it is seen to reach."""
+        deadline = deadline_after(timeout)
+        yield (job := self)
+        while not job.done:
+            if (state := job.state) != (job := await self._wait_out(state, deadline)).state:
+                yield job
+
+    async def cancel(self, timeout: float | None = None) -> "Job":
+        """End it, and stop its run. If it has an outcome already, it keeps that."""
+        connection, request = self._connection, pb.CancelJobRequest(id=self.id)
+        response = await connection.call(
+            connection.jobs.CancelJob, request, deadline_after(timeout)
+        )
+        return Job.of(response.job, connection)
+
+    @property
+    def _connection(self) -> Connection:
+        if "connection" not in vars(self):
+            raise errors.FailedPrecondition("a copy of a job has no client; use `client.job(id)`")
+        return vars(self)["connection"]  # type: ignore[no-any-return]
+
+    async def _wait_out(self, state: JobState | None, deadline: float | None) -> "Job":
+        connection, request = self._connection, build(pb.WaitJobRequest, id=self.id, state=state)
+        response = await connection.call(connection.jobs.WaitJob, request, deadline)
+        return Job.of(response.job, connection)
+
+
+class JobCalls(Base):
+    async def submit(
+        self,
+        model: str,
+        inputs: Mapping[str, object],
+        *,
+        outputs: Sequence[str] | None = None,
+        version: int | None = None,
+        priority: Priority = "low",
+        key: str | None = None,
+        group: str | None = None,
+        timeout: float | None = None,
+    ) -> Job:
+        """Hand a call to the daemon, and return once it is on disk there.
+
+        A second submit with the same `key` returns the first one's job. `group` is for `jobs`.
+        """
+        connection, deadline = self._connection, deadline_after(timeout)
+        if isinstance(inputs, Mapping):  # So that equal inputs are equal bytes, for the key.
+            inputs = dict(sorted(inputs.items(), key=lambda item: str(item[0])))
+        request, payload = prepare(model, inputs, outputs, version, priority)
+        # Without a key, a submit that is cut off and sent again would make two jobs.
+        head = build(pb.JobHead, key=key or secrets.token_hex(12), group=group)
+        protos.fill_request(head.call, request)
+        if payload.size <= CHUNK_SIZE:
+            whole = pb.SubmitJobRequest(head=head, payload=b"".join(payload.chunks()))
+            response = await connection.call(connection.jobs.SubmitJob, whole, deadline)
+            return Job.of(response.job, connection)
+
+        def parts() -> Iterator[pb.StreamSubmitJobRequest]:
+            yield pb.StreamSubmitJobRequest(head=head)
+            for chunk in payload.chunks():
+                yield pb.StreamSubmitJobRequest(chunk=chunk)
+
+        method, transport = connection.jobs.StreamSubmitJob, connection.transport
+        response = await connection.persist(
+            lambda left: transport.call(method, parts(), left), deadline
+        )
+        return Job.of(response.job, connection)
+
+    async def job(self, id: str, *, timeout: float | None = None) -> Job:
+        """Find a job, whichever process submitted it."""
+        request = build(pb.GetJobRequest, id=id)
+        response = await self._call(self._connection.jobs.GetJob, request, timeout)
+        return Job.of(response.job, self._connection)
+
+    async def jobs(
+        self,
+        *,
+        model: str | None = None,
+        state: JobState | None = None,
+        group: str | None = None,
+        limit: int | None = 100,
+        timeout: float | None = None,
+    ) -> list[Job]:
+        """The newest jobs that match, newest first. With a `limit` of None, all of them."""
+        connection, deadline = self._connection, deadline_after(timeout)
+        request = build(pb.ListJobsRequest, filter=_filter(None, model, state, group))
+        found: list[Job] = []
+        while limit is None or len(found) < limit:
+            request.page_size = _PAGE if limit is None else min(limit - len(found), _PAGE)
+            page = await connection.call(connection.jobs.ListJobs, request, deadline)
+            found += [Job.of(job, connection) for job in page.jobs]
+            request.page_token = page.next_page_token
+            if not request.page_token:
+                break
+        return found
+
+    async def remove_jobs(
+        self,
+        id: str | None = None,
+        *,
+        model: str | None = None,
+        state: JobState | None = None,
+        group: str | None = None,
+        timeout: float | None = None,
+    ) -> int:
+        """Delete the jobs that match and have ended, with their results, and return how many."""
+        request = build(pb.RemoveJobsRequest, filter=_filter(id, model, state, group))
+        return int((await self._call(self._connection.jobs.RemoveJobs, request, timeout)).count)
+
+
+def _filter(
+    id: str | None, model: str | None, state: JobState | None, group: str | None
+) -> JobFilter:
+    if state not in (None, *get_args(JobState)):
+        raise errors.InvalidArgument(
+            f"{state!r:.40} is not a state; a job is {', '.join(get_args(JobState))}"
+        )
+    return JobFilter(id, model, state, group)
+
+
+async def _receive(parts: AsyncGenerator[pb.GetJobResultResponse]) -> dict[str, Any] | None:
+    """None if the job has not ended."""
+    first = await anext(parts)
+    if first.job.error_reason:
+        raise errors.from_reason(first.job.error_reason, first.job.error)
+    if not first.HasField("outputs"):
+        return None
+    reply = protos.reply_from_proto(first.outputs)
+    payload, received = np.empty(reply.payload_size, np.uint8).data, len(chunk := first.chunk)
+    payload[:received] = chunk
+    async for part in parts:
+        chunk = part.chunk
+        payload[received : received + len(chunk)] = chunk
+        received += len(chunk)
+    return decode_all(reply.outputs, payload)

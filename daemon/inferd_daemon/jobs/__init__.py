@@ -1,0 +1,1 @@
+"""Calls that are kept on disk until they have run."""

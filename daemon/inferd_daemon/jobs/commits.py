@@ -1,0 +1,89 @@
+"""A database on a thread of its own. Changes that wait together share one flush to the disk."""
+
+import asyncio
+import sqlite3
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, Generic, TypeAlias, TypeVar
+
+from inferd.errors import Error, Internal, ResourceExhausted
+
+S = TypeVar("S")
+T = TypeVar("T")
+
+Step: TypeAlias = Callable[[sqlite3.Connection], T]
+"""It may be made twice, if the first is rolled back. It raises an Error only before it writes."""
+
+
+class Commits(Generic[S]):
+    """A step is made even if its caller gives up, and its result comes only once it is durable."""
+
+    def __init__(self, database: sqlite3.Connection, summarize: Step[S]) -> None:
+        self._database, self._summarize = database, summarize
+        self.summary = summarize(database)
+        """As of the last commit."""
+        self.changed = asyncio.Event()
+        self._thread = ThreadPoolExecutor(1, "jobs")
+        self._waiting: list[tuple[Step[Any], asyncio.Future[Any]]] = []
+        self._committing: asyncio.Task[None] | None = None
+
+    def make(self, step: Step[T]) -> asyncio.Future[T]:
+        self._waiting.append((step, result := asyncio.get_running_loop().create_future()))
+        self._committing = self._committing or asyncio.create_task(self._commit_all())
+        return result
+
+    async def shrink(self) -> None:
+        """Give the pages of deleted rows back to the file system, as far as it lets itself."""
+        script = "PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE);"
+        with suppress(sqlite3.OperationalError):
+            await asyncio.wrap_future(self._thread.submit(self._database.executescript, script))
+
+    async def close(self) -> None:
+        if self._committing:
+            await self._committing
+        self._thread.shutdown()
+        self._database.close()
+
+    async def _commit_all(self) -> None:
+        loop = asyncio.get_running_loop()
+        while self._waiting:
+            (steps, futures), self._waiting = zip(*self._waiting, strict=True), []
+            before = self._database.total_changes
+            results = await loop.run_in_executor(self._thread, self._commit, steps)
+            if self._database.total_changes != before:
+                self.changed.set()
+            for future, result in zip(futures, results, strict=True):
+                if not future.done():
+                    failed = isinstance(result, Exception)
+                    (future.set_exception if failed else future.set_result)(result)
+        self._committing = None
+
+    def _commit(self, steps: tuple[Step[Any], ...]) -> list[Any]:
+        """If they fail together, each is tried alone: a full disk may still take some."""
+        try:
+            with self._database as database:
+                database.execute("BEGIN")
+                results = [_attempt(step, database) for step in steps]
+                summary = self._summarize(database)
+            self.summary = summary
+            return results
+        except Exception as failure:
+            if len(steps) > 1:
+                return [self._commit((step,))[0] for step in steps]
+            return [_explain(failure)]
+
+
+def _attempt(step: Step[T], database: sqlite3.Connection) -> T | Error:
+    try:
+        return step(database)
+    except Error as refusal:
+        return refusal
+
+
+def _explain(failure: Exception) -> Exception:
+    if not isinstance(failure, sqlite3.OperationalError):
+        return failure
+    if failure.sqlite_errorcode & 0xFF == sqlite3.SQLITE_FULL:
+        return ResourceExhausted("the disk of the daemon's state_dir is full")
+    return Internal(f"cannot use the daemon's store of jobs: {failure}")

@@ -1,0 +1,162 @@
+"""The jobs on disk, and waiting for them to change."""
+
+import asyncio
+import shutil
+import time
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Callable
+from functools import partial
+from pathlib import Path
+
+from inferd.errors import Error, ResourceExhausted
+from inferd.types import JobFilter, JobInfo, JobState, JobTotals
+from inferd.units import format_size
+from inferd.wire.codec import inline_size
+from inferd_daemon.jobs import ledger
+from inferd_daemon.jobs.bodies import Bodies, Head
+from inferd_daemon.jobs.commits import Commits
+from inferd_daemon.jobs.ledger import Claim, Ending, Line, Submission
+
+_WAIT_SECONDS = 5.0
+_REMOVED_AT_ONCE = 100
+_DISK_RESERVE = 16 << 20
+"""Submits stop short of a full disk, so that old jobs can still end and be removed."""
+
+
+class Store:
+    """Where a method takes an owner, it sees only that owner's jobs; with None it sees all."""
+
+    def __init__(self, folder: Path, max_size: int) -> None:
+        self._folder, self.max_size = folder, max_size
+        self.bodies = Bodies(folder / "jobs")
+        database = ledger.SCHEMA.open(folder)
+        self.bodies.sweep(ledger.files(database))
+        self.commits = Commits(database, ledger.tallies)
+        self.on_end: Callable[[JobInfo], None] = lambda _: None
+        self._watchers: dict[str, set[asyncio.Event]] = defaultdict(set)
+
+    def totals(self) -> JobTotals:
+        counts = Counter[str]()
+        for tally in (tallies := self.commits.summary):
+            counts[tally.state] += tally.jobs
+        queued, running = counts.pop("queued", 0), counts.pop("running", 0)
+        return JobTotals(
+            queued, running, counts.total(), sum(t.size for t in tallies), self.max_size
+        )
+
+    async def add(
+        self,
+        line: Line,
+        version: int,
+        key: str,
+        group: str,
+        head: Head,
+        chunks: AsyncIterator[bytes],
+    ) -> JobInfo:
+        size = _size(head)
+        refusal = self._why_no_room(size)
+        # A retry must still find its job, which may be the very one that filled the store.
+        if refusal and not await self.commits.make(partial(ledger.has_key, line.owner, key)):
+            raise refusal
+        body = await self.bodies.write(head, chunks)
+        new = Submission(line, version, key, group, body, size)
+        added = self.commits.make(partial(ledger.add, new, self.max_size))
+
+        def drop_unless_kept(_: object) -> None:
+            if added.exception() or not added.result()[1]:
+                self.bodies.delete([body.file])
+
+        added.add_done_callback(drop_unless_kept)
+        return (await asyncio.shield(added))[0]
+
+    async def get(self, id: str, owner: str | None) -> JobInfo:
+        return await self.commits.make(partial(ledger.get, id, owner))
+
+    async def find(
+        self, wanted: JobFilter, owner: str | None, before: str, limit: int
+    ) -> list[JobInfo]:
+        step = partial(ledger.find, wanted, owner, ledger.number_of(before), limit)
+        return await self.commits.make(step)
+
+    async def wait(self, id: str, owner: str | None, state: JobState | None = None) -> JobInfo:
+        """Until the job ends or leaves the state, or for a few seconds."""
+        self._watchers[id].add(changed := asyncio.Event())
+        give_up = asyncio.get_running_loop().time() + _WAIT_SECONDS
+        try:
+            while not (job := await self.get(id, owner)).done and state in (None, job.state):
+                try:
+                    async with asyncio.timeout_at(give_up):
+                        await changed.wait()
+                except TimeoutError:
+                    break
+                changed.clear()
+            return job
+        finally:
+            self._watchers[id].remove(changed)
+            if not self._watchers[id]:
+                del self._watchers[id]
+
+    async def outputs(
+        self, id: str, owner: str | None
+    ) -> tuple[JobInfo, tuple[Head, AsyncIterator[bytes]] | None]:
+        job, body = await self.commits.make(partial(ledger.get_with_outputs, id, owner))
+        return job, body and self.bodies.read(body)
+
+    async def claim(self, line: Line, most: int, most_bytes: int) -> list[Claim]:
+        claims = await self.commits.make(partial(ledger.claim, line, most, most_bytes))
+        for claim in claims:
+            self._tell_watchers(claim.job)
+        return claims
+
+    async def succeed(
+        self, id: str, version: int, head: Head, chunks: AsyncIterator[bytes]
+    ) -> None:
+        await self._end(
+            id, None, Ending(await self.bodies.write(head, chunks), _size(head), version)
+        )
+
+    async def fail(self, id: str, owner: str | None, error: Error) -> JobInfo:
+        """With `Cancelled`, this cancels the job."""
+        return await self._end(id, owner, Ending(error=error))
+
+    async def remove(self, wanted: JobFilter, owner: str | None, age: float = 0.0) -> int:
+        """A few at a time, so that submits get in between."""
+        total, count = 0, _REMOVED_AT_ONCE
+        step = partial(ledger.remove, wanted, owner, time.time() - age, _REMOVED_AT_ONCE)
+        while count == _REMOVED_AT_ONCE:
+            count, files = await self.commits.make(step)
+            self.bodies.delete(files)
+            total += count
+        if total:
+            await self.commits.shrink()
+        return total
+
+    async def _end(self, id: str, owner: str | None, ending: Ending) -> JobInfo:
+        ended = self.commits.make(partial(ledger.end, id, owner, ending))
+
+        def follow_up(_: object) -> None:
+            if ended.exception():
+                return self.bodies.delete([ending.body.file] if ending.body else [])
+            job, unused = ended.result()
+            self.bodies.delete(unused)
+            self._tell_watchers(job)
+            return self.on_end(job)
+
+        ended.add_done_callback(follow_up)
+        return (await asyncio.shield(ended))[0]
+
+    def _tell_watchers(self, job: JobInfo) -> None:
+        for watcher in self._watchers.get(job.id, ()):
+            watcher.set()
+
+    def _why_no_room(self, size: int) -> ResourceExhausted | None:
+        if size + _DISK_RESERVE > (free := shutil.disk_usage(self._folder).free):
+            return ResourceExhausted(
+                f"the disk of the daemon's state_dir is full: it has {format_size(free)} free, "
+                f"and the job takes {format_size(size)}"
+            )
+        return ledger.why_no_room(self.totals().size, size, self.max_size)
+
+
+def _size(head: Head) -> int:
+    return head.payload_size + sum(map(inline_size, head.values.values()))

@@ -1,0 +1,58 @@
+"""Setting aside a version that keeps killing its engine, so that the other models can be served."""
+
+import asyncio
+import time
+from collections import defaultdict
+
+import structlog
+
+from inferd.errors import Error
+from inferd_daemon.ipc.commands import LoadBegan, Notice, StateChanged, Stuck
+from inferd_daemon.models.catalog import Catalog
+from inferd_daemon.supervisor.engine import Engine, Observer
+
+log = structlog.get_logger()
+
+_MEMORY_SECONDS = 600
+_CALLS, _LOADS = "calls to it", "loads of it"
+
+
+class Strikes(Observer):
+    def __init__(self, catalog: Catalog, limit: int, group: asyncio.TaskGroup) -> None:
+        self._catalog, self._limit, self._group = catalog, limit, group
+        self._times: dict[tuple[str, int, str], list[float]] = {}
+        self._loading: dict[Engine, set[tuple[str, int]]] = defaultdict(set)
+
+    def blame_call(self, name: str, number: int) -> None:
+        self._strike(name, number, _CALLS)
+
+    def engine_said(self, engine: Engine, notice: Notice) -> None:
+        if isinstance(notice, Stuck):
+            self.blame_call(notice.name, notice.version)
+        elif isinstance(notice, LoadBegan):
+            self._loading[engine].add((notice.name, notice.version))
+        elif isinstance(notice, StateChanged) and notice.state != "loading":
+            self._loading[engine].discard((notice.name, notice.version))
+            if notice.state == "warm":  # So something else had killed the engine as it loaded.
+                self._times.pop((notice.name, notice.version, _LOADS), None)
+
+    def engine_died(self, engine: Engine, how: str) -> None:
+        for name, number in self._loading.pop(engine, ()):
+            self._strike(name, number, _LOADS)
+
+    def _strike(self, name: str, number: int, what: str) -> None:
+        now, key = time.monotonic(), (name, number, what)
+        recent = {k: [t for t in v if t > now - _MEMORY_SECONDS] for k, v in self._times.items()}
+        self._times = {k: times for k, times in recent.items() if times}
+        self._times.setdefault(key, []).append(now)
+        if len(self._times[key]) == self._limit:
+            del self._times[key]
+            reason = f"{self._limit} {what} killed the engine within ten minutes"
+            self._group.create_task(self._set_aside(name, number, reason))
+
+    async def _set_aside(self, name: str, number: int, reason: str) -> None:
+        try:
+            await self._catalog.set_aside(name, number, reason)
+            log.error("model set aside", model=name, version=number, reason=reason)
+        except Error as error:  # Such as a version whose first load was what failed.
+            log.warning("cannot set a model aside", model=name, reason=str(error))
