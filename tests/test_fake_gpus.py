@@ -110,6 +110,23 @@ def test_each_kind_of_gpu_has_its_own_cache_entry(machine):
     assert client.load(small_models.add(1), "again", device="cuda:1").cache_hit
 
 
+def test_tensorrt_builds_an_engine_once_and_never_writes_to_its_cache_entry(machine):
+    gpus, daemon, client = machine
+    options = {"provider": "tensorrt", "device": "cuda:0"}
+    model = client.load(small_models.add(1), "trt", options=options)
+    assert (model.provider, model.uncompiled_reason) == ("tensorrt", "")
+    (kept,) = daemon.cache_dir.rglob("*.engine")
+    written = kept.stat().st_mtime_ns
+    client.unload("trt")
+    assert answers(client, "trt")
+    assert len(gpus.noted(1, "engines")) == 1
+    assert kept.stat().st_mtime_ns == written
+
+    assert len(list(daemon.state_dir.rglob("*.engine"))) == 1
+    client.remove("trt")
+    wait_until(lambda: not list(daemon.state_dir.rglob("*.engine")))
+
+
 def test_a_trace_has_each_gpus_facts_and_counters(machine):
     gpus, _, client = machine
     gpus.set(0, load=33)

@@ -9,10 +9,11 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 NOT_SUPPORTED, UNKNOWN_ERROR = 3, 999
+_LIBRARIES = {"cuda.c": "libcuda.so.1", "nvml.c": "libnvidia-ml.so.1", "tensorrt.c": "libnvinfer.so.10"}
 
 
 def build(folder):
-    for source, library in {"cuda.c": "libcuda.so.1", "nvml.c": "libnvidia-ml.so.1"}.items():
+    for source, library in _LIBRARIES.items():
         flags = ["-shared", "-fPIC", f"-Wl,-soname,{library}", "-o", folder / library]
         subprocess.run(["cc", HERE / source, *flags], check=True)
     return folder
@@ -42,5 +43,8 @@ class FakeGpus:
             path.unlink()
 
     def profiler_calls(self, board):
-        path = self._folder / f"{board}.profiler"
+        return self.noted(board, "profiler")
+
+    def noted(self, board, name):
+        path = self._folder / f"{board}.{name}"
         return path.read_text().split() if path.exists() else []
