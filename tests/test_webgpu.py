@@ -69,6 +69,25 @@ def test_a_model_that_the_gpu_cannot_run_at_all_never_falls_back_silently(client
         client.load(source, name, device="cpu", options={"provider": "webgpu"})
 
 
+def test_models_load_and_unload_while_another_runs(daemon, client, name):
+    x, pid = np.ones((4, 128), np.float32), daemon.engine_pid
+    source = small_models.matmul(128)
+    expected = small_models.in_process(source, {"x": x})["y"]
+    for each in ("steady", name):
+        client.load(source, each, device="webgpu")
+
+    def is_right(model):
+        return np.allclose(client.infer(model, {"x": x}, timeout=30)["y"], expected, atol=1e-3)
+
+    with traffic(lambda: is_right("steady"), lambda: is_right("steady")) as answers:
+        for _ in range(25):
+            client.unload(name, timeout=30)
+            client.load(source, name, device="webgpu", timeout=30)
+            assert is_right(name)
+    assert all(map(all, answers))
+    assert daemon.engine_pid == pid
+
+
 def test_scalars_defaults_strings_and_chosen_outputs_work(client, name):
     text = "(float x, float k) => (float sum, float minus) { sum = Add(x, k) minus = Neg(x) }"
     client.load(small_models.model(text, {"k": np.float32(10)}), name, device="webgpu")

@@ -9,7 +9,11 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 NOT_SUPPORTED, UNKNOWN_ERROR = 3, 999
-_LIBRARIES = {"cuda.c": "libcuda.so.1", "nvml.c": "libnvidia-ml.so.1", "tensorrt.c": "libnvinfer.so.10"}
+_LIBRARIES = {
+    "cuda.c": "libcuda.so.1",
+    "nvml.c": "libnvidia-ml.so.1",
+    "tensorrt.c": "libnvinfer.so.10",
+}
 
 
 def build(folder):

@@ -1,5 +1,6 @@
 """Running on an accelerator through IOBinding, with buffers that stay on the device."""
 
+import traceback
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -24,6 +25,11 @@ _PLAIN = {name for code, name in dtypes.NAMES.items() if code not in dtypes.SMAL
 def can_bind(description: Description) -> bool:
     """Strings, containers and the small types cannot be bound, and take the ordinary way."""
     return all(spec.type in _PLAIN for spec in (*description.inputs, *description.outputs))
+
+
+def run_unbound(session: onnxruntime.InferenceSession, device: str, *arguments: Any) -> Any:
+    with exclusion.using(device):
+        return session.run(*arguments)
 
 
 class _Buffers:
@@ -106,27 +112,37 @@ class Bound:
     def run(
         self, names: list[str], feed: dict[str, Any], options: onnxruntime.RunOptions
     ) -> list[Any]:
+        with exclusion.using(self._device):
+            try:
+                return self._run(names, feed, options)
+            except Exception as error:
+                traceback.clear_frames(error.__traceback__)  # Which frees the buffers, here.
+                raise
+
+    def _run(
+        self, names: list[str], feed: dict[str, Any], options: onnxruntime.RunOptions
+    ) -> list[Any]:
         try:
             buffers = self._idle.pop()
         except IndexError:
             buffers = _Buffers(self._session, self._device)
-        with exclusion.shared():
-            values = buffers.run([self._outputs[name] for name in names], feed, options)
+        values = buffers.run([self._outputs[name] for name in names], feed, options)
         # After a failure they are dropped too, whatever state they are in.
         if sum(array.nbytes for array in feed.values()) <= _KEPT_SIZE:
             self._idle.append(buffers)
         return values
 
 
-class Captured:
+class Captured(exclusion.Owner):
     """Replays a CUDA graph, which is tied to its buffers and to the thread that captured it."""
 
     def __init__(
         self, session: onnxruntime.InferenceSession, device: str, description: Description
     ) -> None:
+        self.device = device
         self._buffers, self._outputs = _Buffers(session, device), list(description.outputs)
         self._thread = ThreadPoolExecutor(1, "graph")  # It ends when this object goes.
-        self._access = exclusion.alone  # The first run that succeeds is the one that captures.
+        self._access = exclusion.capturing  # The first run that succeeds is the one that captures.
         for spec in description.inputs:
             if spec.name not in self._buffers.on_device:
                 raise LoadFailed(
@@ -142,7 +158,7 @@ class Captured:
         return [values[name] for name in names]
 
     def _run(self, feed: dict[str, Any], options: onnxruntime.RunOptions) -> list[Any]:
-        with self._access():
+        with self._access(self.device):
             values = self._buffers.run(self._outputs, feed, options, fixed=True)
-        self._access = exclusion.shared
+        self._access = exclusion.using
         return values

@@ -81,7 +81,7 @@ class _Cuda(Device):
         self.context_size = min(self.gpu.total_memory - free, _LARGEST_CONTEXT)
 
     def check(self) -> None:
-        with exclusion.shared():
+        with exclusion.using("cuda"):
             error = cuda.context().fatal_error()
         if error:
             log.error("fatal CUDA error", reason=error)

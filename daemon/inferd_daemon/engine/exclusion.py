@@ -1,44 +1,67 @@
-"""Keeping other work off a GPU while a CUDA graph is captured.
+"""Which threads may use a device at once, to run, open or free a session.
 
-onnxruntime captures in CUDA's global mode. Meanwhile another thread that allocates or synchronises
-gets an error, and spoils the capture too.
+WebGPU's sessions share state with no lock, and crash or hang unless they take turns. CUDA's need
+none, except while a graph is captured: onnxruntime does that in CUDA's global mode, in which
+another thread that allocates or synchronises gets an error, and spoils the capture too.
 """
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
+_turn = threading.RLock()
 _changed = threading.Condition()
-_users = 0
+_users: list[int] = []
+"""Threads, once for each use that they are in. The collector can free a session during another."""
 _capturing = False
 
 
-@contextmanager
-def shared() -> Iterator[None]:
-    """For any use of the device. It must not be nested."""
-    global _users
-    with _changed:
-        _changed.wait_for(lambda: not _capturing)
-        _users += 1
-    try:
-        yield
-    finally:
-        with _changed:
-            _users -= 1
-            _changed.notify_all()
+def using(device: str) -> AbstractContextManager[object]:
+    return nullcontext() if device == "cpu" else _turn if device == "webgpu" else _shared()
 
 
-@contextmanager
-def alone() -> Iterator[None]:
+def capturing(device: str) -> AbstractContextManager[object]:
     """Waits for the uses that have begun, and holds back new ones."""
-    global _capturing
+    return _turn if device == "webgpu" else _alone()
+
+
+class Owner:
+    """Frees what it holds as a use of the device, on whichever thread drops it."""
+
+    device = "cpu"
+
+    def __del__(self) -> None:
+        with using(self.device):
+            self.__dict__.clear()
+
+
+@contextmanager
+def _shared() -> Iterator[None]:
+    thread = threading.get_ident()
     with _changed:
-        _changed.wait_for(lambda: not _capturing)
-        _capturing = True
-        _changed.wait_for(lambda: not _users)
+        _changed.wait_for(lambda: not _capturing or thread in _users)
+        _users.append(thread)
     try:
         yield
     finally:
         with _changed:
-            _capturing = False
+            _users.remove(thread)
             _changed.notify_all()
+
+
+@contextmanager
+def _alone() -> Iterator[None]:
+    global _capturing
+    thread = threading.get_ident()
+    with _turn:
+        with _changed:
+            _users.append(thread)
+            _capturing = True
+            _changed.wait_for(lambda: _users == [thread])
+        try:
+            yield
+        finally:
+            with _changed:
+                _users.remove(thread)
+                _capturing = False
+                _changed.notify_all()

@@ -13,7 +13,7 @@ import onnxruntime
 import structlog
 
 from inferd.errors import LoadFailed
-from inferd_daemon.engine import run_profiling
+from inferd_daemon.engine import exclusion, run_profiling
 from inferd_daemon.engine.outlets import Outlet
 from inferd_daemon.engine.runner import Runner
 from inferd_daemon.ipc.artifacts import Artifact
@@ -90,7 +90,8 @@ class ProfiledSession:
         self.origin_ns = self.runner.session.get_profiling_start_time_ns() - clocks_apart
 
     def end(self, limit: int = 1 << 30) -> Profile:
-        self.runner.session.end_profiling()
+        with exclusion.using(self.runner.device):
+            self.runner.session.end_profiling()
         return Profile(self.origin_ns, _collect(self._folder, limit))
 
 

@@ -103,7 +103,8 @@ def tensorrt_version() -> str:
         return str(ctypes.CDLL("libnvinfer.so.10").getInferLibVersion())
     except OSError as error:
         raise FailedPrecondition(
-            f"provider 'tensorrt' needs TensorRT 10 on the daemon's machine ({error})"
+            f"provider 'tensorrt' needs TensorRT 10 on the daemon's machine ({error}); "
+            "`pip install 'tensorrt-cu13-libs<11'` installs it"
         ) from None
 
 

@@ -1,6 +1,7 @@
 """A model in memory."""
 
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import onnxruntime
@@ -16,25 +17,26 @@ from inferd_daemon.engine.signature import Signature
 from inferd_daemon.ipc.artifacts import Artifact
 
 
-class Runner:
+class Runner(exclusion.Owner):
     """One session, with what is needed to call it. Any number of threads may run it at once."""
 
     def __init__(
         self, name: str, version: int, artifact: Artifact, profile_prefix: str = ""
     ) -> None:
         self.name, self.version, self.artifact = name, version, artifact
+        self.device = artifact.recipe.provider.device
         self.signature = Signature(name, artifact.description)
         self.files = mapped_files(artifact)
         self.session = sessions.load(artifact, profile_prefix)
         # The Python wrapper only repeats the signature's checks, and they are slow.
         self._run = getattr(self.session, "_sess", self.session).run
-        device, description = artifact.recipe.provider.device, artifact.description
+        device, description = self.device, artifact.description
         options = artifact.recipe.options
         if device != "cpu" and binding.can_bind(description):
             way = binding.Captured if options.cuda_graph else binding.Bound
             self._run = way(self.session, device, description).run
         elif device != "cpu":
-            self._run = exclusion.shared()(self._run)
+            self._run = partial(binding.run_unbound, self.session, device)
         self.pacing = Pacing(artifact)
         self.narrow: Runner | None = None
         """The same model with one thread, once `pacing` has wanted it."""
@@ -59,7 +61,7 @@ class Runner:
         try:
             if self._small_outputs and not self._small_outputs.keys().isdisjoint(names):
                 specs = [self.signature.outputs[name] for name in names]
-                with exclusion.shared():
+                with exclusion.using(self.device):
                     return small_types.run(self.session, specs, feed, options)
             return self._run(names, feed, options)  # type: ignore[no-any-return]
         except Error:

@@ -82,7 +82,7 @@ def load(artifact: Artifact, profile_prefix: str = "") -> onnxruntime.InferenceS
             options.enable_profiling, options.profile_file_prefix = True, profile_prefix
         if caches:  # A session that opens keeps its options.
             weakref.finalize(options, shutil.rmtree, caches, ignore_errors=True)
-        with exclusion.shared():
+        with exclusion.using(recipe.provider.device):
             return open_session(artifact.path, recipe, options)
     except Error:
         raise

@@ -45,7 +45,7 @@ def _shrink(runner: Runner, arenas: str) -> None:
     options = onnxruntime.RunOptions()
     options.add_run_config_entry("memory.enable_memory_arena_shrinkage", arenas)
     options.terminate = True
-    with suppress(Exception), exclusion.shared():
+    with suppress(Exception), exclusion.using(runner.device):
         payload = codec.Payload()
         made_up = random_inputs(runner.artifact.description.inputs)
         values = {name: codec.encode(value, payload) for name, value in made_up.items()}
