@@ -1,20 +1,18 @@
 """The calls that a client offers."""
 
-import os
-import weakref
-
+from inferd.calls import forks
 from inferd.calls.comparison import ComparisonCalls
 from inferd.calls.compiler import CompilerCalls
 from inferd.calls.connection import Connection
 from inferd.calls.jobs import JobCalls
+from inferd.calls.paths import Paths
 from inferd.calls.traces import TraceCalls
+from inferd.calls.transport import BlockingTransport
 from inferd.calls.tuning import TuningCalls
 from inferd.devices import Device
 from inferd.types import Status
 from inferd.v1 import devices_pb2, status_pb2
 from inferd.wire.messages import read
-
-_CLIENTS: "weakref.WeakSet[Calls]" = weakref.WeakSet()
 
 
 class Calls(ComparisonCalls, TuningCalls, JobCalls, CompilerCalls, TraceCalls):
@@ -22,7 +20,8 @@ class Calls(ComparisonCalls, TuningCalls, JobCalls, CompilerCalls, TraceCalls):
 
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection)
-        _CLIENTS.add(self)
+        self._at_fork = _AtFork(connection, self._paths)
+        forks.clients.add(self._at_fork)
 
     async def close(self) -> None:
         """Close the connection and its lanes."""
@@ -41,15 +40,19 @@ class Calls(ComparisonCalls, TuningCalls, JobCalls, CompilerCalls, TraceCalls):
         return [read(each, Device) for each in (await self._call(method, request, timeout)).devices]
 
 
-def _disown_after_fork() -> None:
-    """A child that used its parent's lanes or channel would read answers meant for the parent."""
-    for client in _CLIENTS:
-        for paths in client._paths:
+class _AtFork:
+    def __init__(self, connection: Connection, paths: list[Paths]) -> None:
+        self._connection, self._paths = connection, paths
+
+    def rest(self) -> None:
+        if isinstance(self._connection.transport, BlockingTransport):
+            for paths in self._paths:
+                paths.streams.discard_idle()
+
+    def is_in_grpc(self) -> bool:
+        return bool(self._connection.under_way)
+
+    def disown(self, reason: str) -> None:
+        for paths in self._paths:
             paths.close_in_child()
-        client._connection.abandon(
-            "this client was opened before a fork; connect again in the child, "
-            "and start children with multiprocessing's 'spawn' or 'forkserver' method"
-        )
-
-
-os.register_at_fork(after_in_child=_disown_after_fork)
+        self._connection.abandon(reason)
