@@ -89,7 +89,8 @@ def test_two_runtimes_in_one_folder_are_found(doctor, tmp_path, monkeypatch):
         (record := tmp_path / f"{name}-9.dist-info").mkdir()
         (record / "METADATA").write_text(f"Name: {name}\nVersion: 9\n")
     monkeypatch.syspath_prepend(tmp_path)
-    install = doctor("--address", f"unix:{tmp_path}/s", status=1)["install"]
+    install = (checks := doctor(status=1))["install"]
+    assert "cpu" not in checks
     assert install["detail"].startswith("onnxruntime 9 and onnxruntime-gpu 9 are both installed")
     assert f"install-cuda.sh {sys.executable}" in install["fix"]
 

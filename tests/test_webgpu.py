@@ -139,8 +139,10 @@ def test_a_captured_graph_is_replayed_on_new_inputs_while_another_model_runs(cli
         for step in range(4):
             x = ROW[0] * step
             np.testing.assert_array_equal(client.infer(name, {"x": x})["y"], x + 1)
-        with client.trace(name):
+        with client.trace(name) as capture:
             np.testing.assert_array_equal(client.infer(name, {"x": -x})["y"], 1 - x)
+    report = client.pull_trace(capture.id).report()
+    assert (report.runs, report.profiled_runs, report.complete) == (1, 0, True)
     assert all(answer == [[0, 0, 1, 2]] for answer in answers)
 
 

@@ -82,6 +82,8 @@ class Watch:
         self._call, self._interests, self.profiler = call, interests, profiler
         self._runner = runner = call.runner
         self.wanting_operators = [outlet for outlet, interest in interests if interest.operators]
+        if runner.artifact.recipe.options.cuda_graph:  # A replay runs no operators.
+            self.wanting_operators = []
         self.run: _ProfiledRun | None = None
         self._feed = b""
         self._answer_ns = 0

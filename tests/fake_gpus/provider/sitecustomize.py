@@ -32,7 +32,8 @@ def install():
 
     class Session(onnxruntime.InferenceSession):
         def __init__(self, path, options=None, providers=None, **others):
-            self.path, self.asked = path, dict(providers or ())
+            self.path = path
+            self.asked = dict(each for each in providers or () if isinstance(each, tuple))
             if wants_gpu := CUDA in self.asked:
                 check_room(len(on_gpu) + 1)
             super().__init__(path, options, [CPU] if wants_gpu else providers, **others)

@@ -52,7 +52,7 @@ def doctor(
 
 
 def _checks(address: str | None, also: Sequence[str]) -> Iterator[Check]:
-    yield from software.checks()
+    yield from (installed := list(software.checks()))
     where = addresses.find(address)
     if is_local := isinstance(where, addresses.UnixAddress):
         yield from places.socket(where.path)
@@ -70,6 +70,8 @@ def _checks(address: str | None, also: Sequence[str]) -> Iterator[Check]:
             if not software.has_daemon():
                 fix = "start the daemon, or give its address with --address"
             yield Check("daemon", "problem", detail, fix)
+        elif any(check.name == "install" and check.fix for check in installed):
+            yield Check("daemon", "absent", "none answers, and this install cannot run one")
         else:
             yield Check("daemon", "absent", "none answers, so a private one tries the devices")
             yield from places.default_folders()
