@@ -14,7 +14,7 @@ WHEEL_VENV := .venv-gpu-wheel
 export ORT_DISABLE_TELEMETRY := 1
 
 .PHONY: demo install-cuda test test-slow test-providers test-gpu lavapipe
-.PHONY: lint protos check-protos bench bench-caches bench-tracing clean
+.PHONY: lint protos check-protos bench bench-caches bench-jobs bench-tracing clean
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
@@ -58,6 +58,9 @@ bench: $(VENV)/.installed
 
 bench-caches: $(VENV)/.installed
 	$(BIN)/python benchmarks/caches.py
+
+bench-jobs: $(VENV)/.installed
+	$(BIN)/python benchmarks/jobs.py
 
 bench-tracing: $(VENV)/.installed
 	$(BIN)/python benchmarks/tracing.py

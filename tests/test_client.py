@@ -158,43 +158,18 @@ def test_after_a_fork_the_parent_carries_on_and_the_child_is_told_what_to_do(dae
             call(client, 0)
             if not os.fork():
                 signal.alarm(30)
-                try:
-                    call(client, 1)
-                except inferd.FailedPrecondition as error:
-                    print(error)
-                with inferd.connect(sys.argv[1]) as own:
-                    print(call(own, 2))
+                for attempt in (lambda: call(client, 1), lambda: inferd.connect(sys.argv[1])):
+                    try:
+                        attempt()
+                    except inferd.FailedPrecondition as error:
+                        print(error)
                 sys.exit()
             print(os.wait()[1], call(client, 3), client.status().ready)
     """
     with python(script, daemon.address if path == "lane" else daemon.tcp_address) as process:
-        advice, *answers = process.communicate(timeout=60)[0].splitlines()
-    assert "opened before a fork; connect again" in advice
-    assert answers == ["3.0", "0 4.0 True"]
-
-
-def test_a_child_forked_in_mid_call_is_refused_rather_than_left_to_hang(daemon):
-    script = """
-        import os, signal, sys, threading, inferd
-
-        client = inferd.connect(sys.argv[1])
-        job = client.submit("counter", {"n": 2**62})
-        (waiter := threading.Thread(target=job.wait)).start()
-        while not client._calls._connection.under_way:
-            pass
-        if not os.fork():
-            signal.alarm(30)
-            try:
-                inferd.connect(sys.argv[1])
-            except inferd.FailedPrecondition as error:
-                print(error, flush=True)
-            os._exit(0)
-        print(os.wait()[1], job.cancel().state)
-    """
-    with python(script, daemon.address) as process:
-        advice, outcome = process.communicate(timeout=60)[0].splitlines()
-    assert "forked while its parent had a call under way" in advice
-    assert outcome == "0 cancelled"
+        *advice, answers = process.communicate(timeout=60)[0].splitlines()
+    assert ["forked after its parent had connected" in each for each in advice] == [True, True]
+    assert answers == "0 4.0 True"
 
 
 def test_the_address_is_the_given_one_then_the_variable_then_the_users_then_the_systems(

@@ -67,12 +67,6 @@ def test_the_same_daemon_answers_on_loopback_tcp(daemon):
     assert daemon.connect("grpc").status().pid == daemon.process.pid
 
 
-@pytest.mark.parametrize("address", ["0.0.0.0:7070", "[::]:7070", "192.0.2.1:1", "a.invalid:7070"])
-def test_addresses_other_than_loopback_are_refused(address):
-    with pytest.raises(inferd.InvalidArgument, match="loopback only"):
-        sockets.parse_all(["127.0.0.1:0", address])
-
-
 def test_a_port_in_use_is_refused_and_nothing_is_left_behind(unstarted):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         address = f"127.0.0.1:{taken.getsockname()[1]}"

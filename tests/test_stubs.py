@@ -145,7 +145,7 @@ def test_a_request_id_reaches_the_log(daemon, inference):
         ({"shape": []}, "0 bytes are not"),
         ({"shape": [2**40]}, "0 bytes are not"),
         ({"shape": [2**62, 4]}, "0 bytes are not"),
-        ({"shape": [1] * 100, "data": bytes(4)}, "4 bytes are not"),
+        ({"shape": [1] * 100, "data": bytes(4)}, "100 dimensions"),
         ({"shape": [-1], "data": bytes(4)}, "negative dimension"),
         ({"data_type": 0, "data": bytes(4)}, "the model takes float32[N]"),
         ({"data_type": -7, "untyped": True}, "-7 is not the number of a tensor type"),

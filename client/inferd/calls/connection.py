@@ -57,8 +57,6 @@ class Connection:
         self.transport = transport
         self._reconnect_timeout = reconnect_timeout
         self._closed_because = ""
-        self.under_way: list[None] = []
-        """An item for each call that is inside gRPC. Unlike a count, it needs no lock."""
         self.blobs = blobs_pb2_grpc.BlobServiceStub(transport.channel)
         self.cache = cache_pb2_grpc.CacheServiceStub(transport.channel)
         self.compiler = compiler_pb2_grpc.CompilerServiceStub(transport.channel)
@@ -142,7 +140,6 @@ class Connection:
     def while_open(self) -> Iterator[None]:
         """Refuse a call once the client is closed, and say so if closing is what ended it."""
         if not self._closed_because:
-            self.under_way.append(None)
             try:
                 yield
                 return
@@ -153,8 +150,6 @@ class Connection:
             except (grpc.RpcError, grpc.aio.UsageError, ValueError):
                 if not self._closed_because:
                     raise
-            finally:
-                self.under_way.pop()
         raise errors.FailedPrecondition(self._closed_because) from None
 
     def _translate(self, failure: Any) -> errors.Error:

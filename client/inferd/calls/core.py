@@ -5,9 +5,7 @@ from inferd.calls.comparison import ComparisonCalls
 from inferd.calls.compiler import CompilerCalls
 from inferd.calls.connection import Connection
 from inferd.calls.jobs import JobCalls
-from inferd.calls.paths import Paths
 from inferd.calls.traces import TraceCalls
-from inferd.calls.transport import BlockingTransport
 from inferd.calls.tuning import TuningCalls
 from inferd.devices import Device
 from inferd.types import Status
@@ -20,8 +18,7 @@ class Calls(ComparisonCalls, TuningCalls, JobCalls, CompilerCalls, TraceCalls):
 
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection)
-        self._at_fork = _AtFork(connection, self._paths)
-        forks.clients.add(self._at_fork)
+        forks.clients.add(self)
 
     async def close(self) -> None:
         """Close the connection and its lanes."""
@@ -39,20 +36,7 @@ class Calls(ComparisonCalls, TuningCalls, JobCalls, CompilerCalls, TraceCalls):
         method, request = self._connection.devices.ListDevices, devices_pb2.ListDevicesRequest()
         return [read(each, Device) for each in (await self._call(method, request, timeout)).devices]
 
-
-class _AtFork:
-    def __init__(self, connection: Connection, paths: list[Paths]) -> None:
-        self._connection, self._paths = connection, paths
-
-    def rest(self) -> None:
-        if isinstance(self._connection.transport, BlockingTransport):
-            for paths in self._paths:
-                paths.streams.discard_idle()
-
-    def is_in_grpc(self) -> bool:
-        return bool(self._connection.under_way)
-
-    def disown(self, reason: str) -> None:
+    def _disown(self, reason: str) -> None:
         for paths in self._paths:
             paths.close_in_child()
         self._connection.abandon(reason)

@@ -1,66 +1,52 @@
 """What a fork does to the clients in a process.
 
-gRPC can start afresh in a child only if no thread was inside it at the fork. Otherwise the child
-may hang on a lock, or read what was meant for its parent, so there it must not connect at all.
+gRPC has threads of its own, and a child inherits the locks that they held. A new channel there
+works most times and otherwise hangs for ever, so the child is not allowed to try.
 """
 
+import functools
 import os
-import threading
-import time
 import weakref
-from typing import Protocol
+from typing import NamedTuple, Protocol
+
+import grpc
 
 from inferd.errors import FailedPrecondition
 
-_SETTLE_SECONDS = 0.1
-_SPAWN = "start children with multiprocessing's 'spawn' or 'forkserver' method"
+_REFUSAL = (
+    "this process was forked after its parent had connected, which gRPC does not survive; connect "
+    "only after the fork, or start children with multiprocessing's 'spawn' or 'forkserver' method"
+)
 
 
 class Forkable(Protocol):
-    def rest(self) -> None:
-        """Close the idle streams, each of which has threads in gRPC."""
-
-    def is_in_grpc(self) -> bool: ...
-
-    def disown(self, reason: str) -> None:
+    def _disown(self, reason: str) -> None:
         """In the child, which would otherwise read answers meant for the parent."""
 
 
+class _Use(NamedTuple):
+    pid: int
+    channel: grpc.Channel
+
+
 clients: "weakref.WeakSet[Forkable]" = weakref.WeakSet()
-_had_threads = _is_spoiled = False
 
 
-def check_grpc_is_usable() -> None:
-    if _is_spoiled:
-        raise FailedPrecondition(
-            "gRPC cannot be used in this process: it was forked while its parent had a call under "
-            f"way or an asyncio client open; fork earlier, or {_SPAWN}"
-        )
+def claim_grpc() -> None:
+    if _first_use().pid != os.getpid():
+        raise FailedPrecondition(_REFUSAL)
 
 
-def _grpc_threads() -> list[threading.Thread]:
-    targets = ((thread, getattr(thread, "_target", None)) for thread in threading.enumerate())
-    return [t for t, run in targets if str(getattr(run, "__module__", "")).startswith("grpc.")]
-
-
-def _before() -> None:
-    global _had_threads
-    for client in list(clients):
-        client.rest()
-    give_up = time.monotonic() + _SETTLE_SECONDS
-    for thread in _grpc_threads():
-        thread.join(max(give_up - time.monotonic(), 0))
-    _had_threads = bool(_grpc_threads())
+@functools.cache
+def _first_use() -> _Use:
+    # gRPC shuts down in the background when its last channel goes, and a fork at that moment
+    # leaves even the parent unable to open another. This one is never used, and never goes.
+    return _Use(os.getpid(), grpc.insecure_channel("unix:/dev/null"))
 
 
 def _in_child() -> None:
-    global _is_spoiled
-    _is_spoiled |= _had_threads or any(client.is_in_grpc() for client in clients)
     for client in clients:
-        client.disown(
-            f"this client was opened before a fork; connect again in the child, or {_SPAWN}"
-        )
-    clients.clear()
+        client._disown(_REFUSAL)
 
 
-os.register_at_fork(before=_before, after_in_child=_in_child)
+os.register_at_fork(after_in_child=_in_child)

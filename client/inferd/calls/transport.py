@@ -12,7 +12,7 @@ from typing import Any, Protocol, TypeVar
 import grpc
 
 from inferd.calls.duplex import Alarms, AsyncioDuplex, BlockingDuplex, Duplex
-from inferd.calls.forks import check_grpc_is_usable
+from inferd.calls.forks import claim_grpc
 from inferd.credentials import Credentials, read_bytes
 from inferd.wire.lane import SPIN_SECONDS, Lane
 
@@ -146,7 +146,7 @@ class AsyncioTransport:
 
 def _open_channel(api: Any, target: str, credentials: Credentials) -> tuple[Any, Any]:
     """The channel, and the metadata for each call on it."""
-    check_grpc_is_usable()
+    claim_grpc()
     token, tls = credentials
     metadata = (("authorization", f"Bearer {token}"),) if token else None
     if not tls:
