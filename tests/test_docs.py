@@ -137,8 +137,13 @@ def test_the_readme_lists_every_page():
 def test_every_setting_is_listed_with_its_default():
     listed, defaults = rows(DOCS / "daemon.md"), settings.Settings()
     assert settings.FIELDS.keys() <= listed.keys()
-    in_words = {"listen", "state_dir", "cache_dir", "memory_budget", "profile_dir"}
+    in_words = {"listen", "state_dir", "cache_dir", "memory_budget", "gpu_memory_budget"}
     written = {name: listed[name][1] for name in settings.DESCRIPTIONS.keys() - in_words}
+    written = {
+        name: [text] if settings.is_repeatable(name) else text
+        for name, text in written.items()
+        if text != "Off" or getattr(defaults, name)
+    }
     read = settings.load(written, None)
     assert {n: getattr(read, n) for n in written} == {n: getattr(defaults, n) for n in written}
 
