@@ -5,7 +5,9 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 # The stubs come from a protoc that targets protobuf 6, so that they load beside packages that pin
 # protobuf below 7. That protoc needs an environment of its own.
 PROTOC_VENV := .venv-protoc
-STUBS ?= client
+STUBS ?= .
+protoc = $(PROTOC_VENV)/bin/python -m grpc_tools.protoc -I$1 \
+	--python_out=$2 --pyi_out=$2 --grpc_python_out=$2 $3
 # pip brings onnxruntime back whenever it installs inferd, over onnxruntime-gpu if that is there.
 KEEP_CUDA := if [ -e $(VENV)/.cuda ]; then deploy/install-cuda.sh $(BIN)/python; fi
 # onnxruntime-gpu without CUDA's libraries, for the tests of what that reports.
@@ -45,13 +47,14 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 protos: $(PROTOC_VENV)/.installed
-	$(PROTOC_VENV)/bin/python -m grpc_tools.protoc -Iprotos --python_out=$(STUBS) \
-		--pyi_out=$(STUBS) --grpc_python_out=$(STUBS) protos/inferd/v1/*.proto
+	$(call protoc,protos,$(STUBS)/client,protos/inferd/v1/*.proto)
+	$(call protoc,daemon,$(STUBS)/daemon,daemon/inferd_daemon/oip/*.proto)
 
 check-protos:
-	rm -rf build/stubs && mkdir -p build/stubs
+	rm -rf build/stubs && mkdir -p build/stubs/client build/stubs/daemon
 	$(MAKE) protos STUBS=build/stubs
-	diff -r -x __init__.py -x __pycache__ build/stubs/inferd/v1 client/inferd/v1
+	diff -r -x __init__.py -x __pycache__ build/stubs/client/inferd/v1 client/inferd/v1
+	cd build/stubs && for stub in daemon/*/oip/*; do diff $$stub ../../$$stub || exit; done
 
 bench: $(VENV)/.installed
 	$(BIN)/python benchmarks/speed.py

@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 import trustme
 from google.protobuf import descriptor_pool
-from grpc_health.v1 import health_pb2  # noqa: F401 - for its descriptor
-from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
+    ProtoReflectionDescriptorDatabase,
+)
 
 import inferd
 import small_models
@@ -19,7 +20,7 @@ from harness import Daemon, infer_ctl
 from inferd import credentials
 from inferd.address import parse
 from inferd.v1 import inference_pb2, inference_pb2_grpc
-from inferd_daemon import settings
+from inferd_daemon import configuration
 from inferd_daemon.access import Access
 
 TOKENS = {name: secrets.token_hex(16) for name in ("admin", "web", "batch")}
@@ -28,6 +29,8 @@ FOR_EVERYONE = {
     *("Check", "Watch", "ServerReflectionInfo", "GetStatus", "GetModel", "ListModels"),
     *("Infer", "StreamInfer", "SubmitJob", "StreamSubmitJob", "GetJob", "ListJobs", "WaitJob"),
     *("GetJobResult", "CancelJob", "RemoveJobs"),
+    *("ServerLive", "ServerReady", "ServerMetadata", "RepositoryIndex", "ModelStatistics"),
+    *("ModelReady", "ModelMetadata", "ModelConfig", "ModelInfer", "ModelStreamInfer"),
 }
 
 
@@ -73,14 +76,15 @@ def connect(daemon, files):
 def codes(daemon, files, token):
     """The status of every RPC that the daemon lists, each called with an empty message."""
     with grpc.insecure_channel(daemon.address) as channel:
-        question = iter([reflection_pb2.ServerReflectionRequest(list_services="")])
-        (answer,) = reflection_pb2_grpc.ServerReflectionStub(channel).ServerReflectionInfo(question)
+        database = ProtoReflectionDescriptorDatabase(channel)
+        pool = descriptor_pool.DescriptorPool(database)
+        services = [pool.FindServiceByName(name) for name in database.get_services()]
     found, secure = {}, grpc.ssl_channel_credentials((files / "ca.pem").read_bytes())
     metadata = [("authorization", f"Bearer {token}")] if token else []
     with grpc.secure_channel(daemon.tcp_address, secure) as channel:
-        for service in answer.list_services_response.service:
-            for method in descriptor_pool.Default().FindServiceByName(service.name).methods:
-                stub = channel.stream_stream(f"/{service.name}/{method.name}")
+        for service in services:
+            for method in service.methods:
+                stub = channel.stream_stream(f"/{service.full_name}/{method.name}")
                 call = stub(iter([b""]), metadata=metadata, timeout=30)
                 try:
                     next(call, None)
@@ -233,7 +237,7 @@ def test_an_answer_holds_nothing_of_an_earlier_callers(start_daemon):
 def test_beyond_loopback_takes_tls_and_credentials_or_insecure(files, given, allowed):
     known = {"token_file": files / "admin", "tls_client_ca": files / "ca.pem", "insecure": True}
     flags = {name: str((known | served_with(files))[name]) for name in given.split()}
-    access = Access(settings.load(flags, None))
+    access = Access(configuration.load(flags, None))
     access.check_addresses([parse("localhost:1"), parse("[::1]:1")])
     try:
         access.check_addresses([parse("0.0.0.0:1")])

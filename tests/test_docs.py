@@ -17,7 +17,7 @@ import small_models
 from command_line import InProcess
 from harness import Daemon
 from inferd.cli import trace_start
-from inferd_daemon import settings
+from inferd_daemon import configuration, settings
 
 ROOT = Path(__file__).parent.parent
 DOCS = ROOT / "docs"
@@ -100,7 +100,7 @@ def test_the_python_examples_run(page, reader):
 def test_the_daemon_takes_the_config_examples(page, tmp_path):
     for block in blocks(page, "toml"):
         (config := tmp_path / "inferd.toml").write_text(block.content)
-        assert settings.load({}, config) != settings.load({}, None)
+        assert configuration.load({}, config) != configuration.load({}, None)
 
 
 @each_page()
@@ -144,7 +144,7 @@ def test_every_setting_is_listed_with_its_default():
         for name, text in written.items()
         if text != "Off" or getattr(defaults, name)
     }
-    read = settings.load(written, None)
+    read = configuration.load(written, None)
     assert {n: getattr(read, n) for n in written} == {n: getattr(defaults, n) for n in written}
 
 

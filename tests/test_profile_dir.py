@@ -7,7 +7,7 @@ import pytest
 import inferd
 import small_models
 from harness import wait_until
-from inferd_daemon import settings
+from inferd_daemon import configuration
 from processes import children, paused
 from traced import assert_well_formed, model_events, spans
 from traffic import X
@@ -82,5 +82,5 @@ def test_a_folder_that_cannot_be_written_is_logged_and_fails_nothing(start_daemo
 
 def test_an_empty_value_means_off(monkeypatch):
     monkeypatch.setenv("INFERD_PROFILE_DIR", "")
-    assert settings.load({}, None).profile_dir is None
-    assert settings.load({"profile_dir": ""}, None).profile_dir is None
+    assert configuration.load({}, None).profile_dir is None
+    assert configuration.load({"profile_dir": ""}, None).profile_dir is None

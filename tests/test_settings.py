@@ -7,7 +7,7 @@ import pytest
 
 import inferd
 import small_models
-from inferd_daemon import settings
+from inferd_daemon import configuration
 
 
 @pytest.fixture
@@ -18,10 +18,10 @@ def load(tmp_path, monkeypatch):
         for variable, value in (env or {}).items():
             monkeypatch.setenv(variable, value)
         if config is None:
-            return settings.load(flags, None)
+            return configuration.load(flags, None)
         path = tmp_path / "inferd.toml"
         path.write_bytes(config if isinstance(config, bytes) else config.encode())
-        return settings.load(flags, path)
+        return configuration.load(flags, path)
 
     return read
 
@@ -132,4 +132,4 @@ def test_a_mistake_in_a_flag_or_a_variable_is_named_with_its_source(load):
 
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(inferd.InvalidArgument, match=r"cannot read .*absent\.toml: No such file"):
-        settings.load({}, tmp_path / "absent.toml")
+        configuration.load({}, tmp_path / "absent.toml")

@@ -48,6 +48,7 @@ if TYPE_CHECKING:
         TuneReport,
         ValueSpec,
     )
+    from inferd.usage import Usage
     from inferd.version import __version__
 
 __all__ = [
@@ -83,6 +84,7 @@ __all__ = [
     "TuneReport",
     "Unauthenticated",
     "Unavailable",
+    "Usage",
     "ValueSpec",
     "__version__",
     "aio",
@@ -95,6 +97,7 @@ _HOMES = (
     "errors",
     "types",
     "devices",
+    "usage",
     "credentials",
     "job",
     "client",

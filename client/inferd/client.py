@@ -74,6 +74,7 @@ class Client:
     close = _blocking(Calls.close)
     status = _blocking(Calls.status)
     devices = _blocking(Calls.devices)
+    usage = _blocking(Calls.usage)
     infer = _blocking(Calls.infer)
     infer_many = _iterating(Calls.infer_many)
     profile = _blocking(Calls.profile)

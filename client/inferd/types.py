@@ -318,5 +318,6 @@ class Status(Struct, frozen=True, kw_only=True):
     warm_models: int
     capture: Capture | None = None
     jobs: JobTotals = JobTotals()
+    metrics_address: str = ""
     state_dir: str = ""
     cache_dir: str = ""

@@ -5,60 +5,79 @@ import resource
 import signal
 import socket
 import time
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 
 import structlog
 
 from inferd import __version__
 from inferd.address import UnixAddress
 from inferd.errors import Error
-from inferd_daemon import sockets
-from inferd_daemon.access import Access
+from inferd_daemon import checkup, sockets
 from inferd_daemon.api.server import Server
 from inferd_daemon.ipc.commands import Drain
 from inferd_daemon.jobs import ledger
 from inferd_daemon.parts import Parts, assemble
+from inferd_daemon.reloading import Source, reload
 from inferd_daemon.settings import Settings
 from inferd_daemon.state import open_state
 from inferd_daemon.supervisor.engine import Engine, Observer
+from inferd_daemon.systemd import Notifier
 
 log = structlog.get_logger()
 
 _TIDY_SECONDS = 600
+_SAVING_SECONDS = 60
+"""What a stop may need after its calls, to store a capture."""
 
 
-async def serve(settings: Settings, lifeline: socket.socket | None) -> None:
+async def serve(settings: Settings, source: Source, lifeline: socket.socket | None) -> None:
     """Serve until a signal comes, or the lifeline closes."""
-    stop = _stop_requests(lifeline)
-    addresses = sockets.parse_all(settings.listen)
-    (access := Access(settings)).check_addresses(addresses)
+    stop, hung_up, notifier = _stop_requests(lifeline), asyncio.Event(), Notifier()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hung_up.set)
+    access, addresses = checkup.check(settings, source.config), sockets.parse_all(settings.listen)
     # Each lane takes three descriptors, and the usual soft limit is 1,024.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    with open_state(settings.state_dir, ledger.SCHEMA) as state:
+    async with AsyncExitStack() as stack:
+        state = stack.enter_context(open_state(settings.state_dir, ledger.SCHEMA))
         for address in addresses:
             if isinstance(address, UnixAddress):
                 sockets.claim(address.path)
-        async with assemble(settings, state, addresses) as parts:
-            server = Server(parts, access)
-            parts.recorder.recover()
-            parts.journal.note("start", detail=f"inferd {__version__}")
-            parts.addresses = await server.start(addresses)
-            try:
-                async with asyncio.TaskGroup() as group:
-                    duties = [
-                        group.create_task(_report_readiness(parts, server, lifeline)),
-                        group.create_task(parts.preloader.restore()),
-                        group.create_task(parts.journal.run()),
-                        group.create_task(parts.job_runner.run()),
-                        group.create_task(parts.jobs.expire()),
-                        group.create_task(_tidy(parts)),
-                    ]
-                    await stop.wait()
-                    for duty in duties:
-                        duty.cancel()
-            finally:
-                await _drain(parts, server)
+        parts = await stack.enter_async_context(assemble(settings, state, addresses))
+        if wanted := checkup.metrics_address(settings):
+            from inferd_daemon.metrics.server import serving  # It takes memory that others save.
+
+            parts.metrics_address = str(await stack.enter_async_context(serving(wanted, parts)))
+        server = Server(parts, access)
+        parts.recorder.recover()
+        parts.journal.note("start", detail=f"inferd {__version__}")
+        parts.addresses = await server.start(addresses)
+        # The watchdog goes on through the stop.
+        stack.callback(asyncio.create_task(notifier.keep_posted(parts.status)).cancel)
+        stack.push_async_callback(_drain, parts, server, notifier)
+
+        async def follow_the_settings() -> None:
+            await _get_ready(parts, server, lifeline)
+            notifier.ready(parts.status())
+            while await hung_up.wait():
+                hung_up.clear()
+                notifier.reloading()
+                notifier.remark = await reload(source, parts, server.guard)
+                notifier.ready(parts.status())
+
+        async with asyncio.TaskGroup() as group:
+            duties = [
+                group.create_task(follow_the_settings()),
+                group.create_task(_report_health(parts, server)),
+                group.create_task(parts.preloader.restore()),
+                group.create_task(parts.journal.run()),
+                group.create_task(parts.job_runner.run()),
+                group.create_task(parts.jobs.expire()),
+                group.create_task(_tidy(parts)),
+            ]
+            await stop.wait()
+            for duty in duties:
+                duty.cancel()
     log.info("stopped")
 
 
@@ -88,16 +107,18 @@ class _Changes(Observer):
         self.happened.set()
 
 
-async def _report_readiness(parts: Parts, server: Server, lifeline: socket.socket | None) -> None:
-    """Ready once the preloaded models are warm, and after that whenever every engine is up."""
-    parts.engines.observers.append(changes := _Changes())
-    await parts.preloader.preload(parts.settings.models)
+async def _get_ready(parts: Parts, server: Server, lifeline: socket.socket | None) -> None:
+    await parts.preloader.preload(parts.settings)
     parts.preloaded = True
     await server.set_ready(parts.ready)
     log.info("ready", version=__version__, addresses=[str(each) for each in parts.addresses])
     if lifeline:
         with suppress(OSError):
             lifeline.send(f"ready {parts.addresses[0]}".encode())
+
+
+async def _report_health(parts: Parts, server: Server) -> None:
+    parts.engines.observers.append(changes := _Changes())
     while await changes.happened.wait():
         changes.happened.clear()
         await server.set_ready(parts.ready)
@@ -113,8 +134,9 @@ async def _tidy(parts: Parts) -> None:
         await asyncio.sleep(_TIDY_SECONDS)
 
 
-async def _drain(parts: Parts, server: Server) -> None:
+async def _drain(parts: Parts, server: Server, notifier: Notifier) -> None:
     """Finish the running calls, unless Ctrl-C says not to wait, and then save the traces."""
+    notifier.stopping(parts.settings.drain_timeout + _SAVING_SECONDS)
     finishing = asyncio.create_task(_finish_calls(parts, server))
     # Not a second SIGTERM, which wrappers such as `timeout` send as a matter of course.
     asyncio.get_running_loop().add_signal_handler(signal.SIGINT, finishing.cancel)

@@ -5,11 +5,11 @@ import sys
 from pathlib import Path
 
 from inferd.errors import Error
-from inferd_daemon import settings
+from inferd_daemon import configuration
 
 try:
     config = os.environ.get("INFERD_CONFIG")
-    chosen = settings.load({}, Path(config) if config else None)
+    chosen = configuration.load({}, Path(config) if config else None)
 except Error as error:
     sys.exit(str(error))
 sys.stdout.buffer.write(bytes(chosen.state_dir) + b"\0" + bytes(chosen.cache_dir))

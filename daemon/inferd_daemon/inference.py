@@ -38,7 +38,7 @@ class Inference:
         self._engines, self._routes = engines, routes
         self._catalog, self._warmer, self._strikes = catalog, warmer, strikes
         self._traces, self._max_request_size = traces, max_request_size
-        self._carriers = Carriers(max_queue, max_request_size)
+        self.carriers = Carriers(max_queue, max_request_size)
 
     @asynccontextmanager
     async def run(
@@ -47,7 +47,7 @@ class Inference:
         """Yield the reply and its payload. Takes only as many chunks as the request has."""
         check_request(request, self._max_request_size)
         self._catalog.registration(request.model)
-        with self._carriers.borrow(request.priority, request.payload_size) as carrier:
+        with self.carriers.borrow(request.priority, request.payload_size) as carrier:
             carrier.used = request.payload_size
             await payloads.fill(carrier.arena.reserve(0, request.payload_size), chunks)
             reply = await (self._deliver_traced if profile else self._deliver)(carrier, request)
@@ -55,7 +55,7 @@ class Inference:
             yield reply, carrier.arena.read(reply.payload_offset, reply.payload_size)
 
     def close(self) -> None:
-        self._carriers.close()
+        self.carriers.close()
 
     async def _deliver_traced(self, carrier: Carrier, request: Request) -> Reply:
         await self._place(request)  # Its engine may have yet to start.
@@ -74,7 +74,7 @@ class Inference:
                 answer = await carrier.exchange(
                     engine,
                     request,
-                    poll=engine.hello.cpu.cores > 1 and self._carriers.has_one_borrower(),
+                    poll=engine.hello.cpu.cores > 1 and self.carriers.has_one_borrower(),
                 )
             except LaneBroke as broken:
                 if broken.alone:

@@ -1,12 +1,30 @@
 """Logging to standard error: for people on a terminal, and as JSON lines anywhere else."""
 
 import logging
+import os
 import sys
-from typing import Literal, TypeAlias
+from contextlib import suppress
+from typing import Literal, TextIO, TypeAlias
 
 import structlog
 
 Level: TypeAlias = Literal["debug", "info", "warning", "error"]
+
+_PRIORITIES = {"debug": 7, "info": 6, "warning": 4, "error": 3, "critical": 2}
+
+
+def journal_prefix(level: str) -> str:
+    """What tells journald a line's priority, if standard error goes there."""
+    with suppress(OSError, ValueError):
+        stream = os.fstat(sys.stderr.fileno())
+        if os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}":
+            return f"<{_PRIORITIES.get(level, 6)}>"
+    return ""
+
+
+class _Handler(logging.StreamHandler[TextIO]):
+    def format(self, record: logging.LogRecord) -> str:
+        return journal_prefix(record.levelname.lower()) + super().format(record)
 
 
 def configure(level: str, process: str) -> None:
@@ -27,11 +45,10 @@ def configure(level: str, process: str) -> None:
         processors=[*shared, structlog.stdlib.ProcessorFormatter.wrap_for_formatter],
         wrapper_class=structlog.make_filtering_bound_logger(level),
         logger_factory=lambda *_: logging.getLogger("inferd"),
-        cache_logger_on_first_use=True,
     )
     # Going through `logging` gives the libraries' messages the same form, and means that a closed
     # or full standard error fails no request.
-    handler = logging.StreamHandler()
+    handler = _Handler()
     strip = structlog.stdlib.ProcessorFormatter.remove_processors_meta
     handler.setFormatter(
         structlog.stdlib.ProcessorFormatter(processors=[strip, *render], foreign_pre_chain=shared)

@@ -10,8 +10,9 @@ from pathlib import Path
 import uvloop
 
 from inferd import Error, InvalidArgument, __version__
-from inferd_daemon import logs, settings
+from inferd_daemon import checkup, configuration, logs, settings
 from inferd_daemon.daemon import serve
+from inferd_daemon.reloading import Source
 
 _EXAMPLES = """\
 examples:
@@ -29,6 +30,8 @@ _PLACEHOLDERS = {
     "size": "SIZE",
     "budget": "SIZE",
     "admins": "NAME",
+    "metrics": "HOST:PORT",
+    "repository": "DIR",
     "insecure": "BOOL",
 } | dict.fromkeys(["file", "cert", "key", "ca"], "FILE")
 
@@ -39,16 +42,21 @@ def main() -> None:
     try:
         if unknown:
             raise InvalidArgument(f"unrecognized argument {unknown[0]}; see `inferd --help`")
-        chosen = settings.load(vars(arguments), arguments.config)
+        source = Source(vars(arguments), arguments.config)
+        chosen = configuration.load(*source)
+        if arguments.check_config:
+            checkup.check(chosen, arguments.config, sources=True)
+            print(f"{arguments.config or 'With no config file, the settings'}: no mistake found")
+            return
         logs.configure(chosen.log_level, "daemon")
         os.umask(0o077)  # Models, inputs and traces are private. Sockets are opened up one by one.
-        uvloop.run(serve(chosen, lifeline))
+        uvloop.run(serve(chosen, source, lifeline))
     except* (Error, OSError) as failures:
         error = failures.exceptions[0]
         if lifeline:
             lifeline.send(f"failed {error}".encode())
         else:
-            print(f"inferd: {error}", file=sys.stderr)
+            print(f"{logs.journal_prefix('error')}inferd: {error}", file=sys.stderr)
         sys.exit(2 if type(error) is InvalidArgument else 1)
     finally:
         if lifeline and arguments.temporary:  # Its parent, if it was killed, cannot.
@@ -70,6 +78,9 @@ def _parser() -> argparse.ArgumentParser:
         default=os.environ.get("INFERD_CONFIG") or None,
         metavar="FILE",
         help="a TOML file of settings",
+    )
+    parser.add_argument(
+        "--check-config", action="store_true", help="look for mistakes in the settings, and exit"
     )
     for name, description in settings.DESCRIPTIONS.items():
         parser.add_argument(

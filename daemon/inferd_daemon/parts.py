@@ -10,6 +10,7 @@ from functools import partial
 from inferd import types
 from inferd.address import Address
 from inferd.devices import device_name
+from inferd.usage import EventCount, Usage
 from inferd.version import __version__
 from inferd_daemon.history.journal import Journal
 from inferd_daemon.inference import Inference
@@ -30,6 +31,7 @@ from inferd_daemon.models.leftovers import Leftovers
 from inferd_daemon.models.preloading import Preloader
 from inferd_daemon.models.recipes import Planner
 from inferd_daemon.models.registry import Registration
+from inferd_daemon.models.repository import Repository
 from inferd_daemon.models.routes import Routes
 from inferd_daemon.models.strikes import Strikes
 from inferd_daemon.models.tuning import Tuner
@@ -59,13 +61,15 @@ class Parts:
         self.settings, self.engines, self.scratch = settings, engines, state.scratch
         self.start_time = datetime.now(UTC)
         self.addresses: list[Address] = []
+        self.metrics_address = ""
         self.preloaded = False
+        self._counters = counters
 
         self.database = state.database
         self.journal = Journal(state.database, settings.history_retention)
         engines.observers.append(self.journal)
 
-        recordings = Recordings(engines, writers, int(settings.trace_max_size))
+        self._recordings = recordings = Recordings(engines, writers, int(settings.trace_max_size))
         self.traces = TraceStore(
             Table(state.database, "traces", Stored),
             state.folder / "traces",
@@ -80,7 +84,7 @@ class Parts:
         self.cache = DiskCache(settings.cache_dir, int(settings.cache_size))
         self.routes = Routes(engines, counters, self.cache, self.journal)
         self.leftovers = Leftovers(registry, self.blobs, self.cache, self.routes)
-        planner = Planner(engines, self.blobs, settings.custom_ops)
+        self._planner = planner = Planner(engines, self.blobs, settings.custom_ops)
         builder = Builder(self.blobs, self.cache)
         warmer = Warmer(planner, builder, self.routes, self.profiles)
         self.catalog = Catalog(
@@ -111,7 +115,9 @@ class Parts:
         )
         self.preloader = Preloader(self.catalog, self.blobs, self.routes, warmer)
         engines.observers.append(self.preloader)
-        engines.observers.append(strikes := Strikes(self.catalog, settings.max_crashes, group))
+        self.repository = Repository(self.catalog, self.preloader, warmer)
+        self._strikes = strikes = Strikes(self.catalog, settings.max_crashes, group)
+        engines.observers.append(strikes)
         self.inference = Inference(
             engines,
             self.routes,
@@ -123,11 +129,33 @@ class Parts:
             settings.max_queue,
         )
         self.jobs = Desk(jobs, self.catalog, settings.max_request_size, settings.job_retention)
+        jobs.on_end.append(lambda job: self.journal.totals.update([("job", job.state)]))
         self.job_runner = Runner(jobs, self.inference, settings.max_queue)
 
     @property
     def ready(self) -> bool:
         return self.preloaded and all(engine.pid for engine in self.engines)
+
+    def reconfigure(self, settings: Settings) -> None:
+        """Take up the settings that are not `FIXED`, apart from access and the models to load."""
+        self.settings = settings
+        self.engines.reconfigure(partial(_engine_settings, settings, self._counters))
+        self.journal.retention = settings.history_retention
+        self._recordings.max_size = int(settings.trace_max_size)
+        self.traces.retention = settings.trace_retention
+        self.traces.max_size = settings.trace_store_size
+        self.blobs.max_size, self.cache.max_size = settings.max_model_size, int(settings.cache_size)
+        self._planner.custom_ops = settings.custom_ops
+        self.catalog.keep_versions = settings.keep_versions
+        self._strikes.limit = settings.max_crashes
+        self.inference.carriers.max_queue = self.job_runner.max_queue = settings.max_queue
+        self.jobs.retention = settings.job_retention
+        self.jobs.store.max_size = int(settings.job_store_size)
+        self.jobs.store.commits.changed.set()  # There may be room for more now.
+
+    def usage(self) -> Usage:
+        events = (EventCount(*key, count) for key, count in self.journal.totals.items())
+        return Usage(tuple(self.routes.usage()), tuple(events))
 
     def status(self) -> types.Status:
         return types.Status(
@@ -141,6 +169,7 @@ class Parts:
             warm_models=len(self.routes.warm_names()),
             capture=self.recorder.running(),
             jobs=self.jobs.store.totals(),
+            metrics_address=self.metrics_address,
             state_dir=bytes(self.settings.state_dir).decode(errors="replace"),
             cache_dir=bytes(self.settings.cache_dir).decode(errors="replace"),
         )
@@ -175,7 +204,7 @@ def _describe(engine: Engine) -> types.Engine:
         runtime_version=engine.hello.runtime_version,
         profiler=engine.hello.profiler,
         memory_used=engine.memory_used,
-        memory_budget=engine.hello.memory_budget,
+        memory_budget=engine.memory_budget,
     )
 
 
@@ -193,6 +222,7 @@ def _engine_settings(
         max_lanes=settings.max_lanes,
         max_queue=settings.max_queue,
         max_run_time=float(settings.max_run_time),
+        log_level=settings.log_level,
         profiler=settings.profiler,
         providers=settings.providers,
         sinks=settings.sinks,

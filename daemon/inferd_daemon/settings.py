@@ -1,9 +1,6 @@
-"""The daemon's settings. A flag beats an INFERD_* variable, which beats the config file."""
+"""The daemon's settings."""
 
-import difflib
 import os
-import tomllib
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
@@ -11,9 +8,7 @@ import msgspec
 from msgspec import Meta, Struct, field
 
 from inferd import address
-from inferd.errors import InvalidArgument
 from inferd.types import ModelOptions
-from inferd.units import parse_duration, parse_size
 from inferd_daemon.ipc.commands import PluginSettings, SinkSettings
 from inferd_daemon.logs import Level
 
@@ -83,6 +78,10 @@ class Settings(Struct, frozen=True, kw_only=True):
         tuple[str, ...], _help("the common name of an administrator's certificate; repeatable")
     ] = ()
     insecure: Annotated[bool, _help("listen beyond loopback without TLS or credentials")] = False
+    metrics: Annotated[str | None, _help("serve Prometheus metrics on HOST:PORT")] = None
+    model_repository: Annotated[
+        Path | None, _help("serve the models in this folder, laid out as for Triton")
+    ] = None
     state_dir: Annotated[Path, _help("where models, jobs and traces are kept")] = field(
         default_factory=lambda: _folder("STATE_DIRECTORY", "XDG_STATE_HOME", ".local/state")
     )
@@ -145,68 +144,17 @@ DESCRIPTIONS = {
 """The settings that have a flag and a variable. The others are tables in the file."""
 
 
+FIXED = (
+    *("listen", "metrics", "insecure", "tls_cert", "tls_key", "tls_client_ca"),
+    *("state_dir", "cache_dir", "device", "max_request_size"),
+    *("profiler", "profile_dir", "providers", "sinks"),
+)
+"""The settings that take a restart to change. A reload changes the others."""
+
+
 def is_repeatable(name: str) -> bool:
     return get_origin(get_args(FIELDS[name])[0]) is tuple
 
 
 def is_switch(name: str) -> bool:
     return get_args(FIELDS[name])[0] is bool
-
-
-def load(flags: Mapping[str, Any], config: Path | None) -> Settings:
-    """Merge the three sources. An error names the source of the value that is wrong."""
-    values = _from_file(config) if config else {}
-    for name in DESCRIPTIONS:
-        variable = f"INFERD_{name.upper()}"
-        if flags.get(name) is not None:
-            values[name] = _convert(name, flags[name], "--" + name.replace("_", "-"), Path.cwd())
-        elif text := os.environ.get(variable):
-            value = [part.strip() for part in text.split(",")] if is_repeatable(name) else text
-            values[name] = _convert(name, value, variable, Path.cwd())
-    return Settings(**values)
-
-
-def _from_file(path: Path) -> dict[str, Any]:
-    try:
-        data = path.read_bytes()
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        table = tomllib.loads(text)
-    except OSError as error:
-        raise InvalidArgument(f"cannot read {path}: {error.strerror}") from None
-    except (UnicodeError, tomllib.TOMLDecodeError) as error:
-        raise InvalidArgument(f"{path} is not valid TOML: {error}") from None
-    values = {}
-    for name, value in table.items():
-        if name not in FIELDS:
-            close = difflib.get_close_matches(name.lower(), FIELDS, n=1)
-            hint = f"did you mean {close[0]!r}?" if close else "`inferd --help` lists them"
-            raise InvalidArgument(f"{path}: there is no setting {name!r}; {hint}")
-        if name in DESCRIPTIONS and is_repeatable(name) and isinstance(value, str):
-            value = [value]
-        values[name] = _convert(name, value, f"{path}: {name}", path.absolute().parent)
-    return values
-
-
-def _convert(name: str, value: Any, origin: str, base: Path) -> Any:
-    def custom(kind: type, value: Any) -> Any:
-        if kind is Size:
-            return Size(parse_size(value))
-        if kind is Seconds:
-            return Seconds(parse_duration(value))
-        if not isinstance(value, str) or not value:
-            raise InvalidArgument(f"{value!r} is not a path")
-        try:
-            path = base / Path(value).expanduser()
-        except RuntimeError:
-            raise InvalidArgument(f"{value!r} is in the home folder of no known user") from None
-        return Location(value if "://" in value else path) if kind is Location else path
-
-    if name == "profile_dir" and value == "":
-        return None
-    try:
-        return msgspec.convert(value, FIELDS[name], strict=False, dec_hook=custom)
-    except msgspec.ValidationError as error:
-        meaning = f" ({DESCRIPTIONS[name]})" if name in DESCRIPTIONS else ""
-        raise InvalidArgument(f"{origin}: {error}{meaning}") from None
-    except InvalidArgument as error:
-        raise InvalidArgument(f"{origin}: {error}") from None

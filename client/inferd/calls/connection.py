@@ -27,6 +27,7 @@ from inferd.v1 import (
     status_pb2_grpc,
     traces_pb2_grpc,
     tuning_pb2_grpc,
+    usage_pb2_grpc,
 )
 
 T = TypeVar("T")
@@ -69,6 +70,7 @@ class Connection:
         self.status = status_pb2_grpc.StatusServiceStub(transport.channel)
         self.traces = traces_pb2_grpc.TraceServiceStub(transport.channel)
         self.tuning = tuning_pb2_grpc.TuningServiceStub(transport.channel)
+        self.usage = usage_pb2_grpc.UsageServiceStub(transport.channel)
 
     async def open(self) -> None:
         """Fail at once if no daemon is there: only one that was seen before is waited for."""

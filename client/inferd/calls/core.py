@@ -9,7 +9,8 @@ from inferd.calls.traces import TraceCalls
 from inferd.calls.tuning import TuningCalls
 from inferd.devices import Device
 from inferd.types import Status
-from inferd.v1 import devices_pb2, status_pb2
+from inferd.usage import Usage
+from inferd.v1 import devices_pb2, status_pb2, usage_pb2
 from inferd.wire.messages import read
 
 
@@ -35,6 +36,11 @@ class Calls(ComparisonCalls, TuningCalls, JobCalls, CompilerCalls, TraceCalls):
         """What the daemon's machine has to run models on, with live figures for its GPUs."""
         method, request = self._connection.devices.ListDevices, devices_pb2.ListDevicesRequest()
         return [read(each, Device) for each in (await self._call(method, request, timeout)).devices]
+
+    async def usage(self, *, timeout: float | None = None) -> Usage:
+        """Counts and latencies for each version since the daemon started."""
+        method, request = self._connection.usage.GetUsage, usage_pb2.GetUsageRequest()
+        return read((await self._call(method, request, timeout)).usage, Usage)
 
     def _disown(self, reason: str) -> None:
         for paths in self._paths:

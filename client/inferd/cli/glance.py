@@ -2,7 +2,7 @@
 
 from inferd.cli import captures, output
 from inferd.client import connect
-from inferd.types import Engine, JobTotals
+from inferd.types import Engine, JobTotals, Status
 from inferd.units import format_size
 
 
@@ -11,20 +11,23 @@ def print_status(address: str | None, as_json: bool) -> None:
         daemon = client.status()
     if as_json:
         output.json(daemon)
-        return
+    else:
+        output.fields(describe(daemon))
+
+
+def describe(daemon: Status) -> dict[str, str | list[str]]:
     state = "ready" if daemon.ready else "not ready"
     uptime = output.since(daemon.start_time)
-    output.fields(
-        {
-            "daemon": f"{state}, inferd {daemon.version}, pid {daemon.pid}, up {uptime}",
-            "address": list(daemon.addresses),
-            "engine": [_engine(engine) for engine in daemon.engines],
-            "memory": [_memory(engine) for engine in daemon.engines],
-            "models": f"{daemon.models:,} ({daemon.warm_models:,} warm)",
-            "jobs": _jobs(daemon.jobs),
-            "tracing": captures.recording(daemon.capture) if daemon.capture else "off",
-        }
-    )
+    return {
+        "daemon": f"{state}, inferd {daemon.version}, pid {daemon.pid}, up {uptime}",
+        "address": list(daemon.addresses),
+        "metrics": daemon.metrics_address and f"http://{daemon.metrics_address}/metrics",
+        "engine": [_engine(engine) for engine in daemon.engines],
+        "memory": [_memory(engine) for engine in daemon.engines],
+        "models": f"{daemon.models:,} ({daemon.warm_models:,} warm)",
+        "jobs": _jobs(daemon.jobs),
+        "tracing": captures.recording(daemon.capture) if daemon.capture else "off",
+    }
 
 
 def _jobs(jobs: JobTotals) -> str:

@@ -140,13 +140,13 @@ def _encode_array(array: NDArray[Any], payload: Payload, untyped: bool = False) 
     dtype = array.dtype
     code = dtypes.from_numpy(dtype)
     if code == dtypes.STRING:
-        return Tensor(code, array.shape, payload.add(_join_strings(array)), untyped)
+        return Tensor(code, array.shape, payload.add(join_strings(array)), untyped)
     if not dtype.isnative:
         array = array.astype(dtype.newbyteorder("="))
     return Tensor(code, array.shape, payload.add(array), untyped)
 
 
-def _join_strings(array: NDArray[Any]) -> NDArray[np.uint8]:
+def join_strings(array: NDArray[Any]) -> NDArray[np.uint8]:
     joined = bytearray()
     for item in array.ravel().tolist():
         if not isinstance(item, str | bytes):

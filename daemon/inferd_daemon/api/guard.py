@@ -17,6 +17,14 @@ _FOR_INFERENCE = (
     "/inferd.v1.ModelService/GetModel",
     "/inferd.v1.ModelService/ListModels",
     "/inferd.v1.StatusService/GetStatus",
+    *(
+        f"/inference.GRPCInferenceService/{method}"
+        for method in (
+            *("ServerLive", "ServerReady", "ServerMetadata", "RepositoryIndex"),
+            *("ModelReady", "ModelMetadata", "ModelConfig", "ModelStatistics"),
+            *("ModelInfer", "ModelStreamInfer"),
+        )
+    ),
 )
 """Methods, and whole services."""
 

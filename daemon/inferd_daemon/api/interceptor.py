@@ -4,6 +4,7 @@ import inspect
 import itertools
 import os
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager, nullcontext, suppress
 from contextvars import ContextVar
@@ -29,7 +30,8 @@ _MALFORMED = "the request is not a message of its type, or is nested too deep"
 
 
 class Interceptor(grpc.aio.ServerInterceptor):
-    def __init__(self, activity: Activity, guard: Guard) -> None:
+    def __init__(self, activity: Activity, guard: Guard, totals: Counter[tuple[str, str]]) -> None:
+        self._totals = totals
         self._activity, self._guard, self._numbers = activity, guard, itertools.count(1)
 
     async def intercept_service(
@@ -70,6 +72,7 @@ class Interceptor(grpc.aio.ServerInterceptor):
                 return
             malformed = isinstance(exception, DecodeError)
             error = InvalidArgument(_MALFORMED) if malformed else explain(exception)
+            self._totals["rpc_error", error.reason] += 1
             log.info(
                 "call failed",
                 method=name,

@@ -23,6 +23,7 @@ from inferd.v1 import (
     status_pb2_grpc,
     traces_pb2_grpc,
     tuning_pb2_grpc,
+    usage_pb2_grpc,
 )
 from inferd_daemon import sockets
 from inferd_daemon.access import Access
@@ -38,11 +39,14 @@ from inferd_daemon.api.interceptor import Interceptor
 from inferd_daemon.api.intermediates import IntermediateService
 from inferd_daemon.api.jobs import JobService
 from inferd_daemon.api.models import ModelService
+from inferd_daemon.api.oip import GRPCInferenceService
 from inferd_daemon.api.status import StatusService
 from inferd_daemon.api.tls import server_credentials
 from inferd_daemon.api.traces import TraceService
 from inferd_daemon.api.tuning import TuningService
+from inferd_daemon.api.usage import UsageService
 from inferd_daemon.ipc.limits import MESSAGE_ALLOWANCE
+from inferd_daemon.oip import protocol_pb2_grpc
 from inferd_daemon.parts import Parts
 
 _LAST_WRITES_SECONDS = 0.5
@@ -54,7 +58,7 @@ class Server:
         self._activity = activity = Activity()
         message_limit = min(parts.settings.max_request_size + MESSAGE_ALLOWANCE, 2**31 - 1)
         self._server = server = grpc.aio.server(
-            interceptors=[Interceptor(activity, self.guard)],
+            interceptors=[Interceptor(activity, self.guard, parts.journal.totals)],
             options=[
                 ("grpc.max_receive_message_length", message_limit),
                 ("grpc.max_send_message_length", -1),
@@ -77,10 +81,14 @@ class Server:
             (status_pb2_grpc, StatusService(parts.status)),
             (traces_pb2_grpc, TraceService(parts.recorder, parts.catalog)),
             (tuning_pb2_grpc, TuningService(parts.tuner)),
+            (usage_pb2_grpc, UsageService(parts.usage)),
         ]
         for stubs, servicer in servicers:
             getattr(stubs, f"add_{type(servicer).__name__}Servicer_to_server")(servicer, server)
         self._names = [f"inferd.v1.{type(servicer).__name__}" for _, servicer in servicers]
+        oip = GRPCInferenceService(parts, activity, self.guard)
+        protocol_pb2_grpc.add_GRPCInferenceServiceServicer_to_server(oip, server)
+        self._names.append("inference.GRPCInferenceService")
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         listed = [*self._names, health.SERVICE_NAME, reflection.SERVICE_NAME]

@@ -10,6 +10,7 @@ from inferd.errors import Error
 from inferd.wire.frames import Request, Span, Tensor
 from inferd.wire.lane import Lane
 from inferd_daemon.engine.runner import Runner
+from inferd_daemon.ipc.counters import Row
 from inferd_daemon.ipc.records import Batch
 
 if TYPE_CHECKING:
@@ -38,6 +39,8 @@ class Call:
     names: list[str]
     """The outputs to compute."""
 
+    row: Row | None = None
+    """Where it is counted."""
     watch: "Watch | None" = None
     queued_ns = turn_ns = 0
     """When it began to wait, and when its turn came."""

@@ -9,6 +9,7 @@ from functools import partial
 
 import onnxruntime
 
+from inferd_daemon import logs
 from inferd_daemon.devices.nsight import ProfilerRange
 from inferd_daemon.engine import custom_sinks, gpu_counters, overruns, profilers, providers
 from inferd_daemon.engine.capture import CaptureSink
@@ -34,6 +35,7 @@ _TIDY_SECONDS = 0.5
 
 _IN_ORDER = (
     commands.Ping,
+    commands.Reconfigure,
     commands.Route,
     commands.Reserve,
     commands.Admit,
@@ -56,14 +58,14 @@ class Engine:
             name=device.name,
             cpu=device.cpu,
             gpu=device.gpu,
-            memory_budget=device.memory_budget,
+            usual_budget=device.usual_budget,
             context_size=device.context_size,
         )
         recovery = Recovery(device, lambda: self._models.evict_idle())
         self._scheduler = scheduler = Scheduler(device.slots, settings.max_queue)
         loader = Loader(self._tracer, recovery)
         self._models: WarmCache = WarmCache(
-            device.memory_budget,
+            settings.memory_budget or device.usual_budget,
             settings.keep_alive,
             Counters(settings.counters_fd),
             IsolatedLoader(loader, scheduler, self._send, settings.after_crash),
@@ -126,11 +128,20 @@ class Engine:
                 self._tracer.flush(id, detach=stop)
             case commands.Note(event):
                 self._tracer.note(event)
+            case commands.Reconfigure(settings):
+                self._reconfigure(settings)
             case commands.Drain(timeout):
                 self._service.drain(timeout)
                 for name in self._settings.sinks:
                     self._tracer.flush(name, detach=True)
         return None
+
+    def _reconfigure(self, settings: EngineSettings) -> None:
+        self._settings = settings
+        self._scheduler.max_queue, self._gate.max_lanes = settings.max_queue, settings.max_lanes
+        budget = settings.memory_budget or self._device.usual_budget
+        self._models.reconfigure(budget, settings.keep_alive)
+        logs.configure(settings.log_level, "engine")
 
     def _start_capture(self, command: commands.StartCapture) -> None:
         if command.id not in self._tracer.outlets:

@@ -44,7 +44,7 @@ class Device:
     def __init__(self, settings: EngineSettings) -> None:
         self.cpu = cpu.query()
         self.name = self.cpu.name
-        self.memory_budget = settings.memory_budget or cpu.usable_memory() // 2
+        self.usual_budget = cpu.usable_memory() // 2
         self.slots = slots_for(kind_of(settings.device), self.cpu.cores)
 
     def check(self) -> None:
@@ -77,7 +77,7 @@ class _Cuda(Device):
         _try_out(provider)
         free = self.context.free_memory()
         self.name = self.gpu.name
-        self.memory_budget = settings.memory_budget or int(free * _SHARE_OF_FREE)
+        self.usual_budget = int(free * _SHARE_OF_FREE)
         self.context_size = min(self.gpu.total_memory - free, _LARGEST_CONTEXT)
 
     def check(self) -> None:

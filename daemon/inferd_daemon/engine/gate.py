@@ -37,7 +37,7 @@ class Gate:
         serve: Callable[[Lane, Caller], None],
         on_hang_up: Callable[[Caller], None],
     ) -> None:
-        self._listener, self._max_lanes = listener, max_lanes
+        self._listener, self.max_lanes = listener, max_lanes
         self._max_frame = max_request_size + MESSAGE_ALLOWANCE
         self._serve, self._on_hang_up = serve, on_hang_up
         self._lock = threading.Lock()
@@ -121,8 +121,8 @@ class Gate:
                 os.close(fd)
 
     def _check_room(self) -> None:
-        if self._client_lanes >= self._max_lanes:
-            raise ResourceExhausted(f"all {self._max_lanes} lanes are taken; raise max_lanes")
+        if self._client_lanes >= self.max_lanes:
+            raise ResourceExhausted(f"all {self.max_lanes} lanes are taken; raise max_lanes")
 
 
 def _peer(sock: socket.socket) -> str:

@@ -20,7 +20,7 @@ class Scheduler:
     """Lets so many runs go on at once. A suspect of a crash has no run or load beside it."""
 
     def __init__(self, slots: int, max_queue: int) -> None:
-        self._slots, self._max_queue = slots, max_queue
+        self._slots, self.max_queue = slots, max_queue
         self._lock = threading.Lock()
         self._running: set[Turn] = set()
         self.queues = Queues()
@@ -66,8 +66,12 @@ class Scheduler:
             if turn.is_typical and first.run_ns:
                 size = sum(map(Call.input_size, calls))
                 pacing.recent.append((size, len(calls), first.run_ns[1] - first.run_ns[0]))
+            size = len(calls)
             for call in calls:
                 call.turn = call.caller.call = None
+                if call.row and (run_ns := call.run_ns):
+                    call.row.count_turn(turn.start_ns - call.queued_ns, run_ns[1] - run_ns[0], size)
+                    size = 0
             if turn.stopped:
                 first.caller.options.terminate = False
             if first.request.suspect:
@@ -115,9 +119,9 @@ class Scheduler:
         call.likeness, call.rows = batches.likeness(call) if may_join else (None, 0)
         runner.pacing.served_ns = max(runner.pacing.served_ns, self._clock_ns)
         line = self.queues.add(call)
-        if line.size > self._max_queue:
+        if line.size > self.max_queue:
             priority = PRIORITIES[call.request.priority]
-            self._refuse(line.excess(call), overloaded(runner.name, priority, self._max_queue))
+            self._refuse(line.excess(call), overloaded(runner.name, priority, self.max_queue))
         return line
 
     def _refuse(self, call: Call, why: Error) -> None:

@@ -82,6 +82,7 @@ class Service:
             return lane.send(Failure(refusal.reason, str(refusal)))
         assert resident.runner
         call = Call(request, caller, resident.runner, arrival_ns)
+        call.row = resident.row
         try:
             return self._answer(lane, call, resident, payload)
         finally:

@@ -147,6 +147,16 @@ class WarmCache:
             self._changed.notify_all()
         self._give_back()
 
+    def reconfigure(self, budget: int, keep_alive: float) -> None:
+        """Idle models make way for a smaller budget now, and busy ones at the next load."""
+        with self._lock:
+            self._budget, self._keep_alive = budget, keep_alive
+            for resident in self._idle():
+                if self._used() > budget:
+                    self._drain(resident, "the memory budget was lowered")
+            self._changed.notify_all()
+        self._give_back()
+
     def evict_idle(self) -> bool:
         """For a device that is out of memory, whatever the budget says. Say whether any went."""
         with self._lock:

@@ -35,6 +35,8 @@ class Journal(Observer):
     def __init__(self, database: sqlite3.Connection, retention: float) -> None:
         self._database, self.retention = database, retention
         self._rows: dict[tuple[str, int], tuple[Row, _Seen]] = {}
+        self.totals = Counter[tuple[str, str]]()
+        """Since the start, by kind and subject. Others add what needs no place in the history."""
         self._minute = _this_minute()
         self._periods: list[tuple[int, str, int, int, int, bytes]] = []
         self._incidents: dict[_Kind, tuple[float, int]] = {}
@@ -48,6 +50,7 @@ class Journal(Observer):
         del self._rows[model, version]
 
     def note(self, kind: str, model: str = "", version: int = 0, detail: str = "") -> None:
+        self.totals[kind, model] += 1
         key = _Kind(kind, model, version, detail)
         first, count = self._incidents.get(key, (time.time(), 0))
         self._incidents[key] = first, count + 1

@@ -44,6 +44,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     max_lanes: int
     max_queue: int
     max_run_time: float
+    log_level: str
     profiler: str
     providers: dict[str, PluginSettings]
     sinks: dict[str, SinkSettings]
@@ -59,7 +60,8 @@ class Hello(_Message, frozen=True, kw_only=True):
     """Of the device."""
     cpu: CpuFacts
     gpu: GpuFacts | None
-    memory_budget: int
+    usual_budget: int
+    """For when the settings give none."""
     context_size: int
 
     @property
@@ -152,8 +154,15 @@ class Drain(_Message, frozen=True):
     timeout: float
 
 
+class Reconfigure(_Message, frozen=True):
+    """Take up those of the settings that can change in an engine's life."""
+
+    settings: EngineSettings
+
+
 Command: TypeAlias = (
-    Route
+    Reconfigure
+    | Route
     | Ping
     | Warm
     | Unload

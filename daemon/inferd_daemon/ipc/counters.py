@@ -12,11 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from inferd.errors import ResourceExhausted
+from inferd.usage import Histogram
 
 BUCKETS_PER_DOUBLING = 16
-_BUCKETS = 32 * BUCKETS_PER_DOUBLING - 3  # From a microsecond to an hour, and a row is one page.
-_CALLS, _ERRORS, _LAST_USE, _HISTOGRAM = range(4)
-_ROW = _HISTOGRAM + _BUCKETS
+_BUCKETS = 32 * BUCKETS_PER_DOUBLING  # From a microsecond to an hour.
+_DOUBLINGS = 64
+_CALLS, _ERRORS, _LAST_USE, _LATENCY_NS, _QUEUE_NS, _RUN_NS, _BATCHED, _HISTOGRAM = range(8)
+_QUEUES, _RUNS, _BATCHES = (_HISTOGRAM + _BUCKETS + n * _DOUBLINGS for n in range(3))
+_ROW = 1024
 _ROWS = 1 << 18  # The file is sparse.
 
 
@@ -28,7 +31,7 @@ class Counts(NamedTuple):
 
 
 class Row:
-    """One version's counts. Its writer holds a lock."""
+    """One version's counts. Each way of counting is done under a lock."""
 
     __slots__ = ("_cells",)
 
@@ -42,15 +45,45 @@ class Row:
         if failed:
             cells[_ERRORS] += 1
         else:
+            cells[_LATENCY_NS] += now_ns - arrival_ns
             bucket = int(math.log2((now_ns - arrival_ns) / 1000 + 1) * BUCKETS_PER_DOUBLING)
-            cells[_HISTOGRAM + bucket if bucket < _BUCKETS else -1] += 1
+            cells[_HISTOGRAM + bucket if bucket < _BUCKETS else _QUEUES - 1] += 1
+
+    def count_turn(self, queue_ns: int, run_ns: int, batch_size: int) -> None:
+        """For each call that ran. Only the first of a batch has a size."""
+        cells = self._cells
+        cells[_QUEUE_NS] += queue_ns
+        cells[_QUEUES + (queue_ns // 1000).bit_length()] += 1
+        cells[_RUN_NS] += run_ns
+        cells[_RUNS + (run_ns // 1000).bit_length()] += 1
+        if batch_size:
+            cells[_BATCHED] += batch_size
+            cells[_BATCHES + (batch_size - 1).bit_length()] += 1
+
+    def spreads(self) -> dict[str, Histogram]:
+        """Those of a `VersionUsage`, by field."""
+        cells = self._cells
+
+        def spread(start: int, count: int, step: float, unit: float, total: float) -> Histogram:
+            found = np.array(cells[start : start + count], np.int64)
+            used = np.flatnonzero(found)
+            bounds = unit * 2.0 ** (used * step + (step if step < 1 else 0))
+            return Histogram(tuple(bounds.tolist()), tuple(found[used].tolist()), total)
+
+        fine = 1 / BUCKETS_PER_DOUBLING
+        return {
+            "latency": spread(_HISTOGRAM, _BUCKETS, fine, 1e-6, cells[_LATENCY_NS] / 1e9),
+            "queue": spread(_QUEUES, _DOUBLINGS, 1, 1e-6, cells[_QUEUE_NS] / 1e9),
+            "run": spread(_RUNS, _DOUBLINGS, 1, 1e-6, cells[_RUN_NS] / 1e9),
+            "batch_size": spread(_BATCHES, _DOUBLINGS, 1, 1, cells[_BATCHED]),
+        }
 
     def read(self) -> Counts:
-        return Counts(*self._cells[:_HISTOGRAM])
+        return Counts(*self._cells[:_LATENCY_NS])
 
     def histogram(self) -> NDArray[np.int64]:
         """How many calls succeeded in each range of latency. See `microseconds`."""
-        return np.array(self._cells[_HISTOGRAM:], np.int64)
+        return np.array(self._cells[_HISTOGRAM:_QUEUES], np.int64)
 
     def clear(self) -> None:
         np.asarray(self._cells)[:] = 0

@@ -27,7 +27,7 @@ class Desk:
         self, store: Store, catalog: Catalog, max_request_size: int, retention: float
     ) -> None:
         self.store, self._catalog = store, catalog
-        self._max_request_size, self._retention = max_request_size, retention
+        self._max_request_size, self.retention = max_request_size, retention
 
     async def submit(
         self, call: Request, owner: str, key: str, group: str, chunks: AsyncIterator[bytes]
@@ -63,9 +63,10 @@ class Desk:
 
     async def expire(self) -> None:
         """Until cancelled."""
-        while self._retention:
+        while True:
             try:
-                await self.store.remove(JobFilter(), None, self._retention)
+                if self.retention:
+                    await self.store.remove(JobFilter(), None, self.retention)
             except (Error, OSError) as error:
                 log.warning("cannot remove old jobs", reason=str(error))
-            await asyncio.sleep(min(_EXPIRY_SECONDS, self._retention))
+            await asyncio.sleep(min(_EXPIRY_SECONDS, self.retention or _EXPIRY_SECONDS))

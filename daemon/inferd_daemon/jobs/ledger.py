@@ -92,6 +92,12 @@ class Ending(NamedTuple):
     error: Error | None = None
 
 
+class Ended(NamedTuple):
+    job: JobInfo
+    just_now: bool
+    unused_files: list[str]
+
+
 def tallies(db: Connection) -> list[Tally]:
     return [Tally(row[0], Line(*row[1:4]), *row[4:]) for row in db.execute("SELECT * FROM tallies")]
 
@@ -167,10 +173,10 @@ def claim(line: Line, most: int, most_bytes: int, db: Connection) -> list[Claim]
     return claims
 
 
-def end(id: str, owner: str | None, ending: Ending, db: Connection) -> tuple[JobInfo, list[str]]:
-    """Give a job its outcome, unless it has one. Also returns the files that are now unused."""
+def end(id: str, owner: str | None, ending: Ending, db: Connection) -> Ended:
+    """Give a job its outcome, unless it has one."""
     if (job := get(id, owner, db)).done:
-        return job, [ending.body.file] if ending.body else []
+        return Ended(job, False, [ending.body.file] if ending.body else [])
     number, error = number_of(id), ending.error
     state = "cancelled" if isinstance(error, Cancelled) else "failed" if error else "succeeded"
     files = _drop_bodies(db, [number])
@@ -182,7 +188,7 @@ def end(id: str, owner: str | None, ending: Ending, db: Connection) -> tuple[Job
         WHERE number = ? RETURNING {_INFO}""",
         (state, time.time(), ending.size + RECORD_SIZE, *values, number),
     ).fetchone()
-    return _info(row), files
+    return Ended(_info(row), True, files)
 
 
 def requeue(interrupted: bool, db: Connection) -> None:

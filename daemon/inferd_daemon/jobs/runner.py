@@ -39,11 +39,11 @@ class _Running(NamedTuple):
 class Runner:
     def __init__(self, store: Store, inference: Inference, max_queue: int) -> None:
         self._store, self._inference = store, inference
-        self._per_line = max_queue
+        self.max_queue = max_queue
         self._running: dict[str, _Running] = {}
         self._last_turns: dict[Line, int] = {}
         self._turns = 0
-        store.on_end = self._ended
+        store.on_end.append(self._ended)
 
     async def run(self) -> None:
         """Until cancelled. Jobs that were running when the last daemon died start again."""
@@ -75,7 +75,7 @@ class Runner:
         rivals = Counter(line.priority for line in waiting)
         for line in sorted(waiting, key=lambda line: (line.priority, self._last_turns[line])):
             peers = [each for each in self._running.values() if each.line.priority == line.priority]
-            share = min(max(_WINDOW // rivals[line.priority], _WINDOW // 8), self._per_line)
+            share = min(max(_WINDOW // rivals[line.priority], _WINDOW // 8), self.max_queue)
             own = sum(each.line == line for each in peers)
             # A line that has just come need not wait for the slow jobs that fill the window.
             most = min(share - own, (_WINDOW if own else 2 * _WINDOW) - len(peers))

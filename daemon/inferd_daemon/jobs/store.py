@@ -32,7 +32,7 @@ class Store:
         database = ledger.SCHEMA.open(folder)
         self.bodies.sweep(ledger.files(database))
         self.commits = Commits(database, ledger.tallies)
-        self.on_end: Callable[[JobInfo], None] = lambda _: None
+        self.on_end: list[Callable[[JobInfo], None]] = []
         self._watchers: dict[str, set[asyncio.Event]] = defaultdict(set)
 
     def totals(self) -> JobTotals:
@@ -137,10 +137,12 @@ class Store:
         def follow_up(_: object) -> None:
             if ended.exception():
                 return self.bodies.delete([ending.body.file] if ending.body else [])
-            job, unused = ended.result()
-            self.bodies.delete(unused)
-            self._tell_watchers(job)
-            return self.on_end(job)
+            job, just_now, unused = ended.result()
+            if just_now:
+                self._tell_watchers(job)
+                for listener in self.on_end:
+                    listener(job)
+            return self.bodies.delete(unused)
 
         ended.add_done_callback(follow_up)
         return (await asyncio.shield(ended))[0]

@@ -44,7 +44,7 @@ def check_files(files: Sequence[File]) -> None:
 
 class Blobs:
     def __init__(self, folder: Path, scratch: Path, max_size: int) -> None:
-        self._folder, self._scratch, self._max_size = folder, scratch, max_size
+        self._folder, self._scratch, self.max_size = folder, scratch, max_size
         self._staged = scratch / "sources"
         self._verified: dict[str, Stamp | None] = {}
         self._wanted: dict[str, float] = {}
@@ -147,10 +147,10 @@ class Blobs:
         )
 
     def _check_room(self, size: int) -> None:
-        if size > self._max_size:
+        if size > self.max_size:
             raise ResourceExhausted(
                 f"the file has {format_size(size)}, and the daemon's max_model_size is "
-                f"{format_size(self._max_size)}"
+                f"{format_size(self.max_size)}"
             )
         if size > (free := shutil.disk_usage(self._scratch).free):
             raise ResourceExhausted(

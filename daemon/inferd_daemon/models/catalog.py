@@ -32,6 +32,9 @@ class Load(Struct, frozen=True):
     options: ModelOptions = ModelOptions()
     pinned: bool | None = None
     keep_alive: float | None = None
+    number: int = 0
+    """A repository numbers its own versions. One of that number is replaced."""
+    current: bool = True
 
 
 class Update(Struct, frozen=True):
@@ -53,13 +56,16 @@ class Catalog:
     ) -> None:
         self._registry = registry
         self._routes, self._warmer, self._leftovers = routes, warmer, leftovers
-        self._profiles, self._keep_versions = profiles, keep_versions
+        self._profiles, self.keep_versions = profiles, keep_versions
         self._locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         for registration in registry.values():
             routes.publish(registration)
 
     def __len__(self) -> int:
         return len(self._registry)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._registry
 
     def get(self, name: str, version: int = 0) -> Model:
         return self._routes.describe(self.registration(name), version)
@@ -96,7 +102,8 @@ class Catalog:
                     self._warmer.supply(name, version.number, prepared)
                     await self._warmer.warm(name, version, on_stage)
                     after = _with_residency(before, load.pinned, load.keep_alive)
-                    self._commit(replace(after.with_version(version), current=version.number))
+                    current = version.number if load.current else before.current
+                    self._commit(replace(after.with_version(version), current=current))
                 log.info("model loaded", model=name, version=version.number, source=load.source)
                 model = self.get(name)
                 await self._retire(before)
@@ -183,7 +190,7 @@ class Catalog:
             raise
 
     def _commit(self, registration: Registration) -> None:
-        registration = registration.trimmed(self._keep_versions)
+        registration = registration.trimmed(self.keep_versions)
         self._registry.put(registration.name, registration)
         self._routes.publish(registration)
 
@@ -199,17 +206,17 @@ class Catalog:
 
 
 def _unchanged(load: Load, before: Registration | None) -> Version | None:
-    """The current version, if the load changes nothing about it but to reinstate it."""
-    if before and before.current:
-        current = before.version()
-        if (current.digest, current.options) == (content_digest(load.files), load.options):
-            return replace(current, set_aside="")
+    """The version that the load is for, if it changes nothing about it but to reinstate it."""
+    wanted = (load.number or before.current if before else 0), content_digest(load.files)
+    for version in before.versions if before else ():
+        if (version.number, version.digest) == wanted and version.options == load.options:
+            return replace(version, set_aside="")
     return None
 
 
 def _next_version(load: Load, before: Registration, prepared: Prepared) -> Version:
     return Version(
-        number=before.next_number(),
+        number=load.number or before.next_number(),
         files=load.files,
         options=load.options,
         source=load.source,
@@ -218,7 +225,7 @@ def _next_version(load: Load, before: Registration, prepared: Prepared) -> Versi
         device=prepared.engine.device,
         provider=prepared.obtained.artifact.recipe.provider.name,
         placement=prepared.placement,
-        replaced=before.current,
+        replaced=before.current if load.current and before.current != load.number else 0,
     )
 
 

@@ -23,7 +23,7 @@ async def run_compiler(plan: Plan, task: object, result: Any, on_stage: OnStage)
             try:
                 return await engine.compilers.run(task, result, on_stage)
             except ResourceExhausted:
-                await engine.ask_again(Reserve(engine.hello.memory_budget))
+                await engine.ask_again(Reserve(engine.memory_budget))
                 return await engine.compilers.run(task, result, on_stage)
         finally:
             engine.tell(Reserve(0))

@@ -57,7 +57,7 @@ async def places(
 
 async def _free_memory(engine: Engine) -> int:
     """What is left of the budget, or less if other processes have taken the memory."""
-    free = engine.hello.memory_budget - engine.memory_used
+    free = engine.memory_budget - engine.memory_used
     if engine.hello.gpu:
         reading = await asyncio.to_thread(nvml.read, engine.hello.gpu.uuid)
         if reading.memory_free is not None:

@@ -1,19 +1,24 @@
 """Models that come into memory with no client asking."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 import structlog
+from msgspec.structs import replace
 
 from inferd import sources
 from inferd.errors import Error
 from inferd.sources import LocalFile
+from inferd.types import File
 from inferd.wire.codec import CHUNK_SIZE
 from inferd_daemon.models.blobs import Blobs
 from inferd_daemon.models.catalog import Catalog, Load
 from inferd_daemon.models.routes import Routes
 from inferd_daemon.models.warming import Warmer
-from inferd_daemon.settings import Preload
+from inferd_daemon.oip import repository
+from inferd_daemon.settings import Preload, Settings
 from inferd_daemon.supervisor.engine import Engine, Observer
 
 log = structlog.get_logger()
@@ -25,17 +30,36 @@ class Preloader(Observer):
     def __init__(self, catalog: Catalog, blobs: Blobs, routes: Routes, warmer: Warmer) -> None:
         self._catalog, self._blobs, self._routes, self._warmer = catalog, blobs, routes, warmer
         self._restarted = asyncio.Event()
+        self._configured: dict[str, Load] = {}
+        self.failures: dict[str, str] = {}
+        """Why each model that failed to preload did."""
 
-    async def preload(self, configured: Mapping[str, Preload]) -> None:
-        """Load the models of the config file, and those that are pinned."""
-        for name, preload in configured.items():
-            try:
-                await self._load(name, preload)
-            except (Error, OSError) as error:
-                log.error("cannot preload a model", model=name, reason=str(error))
+    async def preload(self, settings: Settings) -> None:
+        """Load the models of the config file and the repository, and those that are pinned.
+
+        At a reload, a table that has not changed leaves a swap or a rollback of its model alone.
+        """
+        for name, preload in settings.models.items():
+            with self._noting_failure(name):
+                await self._load_configured(name, preload)
+        with self._noting_failure("model_repository"):
+            for folder in repository.folders(settings.model_repository):
+                with self._noting_failure(folder.name):
+                    await self.load_from_repository(folder)
         for model in self._catalog.list():
             if model.pinned:
                 await self._warm(model.name, model.version, rehearse=True)
+
+    async def load_from_repository(self, folder: Path) -> None:
+        """Its versions keep their folders' numbers, and the highest becomes the current one."""
+        entry = await asyncio.to_thread(repository.read, folder)
+        if entry.ignored:
+            log.warning("settings not honoured", model=folder.name, keys=entry.ignored)
+        for number, path in entry.versions.items():
+            files, source = await self._take_in(str(path))
+            load = Load(folder.name, files, source, entry.options, number=number)
+            load = replace(load, current=number == max(entry.versions))
+            await self._catalog.load(load, lambda _: None)
 
     async def restore(self) -> None:
         """Each time that an engine is replaced, give it the models that the last one had."""
@@ -47,15 +71,30 @@ class Preloader(Observer):
     def engine_started(self, engine: Engine) -> None:
         self._restarted.set()
 
-    async def _load(self, name: str, preload: Preload) -> None:
-        found = await asyncio.to_thread(sources.resolve, preload.source)
+    async def _load_configured(self, name: str, preload: Preload) -> None:
+        files, source = await self._take_in(preload.source)
+        keep_alive = None if preload.keep_alive is None else float(preload.keep_alive)
+        load = Load(name, files, source, preload.options(), preload.pin, keep_alive)
+        if self._configured.get(name) != load or name not in self._catalog:
+            await self._catalog.load(load, lambda _: None)
+            self._configured[name] = load
+
+    async def _take_in(self, source: str) -> tuple[tuple[File, ...], str]:
+        found = await asyncio.to_thread(sources.resolve, source)
         for local in found.files:
             if self._blobs.missing([local.file.digest]):
                 await self._blobs.receive(local.file.digest, local.file.size, _chunks(local))
-        files = tuple(local.file for local in found.files)
-        keep_alive = None if preload.keep_alive is None else float(preload.keep_alive)
-        load = Load(name, files, str(found.description), preload.options(), preload.pin, keep_alive)
-        await self._catalog.load(load, lambda _: None)
+        return tuple(local.file for local in found.files), str(found.description)
+
+    @contextmanager
+    def _noting_failure(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (Error, OSError) as error:
+            log.error("cannot preload a model", model=name, reason=str(error))
+            self.failures[name] = str(error)
+        else:
+            self.failures.pop(name, None)
 
     async def _warm(self, name: str, number: int, *, rehearse: bool) -> None:
         try:

@@ -40,7 +40,7 @@ class Plan(NamedTuple):
 
 class Planner:
     def __init__(self, engines: Engines, blobs: Blobs, custom_ops: Mapping[str, Path]) -> None:
-        self._engines, self._blobs, self._custom_ops = engines, blobs, custom_ops
+        self._engines, self._blobs, self.custom_ops = engines, blobs, custom_ops
 
     async def plan(self, files: Sequence[File], given: ModelOptions) -> Plan:
         return (await self.plans(files, given))[0]
@@ -82,13 +82,13 @@ class Planner:
         return plans
 
     async def _library(self, name: str) -> Library:
-        if name not in self._custom_ops:
-            known = ", ".join(self._custom_ops) or "none"
+        if name not in self.custom_ops:
+            known = ", ".join(self.custom_ops) or "none"
             raise InvalidArgument(
                 f"there is no library of custom operators called {name!r}; the daemon has {known}, "
                 "and its administrator can add one under [custom_ops] in the config file"
             )
-        path = self._custom_ops[name]
+        path = self.custom_ops[name]
         try:
             return Library(name, str(path), await asyncio.to_thread(disk.checksum, path))
         except OSError as error:

@@ -63,7 +63,7 @@ class Registration(Struct, frozen=True, kw_only=True):
     def with_version(self, version: Version) -> "Registration":
         """With that version added, or put in place of the one of its number."""
         by_number = {other.number: other for other in (*self.versions, version)}
-        return replace(self, versions=tuple(by_number.values()))
+        return replace(self, versions=tuple(by_number[n] for n in sorted(by_number)))
 
     def trimmed(self, keep: int) -> "Registration":
         """Without its oldest versions. The current one, and the one it replaced, go last."""

@@ -9,6 +9,7 @@ import structlog
 
 from inferd.errors import EngineCrashed
 from inferd.types import Model, ModelState, ModelVersion, Tuning
+from inferd.usage import VersionUsage
 from inferd_daemon.history.journal import Journal
 from inferd_daemon.ipc.artifacts import Artifact
 from inferd_daemon.ipc.commands import (
@@ -81,9 +82,11 @@ class Routes(Observer):
             self._journal.follow(registration.name, number, self._counters.row(row))
         if served.registration.current not in (0, registration.current) and numbers:
             self._announce_swap(served.registration.current, registration)
-        was_aside = {each.number for each in served.registration.versions if each.set_aside}
+        earlier = {each.number: each for each in served.registration.versions}
         for each in registration.versions:
-            if each.set_aside and each.number not in was_aside:
+            if (was := earlier.get(each.number, each)).create_time != each.create_time:
+                served.slots[each.number].artifact = None  # A repository's version has changed.
+            if each.set_aside and not was.set_aside:
                 self._journal.note("quarantine", registration.name, each.number, each.set_aside)
         served.registration = registration
         self._send(served)
@@ -104,6 +107,7 @@ class Routes(Observer):
             if slot.engine is not engine:
                 slot.engine, slot.placement, slot.state = engine, placement, "cold"
             slot.artifact, slot.cache_hit = artifact, cache_hit
+            self._journal.totals["cache_hit" if cache_hit else "cache_miss", name] += 1
             self._send(self._names[name])
 
     async def settle(self) -> None:
@@ -173,6 +177,24 @@ class Routes(Observer):
                 for each in registration.versions
             ),
         )
+
+    def usage(self) -> Iterator[VersionUsage]:
+        for name, number, slot in self._slots():
+            registration, row = self._names[name].registration, self._counters.row(slot.row)
+            counts, current = row.read(), number == registration.current
+            if current or counts.calls or slot.state != "cold":
+                warm = slot.artifact if slot.state == "warm" else None
+                yield VersionUsage(
+                    model=name,
+                    version=number,
+                    current=current,
+                    state=slot.state,
+                    device=(slot.engine or registration.version(number)).device,
+                    memory=warm.description.memory if warm else 0,
+                    calls=counts.calls,
+                    errors=counts.errors,
+                    **row.spreads(),
+                )
 
     def engine_started(self, engine: Engine) -> None:
         for served in self._names.values():

@@ -19,7 +19,7 @@ _CALLS, _LOADS = "calls to it", "loads of it"
 
 class Strikes(Observer):
     def __init__(self, catalog: Catalog, limit: int, group: asyncio.TaskGroup) -> None:
-        self._catalog, self._limit, self._group = catalog, limit, group
+        self._catalog, self.limit, self._group = catalog, limit, group
         self._times: dict[tuple[str, int, str], list[float]] = {}
         self._loading: dict[Engine, set[tuple[str, int]]] = defaultdict(set)
 
@@ -45,9 +45,9 @@ class Strikes(Observer):
         recent = {k: [t for t in v if t > now - _MEMORY_SECONDS] for k, v in self._times.items()}
         self._times = {k: times for k, times in recent.items() if times}
         self._times.setdefault(key, []).append(now)
-        if len(self._times[key]) == self._limit:
+        if len(self._times[key]) >= self.limit > 0:
             del self._times[key]
-            reason = f"{self._limit} {what} killed the engine within ten minutes"
+            reason = f"{self.limit} {what} killed the engine within ten minutes"
             self._group.create_task(self._set_aside(name, number, reason))
 
     async def _set_aside(self, name: str, number: int, reason: str) -> None:

@@ -57,7 +57,7 @@ class Warmer:
             except (LoadFailed, ResourceExhausted) as failure:
                 failures.append(f"{plan.engine.device}: {failure}")
                 continue
-            if (size := obtained.artifact.description.memory) <= plan.engine.hello.memory_budget:
+            if (size := obtained.artifact.description.memory) <= plan.engine.memory_budget:
                 return Prepared(obtained, plan.engine, "\n".join([*failures, plan.placement]))
             failures.append(
                 f"{plan.engine.device}: its {format_size(size)} are more than the budget"

@@ -11,7 +11,14 @@ from msgspec.structs import replace
 
 from inferd.errors import EngineCrashed, Error, FailedPrecondition, Unavailable
 from inferd_daemon.ipc.child import Nursery
-from inferd_daemon.ipc.commands import Command, EngineSettings, Hello, Notice, StateChanged
+from inferd_daemon.ipc.commands import (
+    Command,
+    EngineSettings,
+    Hello,
+    Notice,
+    Reconfigure,
+    StateChanged,
+)
 from inferd_daemon.ipc.limits import patience_with
 from inferd_daemon.ipc.workers import Workers
 from inferd_daemon.supervisor.process import EngineProcess
@@ -63,6 +70,14 @@ class Engine:
     @property
     def pid(self) -> int | None:
         return self._process.pid if self._process else None
+
+    @property
+    def memory_budget(self) -> int:
+        return self.settings.memory_budget or self.hello.usual_budget
+
+    def reconfigure(self, settings: EngineSettings) -> None:
+        self.settings = settings
+        self.tell(Reconfigure(settings))
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -122,19 +137,19 @@ class Engine:
 
     async def _take_pulse(self, process: EngineProcess) -> None:
         """An engine that hangs cannot stop its own runs, and its callers would wait for ever."""
-        patience = patience_with(self.settings.max_run_time)
         with suppress(EngineCrashed):
             while True:
+                patience = patience_with(self.settings.max_run_time)
                 await asyncio.sleep(patience / 6)
                 if not await process.answers_within(patience):
                     log.error("the engine does not answer", device=self.device, seconds=patience)
                     process.kill()
 
     async def _start_again(self, delay: float) -> EngineProcess:
-        settings = replace(self.settings, after_crash=True)
         while True:
             await asyncio.sleep(delay)
             try:
+                settings = replace(self.settings, after_crash=True)
                 return await EngineProcess.start(settings, self._nursery)
             except (Error, OSError) as error:
                 self.problem = str(error)
@@ -148,6 +163,7 @@ class Engine:
         log.info(
             "engine started", device=self.device, pid=process.pid, profiler=self.hello.profiler
         )
+        self.tell(Reconfigure(self.settings))  # They may have changed as it started.
         for observer in self._observers:
             observer.engine_started(self)
         self._up.set()

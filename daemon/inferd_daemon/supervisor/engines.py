@@ -70,6 +70,11 @@ class Engines:
     async def close(self) -> None:
         await self._stack.aclose()
 
+    def reconfigure(self, settings_for: Callable[[str, int], EngineSettings]) -> None:
+        self._settings_for = settings_for
+        for engine in self:
+            engine.reconfigure(settings_for(engine.device, engine.settings.listener_fd))
+
     async def get(self, device: str) -> Engine:
         if device not in self._engines and AUTO not in self._wanted:
             raise FailedPrecondition(

@@ -90,7 +90,7 @@ class Carriers:
     def __init__(self, max_queue: int, max_request_size: int) -> None:
         self._room = max(_LARGEST_CALLS * max_request_size, _LEAST_ROOM)
         self._idle: list[Carrier] = []
-        self._limit, self._lent = _QUEUES * max_queue + _MAX_IDLE, [0] * len(PRIORITIES)
+        self.max_queue, self._lent = max_queue, [0] * len(PRIORITIES)
 
     def has_one_borrower(self) -> bool:
         return sum(self._lent) == 1
@@ -98,9 +98,9 @@ class Carriers:
     @contextmanager
     def borrow(self, priority: int, size: int) -> Iterator[Carrier]:
         """A borrower that is cancelled in mid-call closes the lane, which stops the run."""
-        if self._lent[priority] == self._limit:
+        if self._lent[priority] >= (limit := _QUEUES * self.max_queue + _MAX_IDLE):
             raise Overloaded(
-                f"the daemon is overloaded: {self._limit} gRPC calls of {PRIORITIES[priority]} "
+                f"the daemon is overloaded: {limit} gRPC calls of {PRIORITIES[priority]} "
                 "priority are under way, which is all that its max_queue allows; try again later"
             )
         if size > self._room:

@@ -56,7 +56,7 @@ class Recordings(Observer):
     """Keeps recordings going through an engine's restart."""
 
     def __init__(self, engines: Engines, writers: Workers, max_size: int) -> None:
-        self._engines, self._writers, self._max_size = engines, writers, max_size
+        self._engines, self._writers, self.max_size = engines, writers, max_size
         self._live: dict[str, tuple[Recording, StartCapture]] = {}
         engines.observers.append(self)
 
@@ -85,7 +85,7 @@ class Recordings(Observer):
 
     def bounded(self, options: CaptureOptions) -> CaptureOptions:
         sample = options.sample or (None if options.slower_than is None else _SAMPLE_OF_SLOW)
-        return replace(options, max_size=options.max_size or self._max_size, sample=sample)
+        return replace(options, max_size=options.max_size or self.max_size, sample=sample)
 
     async def start(
         self,

@@ -26,7 +26,7 @@ class Stored(Struct, frozen=True):
 class TraceStore:
     def __init__(self, table: Table[Stored], folder: Path, retention: float, max_size: int) -> None:
         self._table, self.folder = table, folder
-        self._retention, self._max_size = retention, max_size
+        self.retention, self.max_size = retention, max_size
         self._captures = {id: stored.capture for id, stored in table.items()}
         """Ahead of the table while the disk is full."""
         folder.mkdir(exist_ok=True)
@@ -74,8 +74,8 @@ class TraceStore:
         total, now = sum(capture.size for capture in ended), datetime.now(UTC)
         for capture in ended:
             age = (now - (capture.end_time or now)).total_seconds()
-            crowded = total > self._max_size and capture is not ended[-1]
-            if crowded or 0 < self._retention < age:
+            crowded = total > self.max_size and capture is not ended[-1]
+            if crowded or 0 < self.retention < age:
                 setting = "trace_store_size" if crowded else "trace_retention"
                 try:
                     self.remove(capture.id)

@@ -11,6 +11,7 @@ from inferd.version import __version__
 
 FIRST_WORDS = (
     "status",
+    "top",
     "devices",
     "doctor",
     "model",

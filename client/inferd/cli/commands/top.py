@@ -1,0 +1,143 @@
+"""`infer-ctl top`: what the daemon is doing now."""
+
+import io
+import select
+import shutil
+import sys
+import termios
+import time
+import tty
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
+from typing import Annotated, NamedTuple
+
+import typer
+from rich.text import Text
+
+from inferd.cli import flags, glance, output
+from inferd.cli.rates import Rate, rates
+from inferd.cli.tables import Cell, table
+from inferd.client import Client, connect
+from inferd.devices import Device
+from inferd.errors import Unavailable
+from inferd.types import Status
+from inferd.units import format_duration, format_size
+
+app = typer.Typer()
+
+_COLUMNS = "~MODEL STATE DEVICE >MEMORY >CALLS/S >ERR/S >P50 >P99 >QUEUE >RUN >BATCH"
+_STYLES = {"warm": "green", "loading": "yellow", "cold": "blue"}
+_ENTER, _LEAVE = "\x1b[?1049h\x1b[?25l\x1b[?7l", "\x1b[?7h\x1b[?25h\x1b[?1049l"
+"""A screen of its own, with no cursor and no wrapping."""
+_FIRST_SECONDS = 0.25
+
+
+class _Frame(NamedTuple):
+    status: Status
+    gpus: list[Device]
+    models: list[Rate]
+
+
+class _Meter:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._usage, self._time = client.usage(), time.monotonic()
+
+    def read(self) -> _Frame:
+        before, since = self._usage, self._time
+        self._usage, self._time = self._client.usage(), time.monotonic()
+        gpus = [device for device in self._client.devices() if device.reading]
+        return _Frame(self._client.status(), gpus, rates(before, self._usage, self._time - since))
+
+
+class _Page(io.StringIO):
+    def isatty(self) -> bool:
+        return True
+
+
+@app.command(epilog=flags.examples("infer-ctl top", "infer-ctl top --interval 10s --json"))
+def top(
+    interval: Annotated[
+        float, typer.Option(metavar="TIME", parser=flags.duration, help="What each view covers.")
+    ] = 1,
+    once: Annotated[
+        bool, typer.Option("--once", help="Print one view, as it does in a pipe.")
+    ] = False,
+    address: flags.Address = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Watch each model's calls and latency, live. Press q to leave."""
+    if interval < 0.05:
+        raise typer.BadParameter("give at least 50ms", param_hint="'--interval'")
+    with connect(address, reconnect_timeout=0) as client:
+        meter = _Meter(client)
+        if not (once or as_json) and sys.stdout.isatty() and sys.stdin.isatty():
+            return _watch(meter, interval)
+        time.sleep(interval)
+        frame = meter.read()
+    return output.json(frame._asdict()) if as_json else _print(frame)
+
+
+def _watch(meter: _Meter, interval: float) -> None:
+    with _own_screen(), suppress(KeyboardInterrupt):
+        pause = min(interval, _FIRST_SECONDS)
+        while not (select.select([sys.stdin], [], [], pause)[0] and sys.stdin.read(1) in "qQ"):
+            with redirect_stdout(page := _Page()):
+                try:
+                    _print(meter.read())
+                except Unavailable as error:
+                    output.line(f"Waiting: {error}")
+            lines, room = page.getvalue().splitlines(), shutil.get_terminal_size().lines
+            if len(lines) > room:
+                lines[room - 1 :] = [f"and {len(lines) - room + 1:,} more"]
+            print("\x1b[H" + "\x1b[K\n".join(lines) + "\x1b[J", end="", flush=True)
+            pause = interval
+
+
+@contextmanager
+def _own_screen() -> Iterator[None]:
+    modes = termios.tcgetattr(sys.stdin)
+    tty.setcbreak(sys.stdin)
+    print(_ENTER, end="", flush=True)
+    try:
+        yield
+    finally:
+        print(_LEAVE, end="", flush=True)
+        termios.tcsetattr(sys.stdin, termios.TCSAFLUSH, modes)
+
+
+def _print(frame: _Frame) -> None:
+    about = glance.describe(frame.status)
+    shown = {label: about[label] for label in ("daemon", "memory", "jobs", "tracing")}
+    output.fields(shown | {gpu.device: _gpu(gpu) for gpu in frame.gpus})
+    output.line()
+    if frame.models:
+        table(_COLUMNS.split(), map(_row, frame.models))
+    else:
+        output.line("There are no models.")
+
+
+def _gpu(device: Device) -> str:
+    assert device.reading
+    reading = device.reading
+    figures = [
+        reading.load_percent is not None and f"{reading.load_percent}% load",
+        reading.memory_used is not None and f"{format_size(reading.memory_used)} used",
+        reading.temperature_celsius is not None and f"{reading.temperature_celsius} °C",
+        reading.power_watts is not None and f"{reading.power_watts:.0f} W",
+    ]
+    return ", ".join([device.name, *(f for f in figures if f), *reading.throttling])
+
+
+def _row(rate: Rate) -> list[Cell]:
+    times = rate.p50_us, rate.p99_us, rate.queue_us, rate.run_us
+    return [
+        f"{rate.model}:{rate.version}",
+        Text(rate.state, _STYLES[rate.state]),
+        rate.device,
+        format_size(rate.memory) if rate.memory else "-",
+        f"{rate.calls_per_second:,.1f}",
+        Text(f"{rate.errors_per_second:,.1f}", "red") if rate.errors_per_second else "-",
+        *("-" if each is None else format_duration(each / 1e6) for each in times),
+        f"{rate.batch_size:.1f}" if rate.batch_size else "-",
+    ]

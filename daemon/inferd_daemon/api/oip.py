@@ -1,0 +1,172 @@
+"""GRPCInferenceService: the Open Inference Protocol, as Triton's and KServe's clients speak it."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+from inferd.errors import DeadlineExceeded, Error, InvalidArgument
+from inferd.types import Model
+from inferd.version import __version__
+from inferd.wire.codec import Payload
+from inferd_daemon.api.activity import Activity
+from inferd_daemon.api.guard import Guard, caller
+from inferd_daemon.api.interceptor import request_id
+from inferd_daemon.ipc.outcomes import explain
+from inferd_daemon.oip import descriptions, protocol_pb2_grpc, tensors
+from inferd_daemon.oip import protocol_pb2 as pb
+from inferd_daemon.parts import Parts
+
+_EXTENSIONS = ["classification", "model_configuration", "model_repository", "statistics"]
+_STREAM_WINDOW = 32
+_MAX_ID = 128
+_STREAM_INFER = "/inference.GRPCInferenceService/ModelStreamInfer"
+
+
+class GRPCInferenceService(protocol_pb2_grpc.GRPCInferenceServiceServicer):
+    def __init__(self, parts: Parts, activity: Activity, guard: Guard) -> None:
+        self._parts, self._activity, self._guard = parts, activity, guard
+        self._control = parts.repository
+
+    async def ServerLive(self, request: Any, context: Any) -> pb.ServerLiveResponse:
+        return pb.ServerLiveResponse(live=True)
+
+    async def ServerReady(self, request: Any, context: Any) -> pb.ServerReadyResponse:
+        return pb.ServerReadyResponse(ready=self._parts.ready)
+
+    async def ServerMetadata(self, request: Any, context: Any) -> pb.ServerMetadataResponse:
+        return pb.ServerMetadataResponse(name="inferd", version=__version__, extensions=_EXTENSIONS)
+
+    async def ModelReady(self, request: Any, context: Any) -> pb.ModelReadyResponse:
+        try:
+            return pb.ModelReadyResponse(ready=not self._model(request).set_aside)
+        except Error:
+            return pb.ModelReadyResponse(ready=False)
+
+    async def ModelMetadata(self, request: Any, context: Any) -> pb.ModelMetadataResponse:
+        return descriptions.metadata(self._model(request))
+
+    async def ModelConfig(self, request: Any, context: Any) -> pb.ModelConfigResponse:
+        return pb.ModelConfigResponse(config=descriptions.config(self._model(request)))
+
+    async def ModelStatistics(self, request: Any, context: Any) -> pb.ModelStatisticsResponse:
+        number, catalog = tensors.version_number(request.version), self._parts.catalog
+        if request.name:
+            catalog.registration(request.name).version(number)
+        return pb.ModelStatisticsResponse(
+            model_stats=[
+                descriptions.statistics(usage, catalog.get(usage.model))
+                for usage in self._parts.routes.usage()
+                if request.name in ("", usage.model) and number in (0, usage.version)
+                if usage.model in catalog
+            ]
+        )
+
+    async def ModelInfer(
+        self, message: pb.ModelInferRequest, context: Any
+    ) -> pb.ModelInferResponse:
+        request, payload = tensors.to_request(message)
+        request.request_id = message.id[:_MAX_ID] or request_id.get()
+        request.peer = caller.get().name or context.peer()
+        self._control.check_offered(request.model)
+        run = self._parts.inference.run(request, _chunks(payload), profile=False)
+        try:
+            async with (
+                asyncio.timeout(tensors.number(message.parameters, "timeout") / 1e6 or None),
+                run as (reply, outputs),
+            ):
+                return tensors.to_response(message, reply, outputs)
+        except TimeoutError:
+            raise DeadlineExceeded("the call's timeout passed") from None
+
+    async def ModelStreamInfer(
+        self, messages: AsyncIterator[pb.ModelInferRequest], context: Any
+    ) -> None:
+        """Calls run side by side, and are answered in order. One that fails ends only itself."""
+        room, access = asyncio.Semaphore(_STREAM_WINDOW), self._guard.access
+
+        async def answer(message: pb.ModelInferRequest, before: asyncio.Task[None] | None) -> None:
+            try:
+                with self._activity.working():
+                    response = await self._answer_in_stream(message, context)
+                    if before:
+                        await before
+                    await context.write(response)
+            finally:
+                room.release()
+                if before:
+                    before.cancel()
+
+        last, messages = None, aiter(messages)
+        try:
+            while await room.acquire():
+                with self._activity.resting():
+                    message = await anext(messages, None)
+                if message is None:
+                    break
+                if access is not (access := self._guard.access):
+                    self._guard.admit(_STREAM_INFER, context)
+                last = asyncio.create_task(answer(message, last))
+        except Error:
+            if last:  # Those that were taken up are still answered.
+                await last
+            raise
+        else:
+            if last:
+                await last
+        finally:
+            if last:  # Each cancels the one before it in turn.
+                last.cancel()
+
+    async def RepositoryIndex(self, request: Any, context: Any) -> pb.RepositoryIndexResponse:
+        return pb.RepositoryIndexResponse(
+            models=[
+                {
+                    "name": name,
+                    "version": str(version or ""),
+                    "state": "UNAVAILABLE" if problem else "READY",
+                    "reason": problem,
+                }
+                for name, version, problem in self._control.index(self._repository)
+                if not (problem and request.ready)
+            ]
+        )
+
+    async def RepositoryModelLoad(self, request: Any, context: Any) -> Any:
+        if request.parameters:
+            raise InvalidArgument(
+                "a load takes no config or files in this protocol; use `infer-ctl model load`"
+            )
+        await self._control.load(request.model_name, self._repository)
+        return pb.RepositoryModelLoadResponse()
+
+    async def RepositoryModelUnload(self, request: Any, context: Any) -> Any:
+        await self._control.unload(request.model_name)
+        return pb.RepositoryModelUnloadResponse()
+
+    @property
+    def _repository(self) -> Path | None:
+        return self._parts.settings.model_repository
+
+    def _model(self, request: Any) -> Model:
+        self._control.check_offered(request.name)
+        return self._parts.catalog.get(request.name, tensors.version_number(request.version))
+
+    async def _answer_in_stream(
+        self, message: pb.ModelInferRequest, context: Any
+    ) -> pb.ModelStreamInferResponse:
+        try:
+            response = pb.ModelStreamInferResponse(
+                infer_response=await self.ModelInfer(message, context)
+            )
+        except Exception as exception:
+            response = pb.ModelStreamInferResponse(
+                error_message=str(explain(exception)), infer_response={"id": message.id}
+            )
+        response.infer_response.parameters["triton_final_response"].bool_param = True
+        return response
+
+
+async def _chunks(payload: Payload) -> AsyncIterator[bytes]:
+    for chunk in payload.chunks():
+        yield chunk

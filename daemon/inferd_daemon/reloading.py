@@ -1,0 +1,42 @@
+"""Reading the settings again while the daemon serves."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import structlog
+from msgspec.structs import replace
+
+from inferd.errors import Error
+from inferd_daemon import checkup, configuration, logs
+from inferd_daemon.api.guard import Guard
+from inferd_daemon.parts import Parts
+from inferd_daemon.settings import FIELDS, FIXED
+
+log = structlog.get_logger()
+
+
+class Source(NamedTuple):
+    flags: Mapping[str, Any]
+    config: Path | None
+
+
+async def reload(source: Source, parts: Parts, guard: Guard) -> str:
+    """Returns what an operator should know, if anything. A mistake changes nothing."""
+    old = parts.settings
+    try:
+        wanted = configuration.load(*source)
+        new = replace(wanted, **{name: getattr(old, name) for name in FIXED})
+        checkup.check(wanted, source.config)
+        guard.access = checkup.check(new, source.config)
+    except Error as error:
+        log.error("the new settings are refused", reason=str(error))
+        return f"reload refused: {error}"
+    logs.configure(new.log_level, "daemon")
+    parts.reconfigure(new)
+    changed = [name for name in FIELDS if getattr(wanted, name) != getattr(old, name)]
+    if held := [name for name in changed if name in FIXED]:
+        log.warning("some settings take a restart", settings=held)
+    await parts.preloader.preload(new)
+    log.info("reloaded", changed=[name for name in changed if name not in FIXED])
+    return f"restart to change {', '.join(held)}" if held else ""
