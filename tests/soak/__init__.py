@@ -1,0 +1,1 @@
+"""Mixed work from several processes, with every answer checked, while processes are killed."""

@@ -1,0 +1,18 @@
+"""`make soak`. It prints its figures, and exits with 1 after a violation."""
+
+import argparse
+import sys
+
+from soak.run import Soak
+
+parser = argparse.ArgumentParser(prog="soak")
+parser.add_argument("--kills", type=int, default=200)
+parser.add_argument("--requests", type=int, default=1_000_000)
+arguments = parser.parse_args()
+
+soak = Soak(arguments.kills, arguments.requests)
+violations = soak.run()
+for name, figure in soak.figures.items():
+    print(f"{name:<19}{figure}")
+print(*violations[:20] or ["no violation"], sep="\n")
+sys.exit(bool(violations))

@@ -1,0 +1,196 @@
+"""One soak: starting its processes, killing them, and watching them."""
+
+import multiprocessing
+import os
+import random
+import signal
+import socket
+import threading
+import time
+import traceback
+from collections import Counter
+from contextlib import ExitStack, closing, suppress
+
+from harness import Daemon, children_of
+from soak import clients, models
+from soak.audit import Audit
+from soak.board import ROLES, Board
+from soak.gauges import Gauge
+
+STAGES = (
+    ({"daemon": 2, "engine": 3, "client": 3}, 0.6),
+    ({"engine": 2, "client": 1}, 0.2),
+    ({"client": 1}, 0.2),
+)
+"""Whom to kill, and the share of the kills. The daemon and then the engine are left to grow old."""
+
+
+class Violated(Exception):
+    pass
+
+
+class Soak:
+    def __init__(self, kills, requests, patience=60, env=None):
+        self._wanted_kills, self._wanted_requests, self._patience = kills, requests, patience
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            tcp = f"127.0.0.1:{probe.getsockname()[1]}"  # The same after each restart.
+        self.daemon = Daemon(env=env, memory_budget=models.BUDGET)
+        self.daemon.settings["listen"] = [self.daemon.address, tcp]
+        self._addresses = {"lane": self.daemon.address, "grpc": tcp}
+        self.board = Board(self.daemon.folder)
+        self.kills, self.figures, self._workers = Counter(), {}, {}
+        self._gauges = [Gauge(name) for name in ("daemon", "engine", "client")]
+        self._longest_silence, self._over = 0.0, threading.Event()
+        self._spawner = multiprocessing.get_context("forkserver")
+        self._spawner.set_forkserver_preload(["soak.clients"])
+
+    def run(self):
+        """Return the violations."""
+        with closing(self.daemon), ExitStack() as stack:
+            stack.callback(self._end_all)
+            with suppress(Violated):
+                self._run(stack)
+            if violations := self.board.violations:
+                log = (self.daemon.folder / "log").read_text().splitlines()
+                self.figures["end of the log"] = "\n".join(["", *log[-30:]])
+            return violations
+
+    def _run(self, stack):
+        folder, start = self.daemon.folder, time.monotonic()
+        models.build(folder)
+        client = stack.enter_context(clients.join(self.daemon.start().address))
+        client.load(folder / f"swap{models.factor(0)}.onnx", "swap")
+        for name in ["add", *(f"table{table}" for table in range(models.TABLES))]:
+            client.load(folder / f"{name}.onnx", name)
+        for role in ROLES:
+            self._spawn(role)
+        audit = Audit(self.board, client)
+        threads = [self._repeat(self._watch), self._repeat(lambda: audit.catch_up(self._patience))]
+        self._kill_in_stages()
+        for gauge in self._gauges:
+            self.figures[gauge.name] = gauge.judge(self.board)
+        self.board["stop"] = True
+        self._until(lambda: not any(worker.is_alive() for worker in self._workers.values()))
+        self._over.set()
+        for thread in threads:
+            thread.join()
+        audit.close(self._patience)
+        self._sum_up(client, audit, time.monotonic() - start)
+
+    def _kill_in_stages(self):
+        for weights, share in STAGES:
+            count, start = round(share * self._wanted_kills), self.board.requests
+            deck = list(Counter(weights).elements())
+            victims = (deck * count)[:count]
+            random.shuffle(victims)
+            # The last stage has at least half of the requests, with its kills spread among them.
+            requests = max(self._wanted_requests - start, self._wanted_requests // 2)
+            for done, victim in enumerate(victims, start=1):
+                time.sleep(random.uniform(0, 0.3))
+                getattr(self, f"_kill_{victim}")()
+                self.kills[victim] += 1
+                if deck == ["client"]:
+                    goal = start + requests * done / count
+                    self._until(lambda goal=goal: self.board.requests >= goal)
+
+    def _kill_daemon(self):
+        self._outage(lambda: self.daemon.restart(signal.SIGKILL))
+
+    def _kill_engine(self):
+        self._outage(lambda: os.kill(self._until(self._engine_pid), signal.SIGKILL))
+
+    def _outage(self, cause):
+        """It is over when calls are answered again by each path."""
+        self.board["outages"] += 1
+        cause()
+        self._see_steps(["steady", "lane", "grpc", "submitter"], 2)
+        self.board["outages"] += 1
+
+    def _kill_client(self):
+        role = random.choice(ROLES[1:])
+        self._see_steps([role], 1)  # Or else the kill could hide a hang.
+        time.sleep(random.uniform(0, 0.1))
+        self._workers[role].kill()
+        self._workers[role].join()
+        self._spawn(role)
+
+    def _spawn(self, role):
+        self.board.beat(role)
+        arguments = (role, self.daemon.folder, self._addresses)
+        self._workers[role] = self._spawner.Process(target=clients.main, args=arguments)
+        self._workers[role].start()
+
+    def _see_steps(self, roles, count):
+        goals = {role: self.board[role, "steps"] + count for role in roles}
+        self._until(lambda: all(self.board[role, "steps"] >= goals[role] for role in roles))
+
+    def _until(self, condition):
+        """With no timeout, since a client that stalls becomes a violation."""
+        while not self.board.violations:
+            if value := condition():
+                return value
+            time.sleep(0.02)
+        raise Violated
+
+    def _repeat(self, step):
+        def repeat():
+            try:
+                while not self._over.wait(0.1):
+                    step()
+            except Exception:
+                if not self._over.is_set():
+                    self.board.violate("failed call", traceback.format_exc())
+
+        thread = threading.Thread(target=repeat, daemon=True)
+        thread.start()
+        return thread
+
+    def _watch(self):
+        pids = self.daemon.process.pid, self._engine_pid(), self._workers["steady"].pid
+        for gauge, pid in zip(self._gauges, pids, strict=True):
+            gauge.read(pid)
+        role = max(ROLES, key=self.board.silence)
+        self._longest_silence = max(self._longest_silence, silence := self.board.silence(role))
+        if silence > self._patience:
+            self.board.violate("hang", f"{role} has waited for {silence:.0f} s")
+            self._over.set()
+
+    def _engine_pid(self):
+        with suppress(OSError):
+            return next(iter(children_of(self.daemon.process.pid, "engine")), None)
+
+    def _sum_up(self, client, audit, seconds):
+        board, kills = self.board, self.kills
+        incidents = client.history(timeout=self._patience).incidents
+        evictions = sum(each.count for each in incidents if each.kind == "eviction")
+        deaths = len(self.daemon.logs("the engine died"))
+        if deaths > kills["engine"]:
+            board.violate("crash", f"{deaths} engines died, of {kills['engine']} that were killed")
+        for entry in self.daemon.logs():
+            if "exception" in entry:
+                board.violate("logged exception", entry)
+        self.figures = {
+            "time": f"{seconds:.0f} s",
+            "kills": _split(kills),
+            "requests": _split({path: board.total(path) for path in self._addresses}),
+            "large requests": board.total("large"),
+            "blamed for a kill": board.total("blamed"),
+            "jobs": _split(Counter(audit.outcomes.values())),
+            "swaps": board["swaps_done"],
+            "evictions": evictions,
+            "traces": board["traces"],
+            "longest wait": f"{self._longest_silence:.1f} s",
+        } | self.figures
+
+    def _end_all(self):
+        self._over.set()
+        for worker in self._workers.values():
+            worker.kill()
+            worker.join()
+        if self.daemon.process and self.board.violations:
+            self.daemon.process.kill()
+
+
+def _split(counts):
+    parts = ", ".join(f"{count:,} {name}" for name, count in sorted(counts.items()))
+    return f"{sum(counts.values()):,} ({parts})"
