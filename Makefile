@@ -12,10 +12,14 @@ protoc = $(PROTOC_VENV)/bin/python -m grpc_tools.protoc -I$1 \
 KEEP_CUDA := if [ -e $(VENV)/.cuda ]; then deploy/install-cuda.sh $(BIN)/python; fi
 # onnxruntime-gpu without CUDA's libraries, for the tests of what that reports.
 WHEEL_VENV := .venv-gpu-wheel
+# atheris, which only `make fuzz` needs.
+FUZZ_VENV := .venv-fuzz
+FUZZ_SECONDS ?= 20
 
 export ORT_DISABLE_TELEMETRY := 1
 
 .PHONY: demo install-cuda test test-slow test-providers test-gpu lavapipe
+.PHONY: soak soak-short fuzz
 .PHONY: lint protos check-protos bench bench-caches bench-jobs bench-tracing clean
 
 demo: $(VENV)/.installed
@@ -36,6 +40,16 @@ test-providers: $(VENV)/.dev $(WHEEL_VENV)/.installed
 
 test-gpu: $(VENV)/.dev install-cuda
 	$(BIN)/pytest -m gpu
+
+soak: $(VENV)/.installed
+	PYTHONPATH=tests $(BIN)/python -m soak
+
+# So short a life is mostly warm-up, so only a gross leak shows.
+soak-short: $(VENV)/.installed
+	PYTHONPATH=tests $(BIN)/python -m soak --kills 15 --requests 40000 --growth 60MB
+
+fuzz: $(FUZZ_VENV)/.installed
+	PYTHONPATH=tests $(FUZZ_VENV)/bin/python -m fuzz --seconds $(FUZZ_SECONDS) $(FUZZ_TARGETS)
 
 # Software Vulkan, on which the tests run WebGPU. Debian 12's is too old.
 lavapipe: build/lavapipe/.installed
@@ -86,6 +100,11 @@ $(WHEEL_VENV)/.installed: pyproject.toml deploy/install-cuda.sh
 	$(PYTHON) -m venv $(WHEEL_VENV)
 	$(WHEEL_VENV)/bin/pip install --quiet --disable-pip-version-check --editable .
 	deploy/install-cuda.sh $(WHEEL_VENV)/bin/python --no-libraries
+	touch $@
+
+$(FUZZ_VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(FUZZ_VENV)
+	$(FUZZ_VENV)/bin/pip install --quiet --disable-pip-version-check --editable . atheris
 	touch $@
 
 build/lavapipe/.installed:

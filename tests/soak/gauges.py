@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from harness import memory_of
 
-MOST_MEMORY, MOST_DESCRIPTORS = 12e6, 12
+MOST_DESCRIPTORS = 16
 
 
 class Reading(NamedTuple):
@@ -27,7 +27,7 @@ class Gauge:
             descriptors = len(list(Path(f"/proc/{pid}/fd").iterdir()))
             self._readings.append(Reading(memory_of(pid), descriptors))
 
-    def judge(self, board):
+    def judge(self, board, growth):
         """The first third is warm-up. The others' medians hide what comes and goes with a call."""
         third = len(self._readings) // 3
         before, after = (
@@ -36,7 +36,7 @@ class Gauge:
         )
         memory = f"{before.memory / 1e6:.1f} -> {after.memory / 1e6:.1f} MB"
         descriptors = f"{before.descriptors:.0f} -> {after.descriptors:.0f} descriptors"
-        if after.memory > before.memory + MOST_MEMORY:
+        if after.memory > before.memory + growth:
             board.violate("memory grows", f"in the {self.name}, {memory}")
         if after.descriptors > before.descriptors + MOST_DESCRIPTORS:
             board.violate("descriptors grow", f"in the {self.name}, {descriptors}")

@@ -30,7 +30,8 @@ class Violated(Exception):
 
 
 class Soak:
-    def __init__(self, kills, requests, patience=60, env=None):
+    def __init__(self, kills, requests, growth, patience=60, env=None):
+        self._growth = growth
         self._wanted_kills, self._wanted_requests, self._patience = kills, requests, patience
         with socket.create_server(("127.0.0.1", 0)) as probe:
             tcp = f"127.0.0.1:{probe.getsockname()[1]}"  # The same after each restart.
@@ -68,7 +69,7 @@ class Soak:
         threads = [self._repeat(self._watch), self._repeat(lambda: audit.catch_up(self._patience))]
         self._kill_in_stages()
         for gauge in self._gauges:
-            self.figures[gauge.name] = gauge.judge(self.board)
+            self.figures[gauge.name] = gauge.judge(self.board, self._growth)
         self.board["stop"] = True
         self._until(lambda: not any(worker.is_alive() for worker in self._workers.values()))
         self._over.set()
