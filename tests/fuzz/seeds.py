@@ -41,7 +41,7 @@ keep_alive = 1.5
 max_lanes = 4
 [models.m]
 source = "m.onnx"
-options = { threads = 2 }
+threads = 2
 [tokens."a.b"]
 file = "token"
 role = "admin"

@@ -21,8 +21,8 @@ from inferd.wire.lane import REQUESTS
 from inferd_daemon import configuration
 from inferd_daemon.engine.signature import Signature
 from inferd_daemon.ipc.artifacts import Description
-from inferd_daemon.models import repository, stamps
-from inferd_daemon.oip import protocol_pb2, tensors
+from inferd_daemon.models import stamps
+from inferd_daemon.oip import protocol_pb2, repository, tensors
 from inferd_daemon.traces import ort_profile
 
 PAYLOAD = memoryview(bytes(range(256)) * 32)

@@ -1,0 +1,68 @@
+"""The state folders of earlier releases must open, and those of later ones must be left alone."""
+
+import shutil
+import sqlite3
+import subprocess
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import inferd
+from harness import Daemon, environment
+
+STATES = Path(__file__).parent / "states"
+KEEP_ALL = {"job_retention": 0, "trace_retention": 0, "history_retention": "11000d"}
+"""The folders get older by the day."""
+
+
+@pytest.fixture
+def unstarted():
+    with closing(Daemon(**KEEP_ALL)) as daemon:
+        shutil.copytree(STATES / "1", daemon.state_dir)
+        yield daemon
+
+
+def test_a_state_folder_of_format_1_opens_whole(unstarted):
+    client = unstarted.start().connect()
+
+    model = client.model("m")
+    assert (model.version, model.options.threads, model.pinned, model.keep_alive) == (2, 1, 1, 600)
+    assert [client.infer("m", {"x": [0]}, version=n)["y"] for n in (1, 2)] == [1, 2]
+
+    (capture,) = client.traces()
+    report = client.pull_trace(capture.id).report()
+    assert (report.runs, report.operators[0].op_type) == (3, "Add")
+
+    history = client.history("m")
+    then = [each for each in history.periods if each.start_time <= capture.end_time]
+    assert sum(period.calls for period in then) >= 3
+    assert "swap" in [each.kind for each in history.incidents]
+
+    jobs = {job.key: job for job in client.jobs()}
+    assert list(jobs) == ["queued", "cancelled", "failed", "large", "small"]
+    assert (jobs["queued"].priority, jobs["queued"].result(30)["y"]) == ("high", 7)
+    assert (jobs["small"].group, jobs["small"].result()["y"]) == ("g", 2)
+    assert np.array_equal(jobs["large"].result()["y"], np.arange(1100) + 2)
+    with pytest.raises(inferd.InvalidArgument, match="has no input 'z'"):
+        jobs["failed"].result()
+    with pytest.raises(inferd.Cancelled):
+        jobs["cancelled"].result()
+    assert client.submit("m", {"x": [1]}, key="small", version=1).id == jobs["small"].id
+    assert client.submit("m", {"x": [1]}).id.startswith("6-")
+
+
+def test_a_newer_store_of_jobs_is_refused_and_no_file_is_touched(unstarted):
+    def contents():
+        files = filter(Path.is_file, unstarted.state_dir.rglob("*"))
+        return {path: path.read_bytes() for path in files if path.name != "lock"}
+
+    with closing(sqlite3.connect(unstarted.state_dir / "jobs.db")) as database:
+        database.execute("PRAGMA user_version = 999")
+    (unstarted.state_dir / "jobs" / "unknown").touch()
+    before = contents()
+    done = subprocess.run(unstarted.command(), env=environment(), capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "jobs.db has format 999" in done.stderr
+    assert contents() == before
