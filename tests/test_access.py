@@ -27,7 +27,7 @@ TOKENS = {name: secrets.token_hex(16) for name in ("admin", "web", "batch")}
 X = {"x": np.ones((1, 4), np.float32)}
 FOR_EVERYONE = {
     *("Check", "Watch", "ServerReflectionInfo", "GetStatus", "GetModel", "ListModels"),
-    *("Infer", "StreamInfer", "SubmitJob", "StreamSubmitJob", "GetJob", "ListJobs", "WaitJob"),
+    *("Infer", "StreamInfer", "SubmitJob", "StreamJobs", "GetJob", "ListJobs", "WaitJob"),
     *("GetJobResult", "CancelJob", "RemoveJobs"),
     *("ServerLive", "ServerReady", "ServerMetadata", "RepositoryIndex", "ModelStatistics"),
     *("ModelReady", "ModelMetadata", "ModelConfig", "ModelInfer", "ModelStreamInfer"),

@@ -172,6 +172,20 @@ def test_after_a_fork_the_parent_carries_on_and_the_child_is_told_what_to_do(dae
     assert answers == "0 4.0 True"
 
 
+@pytest.mark.parametrize("direct", [True, False])
+def test_streams_work_on_the_callers_thread_or_else_on_grpcs_own(daemon, direct, monkeypatch):
+    if not direct:
+        monkeypatch.setattr("inferd.calls.direct._core", None)
+    client, before = daemon.connect("grpc"), set(threading.enumerate())
+    assert plus_one(client, 1, size=1 << 20)
+    assert (set(threading.enumerate()) <= before) == direct
+    with pytest.raises(inferd.DeadlineExceeded):
+        client.infer("counter", FOREVER, timeout=0.05)
+    with pytest.raises(inferd.NotFound):
+        client.infer("absent", {"x": np.ones(1 << 22)})
+    assert plus_one(client, 2)
+
+
 def test_the_address_is_the_given_one_then_the_variable_then_the_users_then_the_systems(
     monkeypatch,
 ):

@@ -7,12 +7,14 @@ import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+import grpc
 import numpy as np
 import pytest
 
 import inferd
 import small_models
 from harness import Daemon, wait_until
+from inferd.v1 import jobs_pb2, jobs_pb2_grpc
 from small_models import FATAL
 
 FOREVER = {"n": 2**62}
@@ -148,6 +150,18 @@ def test_the_async_client_has_the_same_calls(daemon):
 
     states, outputs = asyncio.run(main())
     assert (states[0], states[-1], outputs["y"][5]) == ("queued", "succeeded", 6)
+
+
+def test_the_stubs_alone_submit_wait_and_fetch_with_no_stream(daemon):
+    x = {"tensor": {"data_type": "DATA_TYPE_FLOAT32", "shape": [5000], "data": bytes(20_000)}}
+    request = jobs_pb2.SubmitJobRequest(head={"call": {"model": "plus-one", "inputs": {"x": x}}})
+    with grpc.insecure_channel(daemon.address) as channel:
+        stub = jobs_pb2_grpc.JobServiceStub(channel)
+        job = stub.SubmitJob(request).job
+        assert stub.SubmitJob(request).job.id != job.id
+        stub.WaitJob(jobs_pb2.WaitJobRequest(id=job.id))
+        result = stub.GetJobResult(jobs_pb2.GetJobResultRequest(id=job.id))
+    assert result.outputs.outputs["y"].tensor.data == np.ones(5000, np.float32).tobytes()
 
 
 def test_a_pickled_job_keeps_its_fields_and_says_how_to_reach_it(client):

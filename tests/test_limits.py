@@ -64,9 +64,10 @@ def test_an_absurd_value_is_refused_before_memory_is_taken(daemon, channel, requ
 def test_a_payload_that_claims_terabytes_or_is_cut_short_makes_no_job(daemon, client, channel):
     def submit(size):
         head = {"call": {"model": "limits", "payload_size": size}, "group": "limits"}
-        parts = [{"head": head}, {"chunk": bytes(1 << 20)}]
-        parts = (jobs_pb2.StreamSubmitJobRequest(**part) for part in parts)
-        return refusal(JobServiceStub(channel).StreamSubmitJob, parts)
+        parts = [{"submit": head}, {"chunk": bytes(1 << 20)}]
+        parts = (jobs_pb2.StreamJobsRequest(**part) for part in parts)
+        method = JobServiceStub(channel).StreamJobs
+        return refusal(lambda *given, timeout: list(method(*given, timeout=timeout)), parts)
 
     assert "max_request_size" in submit(2**42)
     assert "do not add up" in submit(3 << 20)

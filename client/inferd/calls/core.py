@@ -26,6 +26,7 @@ class Calls(ComparisonCalls, TuningCalls, JobCalls, CompilerCalls, TraceCalls):
         await self._connection.close()
         for paths in self._paths:
             paths.close()
+        self._job_streams.close()
 
     async def status(self, *, timeout: float | None = None) -> Status:
         """The daemon at a glance."""

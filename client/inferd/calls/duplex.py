@@ -13,7 +13,7 @@ import grpc
 
 from inferd import errors
 
-_ENDED = "the daemon ended the stream"
+ENDED = "the daemon ended the stream"
 
 
 class Duplex(Protocol):
@@ -46,7 +46,7 @@ class BlockingDuplex:
         try:
             return next(self._call)
         except StopIteration:
-            raise errors.Unavailable(_ENDED) from None
+            raise errors.Unavailable(ENDED) from None
         except grpc.RpcError:
             if self._failures:
                 raise self._failures[0] from None
@@ -76,16 +76,20 @@ def _drain(
         raise
 
 
+class Expiring(Protocol):
+    def expire(self) -> None: ...
+
+
 class Alarms:
     """Ends the streams whose answers are late. Its thread lives only while it has work."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._times: dict[BlockingDuplex, float] = {}
+        self._times: dict[Expiring, float] = {}
         self._next: float | None = None
         """When the thread will wake. None if there is no thread."""
 
-    def set(self, stream: BlockingDuplex, timeout: float) -> None:
+    def set(self, stream: Expiring, timeout: float) -> None:
         with self._changed:
             self._times[stream] = when = time.monotonic() + timeout
             if self._next is None:
@@ -95,7 +99,7 @@ class Alarms:
                 self._next = when
                 self._changed.notify()
 
-    def clear(self, stream: BlockingDuplex) -> None:
+    def clear(self, stream: Expiring) -> None:
         with self._changed:
             self._times.pop(stream, None)
 
@@ -133,7 +137,7 @@ class AsyncioDuplex:
         except TimeoutError:
             raise errors.timed_out() from None
         if message is grpc.aio.EOF:
-            raise errors.Unavailable(_ENDED)
+            raise errors.Unavailable(ENDED)
         return message
 
     def close(self) -> None:

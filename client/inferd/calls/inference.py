@@ -10,6 +10,7 @@ from inferd.calls.base import Base
 from inferd.calls.connection import Connection, deadline_after
 from inferd.calls.paths import Flight, Paths
 from inferd.calls.requests import prepare
+from inferd.calls.streams import call_parts, receive_reply
 from inferd.errors import InvalidArgument
 from inferd.types import Priority
 from inferd.wire.codec import Payload
@@ -90,8 +91,8 @@ class InferenceCalls(Base):
         """As `infer`, and also return this one call's trace. It needs and disturbs no capture."""
         deadline = deadline_after(timeout)
         request, payload = prepare(model, inputs, outputs, version)
-        streams = self._paths[NORMAL].streams
-        result, reply = await streams.call(request, payload, deadline, profile=True)
+        parts, streams = call_parts(request, payload, profile=True), self._paths[NORMAL].streams
+        result, reply = await streams.exchange(parts, receive_reply, deadline)
         return result, Trace(reply.trace)
 
 

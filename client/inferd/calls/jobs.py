@@ -1,20 +1,21 @@
 """The calls that submit jobs and find them again, and a job's own calls."""
 
 import secrets
-from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from functools import partial
 from typing import Any, Self, get_args
 
-import numpy as np
 from msgspec.structs import asdict
 
 from inferd import errors
 from inferd.calls.base import Base
-from inferd.calls.connection import Connection, deadline_after
+from inferd.calls.connection import Connection, deadline_after, time_left
+from inferd.calls.duplex import Duplex
 from inferd.calls.requests import prepare
+from inferd.calls.streams import Streams, receive_outputs, with_chunks
 from inferd.types import JobFilter, JobInfo, JobState, Priority
 from inferd.v1 import jobs_pb2 as pb
 from inferd.wire import protos
-from inferd.wire.codec import CHUNK_SIZE, decode_all
 from inferd.wire.messages import build, read
 
 _PAGE = 1000
@@ -24,18 +25,19 @@ class Job(JobInfo, frozen=True, dict=True):
     """A job as it stood when it was asked about. Its calls return it as it stands then."""
 
     @classmethod
-    def of(cls, message: pb.Job, connection: Connection) -> Self:
+    def of(cls, message: pb.Job, calls: "JobCalls") -> Self:
         job = cls(**asdict(read(message, JobInfo)))
-        vars(job)["connection"] = connection
+        vars(job)["calls"] = calls
         return job
 
     async def result(self, timeout: float | None = None) -> dict[str, Any]:
         """Wait for its outputs, or raise the error that it ended with. A timeout leaves it be."""
-        connection, deadline = self._connection, deadline_after(timeout)
-        method, request = connection.jobs.GetJobResult, pb.GetJobResultRequest(id=self.id)
-        outputs = None
-        while outputs is None:
-            outputs = await connection.stream(method, lambda: request, _receive, deadline)
+        deadline, request = deadline_after(timeout), pb.StreamJobsRequest(fetch=self.id)
+        fetch = partial(
+            self._calls._job_streams.exchange, partial(iter, [request]), _receive_result
+        )
+        while (outputs := await fetch(deadline)) is None:
+            await self._wait_out(None, deadline)
         return outputs
 
     async def wait(self, timeout: float | None = None) -> "Job":
@@ -55,25 +57,28 @@ class Job(JobInfo, frozen=True, dict=True):
 
     async def cancel(self, timeout: float | None = None) -> "Job":
         """End it, and stop its run. If it has an outcome already, it keeps that."""
-        connection, request = self._connection, pb.CancelJobRequest(id=self.id)
-        response = await connection.call(
-            connection.jobs.CancelJob, request, deadline_after(timeout)
-        )
-        return Job.of(response.job, connection)
+        calls, request = self._calls, pb.CancelJobRequest(id=self.id)
+        response = await calls._call(calls._connection.jobs.CancelJob, request, timeout)
+        return Job.of(response.job, calls)
 
     @property
-    def _connection(self) -> Connection:
-        if "connection" not in vars(self):
+    def _calls(self) -> "JobCalls":
+        if "calls" not in vars(self):
             raise errors.FailedPrecondition("a copy of a job has no client; use `client.job(id)`")
-        return vars(self)["connection"]  # type: ignore[no-any-return]
+        return vars(self)["calls"]  # type: ignore[no-any-return]
 
     async def _wait_out(self, state: JobState | None, deadline: float | None) -> "Job":
-        connection, request = self._connection, build(pb.WaitJobRequest, id=self.id, state=state)
+        connection = self._calls._connection
+        request = build(pb.WaitJobRequest, id=self.id, state=state)
         response = await connection.call(connection.jobs.WaitJob, request, deadline)
-        return Job.of(response.job, connection)
+        return Job.of(response.job, self._calls)
 
 
 class JobCalls(Base):
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection)
+        self._job_streams = Streams(connection, connection.jobs.StreamJobs)
+
     async def submit(
         self,
         model: str,
@@ -90,34 +95,21 @@ class JobCalls(Base):
 
         A second submit with the same `key` returns the first one's job. `group` is for `jobs`.
         """
-        connection, deadline = self._connection, deadline_after(timeout)
+        deadline = deadline_after(timeout)
         if isinstance(inputs, Mapping):  # So that equal inputs are equal bytes, for the key.
             inputs = dict(sorted(inputs.items(), key=lambda item: str(item[0])))
         request, payload = prepare(model, inputs, outputs, version, priority)
         # Without a key, a submit that is cut off and sent again would make two jobs.
         head = build(pb.JobHead, key=key or secrets.token_hex(12), group=group)
-        protos.fill_request(head.call, request)
-        if payload.size <= CHUNK_SIZE:
-            whole = pb.SubmitJobRequest(head=head, payload=b"".join(payload.chunks()))
-            response = await connection.call(connection.jobs.SubmitJob, whole, deadline)
-            return Job.of(response.job, connection)
-
-        def parts() -> Iterator[pb.StreamSubmitJobRequest]:
-            yield pb.StreamSubmitJobRequest(head=head)
-            for chunk in payload.chunks():
-                yield pb.StreamSubmitJobRequest(chunk=chunk)
-
-        method, transport = connection.jobs.StreamSubmitJob, connection.transport
-        response = await connection.persist(
-            lambda left: transport.call(method, parts(), left), deadline
-        )
-        return Job.of(response.job, connection)
+        protos.fill_request((first := pb.StreamJobsRequest(submit=head)).submit.call, request)
+        parts = partial(with_chunks, first, payload)
+        return Job.of(await self._job_streams.exchange(parts, _receive_job, deadline), self)
 
     async def job(self, id: str, *, timeout: float | None = None) -> Job:
         """Find a job, whichever process submitted it."""
         request = build(pb.GetJobRequest, id=id)
         response = await self._call(self._connection.jobs.GetJob, request, timeout)
-        return Job.of(response.job, self._connection)
+        return Job.of(response.job, self)
 
     async def jobs(
         self,
@@ -135,7 +127,7 @@ class JobCalls(Base):
         while limit is None or len(found) < limit:
             request.page_size = _PAGE if limit is None else min(limit - len(found), _PAGE)
             page = await connection.call(connection.jobs.ListJobs, request, deadline)
-            found += [Job.of(job, connection) for job in page.jobs]
+            found += [Job.of(job, self) for job in page.jobs]
             request.page_token = page.next_page_token
             if not request.page_token:
                 break
@@ -165,18 +157,18 @@ def _filter(
     return JobFilter(id, model, state, group)
 
 
-async def _receive(parts: AsyncGenerator[pb.GetJobResultResponse]) -> dict[str, Any] | None:
+async def _receive_job(stream: Duplex, deadline: float | None) -> pb.Job:
+    response: pb.StreamJobsResponse = await stream.receive(time_left(deadline))
+    return response.job
+
+
+async def _receive_result(stream: Duplex, deadline: float | None) -> dict[str, Any] | None:
     """None if the job has not ended."""
-    first = await anext(parts)
+    first = await stream.receive(time_left(deadline))
     if first.job.error_reason:
         raise errors.from_reason(first.job.error_reason, first.job.error)
     if not first.HasField("outputs"):
         return None
-    reply = protos.reply_from_proto(first.outputs)
-    payload, received = np.empty(reply.payload_size, np.uint8).data, len(chunk := first.chunk)
-    payload[:received] = chunk
-    async for part in parts:
-        chunk = part.chunk
-        payload[received : received + len(chunk)] = chunk
-        received += len(chunk)
-    return decode_all(reply.outputs, payload)
+    return await receive_outputs(
+        protos.reply_from_proto(first.outputs), first.chunk, stream, deadline
+    )

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from inferd.calls.connection import Connection
 from inferd.calls.duplex import Duplex
 from inferd.calls.lanes import Lanes
-from inferd.calls.streams import Streams
+from inferd.calls.streams import Streams, call_parts, receive_reply
 from inferd.wire.codec import Payload
 from inferd.wire.frames import Request
 from inferd.wire.lane import Lane
@@ -36,7 +36,7 @@ class Paths:
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self.streams = Streams(connection)
+        self.streams = Streams(connection, connection.inference.StreamInfer)
         self._first = Lanes(connection, "")
         self._by_device = {"": self._first}
         self._elsewhere: dict[tuple[str, int], Lanes] = {}
@@ -67,7 +67,7 @@ class Paths:
             land = partial(self._land, lanes, lane, request, payload)
             return Flight(land, partial(lanes.discard, lane))
         with self._connection.while_open():
-            stream = await streams.send(request, payload, deadline)
+            stream = await streams.send(call_parts(request, payload), deadline)
         land = partial(self._by_grpc, request, payload, sent_on=stream)
         return Flight(land, partial(streams.discard, stream))
 
@@ -96,7 +96,8 @@ class Paths:
         deadline: float | None,
         sent_on: Duplex | None = None,
     ) -> dict[str, Any]:
-        outputs, reply = await self.streams.call(request, payload, deadline, sent_on=sent_on)
+        parts = call_parts(request, payload)
+        outputs, reply = await self.streams.exchange(parts, receive_reply, deadline, sent_on)
         if device := reply.lane_device:
             lanes = self._by_device.get(device) or Lanes(self._connection, device)
             self._elsewhere[request.model, request.version] = self._by_device.setdefault(

@@ -1,12 +1,14 @@
 """Calls by gRPC, on streams that stay open: opening one takes longer than a small model runs."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
+from typing import Any, TypeAlias, TypeVar
 
+import grpc
 import numpy as np
 
 from inferd import errors
-from inferd.calls.connection import time_left
+from inferd.calls.connection import Connection, time_left
 from inferd.calls.duplex import Duplex
 from inferd.calls.pool import Pool
 from inferd.v1.inference_pb2 import StreamInferRequest
@@ -15,66 +17,99 @@ from inferd.wire.arena import NOTHING
 from inferd.wire.codec import Payload, decode_all
 from inferd.wire.frames import Reply, Request
 
+T = TypeVar("T")
+Parts: TypeAlias = Callable[[], Iterator[Any]]
+
 
 class Streams(Pool[Duplex]):
-    async def call(
+    """Of one RPC, whose calls are safe to repeat."""
+
+    def __init__(self, connection: Connection, method: Any) -> None:
+        super().__init__(connection)
+        self._method = method
+
+    async def exchange(
         self,
-        request: Request,
-        payload: Payload,
+        parts: Parts,
+        receive: Callable[[Duplex, float | None], Awaitable[T]],
         deadline: float | None,
-        *,
-        profile: bool = False,
         sent_on: Duplex | None = None,
-    ) -> tuple[dict[str, Any], Reply]:
-        """The outputs, and what else the daemon said."""
+    ) -> T:
         begun = [sent_on] if sent_on else []
 
-        async def attempt(_: float | None) -> tuple[dict[str, Any], Reply]:
-            stream = begun.pop() if begun else await self.send(request, payload, deadline, profile)
+        async def attempt(left: float | None) -> T:
+            may_be_stale = bool(self._idle)
+            stream = begun.pop() if begun else await self.send(parts, deadline)
             try:
-                answer = await _receive(stream, deadline)
-            except BaseException:
+                answer = await receive(stream, deadline)
+            except BaseException as failure:
                 self.discard(stream)
+                if not _is_broken(failure):
+                    raise
+                self.discard_idle()  # It broke while idle, and so have they.
+                if may_be_stale:
+                    return await attempt(left)
                 raise
             self.release(stream)
             return answer
 
         return await self._connection.persist(attempt, deadline)
 
-    async def send(
-        self, request: Request, payload: Payload, deadline: float | None, profile: bool = False
-    ) -> Duplex:
+    async def send(self, parts: Parts, deadline: float | None) -> Duplex:
         """If the stream fails, that shows when its answer is read."""
-        head = StreamInferRequest()
-        protos.fill_request(head.head, request)
-        head.head.profile = profile
         while (stream := self.take_idle() or await self.acquire(deadline)) and stream.has_ended():
             self.discard(stream)
         if stream is None:
             raise errors.FailedPrecondition("this client is closed")
         try:
-            await stream.send(_parts(head, payload), time_left(deadline))
+            await stream.send(parts(), time_left(deadline))
         except BaseException:
             self.discard(stream)
             raise
         return stream
 
     async def _open(self, deadline: float | None) -> Duplex:
-        return self._connection.transport.duplex(self._connection.inference.StreamInfer)
+        return self._connection.transport.duplex(self._method)
 
 
-def _parts(head: StreamInferRequest, payload: Payload) -> Iterator[StreamInferRequest]:
+def call_parts(request: Request, payload: Payload, profile: bool = False) -> Parts:
+    head = StreamInferRequest()
+    protos.fill_request(head.head, request)
+    head.head.profile = profile
+    return partial(with_chunks, head, payload)
+
+
+def with_chunks(head: Any, payload: Payload) -> Iterator[Any]:
     yield head
     for chunk in payload.chunks():
-        yield StreamInferRequest(chunk=chunk)
+        yield type(head)(chunk=chunk)
 
 
-async def _receive(stream: Duplex, deadline: float | None) -> tuple[dict[str, Any], Reply]:
+async def receive_reply(stream: Duplex, deadline: float | None) -> tuple[dict[str, Any], Reply]:
+    """The outputs, and what else the daemon said."""
     reply = protos.reply_from_proto((await stream.receive(time_left(deadline))).head)
-    size, received = reply.payload_size, 0
+    return await receive_outputs(reply, b"", stream, deadline), reply
+
+
+async def receive_outputs(
+    reply: Reply, first_chunk: bytes, stream: Duplex, deadline: float | None
+) -> dict[str, Any]:
+    size, received = reply.payload_size, len(first_chunk)
     payload = np.empty(size, np.uint8).data if size else NOTHING
+    if received:
+        payload[:received] = first_chunk
     while received < size:
         chunk = (await stream.receive(time_left(deadline))).chunk
         payload[received : received + len(chunk)] = chunk
         received += len(chunk)
-    return decode_all(reply.outputs, payload), reply
+    return decode_all(reply.outputs, payload)
+
+
+def _is_broken(failure: BaseException) -> bool:
+    away = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+    # An error that the daemon itself gave has trailers.
+    return (
+        isinstance(failure, grpc.RpcError)
+        and failure.code() in away
+        and not failure.trailing_metadata()
+    )

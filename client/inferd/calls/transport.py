@@ -11,6 +11,7 @@ from typing import Any, Protocol, TypeVar
 
 import grpc
 
+from inferd.calls.direct import open_direct
 from inferd.calls.duplex import Alarms, AsyncioDuplex, BlockingDuplex, Duplex
 from inferd.calls.forks import claim_grpc
 from inferd.credentials import Credentials, read_bytes
@@ -78,7 +79,8 @@ class BlockingTransport:
                 call.cancel()
 
     def duplex(self, method: Any) -> Duplex:
-        return BlockingDuplex(partial(method, metadata=self._metadata), self._alarms)
+        direct = open_direct(method, self._metadata, self._alarms)
+        return direct or BlockingDuplex(partial(method, metadata=self._metadata), self._alarms)
 
     async def wait_for_frame(self, lane: Lane, timeout: float | None) -> bool:
         # Polling pays only if the answer comes at once. Otherwise it takes a core from the model.

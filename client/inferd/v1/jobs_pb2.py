@@ -26,15 +26,15 @@ from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__
 from inferd.v1 import inference_pb2 as inferd_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14inferd/v1/jobs.proto\x12\tinferd.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19inferd/v1/inference.proto\"\xe9\x02\n\x03Job\x12\n\n\x02id\x18\x01 \x01(\t\x12\"\n\x05state\x18\x02 \x01(\x0e\x32\x13.inferd.v1.JobState\x12\r\n\x05model\x18\x03 \x01(\t\x12\x0f\n\x07version\x18\x04 \x01(\r\x12%\n\x08priority\x18\x05 \x01(\x0e\x32\x13.inferd.v1.Priority\x12\x0b\n\x03key\x18\x06 \x01(\t\x12\r\n\x05group\x18\x07 \x01(\t\x12\r\n\x05owner\x18\x08 \x01(\t\x12/\n\x0b\x63reate_time\x18\t \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12.\n\nstart_time\x18\n \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\x0b \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x14\n\x0c\x65rror_reason\x18\x0c \x01(\t\x12\r\n\x05\x65rror\x18\r \x01(\t\x12\x0c\n\x04size\x18\x0e \x01(\x04\"[\n\tJobTotals\x12\x0e\n\x06queued\x18\x01 \x01(\x04\x12\x0f\n\x07running\x18\x02 \x01(\x04\x12\r\n\x05\x65nded\x18\x03 \x01(\x04\x12\x0c\n\x04size\x18\x04 \x01(\x04\x12\x10\n\x08max_size\x18\x05 \x01(\x04\"L\n\x07JobHead\x12%\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x17.inferd.v1.InferRequest\x12\x0b\n\x03key\x18\x02 \x01(\t\x12\r\n\x05group\x18\x03 \x01(\t\"E\n\x10SubmitJobRequest\x12 \n\x04head\x18\x01 \x01(\x0b\x32\x12.inferd.v1.JobHead\x12\x0f\n\x07payload\x18\x02 \x01(\x0c\"0\n\x11SubmitJobResponse\x12\x1b\n\x03job\x18\x01 \x01(\x0b\x32\x0e.inferd.v1.Job\"U\n\x16StreamSubmitJobRequest\x12\"\n\x04head\x18\x01 \x01(\x0b\x32\x12.inferd.v1.JobHeadH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04part\"6\n\x17StreamSubmitJobResponse\x12\x1b\n\x03job\x18\x01 \x01(\x0b\x32\x0e.inferd.v1.Job\"\x1b\n\rGetJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\"-\n\x0eGetJobResponse\x12\x1b\n\x03job\x18\x01 \x01(\x0b\x32\x0e.inferd.v1.Job\"\x92\x01\n\tJobFilter\x12\x0f\n\x02id\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x12\n\x05model\x18\x02 \x01(\tH\x01\x88\x01\x01\x12\'\n\x05state\x18\x03 \x01(\x0e\x32\x13.inferd.v1.JobStateH\x02\x88\x01\x01\x12\x12\n\x05group\x18\x04 \x01(\tH\x03\x88\x01\x01\x42\x05\n\x03_idB\x08\n\x06_modelB\x08\n\x06_stateB\x08\n\x06_group\"^\n\x0fListJobsRequest\x12$\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x14.inferd.v1.JobFilter\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\"I\n\x10ListJobsResponse\x12\x1c\n\x04jobs\x18\x01 \x03(\x0b\x32\x0e.inferd.v1.Job\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"O\n\x0eWaitJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\'\n\x05state\x18\x02 \x01(\x0e\x32\x13.inferd.v1.JobStateH\x00\x88\x01\x01\x42\x08\n\x06_state\".\n\x0fWaitJobResponse\x12\x1b\n\x03job\x18\x01 \x01(\x0b\x32\x0e.inferd.v1.Job\"!\n\x13GetJobResultRequest\x12\n\n\x02id\x18\x01 \x01(\t\"m\n\x14GetJobResultResponse\x12\x1b\n\x03job\x18\x01 \x01(\x0b\x32\x0e.inferd.v1.Job\x12)\n\x07outputs\x18\x02 \x01(\x0b\x32\x18.inferd.v1.InferResponse\x12\r\n\x05\x63hunk\x18\x03 \x01(\x0c\"\x1e\n\x10\x43\x61ncelJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\"0\n\x11\x43\x61ncelJobResponse\x12\x1b\n\x03job\x18\x01 \x01(\x0b\x32\x0e.inferd.v1.Job\"9\n\x11RemoveJobsRequest\x12$\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x14.inferd.v1.JobFilter\"#\n\x12RemoveJobsResponse\x12\r\n\x05\x63ount\x18\x01 \x01(\x04*\x9a\x01\n\x08JobState\x12\x19\n\x15JOB_STATE_UNSPECIFIED\x10\x00\x12\x14\n\x10JOB_STATE_QUEUED\x10\x01\x12\x15\n\x11JOB_STATE_RUNNING\x10\x02\x12\x17\n\x13JOB_STATE_SUCCEEDED\x10\x03\x12\x14\n\x10JOB_STATE_FAILED\x10\x04\x12\x17\n\x13JOB_STATE_CANCELLED\x10\x05\x32\xdc\x04\n\nJobService\x12\x46\n\tSubmitJob\x12\x1b.inferd.v1.SubmitJobRequest\x1a\x1c.inferd.v1.SubmitJobResponse\x12Z\n\x0fStreamSubmitJob\x12!.inferd.v1.StreamSubmitJobRequest\x1a\".inferd.v1.StreamSubmitJobResponse(\x01\x12=\n\x06GetJob\x12\x18.inferd.v1.GetJobRequest\x1a\x19.inferd.v1.GetJobResponse\x12\x43\n\x08ListJobs\x12\x1a.inferd.v1.ListJobsRequest\x1a\x1b.inferd.v1.ListJobsResponse\x12@\n\x07WaitJob\x12\x19.inferd.v1.WaitJobRequest\x1a\x1a.inferd.v1.WaitJobResponse\x12Q\n\x0cGetJobResult\x12\x1e.inferd.v1.GetJobResultRequest\x1a\x1f.inferd.v1.GetJobResultResponse0\x01\x12\x46\n\tCancelJob\x12\x1b.inferd.v1.CancelJobRequest\x1a\x1c.inferd.v1.CancelJobResponse\x12I\n\nRemoveJobs\x12\x1c.inferd.v1.RemoveJobsRequest\x1a\x1d.inferd.v1.RemoveJobsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14inferd/v1/jobs.proto\x12\tinferd.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19inferd/v1/inference.proto\"\xe9\x02\n\x03Job\x12\n\n\x02id\x18\x01 \x01(\t\x12\"\n\x05state\x18\x02 \x01(\x0e\x32\x13.inferd.v1.JobState\x12\r\n\x05model\x18\x03 \x01(\t\x12\x0f\n\x07version\x18\x04 \x01(\r\x12%\n\x08priority\x18\x05 \x01(\x0e\x32\x13.inferd.v1.Priority\x12\x0b\n\x03key\x18\x06 \x01(\t\x12\r\n\x05group\x18\x07 \x01(\t\x12\r\n\x05owner\x18\x08 \x01(\t\x12/\n\x0b\x63reate_time\x18\t \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12.\n\nstart_time\x18\n \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\x0b \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x14\n\x0c\x65rror_reason\x18\x0c \x01(\t\x12\r\n\x05\x65rror\x18\r \x01(\t\x12\x0c\n\x04size\x18\x0e \x01(\x04\"[\n\tJobTotals\x12\x0e\n\x06queued\x18\x01 \x01(\x04\x12\x0f\n\x07running\x18\x02 \x01(\x04\x12\r\n\x05\x65nded\x18\x03 \x01(\x04\x12\x0c\n\x04size\x18\x04 \x01(\x04\x12\x10\n\x08max_size\x18\x05 \x01(\x04\"L\n\x07JobHead\x12%\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x17.inferd.v1.InferRequest\x12\x0b\n\x03key\x18\x02 \x01(\t\x12\r\n\x05group\x18\x03 \x01(\t\"4\n\x10SubmitJobRequest\x12 \n\x04head\x18\x01 \x01(\x0b\x32\x12.inferd.v1.JobHead\"0\n\x11SubmitJobResponse\x12\x1b\n\x03job\x18\x01 \x01(\x0b\x32\x0e.inferd.v1.Job\"c\n\x11StreamJobsRequest\x12$\n\x06submit\x18\x01 \x01(\x0b\x32\x12.inferd.v1.JobHeadH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x12\x0f\n\x05\x66\x65tch\x18\x03 \x01(\tH\x00\x42\x06\n\x04part\"k\n\x12StreamJobsResponse\x12\x1b\n\x03job\x18\x01 \x01(\x0b\x32\x0e.inferd.v1.Job\x12)\n\x07outputs\x18\x02 \x01(\x0b\x32\x18.inferd.v1.InferResponse\x12\r\n\x05\x63hunk\x18\x03 \x01(\x0c\"\x1b\n\rGetJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\"-\n\x0eGetJobResponse\x12\x1b\n\x03job\x18\x01 \x01(\x0b\x32\x0e.inferd.v1.Job\"\x92\x01\n\tJobFilter\x12\x0f\n\x02id\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x12\n\x05model\x18\x02 \x01(\tH\x01\x88\x01\x01\x12\'\n\x05state\x18\x03 \x01(\x0e\x32\x13.inferd.v1.JobStateH\x02\x88\x01\x01\x12\x12\n\x05group\x18\x04 \x01(\tH\x03\x88\x01\x01\x42\x05\n\x03_idB\x08\n\x06_modelB\x08\n\x06_stateB\x08\n\x06_group\"^\n\x0fListJobsRequest\x12$\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x14.inferd.v1.JobFilter\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\"I\n\x10ListJobsResponse\x12\x1c\n\x04jobs\x18\x01 \x03(\x0b\x32\x0e.inferd.v1.Job\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"O\n\x0eWaitJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\'\n\x05state\x18\x02 \x01(\x0e\x32\x13.inferd.v1.JobStateH\x00\x88\x01\x01\x42\x08\n\x06_state\".\n\x0fWaitJobResponse\x12\x1b\n\x03job\x18\x01 \x01(\x0b\x32\x0e.inferd.v1.Job\"!\n\x13GetJobResultRequest\x12\n\n\x02id\x18\x01 \x01(\t\"^\n\x14GetJobResultResponse\x12\x1b\n\x03job\x18\x01 \x01(\x0b\x32\x0e.inferd.v1.Job\x12)\n\x07outputs\x18\x02 \x01(\x0b\x32\x18.inferd.v1.InferResponse\"\x1e\n\x10\x43\x61ncelJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\"0\n\x11\x43\x61ncelJobResponse\x12\x1b\n\x03job\x18\x01 \x01(\x0b\x32\x0e.inferd.v1.Job\"9\n\x11RemoveJobsRequest\x12$\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x14.inferd.v1.JobFilter\"#\n\x12RemoveJobsResponse\x12\r\n\x05\x63ount\x18\x01 \x01(\x04*\x9a\x01\n\x08JobState\x12\x19\n\x15JOB_STATE_UNSPECIFIED\x10\x00\x12\x14\n\x10JOB_STATE_QUEUED\x10\x01\x12\x15\n\x11JOB_STATE_RUNNING\x10\x02\x12\x17\n\x13JOB_STATE_SUCCEEDED\x10\x03\x12\x14\n\x10JOB_STATE_FAILED\x10\x04\x12\x17\n\x13JOB_STATE_CANCELLED\x10\x05\x32\xcd\x04\n\nJobService\x12\x46\n\tSubmitJob\x12\x1b.inferd.v1.SubmitJobRequest\x1a\x1c.inferd.v1.SubmitJobResponse\x12M\n\nStreamJobs\x12\x1c.inferd.v1.StreamJobsRequest\x1a\x1d.inferd.v1.StreamJobsResponse(\x01\x30\x01\x12=\n\x06GetJob\x12\x18.inferd.v1.GetJobRequest\x1a\x19.inferd.v1.GetJobResponse\x12\x43\n\x08ListJobs\x12\x1a.inferd.v1.ListJobsRequest\x1a\x1b.inferd.v1.ListJobsResponse\x12@\n\x07WaitJob\x12\x19.inferd.v1.WaitJobRequest\x1a\x1a.inferd.v1.WaitJobResponse\x12O\n\x0cGetJobResult\x12\x1e.inferd.v1.GetJobResultRequest\x1a\x1f.inferd.v1.GetJobResultResponse\x12\x46\n\tCancelJob\x12\x1b.inferd.v1.CancelJobRequest\x1a\x1c.inferd.v1.CancelJobResponse\x12I\n\nRemoveJobs\x12\x1c.inferd.v1.RemoveJobsRequest\x1a\x1d.inferd.v1.RemoveJobsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'inferd.v1.jobs_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_JOBSTATE']._serialized_start=1744
-  _globals['_JOBSTATE']._serialized_end=1898
+  _globals['_JOBSTATE']._serialized_start=1779
+  _globals['_JOBSTATE']._serialized_end=1933
   _globals['_JOB']._serialized_start=96
   _globals['_JOB']._serialized_end=457
   _globals['_JOBTOTALS']._serialized_start=459
@@ -42,39 +42,39 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_JOBHEAD']._serialized_start=552
   _globals['_JOBHEAD']._serialized_end=628
   _globals['_SUBMITJOBREQUEST']._serialized_start=630
-  _globals['_SUBMITJOBREQUEST']._serialized_end=699
-  _globals['_SUBMITJOBRESPONSE']._serialized_start=701
-  _globals['_SUBMITJOBRESPONSE']._serialized_end=749
-  _globals['_STREAMSUBMITJOBREQUEST']._serialized_start=751
-  _globals['_STREAMSUBMITJOBREQUEST']._serialized_end=836
-  _globals['_STREAMSUBMITJOBRESPONSE']._serialized_start=838
-  _globals['_STREAMSUBMITJOBRESPONSE']._serialized_end=892
-  _globals['_GETJOBREQUEST']._serialized_start=894
-  _globals['_GETJOBREQUEST']._serialized_end=921
-  _globals['_GETJOBRESPONSE']._serialized_start=923
-  _globals['_GETJOBRESPONSE']._serialized_end=968
-  _globals['_JOBFILTER']._serialized_start=971
-  _globals['_JOBFILTER']._serialized_end=1117
-  _globals['_LISTJOBSREQUEST']._serialized_start=1119
-  _globals['_LISTJOBSREQUEST']._serialized_end=1213
-  _globals['_LISTJOBSRESPONSE']._serialized_start=1215
-  _globals['_LISTJOBSRESPONSE']._serialized_end=1288
-  _globals['_WAITJOBREQUEST']._serialized_start=1290
-  _globals['_WAITJOBREQUEST']._serialized_end=1369
-  _globals['_WAITJOBRESPONSE']._serialized_start=1371
-  _globals['_WAITJOBRESPONSE']._serialized_end=1417
-  _globals['_GETJOBRESULTREQUEST']._serialized_start=1419
-  _globals['_GETJOBRESULTREQUEST']._serialized_end=1452
-  _globals['_GETJOBRESULTRESPONSE']._serialized_start=1454
-  _globals['_GETJOBRESULTRESPONSE']._serialized_end=1563
-  _globals['_CANCELJOBREQUEST']._serialized_start=1565
-  _globals['_CANCELJOBREQUEST']._serialized_end=1595
-  _globals['_CANCELJOBRESPONSE']._serialized_start=1597
-  _globals['_CANCELJOBRESPONSE']._serialized_end=1645
-  _globals['_REMOVEJOBSREQUEST']._serialized_start=1647
-  _globals['_REMOVEJOBSREQUEST']._serialized_end=1704
-  _globals['_REMOVEJOBSRESPONSE']._serialized_start=1706
-  _globals['_REMOVEJOBSRESPONSE']._serialized_end=1741
-  _globals['_JOBSERVICE']._serialized_start=1901
-  _globals['_JOBSERVICE']._serialized_end=2505
+  _globals['_SUBMITJOBREQUEST']._serialized_end=682
+  _globals['_SUBMITJOBRESPONSE']._serialized_start=684
+  _globals['_SUBMITJOBRESPONSE']._serialized_end=732
+  _globals['_STREAMJOBSREQUEST']._serialized_start=734
+  _globals['_STREAMJOBSREQUEST']._serialized_end=833
+  _globals['_STREAMJOBSRESPONSE']._serialized_start=835
+  _globals['_STREAMJOBSRESPONSE']._serialized_end=942
+  _globals['_GETJOBREQUEST']._serialized_start=944
+  _globals['_GETJOBREQUEST']._serialized_end=971
+  _globals['_GETJOBRESPONSE']._serialized_start=973
+  _globals['_GETJOBRESPONSE']._serialized_end=1018
+  _globals['_JOBFILTER']._serialized_start=1021
+  _globals['_JOBFILTER']._serialized_end=1167
+  _globals['_LISTJOBSREQUEST']._serialized_start=1169
+  _globals['_LISTJOBSREQUEST']._serialized_end=1263
+  _globals['_LISTJOBSRESPONSE']._serialized_start=1265
+  _globals['_LISTJOBSRESPONSE']._serialized_end=1338
+  _globals['_WAITJOBREQUEST']._serialized_start=1340
+  _globals['_WAITJOBREQUEST']._serialized_end=1419
+  _globals['_WAITJOBRESPONSE']._serialized_start=1421
+  _globals['_WAITJOBRESPONSE']._serialized_end=1467
+  _globals['_GETJOBRESULTREQUEST']._serialized_start=1469
+  _globals['_GETJOBRESULTREQUEST']._serialized_end=1502
+  _globals['_GETJOBRESULTRESPONSE']._serialized_start=1504
+  _globals['_GETJOBRESULTRESPONSE']._serialized_end=1598
+  _globals['_CANCELJOBREQUEST']._serialized_start=1600
+  _globals['_CANCELJOBREQUEST']._serialized_end=1630
+  _globals['_CANCELJOBRESPONSE']._serialized_start=1632
+  _globals['_CANCELJOBRESPONSE']._serialized_end=1680
+  _globals['_REMOVEJOBSREQUEST']._serialized_start=1682
+  _globals['_REMOVEJOBSREQUEST']._serialized_end=1739
+  _globals['_REMOVEJOBSRESPONSE']._serialized_start=1741
+  _globals['_REMOVEJOBSRESPONSE']._serialized_end=1776
+  _globals['_JOBSERVICE']._serialized_start=1936
+  _globals['_JOBSERVICE']._serialized_end=2525
 # @@protoc_insertion_point(module_scope)

@@ -83,12 +83,10 @@ class JobHead(_message.Message):
     def __init__(self, call: _Optional[_Union[_inference_pb2.InferRequest, _Mapping]] = ..., key: _Optional[str] = ..., group: _Optional[str] = ...) -> None: ...
 
 class SubmitJobRequest(_message.Message):
-    __slots__ = ("head", "payload")
+    __slots__ = ("head",)
     HEAD_FIELD_NUMBER: _ClassVar[int]
-    PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     head: JobHead
-    payload: bytes
-    def __init__(self, head: _Optional[_Union[JobHead, _Mapping]] = ..., payload: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, head: _Optional[_Union[JobHead, _Mapping]] = ...) -> None: ...
 
 class SubmitJobResponse(_message.Message):
     __slots__ = ("job",)
@@ -96,19 +94,25 @@ class SubmitJobResponse(_message.Message):
     job: Job
     def __init__(self, job: _Optional[_Union[Job, _Mapping]] = ...) -> None: ...
 
-class StreamSubmitJobRequest(_message.Message):
-    __slots__ = ("head", "chunk")
-    HEAD_FIELD_NUMBER: _ClassVar[int]
+class StreamJobsRequest(_message.Message):
+    __slots__ = ("submit", "chunk", "fetch")
+    SUBMIT_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
-    head: JobHead
+    FETCH_FIELD_NUMBER: _ClassVar[int]
+    submit: JobHead
     chunk: bytes
-    def __init__(self, head: _Optional[_Union[JobHead, _Mapping]] = ..., chunk: _Optional[bytes] = ...) -> None: ...
+    fetch: str
+    def __init__(self, submit: _Optional[_Union[JobHead, _Mapping]] = ..., chunk: _Optional[bytes] = ..., fetch: _Optional[str] = ...) -> None: ...
 
-class StreamSubmitJobResponse(_message.Message):
-    __slots__ = ("job",)
+class StreamJobsResponse(_message.Message):
+    __slots__ = ("job", "outputs", "chunk")
     JOB_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
     job: Job
-    def __init__(self, job: _Optional[_Union[Job, _Mapping]] = ...) -> None: ...
+    outputs: _inference_pb2.InferResponse
+    chunk: bytes
+    def __init__(self, job: _Optional[_Union[Job, _Mapping]] = ..., outputs: _Optional[_Union[_inference_pb2.InferResponse, _Mapping]] = ..., chunk: _Optional[bytes] = ...) -> None: ...
 
 class GetJobRequest(_message.Message):
     __slots__ = ("id",)
@@ -173,14 +177,12 @@ class GetJobResultRequest(_message.Message):
     def __init__(self, id: _Optional[str] = ...) -> None: ...
 
 class GetJobResultResponse(_message.Message):
-    __slots__ = ("job", "outputs", "chunk")
+    __slots__ = ("job", "outputs")
     JOB_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
-    CHUNK_FIELD_NUMBER: _ClassVar[int]
     job: Job
     outputs: _inference_pb2.InferResponse
-    chunk: bytes
-    def __init__(self, job: _Optional[_Union[Job, _Mapping]] = ..., outputs: _Optional[_Union[_inference_pb2.InferResponse, _Mapping]] = ..., chunk: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, job: _Optional[_Union[Job, _Mapping]] = ..., outputs: _Optional[_Union[_inference_pb2.InferResponse, _Mapping]] = ...) -> None: ...
 
 class CancelJobRequest(_message.Message):
     __slots__ = ("id",)

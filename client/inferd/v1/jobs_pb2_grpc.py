@@ -39,10 +39,10 @@ class JobServiceStub(object):
                 request_serializer=inferd_dot_v1_dot_jobs__pb2.SubmitJobRequest.SerializeToString,
                 response_deserializer=inferd_dot_v1_dot_jobs__pb2.SubmitJobResponse.FromString,
                 _registered_method=True)
-        self.StreamSubmitJob = channel.stream_unary(
-                '/inferd.v1.JobService/StreamSubmitJob',
-                request_serializer=inferd_dot_v1_dot_jobs__pb2.StreamSubmitJobRequest.SerializeToString,
-                response_deserializer=inferd_dot_v1_dot_jobs__pb2.StreamSubmitJobResponse.FromString,
+        self.StreamJobs = channel.stream_stream(
+                '/inferd.v1.JobService/StreamJobs',
+                request_serializer=inferd_dot_v1_dot_jobs__pb2.StreamJobsRequest.SerializeToString,
+                response_deserializer=inferd_dot_v1_dot_jobs__pb2.StreamJobsResponse.FromString,
                 _registered_method=True)
         self.GetJob = channel.unary_unary(
                 '/inferd.v1.JobService/GetJob',
@@ -59,7 +59,7 @@ class JobServiceStub(object):
                 request_serializer=inferd_dot_v1_dot_jobs__pb2.WaitJobRequest.SerializeToString,
                 response_deserializer=inferd_dot_v1_dot_jobs__pb2.WaitJobResponse.FromString,
                 _registered_method=True)
-        self.GetJobResult = channel.unary_stream(
+        self.GetJobResult = channel.unary_unary(
                 '/inferd.v1.JobService/GetJobResult',
                 request_serializer=inferd_dot_v1_dot_jobs__pb2.GetJobResultRequest.SerializeToString,
                 response_deserializer=inferd_dot_v1_dot_jobs__pb2.GetJobResultResponse.FromString,
@@ -86,8 +86,9 @@ class JobServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def StreamSubmitJob(self, request_iterator, context):
-        """The same for inputs of any size: a head, and then the chunks of its call's payload.
+    def StreamJobs(self, request_iterator, context):
+        """Submits and fetches of any size, one after another, each at half the cost of its own RPC. A
+        submit's head is followed by the chunks of its call's payload. One that fails ends the stream.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -113,8 +114,8 @@ class JobServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def GetJobResult(self, request, context):
-        """Waits as WaitJob does, and sends the job. If it has succeeded, the first message also has its
-        outputs and the first chunk of their payload, and the other chunks follow.
+        """Sends the job and, if it has succeeded, its outputs in one message. Use StreamJobs for more
+        than a few megabytes.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -142,10 +143,10 @@ def add_JobServiceServicer_to_server(servicer, server):
                     request_deserializer=inferd_dot_v1_dot_jobs__pb2.SubmitJobRequest.FromString,
                     response_serializer=inferd_dot_v1_dot_jobs__pb2.SubmitJobResponse.SerializeToString,
             ),
-            'StreamSubmitJob': grpc.stream_unary_rpc_method_handler(
-                    servicer.StreamSubmitJob,
-                    request_deserializer=inferd_dot_v1_dot_jobs__pb2.StreamSubmitJobRequest.FromString,
-                    response_serializer=inferd_dot_v1_dot_jobs__pb2.StreamSubmitJobResponse.SerializeToString,
+            'StreamJobs': grpc.stream_stream_rpc_method_handler(
+                    servicer.StreamJobs,
+                    request_deserializer=inferd_dot_v1_dot_jobs__pb2.StreamJobsRequest.FromString,
+                    response_serializer=inferd_dot_v1_dot_jobs__pb2.StreamJobsResponse.SerializeToString,
             ),
             'GetJob': grpc.unary_unary_rpc_method_handler(
                     servicer.GetJob,
@@ -162,7 +163,7 @@ def add_JobServiceServicer_to_server(servicer, server):
                     request_deserializer=inferd_dot_v1_dot_jobs__pb2.WaitJobRequest.FromString,
                     response_serializer=inferd_dot_v1_dot_jobs__pb2.WaitJobResponse.SerializeToString,
             ),
-            'GetJobResult': grpc.unary_stream_rpc_method_handler(
+            'GetJobResult': grpc.unary_unary_rpc_method_handler(
                     servicer.GetJobResult,
                     request_deserializer=inferd_dot_v1_dot_jobs__pb2.GetJobResultRequest.FromString,
                     response_serializer=inferd_dot_v1_dot_jobs__pb2.GetJobResultResponse.SerializeToString,
@@ -216,7 +217,7 @@ class JobService(object):
             _registered_method=True)
 
     @staticmethod
-    def StreamSubmitJob(request_iterator,
+    def StreamJobs(request_iterator,
             target,
             options=(),
             channel_credentials=None,
@@ -226,12 +227,12 @@ class JobService(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.stream_unary(
+        return grpc.experimental.stream_stream(
             request_iterator,
             target,
-            '/inferd.v1.JobService/StreamSubmitJob',
-            inferd_dot_v1_dot_jobs__pb2.StreamSubmitJobRequest.SerializeToString,
-            inferd_dot_v1_dot_jobs__pb2.StreamSubmitJobResponse.FromString,
+            '/inferd.v1.JobService/StreamJobs',
+            inferd_dot_v1_dot_jobs__pb2.StreamJobsRequest.SerializeToString,
+            inferd_dot_v1_dot_jobs__pb2.StreamJobsResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -334,7 +335,7 @@ class JobService(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_stream(
+        return grpc.experimental.unary_unary(
             request,
             target,
             '/inferd.v1.JobService/GetJobResult',

@@ -1,9 +1,45 @@
 """Streams of requests that are a head and then chunks."""
 
+import itertools
 from collections.abc import AsyncIterator
 from typing import Any
 
 from inferd.errors import InvalidArgument
+from inferd_daemon.api.activity import Activity
+from inferd_daemon.api.guard import Guard
+from inferd_daemon.api.interceptor import request_id
+
+MAX_INLINE = 2**31 - 2**20
+"""The most bytes of tensors in one message."""
+
+
+class LastingStreams:
+    """Those that carry one call after another, for as long as their client likes."""
+
+    def __init__(self, activity: Activity, guard: Guard) -> None:
+        self._activity, self._guard = activity, guard
+
+    async def calls(
+        self, parts: AsyncIterator[Any], method: str, context: Any
+    ) -> AsyncIterator[Any]:
+        """The first message of each. A stop does not wait for the next."""
+        stream_id, access = request_id.get(), self._guard.access
+        for number in itertools.count():
+            with self._activity.resting():
+                part = await anext(parts, None)
+            if part is None:
+                return
+            if part.WhichOneof("part") in (None, "chunk"):
+                raise InvalidArgument("a call must begin with a head, and have no chunks to spare")
+            request_id.set(f"{stream_id}.{number}" if number else stream_id)
+            if access is not (access := self._guard.access):  # Its token may have been revoked.
+                self._guard.admit(method, context)
+            yield part
+
+
+async def chunks_in(parts: AsyncIterator[Any]) -> AsyncIterator[bytes]:
+    while (part := await anext(parts, None)) is not None and part.HasField("chunk"):
+        yield part.chunk
 
 
 async def head_and_chunks(parts: AsyncIterator[Any]) -> tuple[Any, AsyncIterator[bytes]]:

@@ -1,6 +1,5 @@
 """InferenceService."""
 
-import itertools
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
 from typing import Any
@@ -12,27 +11,23 @@ from inferd.wire import protos
 from inferd.wire.codec import CHUNK_SIZE
 from inferd.wire.frames import PROTOCOL_VERSION, Reply
 from inferd_daemon import payloads
-from inferd_daemon.api.activity import Activity
-from inferd_daemon.api.guard import Guard, caller, require_admin
+from inferd_daemon.api.chunked import MAX_INLINE, LastingStreams, chunks_in
+from inferd_daemon.api.guard import caller, require_admin
 from inferd_daemon.api.interceptor import request_id
 from inferd_daemon.inference import Inference
 from inferd_daemon.supervisor.engines import Engines
 from inferd_daemon.supervisor.lanes import issue_ticket
 
-_MAX_INLINE = 2**31 - 2**20
 _STREAM_INFER = "/inferd.v1.InferenceService/StreamInfer"
 
 
 class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
-    def __init__(
-        self, inference: Inference, engines: Engines, activity: Activity, guard: Guard
-    ) -> None:
-        self._guard = guard
-        self._inference, self._engines, self._activity = inference, engines, activity
+    def __init__(self, inference: Inference, engines: Engines, streams: LastingStreams) -> None:
+        self._inference, self._engines, self._streams = inference, engines, streams
 
     async def Infer(self, request: pb.InferRequest, context: Any) -> pb.InferResponse:
         async with self._run(request, context, payloads.chunks_of(b"")) as (reply, payload):
-            if len(payload) > _MAX_INLINE:
+            if len(payload) > MAX_INLINE:
                 raise InvalidArgument("the outputs are too large for one message; use StreamInfer")
             protos.fill_reply(response := pb.InferResponse(), reply, inline=payload)
             return response
@@ -40,18 +35,8 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
     async def StreamInfer(
         self, parts: AsyncIterator[pb.StreamInferRequest], context: Any
     ) -> AsyncIterator[pb.StreamInferResponse]:
-        parts, stream_id, access = aiter(parts), request_id.get(), self._guard.access
-        for number in itertools.count():
-            with self._activity.resting():
-                part = await anext(parts, None)
-            if part is None:
-                return
-            if not part.HasField("head"):
-                raise InvalidArgument("a call must begin with a head, and have no chunks to spare")
-            request_id.set(f"{stream_id}.{number}" if number else stream_id)
-            if access is not (access := self._guard.access):  # Its token may have been revoked.
-                self._guard.admit(_STREAM_INFER, context)
-            async with self._run(part.head, context, _chunks(parts)) as (reply, payload):
+        async for part in self._streams.calls(parts := aiter(parts), _STREAM_INFER, context):
+            async with self._run(part.head, context, chunks_in(parts)) as (reply, payload):
                 protos.fill_reply((response := pb.StreamInferResponse()).head, reply)
                 yield response
                 for start in range(0, len(payload), CHUNK_SIZE):
@@ -81,8 +66,3 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
         call = protos.request_from_proto(message, request_id.get(), who.name or context.peer())
         call.suspect &= who.is_admin  # A suspect holds up every other call.
         return self._inference.run(call, chunks, profile=message.profile)
-
-
-async def _chunks(parts: AsyncIterator[pb.StreamInferRequest]) -> AsyncIterator[bytes]:
-    while (part := await anext(parts, None)) is not None and not part.HasField("head"):
-        yield part.chunk

@@ -12,26 +12,44 @@ from inferd.wire.frames import LOW, Reply
 from inferd.wire.messages import build, read
 from inferd_daemon import payloads
 from inferd_daemon.api.activity import Activity
-from inferd_daemon.api.chunked import head_and_chunks
+from inferd_daemon.api.chunked import MAX_INLINE, LastingStreams, chunks_in
 from inferd_daemon.api.guard import caller
+from inferd_daemon.jobs.bodies import Head
 from inferd_daemon.jobs.desk import Desk
+
+_FETCH_SECONDS = 0.25
+"""A client has only so many streams, so it does its longer waits apart from them."""
+_STREAM_JOBS = "/inferd.v1.JobService/StreamJobs"
 
 
 class JobService(jobs_pb2_grpc.JobServiceServicer):
-    def __init__(self, desk: Desk, activity: Activity) -> None:
-        self._desk, self._store, self._activity = desk, desk.store, activity
+    def __init__(self, desk: Desk, activity: Activity, streams: LastingStreams) -> None:
+        self._desk, self._store = desk, desk.store
+        self._activity, self._streams = activity, streams
 
     async def SubmitJob(self, request: pb.SubmitJobRequest, context: Any) -> pb.SubmitJobResponse:
-        if request.head.call.payload_size != len(payload := request.payload):
-            raise InvalidArgument("the payload does not have the call's payload_size")
-        job = await self._submit(request.head, payloads.chunks_of(payload))
+        job = await self._submit(request.head, payloads.chunks_of(b""))
         return build(pb.SubmitJobResponse, job=job)
 
-    async def StreamSubmitJob(
-        self, parts: AsyncIterator[pb.StreamSubmitJobRequest], context: Any
-    ) -> pb.StreamSubmitJobResponse:
-        job = await self._submit(*await head_and_chunks(parts))
-        return build(pb.StreamSubmitJobResponse, job=job)
+    async def StreamJobs(
+        self, parts: AsyncIterator[pb.StreamJobsRequest], context: Any
+    ) -> AsyncIterator[pb.StreamJobsResponse]:
+        async for part in self._streams.calls(parts := aiter(parts), _STREAM_JOBS, context):
+            if part.HasField("submit"):
+                job = await self._submit(part.submit, chunks_in(parts))
+                yield build(pb.StreamJobsResponse, job=job)
+                continue
+            job, outputs = await self._store.outputs(part.fetch, _scope(), _FETCH_SECONDS)
+            response = build(pb.StreamJobsResponse, job=job)
+            if not outputs:
+                yield response
+                continue
+            head, chunks = outputs
+            protos.fill_reply(response.outputs, _reply(job, head))
+            response.chunk = await anext(chunks, b"")
+            yield response
+            async for chunk in chunks:
+                yield pb.StreamJobsResponse(chunk=chunk)
 
     async def GetJob(self, request: pb.GetJobRequest, context: Any) -> pb.GetJobResponse:
         return build(pb.GetJobResponse, job=await self._store.get(request.id, _scope()))
@@ -48,22 +66,16 @@ class JobService(jobs_pb2_grpc.JobServiceServicer):
 
     async def GetJobResult(
         self, request: pb.GetJobResultRequest, context: Any
-    ) -> AsyncIterator[pb.GetJobResultResponse]:
+    ) -> pb.GetJobResultResponse:
         job, outputs = await self._store.outputs(request.id, _scope())
-        if not job.done:
-            with self._activity.resting():
-                await self._store.wait(request.id, _scope())
-            job, outputs = await self._store.outputs(request.id, _scope())
         response = build(pb.GetJobResultResponse, job=job)
-        if not outputs:
-            yield response
-            return
-        head, chunks = outputs
-        protos.fill_reply(response.outputs, Reply(head.values, 0, head.payload_size, job.version))
-        response.chunk = await anext(chunks, b"")
-        yield response
-        async for chunk in chunks:
-            yield pb.GetJobResultResponse(chunk=chunk)
+        if outputs:
+            head, chunks = outputs
+            if head.payload_size > MAX_INLINE:
+                raise InvalidArgument("the outputs are too large for one message; use StreamJobs")
+            payload = memoryview(b"".join([chunk async for chunk in chunks]))
+            protos.fill_reply(response.outputs, _reply(job, head), inline=payload)
+        return response
 
     async def CancelJob(self, request: pb.CancelJobRequest, context: Any) -> pb.CancelJobResponse:
         return build(pb.CancelJobResponse, job=await self._desk.cancel(request.id, _scope()))
@@ -79,6 +91,10 @@ class JobService(jobs_pb2_grpc.JobServiceServicer):
         if not head.call.priority:
             call.priority = LOW
         return await self._desk.submit(call, caller.get().name, head.key, head.group, chunks)
+
+
+def _reply(job: JobInfo, head: Head) -> Reply:
+    return Reply(head.values, 0, head.payload_size, job.version)
 
 
 def _scope() -> str | None:

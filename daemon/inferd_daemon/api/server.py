@@ -30,6 +30,7 @@ from inferd_daemon.access import Access
 from inferd_daemon.api.activity import Activity
 from inferd_daemon.api.blobs import BlobService
 from inferd_daemon.api.cache import CacheService
+from inferd_daemon.api.chunked import LastingStreams
 from inferd_daemon.api.compiler import CompilerService
 from inferd_daemon.api.devices import DeviceService
 from inferd_daemon.api.guard import Guard
@@ -65,6 +66,7 @@ class Server:
                 ("grpc.so_reuseport", 0),  # Or a second daemon could take half of the calls.
             ],
         )
+        streams = LastingStreams(activity, self.guard)
         servicers = [
             (blobs_pb2_grpc, BlobService(parts.blobs)),
             (cache_pb2_grpc, CacheService(parts.cache, parts.leftovers)),
@@ -73,10 +75,10 @@ class Server:
             (history_pb2_grpc, HistoryService(parts.database, parts.journal, parts.catalog)),
             (
                 inference_pb2_grpc,
-                InferenceService(parts.inference, parts.engines, activity, self.guard),
+                InferenceService(parts.inference, parts.engines, streams),
             ),
             (intermediates_pb2_grpc, IntermediateService(parts.inspector)),
-            (jobs_pb2_grpc, JobService(parts.jobs, activity)),
+            (jobs_pb2_grpc, JobService(parts.jobs, activity, streams)),
             (models_pb2_grpc, ModelService(parts.catalog)),
             (status_pb2_grpc, StatusService(parts.status)),
             (traces_pb2_grpc, TraceService(parts.recorder, parts.catalog)),

@@ -4,7 +4,8 @@ import asyncio
 import shutil
 import time
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -33,7 +34,9 @@ class Store:
         self.bodies.sweep(ledger.files(database))
         self.commits = Commits(database, ledger.tallies)
         self.on_end: list[Callable[[JobInfo], None]] = []
-        self._watchers: dict[str, set[asyncio.Event]] = defaultdict(set)
+        self._watchers: dict[str, dict[asyncio.Future[JobInfo], JobState | None]] = defaultdict(
+            dict
+        )
 
     def totals(self) -> JobTotals:
         counts = Counter[str]()
@@ -80,26 +83,20 @@ class Store:
 
     async def wait(self, id: str, owner: str | None, state: JobState | None = None) -> JobInfo:
         """Until the job ends or leaves the state, or for a few seconds."""
-        self._watchers[id].add(changed := asyncio.Event())
-        give_up = asyncio.get_running_loop().time() + _WAIT_SECONDS
-        try:
-            while not (job := await self.get(id, owner)).done and state in (None, job.state):
-                try:
-                    async with asyncio.timeout_at(give_up):
-                        await changed.wait()
-                except TimeoutError:
-                    break
-                changed.clear()
-            return job
-        finally:
-            self._watchers[id].remove(changed)
-            if not self._watchers[id]:
-                del self._watchers[id]
+        with self._watching(id, state) as change:
+            if (job := await self.get(id, owner)).done or state not in (None, job.state):
+                return job
+            await asyncio.wait([change], timeout=_WAIT_SECONDS)
+            return change.result() if change.done() else await self.get(id, owner)
 
     async def outputs(
-        self, id: str, owner: str | None
+        self, id: str, owner: str | None, patience: float = 0.0
     ) -> tuple[JobInfo, tuple[Head, AsyncIterator[bytes]] | None]:
-        job, body = await self.commits.make(partial(ledger.get_with_outputs, id, owner))
+        step = partial(ledger.get_with_outputs, id, owner)
+        with self._watching(id, None) as change:
+            job, body = await self.commits.make(step)
+            if not job.done and (await asyncio.wait([change], timeout=patience))[0]:
+                job, body = await self.commits.make(step)
         return job, body and self.bodies.read(body)
 
     async def claim(self, line: Line, most: int, most_bytes: int) -> list[Claim]:
@@ -147,9 +144,22 @@ class Store:
         ended.add_done_callback(follow_up)
         return (await asyncio.shield(ended))[0]
 
+    @contextmanager
+    def _watching(self, id: str, state: JobState | None) -> Iterator[asyncio.Future[JobInfo]]:
+        """For the job's end, or its leaving a state."""
+        change: asyncio.Future[JobInfo] = asyncio.get_running_loop().create_future()
+        self._watchers[id][change] = state
+        try:
+            yield change
+        finally:
+            del self._watchers[id][change]
+            if not self._watchers[id]:
+                del self._watchers[id]
+
     def _tell_watchers(self, job: JobInfo) -> None:
-        for watcher in self._watchers.get(job.id, ()):
-            watcher.set()
+        for change, state in self._watchers.get(job.id, {}).items():
+            if (job.done or state not in (None, job.state)) and not change.done():
+                change.set_result(job)
 
     def _why_no_room(self, size: int) -> ResourceExhausted | None:
         if size + _DISK_RESERVE > (free := shutil.disk_usage(self._folder).free):
