@@ -5,8 +5,6 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from functools import partial
 from typing import Any, Self, get_args
 
-from msgspec.structs import asdict
-
 from inferd import errors
 from inferd.calls.base import Base
 from inferd.calls.connection import Connection, deadline_after, time_left
@@ -26,7 +24,7 @@ class Job(JobInfo, frozen=True, dict=True):
 
     @classmethod
     def of(cls, message: pb.Job, calls: "JobCalls") -> Self:
-        job = cls(**asdict(read(message, JobInfo)))
+        job = read(message, cls)
         vars(job)["calls"] = calls
         return job
 

@@ -1,7 +1,9 @@
 """The values of `inferd.types` to protobuf messages and back, field by field of the same name."""
 
-from datetime import UTC
-from typing import Any, TypeVar
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+from functools import cache
+from typing import Any, TypeAlias, TypeVar
 
 import msgspec
 from google.protobuf.message import Message
@@ -13,6 +15,8 @@ S = TypeVar("S")
 
 _TIMESTAMP, _DURATION = "google.protobuf.Timestamp", "google.protobuf.Duration"
 _SHAPE = "inferd.v1.Shape"
+_EPOCH = datetime.fromtimestamp(0, UTC)
+_Convert: TypeAlias = Callable[[Any], Any]
 
 
 def build(kind: type[M], **fields: Any) -> M:
@@ -32,65 +36,75 @@ def read(message: Message, kind: type[S]) -> S:
 
 
 def _to_fields(descriptor: Any, values: dict[str, Any]) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    for name, value in values.items():
-        field = descriptor.fields_by_name.get(name)
-        if field is None or value is None:
-            continue
-        if entry := _map_value(field):
-            fields[name] = {key: _to_proto(entry, item) for key, item in value.items()}
-        elif field.is_repeated:
-            fields[name] = [_to_proto(field, item) for item in value]
-        else:
-            fields[name] = _to_proto(field, value)
-    return fields
-
-
-def _to_proto(field: Any, value: Any) -> Any:
-    if field.enum_type:
-        return _enum_prefix(field) + value.upper()
-    if not field.message_type:
-        return value
-    name = field.message_type.full_name
-    if name in (_TIMESTAMP, _DURATION):
-        seconds = value.timestamp() if name == _TIMESTAMP else value
-        whole, micros = divmod(round(seconds * 1e6), 10**6)
-        return {"seconds": whole, "nanos": micros * 1000}
-    if name == _SHAPE:
-        sizes = [{"name" if isinstance(size, str) else "size": size} for size in value]
-        return {"dimensions": sizes}
-    return _to_fields(field.message_type, msgspec.structs.asdict(value))
+    writers = _writers(descriptor)
+    return {n: writers[n](v) for n, v in values.items() if v is not None and n in writers}
 
 
 def _from_message(message: Any) -> dict[str, Any]:
-    values: dict[str, Any] = {}
-    for field in message.DESCRIPTOR.fields:
-        value = getattr(message, field.name)
-        if entry := _map_value(field):
-            values[field.name] = {key: _from_proto(entry, value[key]) for key in sorted(value)}
-        elif field.is_repeated:
-            values[field.name] = [_from_proto(field, item) for item in value]
-        elif not field.has_presence or message.HasField(field.name):
-            values[field.name] = _from_proto(field, value)
-    return values
+    return {
+        name: convert(getattr(message, name))
+        for name, may_be_absent, convert in _readers(message.DESCRIPTOR)
+        if not may_be_absent or message.HasField(name)
+    }
 
 
-def _from_proto(field: Any, value: Any) -> Any:
+@cache
+def _writers(descriptor: Any) -> dict[str, _Convert]:
+    return {field.name: _over_items(field, _writer) for field in descriptor.fields}
+
+
+@cache
+def _readers(descriptor: Any) -> list[tuple[str, bool, _Convert]]:
+    return [(f.name, f.has_presence, _over_items(f, _reader)) for f in descriptor.fields]
+
+
+def _over_items(field: Any, for_one: Callable[[Any], _Convert]) -> _Convert:
+    convert = for_one((entry := _map_value(field)) or field)
+    if entry:
+        return lambda items: {key: convert(items[key]) for key in sorted(items)}
+    return (lambda items: list(map(convert, items))) if field.is_repeated else convert
+
+
+def _writer(field: Any) -> _Convert:
     if field.enum_type:
-        known = field.enum_type.values_by_number.get(value)
-        return known.name.removeprefix(_enum_prefix(field)).lower() if known else value
-    if not field.message_type:
-        return value
-    name = field.message_type.full_name
-    if name == _TIMESTAMP:
-        return value.ToDatetime(UTC)
-    if name == _DURATION:
-        return value.seconds + value.nanos / 1e9
-    if name == _SHAPE:
-        return [
-            getattr(d, kind) if (kind := d.WhichOneof("kind")) else None for d in value.dimensions
-        ]
-    return _from_message(value)
+        prefix = _enum_prefix(field)
+        return lambda value: prefix + value.upper()
+    if not (kind := field.message_type):
+        return _as_it_is
+    special: dict[str, _Convert] = {
+        _TIMESTAMP: lambda moment: _time_fields(moment.timestamp()),
+        _DURATION: _time_fields,
+        _SHAPE: lambda shape: {
+            "dimensions": [{"name" if isinstance(size, str) else "size": size} for size in shape]
+        },
+    }
+    return special.get(kind.full_name, lambda v: _to_fields(kind, msgspec.structs.asdict(v)))
+
+
+def _reader(field: Any) -> _Convert:
+    if field.enum_type:
+        prefix = _enum_prefix(field)
+        names = {v.number: v.name.removeprefix(prefix).lower() for v in field.enum_type.values}
+        return lambda number: names.get(number, number)
+    if not (kind := field.message_type):
+        return _as_it_is
+    special: dict[str, _Convert] = {
+        _TIMESTAMP: lambda time: _EPOCH + timedelta(0, time.seconds, time.nanos // 1000),
+        _DURATION: lambda time: time.seconds + time.nanos / 1e9,
+        _SHAPE: lambda shape: [
+            getattr(d, which) if (which := d.WhichOneof("kind")) else None for d in shape.dimensions
+        ],
+    }
+    return special.get(kind.full_name, _from_message)
+
+
+def _as_it_is(value: Any) -> Any:
+    return value
+
+
+def _time_fields(seconds: float) -> dict[str, int]:
+    whole, micros = divmod(round(seconds * 1e6), 10**6)
+    return {"seconds": whole, "nanos": micros * 1000}
 
 
 def _map_value(field: Any) -> Any:

@@ -70,7 +70,7 @@ class Runner:
     async def _start_some(self) -> None:
         if self._store.totals().size > self._store.max_size:
             return  # Results have filled it, and each that expires or is removed makes room.
-        waiting = [tally.line for tally in self._store.commits.summary if tally.state == "queued"]
+        waiting = {t.line: t.jobs for t in self._store.commits.summary if t.state == "queued"}
         self._last_turns = {line: self._last_turns.get(line, 0) for line in waiting}
         rivals = Counter(line.priority for line in waiting)
         for line in sorted(waiting, key=lambda line: (line.priority, self._last_turns[line])):
@@ -80,7 +80,9 @@ class Runner:
             # A line that has just come need not wait for the slow jobs that fill the window.
             most = min(share - own, (_WINDOW if own else 2 * _WINDOW) - len(peers))
             most_bytes = _WINDOW_BYTES - sum(each.size for each in peers)
-            if most > 0 and most_bytes > 0:
+            # Each claim is a commit, so while the engine has plenty, let some gather.
+            worth_it = own < share // 2 or min(most, waiting[line]) >= share // 4
+            if most > 0 and most_bytes > 0 and worth_it:
                 self._last_turns[line] = self._turns = self._turns + 1
                 for claim in await self._store.claim(line, most, most_bytes):
                     task = asyncio.create_task(self._see_through(claim, line))
