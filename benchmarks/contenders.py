@@ -1,6 +1,6 @@
 """The ways to call a model. Each takes an address or a file, and yields a call on arrays.
 
-No environment holds both inferd and tritonclient, so each contender does its own imports.
+Triton's environment has no inferd, so each contender does its own imports.
 """
 
 import math

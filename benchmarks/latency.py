@@ -1,10 +1,11 @@
 """The time of one call by a lone caller: through inferd, through Triton and in process."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 
 from inferd.units import format_duration
 from scorecard import Figure, Section, announce, at_least, at_most
-from servers import TritonSettings, inferd_server, triton_server
+from servers import TritonSettings, inferd_server, kserve_server, triton_server
 from turns import Timing, take_turns
 from worker import start_worker
 from workloads import Workload
@@ -42,6 +43,21 @@ def minilm(workload: Workload, rounds: int) -> Section:
     timings = _measure(workload, 2 * rounds)
     ratio = timings[LANE].p50 / timings[IN_PROCESS].p50
     return _section(workload, timings, at_most("local time against in process", ratio, 1.05))
+
+
+def as_a_drop_in(workload: Workload, rounds: int) -> Section:
+    """With Triton's client for both servers."""
+    announce(f"{workload.title}, through tritonclient")
+    with ExitStack() as stack:
+        servers = {"inferd": inferd_server(workload.model), "KServe": kserve_server(workload.model)}
+        addresses = {name: stack.enter_context(server).tcp for name, server in servers.items()}
+        teams = {
+            name: [stack.enter_context(start_worker("tritonclient", address, workload.feed))]
+            for name, address in addresses.items()
+        }
+        timings = take_turns(workload, teams, rounds, _TURN_SECONDS)
+    ratio = at_most("time against KServe's", timings["inferd"].p50 / timings["KServe"].p50, 1.1)
+    return _section(replace(workload, title=f"{workload.title}, by tritonclient"), timings, ratio)
 
 
 def _measure(workload: Workload, rounds: int, *, shared_memory: bool = False) -> dict[str, Timing]:

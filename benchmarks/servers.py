@@ -4,14 +4,14 @@ import json
 import subprocess
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import inferd
 from contenders import MODEL
 from failures import BenchmarkError
-from triton_env import triton_python
+from peer_envs import kserve_python, triton_python
 
 
 @dataclass(frozen=True)
@@ -45,16 +45,24 @@ def inferd_server(model: Path) -> Iterator[Server]:
         yield Server(status.pid, tcp=status.addresses[1], local=status.addresses[0])
 
 
+def triton_server(model: Path, settings: TritonSettings) -> AbstractContextManager[Server]:
+    return _peer(triton_python(), "triton_server.py", model, json.dumps(asdict(settings)))
+
+
+def kserve_server(model: Path) -> AbstractContextManager[Server]:
+    return _peer(kserve_python(), "kserve_server.py", model)
+
+
 @contextmanager
-def triton_server(model: Path, settings: TritonSettings) -> Iterator[Server]:
-    launcher = Path(__file__).with_name("triton_server.py")
+def _peer(python: Path, launcher: str, *arguments: Path | str) -> Iterator[Server]:
+    """The launcher says where it listens, and stops when its input closes."""
     with subprocess.Popen(
-        [triton_python(), launcher, model, json.dumps(asdict(settings))],
+        [python, Path(__file__).with_name(launcher), *arguments],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         start_new_session=True,
     ) as process:
         assert process.stdout
         if not (ready := process.stdout.readline()):
-            raise BenchmarkError("Triton did not start; see its messages above")
+            raise BenchmarkError(f"{launcher} did not start; see its messages above")
         yield Server(**json.loads(ready))

@@ -14,8 +14,8 @@ import latency
 import throughput
 import workloads
 from failures import WorkloadUnavailable, run
+from peer_envs import SERVER_VERSION
 from scorecard import Figure, Section, score
-from triton_env import SERVER_VERSION
 
 
 def measure(quick: bool) -> Iterator[Section]:
@@ -23,6 +23,7 @@ def measure(quick: bool) -> Iterator[Section]:
     with tempfile.TemporaryDirectory(prefix="inferd-bench-") as folder:
         yield latency.relu(workloads.relu(Path(folder)), rounds)
         yield latency.pooling(workloads.pooling(Path(folder)), rounds)
+        yield latency.as_a_drop_in(workloads.relu(Path(folder)), rounds)
     try:
         minilm = workloads.minilm()
     except WorkloadUnavailable as error:
@@ -35,4 +36,6 @@ def measure(quick: bool) -> Iterator[Section]:
 
 
 if __name__ == "__main__":
-    run(partial(score, __doc__, measure, Triton=f"{SERVER_VERSION} (Python backend)"))
+    run(
+        partial(score, __doc__, measure, Triton=f"{SERVER_VERSION} (Python backend)", KServe="0.21")
+    )

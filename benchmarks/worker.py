@@ -20,7 +20,7 @@ import numpy as np
 
 from contenders import CLIENTS, Call, Tensors
 from failures import BenchmarkError
-from triton_env import triton_python
+from peer_envs import triton_python
 
 STOP_TIMEOUT_S = 30
 

@@ -1,17 +1,15 @@
-"""Create Triton's own virtual environment: its pins on protobuf and numpy conflict with ours."""
+"""The peers' own virtual environments: their pins on protobuf and numpy conflict with ours."""
 
 import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from pathlib import Path
 
 from failures import BenchmarkError
 
-ENVIRONMENT = Path(__file__).resolve().parent.parent / ".venv-triton"
-REQUIREMENTS = Path(__file__).with_name("triton-requirements.txt")
 SERVER_VERSION = "2.51"  # The server inside the pinned nvidia-pytriton wheel.
 
 # The versions that onnxruntime supports and the wheel has a backend stub for, best first.
@@ -28,22 +26,31 @@ if ".so" in library and os.path.exists(os.path.join(folder, library)):
 
 
 def triton_python() -> Path:
-    """The environment's interpreter. Installs it on first use and whenever the pins change."""
-    python = ENVIRONMENT / "bin" / "python"
-    stamp = ENVIRONMENT / ".installed"
+    return _environment("triton", _find_python)
+
+
+def kserve_python() -> Path:
+    return _environment("kserve", lambda: sys.executable)
+
+
+def _environment(peer: str, find_python: Callable[[], str]) -> Path:
+    """Its interpreter. Installs it on first use and whenever the pins change."""
+    requirements = Path(__file__).resolve().with_name(f"{peer}-requirements.txt")
+    folder = requirements.parent.parent / f".venv-{peer}"
+    python, stamp = folder / "bin" / "python", folder / ".installed"
     onnxruntime = f"onnxruntime=={version('onnxruntime')}"
-    pins = f"{REQUIREMENTS.read_text()}{onnxruntime}\n"
+    pins = f"{requirements.read_text()}{onnxruntime}\n"
     if python.exists() and stamp.exists() and stamp.read_text() == pins:
         return python
 
-    base = _find_python()
-    print(f"Installing Triton in {ENVIRONMENT.name} with {base}", file=sys.stderr)
+    base = find_python()
+    print(f"Installing {folder.name} with {base}", file=sys.stderr)
     pip_install = [python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
     try:
-        subprocess.run([base, "-m", "venv", "--clear", ENVIRONMENT], check=True)
-        subprocess.run([*pip_install, "--requirement", REQUIREMENTS, onnxruntime], check=True)
+        subprocess.run([base, "-m", "venv", "--clear", folder], check=True)
+        subprocess.run([*pip_install, "--requirement", requirements, onnxruntime], check=True)
     except subprocess.CalledProcessError as error:
-        raise BenchmarkError("cannot install Triton; see the messages above") from error
+        raise BenchmarkError(f"cannot install {folder.name}; see the messages above") from error
     stamp.write_text(pins)
     return python
 
