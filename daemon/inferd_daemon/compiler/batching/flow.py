@@ -5,27 +5,14 @@ holds sizes, computed from the number of rows, which may shape a tensor but neve
 """
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
 from onnx import NodeProto
 
+from inferd_daemon.compiler.batching import sizes
 from inferd_daemon.compiler.batching.rules import RULES, SIZE_POSITIONS, WITH_ARGUMENTS, Rows, Use
 from inferd_daemon.compiler.batching.screening import MEASURES, label
 from inferd_daemon.compiler.batching.trials import Trial
 
-_MOVES = (
-    "Cast",
-    "Concat",
-    "Gather",
-    "Identity",
-    "Reshape",
-    "Slice",
-    "Split",
-    "Squeeze",
-    "Unsqueeze",
-)
 _FILLS = ("ConstantOfShape", "Expand", "Tile")
 
 
@@ -37,8 +24,9 @@ class Flow:
     def __init__(self, trials: Sequence[Trial], opset: int) -> None:
         self._trials, self._opset = trials, opset
         self._rows: dict[str, Rows] = {}
-        self._sizes: dict[str, bool] = {}
-        """Whether each element that depends on the number of rows was seen to change with it."""
+        self._sizes: set[str] = set()
+        self.infers_rows = False
+        """Whether a Reshape works out the number of rows from the size of the whole batch."""
 
     def follow(
         self, inputs: Iterable[str], nodes: Iterable[NodeProto], outputs: Iterable[str]
@@ -57,8 +45,8 @@ class Flow:
         with_sizes = [at for at, name in enumerate(node.input) if name in self._sizes]
         for name in filter(None, node.output):
             if node.op_type in MEASURES:
-                if with_rows and self._changes(name).any():
-                    self._sizes[name] = True
+                if with_rows and self._changes(name):
+                    self._sizes.add(name)
             elif with_rows or (with_sizes and self._changes_shape(name)):
                 self._rows[name] = self._pass_rows(node, name, with_rows, with_sizes)
             elif with_sizes:
@@ -79,15 +67,15 @@ class Flow:
             for at in with_rows
         ):
             raise Unsafe(f"{label(node)} mixes rows")
+        if node.op_type == "Reshape" and 1 in constants:
+            self.infers_rows |= constants[1][made.axis] == -1
         return made
 
     def _pass_sizes(self, node: NodeProto, name: str, with_sizes: list[int]) -> None:
-        changes = self._changes(name)
-        moved = node.op_type == "Concat" or (node.op_type in _MOVES and with_sizes == [0])
-        if not (moved and all(self._sizes[node.input[at]] for at in with_sizes)):
-            self._sizes[name] = bool(changes.all())  # As with `rows // 8`, it may change later on.
-        elif changes.any():
-            self._sizes[name] = True
+        if not sizes.is_steady(node, with_sizes, name, self._trials):
+            raise Unsafe(f"{label(node)} could give another kind of shape for a larger batch")
+        if self._changes(name):
+            self._sizes.add(name)
 
     def _find_rows(self, name: str) -> Rows | None:
         """The one axis that grows in step with the batch, if all the others stay as they are."""
@@ -111,9 +99,7 @@ class Flow:
     def _changes_shape(self, name: str) -> bool:
         return len({trial.shapes[name] for trial in self._trials}) > 1
 
-    def _changes(self, name: str) -> NDArray[Any]:
-        """For each element, whether it differed between the trials."""
+    def _changes(self, name: str) -> bool:
         if self._changes_shape(name):
             raise Unsafe(f"the rank of the tensor behind {name!r} depends on the number of rows")
-        values = np.stack([trial.values[name] for trial in self._trials])
-        return np.asarray((values != values[0]).any(axis=0))
+        return bool(sizes.changes(sizes.series(self._trials, name)).any())

@@ -99,7 +99,22 @@ def _pad(use: Use) -> bool:
 
 
 def _gather_elements(use: Use) -> bool:
-    return use.given.axis != use.axis(0) and 0 not in use.constants and 1 not in use.constants
+    """Its indices may be smaller than its data, and then reach only the data's first rows."""
+    aligned = use.given.axis == use.made.axis and use.keeps_size()
+    return aligned and use.given.axis != use.axis(0) and not use.constants
+
+
+def _resize(use: Use) -> bool:
+    """A scale near 1, or a crop, leaves a few rows as many but blends them."""
+    if not _first_input_leading_axis(use):
+        return False
+    scales = use.argument(2 if use.opset >= 11 else 1, "scales")
+    at = use.place_in(use.attribute("axes", range(len(use.given.shape))))
+    return at is None or (
+        (not scales or scales[at] == 1)
+        and use.attribute("coordinate_transformation_mode") != b"tf_crop_and_resize"
+        and use.attribute("keep_aspect_ratio_policy", b"stretch") == b"stretch"
+    )
 
 
 def _einsum(use: Use) -> bool:
@@ -138,7 +153,7 @@ _GROUPS: list[tuple[Rule, str]] = [
         _first_input_leading_axis,
         """AveragePool BatchNormalization Conv ConvInteger ConvTranspose DepthToSpace
         GlobalAveragePool GlobalLpPool GlobalMaxPool GroupNormalization InstanceNormalization LRN
-        LpPool QLinearConv Resize SpaceToDepth Upsample FusedConv QLinearAveragePool
+        LpPool QLinearConv SpaceToDepth FusedConv QLinearAveragePool
         QLinearGlobalAveragePool ReorderInput ReorderOutput Imputer LinearClassifier LinearRegressor
         Normalizer SVMClassifier SVMRegressor Scaler TreeEnsemble TreeEnsembleClassifier
         TreeEnsembleRegressor""",
@@ -149,6 +164,7 @@ _GROUPS: list[tuple[Rule, str]] = [
         SkipSimplifiedLayerNormalization""",
     ),
     (_reshape, "Flatten Reshape Squeeze Unsqueeze"),
+    (_resize, "Resize Upsample"),
     (_softmax, "Hardmax LogSoftmax Softmax"),
     (_other_axis(0), "Concat Split"),
     (_other_axis(-1), "LpNormalization TopK"),
@@ -176,8 +192,11 @@ RULES: dict[str, Rule] = {name: rule for rule, names in _GROUPS for name in name
 
 DOMAINS = {"", "ai.onnx", "ai.onnx.ml", "com.microsoft", "com.microsoft.nchwc"}
 
-WITH_ARGUMENTS = {"CumSum", "GatherElements", "Pad", "Slice"}
+WITH_ARGUMENTS = {"CumSum", "GatherElements", "Pad", "Reshape", "Resize", "Slice", "Upsample"}
 """Their rules read `Use.constants`."""
+
+WITH_OPERANDS = {"Div", "Equal", "Max"}
+"""Given sizes, they are judged by the values of their inputs."""
 
 SIZE_POSITIONS = {"ConstantOfShape": 0, "Expand": 1, "Reshape": 1, "Resize": 3, "Tile": 1}
 """The inputs that say how large an output is to be, which may depend on the number of rows."""

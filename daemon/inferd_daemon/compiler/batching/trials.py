@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto, ValueInfoProto, helper
 
-from inferd_daemon.compiler.batching.rules import WITH_ARGUMENTS
+from inferd_daemon.compiler.batching.rules import WITH_ARGUMENTS, WITH_OPERANDS
 from inferd_daemon.compiler.batching.screening import dependents
 from inferd_daemon.engine import providers, sessions
 from inferd_daemon.ipc.artifacts import Recipe
@@ -42,7 +42,8 @@ def run_trials(
     arguments = {
         name
         for node in nodes
-        if node.op_type in WITH_ARGUMENTS and not varying.isdisjoint(node.input)
+        if node.op_type in (WITH_OPERANDS if data.isdisjoint(node.output) else WITH_ARGUMENTS)
+        if not varying.isdisjoint(node.input)
         for name in filter(None, node.input)
     }
     measured, read = sorted(data), sorted((varying | arguments) - data)

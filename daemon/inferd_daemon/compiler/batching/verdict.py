@@ -4,12 +4,15 @@ from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
+from onnxruntime import InferenceSession
 
 from inferd.inputs.dimensions import Dimensions
 from inferd.inputs.random import random_inputs
 from inferd.types import Batching
 from inferd_daemon.compiler import layers, reading
 from inferd_daemon.compiler.batching.flow import Flow, Unsafe
+from inferd_daemon.compiler.batching.rules import RULES
+from inferd_daemon.compiler.batching.screening import MEASURES
 from inferd_daemon.compiler.batching.trials import run_trials
 from inferd_daemon.compiler.differences import first_difference
 from inferd_daemon.engine import sessions
@@ -21,8 +24,12 @@ _ROWS = 3
 def judge(task: Probe) -> Batching:
     try:
         feed = _made_up_rows(task)
-        _follow_rows(task, feed)
-        _compare(task, feed)
+        flow = _follow_rows(task, feed)
+        options = sessions.session_options(task.recipe, optimized=task.optimized)
+        session = sessions.open_session(task.path, task.recipe, options)
+        _compare(task, session, feed)
+        if flow.infers_rows:
+            _try_other_sizes(task, session)
     except Unsafe as objection:
         return Batching(False, str(objection))
     except Exception as error:
@@ -33,14 +40,14 @@ def judge(task: Probe) -> Batching:
     return Batching(True, "the graph keeps rows apart, and a probe agrees")
 
 
-def _made_up_rows(task: Probe) -> dict[str, NDArray[Any]]:
+def _made_up_rows(task: Probe, more: int = 0) -> dict[str, NDArray[Any]]:
     """No free dimension is 0 or 1, which would hide what a reshape does."""
     specs = task.description.inputs
     usual, shapes = Dimensions(specs, {}, task.recipe.options.warmup_shapes), {}
     for spec in specs:
         if spec.required and spec.shape:
             pairs = zip(spec.shape[1:], usual.shape(spec)[1:], strict=True)
-            others = (size if declared == size else max(size, 2) for declared, size in pairs)
+            others = (n if declared == n else max(n, 2) + more for declared, n in pairs)
             shapes[spec.name] = (_ROWS, *others)
     feed = random_inputs(specs, shapes=shapes)
     for array in feed.values():
@@ -49,22 +56,31 @@ def _made_up_rows(task: Probe) -> dict[str, NDArray[Any]]:
     return feed
 
 
-def _follow_rows(task: Probe, feed: dict[str, NDArray[Any]]) -> None:
+def _follow_rows(task: Probe, feed: dict[str, NDArray[Any]]) -> Flow:
     model = reading.read_graph(path := Path(task.source.path))
+    if hidden := {each.name for each in model.functions} & {*RULES, *MEASURES}:
+        raise Unsafe(f"it has a function of its own named {min(hidden)}, like a known operator")
     nodes, outputs = layers.in_order(model.graph), [value.name for value in model.graph.output]
     opset = next((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), 0)
-    Flow(run_trials(model, nodes, path.parent, task.recipe, feed), opset).follow(
-        feed, nodes, outputs
-    )
+    flow = Flow(run_trials(model, nodes, path.parent, task.recipe, feed), opset)
+    flow.follow(feed, nodes, outputs)
+    return flow
 
 
-def _compare(task: Probe, feed: dict[str, NDArray[Any]]) -> None:
+def _compare(task: Probe, session: InferenceSession, feed: dict[str, NDArray[Any]]) -> None:
     """On the compiled model and its own device, whose kernels the graph says nothing about."""
-    options = sessions.session_options(task.recipe, optimized=task.optimized)
-    session = sessions.open_session(task.path, task.recipe, options)
     names = [spec.name for spec in task.description.outputs]
     together = session.run(names, feed)
     for row in range(_ROWS):
         alone = session.run(names, {name: array[row : row + 1] for name, array in feed.items()})
         if difference := first_difference(names, alone, [each[row : row + 1] for each in together]):
             raise Unsafe(f"in a probe's batch, {difference}")
+
+
+def _try_other_sizes(task: Probe, session: InferenceSession) -> None:
+    """Rows that do not fit a reshape alone may fit it together, and would then share its parts."""
+    try:
+        session.run(None, {name: rows[:1] for name, rows in _made_up_rows(task, more=1).items()})
+    except Exception as error:
+        if "running Reshape node" in str(error):
+            raise Unsafe("a Reshape to -1 rows would join rows of some sizes") from None
