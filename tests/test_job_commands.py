@@ -105,6 +105,28 @@ def test_a_folder_larger_than_the_store_goes_through_when_it_is_saved(ctl, daemo
     assert [saved(n) for n in range(12)] == list(range(1, 13))
 
 
+def test_a_file_that_no_store_could_hold_fails_alone(ctl):
+    make_folder(2)
+    np.save("in/0-huge.npy", np.zeros(100_000, np.float32))
+    assert "0-huge.npy: the job takes" in ctl("submit", "m", "in", "-o", "out", status=1).err
+    assert [saved(0), saved(1)] == [1, 2]
+
+
+def test_a_file_that_is_edited_while_its_job_runs_gets_no_stale_output(ctl, monkeypatch):
+    make_folder(1)
+    real = inferd.Client.submit
+
+    def edit_meanwhile(*args, **kwargs):
+        np.save("in/0.npy", np.float32([7]))
+        return real(*args, **kwargs)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(inferd.Client, "submit", edit_meanwhile)
+        assert "changed while" in ctl("submit", "m", "in", "-o", "out", status=1).err
+    ctl("submit", "m", "in", "-o", "out")
+    assert saved(0) == 8
+
+
 def test_a_folder_that_cannot_be_worked_through_is_refused_at_once(ctl, tmp_path):
     assert "no file or folder" in ctl("submit", "m", "in", status=1).err
     make_folder(0)

@@ -53,6 +53,15 @@ def test_a_state_folder_of_format_1_opens_whole(unstarted):
     assert client.submit("m", {"x": [1]}).id.startswith("6-")
 
 
+def test_a_queued_job_runs_although_the_store_was_made_smaller_than_its_inputs(unstarted):
+    with closing(sqlite3.connect(unstarted.state_dir / "jobs.db")) as database, database:
+        database.execute("UPDATE jobs SET size = 2000000 WHERE state = 'queued'")
+    unstarted.settings["job_store_size"] = "1MB"
+    client = unstarted.start().connect()
+    client.remove_jobs()
+    assert [job.result(20)["y"] for job in client.jobs()] == [7]
+
+
 def test_a_newer_store_of_jobs_is_refused_and_no_file_is_touched(unstarted):
     def contents():
         files = filter(Path.is_file, unstarted.state_dir.rglob("*"))

@@ -54,7 +54,13 @@ def parse(text: str) -> Address:
     plain = text.strip() if isinstance(text, str) and "\0" not in text else ""
     if plain.startswith(("unix:", "/")):
         name = plain.removeprefix("unix://").removeprefix("unix:")
-        path = Path(name).expanduser().absolute()
+        try:
+            path = Path(name).expanduser().absolute()
+            str(path).encode()
+        except RuntimeError:
+            raise InvalidArgument(f"{text!r} is in the home folder of no known user") from None
+        except UnicodeError:
+            raise InvalidArgument(f"{text!r} is not in UTF-8, as gRPC needs it to be") from None
         if len(bytes(path)) > MAX_SOCKET_PATH:
             raise InvalidArgument(
                 f"the socket path {path} is longer than the {MAX_SOCKET_PATH} bytes Linux allows"

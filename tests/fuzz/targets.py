@@ -44,6 +44,7 @@ class Target(NamedTuple):
 
 
 def saved(path, data):
+    path.unlink(missing_ok=True)  # A file that is rewritten would be flushed each time.
     path.write_bytes(data)
     return path
 

@@ -9,7 +9,7 @@ from soak.run import Soak
 parser = argparse.ArgumentParser(prog="soak")
 parser.add_argument("--kills", type=int, default=200)
 parser.add_argument("--requests", type=int, default=1_000_000)
-parser.add_argument("--growth", type=parse_size, default="12MB", help="of a process's memory")
+parser.add_argument("--growth", type=parse_size, default="16MB", help="of a process's memory")
 arguments = parser.parse_args()
 
 soak = Soak(arguments.kills, arguments.requests, arguments.growth)

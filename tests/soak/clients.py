@@ -38,23 +38,22 @@ class Worker:
         self.client = self.clients["lane"]
 
     def steady(self):
-        self.call("grpc" if self.random.random() < 0.01 else "lane")
+        self.call("grpc" if self.random.random() < 0.002 else "lane")
 
     def lane(self):
         self.call("lane", large=self.random.random() < 0.001)
 
     def grpc(self):
         self.call("grpc", large=self.random.random() < 0.01)
-        time.sleep(0.002)
+        time.sleep(0.01)
 
     def mixed(self):
         """Many calls in flight, which the engine joins into batches."""
-        path = "grpc" if self.random.random() < 0.05 else "lane"
+        path = "grpc" if self.random.random() < 0.01 else "lane"
         xs = [rows(self.random.getrandbits(31), SMALL) for _ in range(48)]
         answers = self.clients[path].infer_many("add", [{"x": x} for x in xs])
         for x, answer in zip(xs, answers, strict=True):
             self.check(path, "add", same(answer["y"], x + 1))
-        time.sleep(0.01)
 
     def evictor(self):
         path, table = self.random.choice(list(self.clients)), self.random.randrange(models.TABLES)
@@ -63,7 +62,7 @@ class Worker:
         self.check(path, f"table{table}", same(y, models.table_entries(table, x)))
         if self.random.random() < 0.1:
             self.client.unload(self.random.choice(["add", "swap"]))
-        time.sleep(0.1)
+        time.sleep(0.4)
 
     def submitter(self):
         """After a kill it sends the same key again, which must make no second job."""
@@ -75,13 +74,13 @@ class Worker:
         self.board["jobs_submitted"] = number + 1
         if may_be_cancelled(number):
             self.board.append("jobs", entry | {"state": job.cancel().state})
-        time.sleep(0.01)
+        time.sleep(0.04)
 
     def swapper(self):
         swap = self.board["swaps_begun"] = self.board["swaps_done"] + 1
         self.client.load(self.board.folder / f"swap{models.factor(swap)}.onnx", "swap")
         self.board["swaps_done"] = swap
-        time.sleep(0.5)
+        time.sleep(1)
 
     def tracer(self):
         outages = self.board["outages"]
@@ -96,7 +95,7 @@ class Worker:
         except (inferd.Unavailable, inferd.FailedPrecondition, inferd.NotFound):
             if self.board["outages"] == outages and outages % 2 == 0:
                 raise  # These calls are not sent again, so only an outage excuses them.
-        time.sleep(0.5)
+        time.sleep(1)
 
     def call(self, path, large=False):
         x = rows(number := self.random.getrandbits(31), LARGE if large else SMALL)

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from harness import memory_of
 
-MOST_DESCRIPTORS = 16
+MOST_DESCRIPTORS = 64
+"""The pools of lanes move by some tens, as bursts of calls come and their callers are killed."""
 
 
 class Reading(NamedTuple):

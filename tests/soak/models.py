@@ -14,7 +14,7 @@ FACTORS = 4
 
 def rows(number, count):
     """No two numbers below 2**31 give the same."""
-    return np.arange(count * WIDTH).reshape(count, WIDTH) + (number << 20)
+    return np.arange(first := number << 20, first + count * WIDTH).reshape(count, WIDTH)
 
 
 def factor(swap):
@@ -22,7 +22,8 @@ def factor(swap):
 
 
 def same(actual, expected):
-    return actual.dtype == expected.dtype and np.array_equal(actual, expected)
+    alike = actual.dtype == expected.dtype and actual.shape == expected.shape
+    return alike and actual.tobytes() == expected.tobytes()
 
 
 def table_entries(table, indices):

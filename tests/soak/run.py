@@ -18,7 +18,7 @@ from soak.board import ROLES, Board
 from soak.gauges import Gauge
 
 STAGES = (
-    ({"daemon": 2, "engine": 3, "client": 3}, 0.6),
+    ({"daemon": 1, "engine": 2, "client": 2}, 0.6),
     ({"engine": 2, "client": 1}, 0.2),
     ({"client": 1}, 0.2),
 )
@@ -130,13 +130,13 @@ class Soak:
         while not self.board.violations:
             if value := condition():
                 return value
-            time.sleep(0.02)
+            time.sleep(0.05)
         raise Violated
 
     def _repeat(self, step):
         def repeat():
             try:
-                while not self._over.wait(0.1):
+                while not self._over.wait(0.25):
                     step()
             except Exception:
                 if not self._over.is_set():

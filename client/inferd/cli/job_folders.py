@@ -1,6 +1,7 @@
 """A job for each file in a folder. Run again, it does only what is left."""
 
 import hashlib
+import os
 import socket
 from collections.abc import Callable
 from pathlib import Path
@@ -95,13 +96,17 @@ class FolderRun:
                     key=key,
                     group=self.group,
                 )
-            except ResourceExhausted:
+            except ResourceExhausted as refusal:
+                size = sum(getattr(value, "nbytes", 0) for value in feed.values())
+                if "max_request_size" in str(refusal) or size > self._client.status().jobs.max_size:
+                    raise InvalidArgument(str(refusal)) from None  # The fault of this file alone.
                 if not (order.destination and self._pending):
                     raise
                 self._collect(progress)
 
     def _collect(self, progress: Callable[[Progress], None]) -> None:
-        pending, self._pending = self._pending, []
+        """Oldest first, since no newer job starts while older results fill the store."""
+        pending, self._pending = sorted(self._pending, key=lambda each: each[1].create_time), []
         for number, (entry, job) in enumerate(pending):
             progress(Progress("running", number, len(pending), "jobs"))
             if not self._order.destination:
@@ -115,10 +120,19 @@ class FolderRun:
                 if not entry.error:
                     raise
             else:
-                (path := self._output(Path(entry.file))).parent.mkdir(parents=True, exist_ok=True)
-                write_outputs(outputs, path)
-                entry.state = "saved"
+                self._save(entry, job, outputs)
                 self._client.remove_jobs(job.id)
+
+    def _save(self, entry: Entry, job: Job, outputs: dict[str, Any]) -> None:
+        file = Path(entry.file)
+        if (self._order.folder / file).exists() and self._key(file) != job.key:
+            entry.state, entry.error = "failed", "it changed while its job ran"
+            return
+        (path := self._output(file)).parent.mkdir(parents=True, exist_ok=True)
+        write_outputs(outputs, path)
+        with path.open("rb") as written:
+            os.fsync(written)  # It is about to be the only copy.
+        entry.state = "saved"
 
     def _has_output(self, file: Path) -> bool:
         order = self._order

@@ -68,7 +68,7 @@ class Runner:
             await asyncio.gather(requeued, return_exceptions=True)
 
     async def _start_some(self) -> None:
-        if self._store.totals().size > self._store.max_size:
+        if (totals := self._store.totals()).size > totals.max_size and totals.ended:
             return  # Results have filled it, and each that expires or is removed makes room.
         waiting = {t.line: t.jobs for t in self._store.commits.summary if t.state == "queued"}
         self._last_turns = {line: self._last_turns.get(line, 0) for line in waiting}

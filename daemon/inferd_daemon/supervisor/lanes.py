@@ -15,6 +15,8 @@ from inferd_daemon.supervisor.engine import Engine
 _QUEUES = 4
 """How many models' queues the calls of one priority may fill."""
 _MAX_IDLE = 96
+_LARGE = 256 << 10
+"""Calls with more input share carriers of their own, or in time each would keep that memory."""
 _LARGEST_CALLS, _LEAST_ROOM = 4, 1 << 30
 """The inputs of all the calls under way may take as much as so many calls, or so many bytes."""
 
@@ -89,7 +91,7 @@ class Carriers:
 
     def __init__(self, max_queue: int, max_request_size: int) -> None:
         self._room = max(_LARGEST_CALLS * max_request_size, _LEAST_ROOM)
-        self._idle: list[Carrier] = []
+        self._idle: tuple[list[Carrier], list[Carrier]] = [], []
         self.max_queue, self._lent = max_queue, [0] * len(PRIORITIES)
 
     def has_one_borrower(self) -> bool:
@@ -108,7 +110,8 @@ class Carriers:
                 f"the daemon is overloaded: the gRPC calls under way have {_LARGEST_CALLS} times "
                 "its max_request_size of inputs; try again later"
             )
-        carrier = self._idle.pop() if self._idle else Carrier()
+        idle = self._idle[size > _LARGE]
+        carrier = idle.pop() if idle else Carrier()
         self._room -= size
         self._lent[priority] += 1
         try:
@@ -116,15 +119,16 @@ class Carriers:
         finally:
             self._room += size
             self._lent[priority] -= 1
-            if carrier.in_flight or len(self._idle) >= _MAX_IDLE:
+            if carrier.in_flight or len(idle) >= _MAX_IDLE:
                 carrier.close()
             else:
                 carrier.arena.trim(carrier.used)
-                self._idle.append(carrier)
+                idle.append(carrier)
 
     def close(self) -> None:
-        while self._idle:
-            self._idle.pop().close()
+        for idle in self._idle:
+            while idle:
+                idle.pop().close()
 
 
 async def _receive(lane: Lane) -> Answer:
