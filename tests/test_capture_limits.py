@@ -114,6 +114,8 @@ def test_trace_start_needs_no_slow_library_and_reads_its_flags_as_typer_does(
     assert json.loads(done.stdout)["options"] == by_typer["options"]
     for wrong in (["--runs", "0"], ["--runs"], ["--duration", "soon"], ["--nope"]):
         ctl(*wrong, status=2)
+    for flag in ("--sample", "--runs"):
+        assert flag in ctl(flag, 10**11, status=2).err
 
 
 def test_sample_takes_one_run_in_so_many_of_each_model(client):

@@ -144,3 +144,13 @@ def test_a_suspect_goes_first_and_joins_no_batch():
     stage.queue("suspect", model, suspect=True)
     stage.queue("b", model)
     assert stage.play() == ["suspect", "a+b"]
+
+
+def test_the_usual_time_of_a_run_comes_from_runs_with_as_many_cores():
+    scheduler, model = Scheduler(1, 1), Model()
+    for runner, elapsed_ns in [(model, 10), (Model(), 30), (Model(), 30)]:
+        call = Call(Request("m", {}), Caller("a"), model, 0)
+        turn = scheduler.enter(call, True)
+        turn.runner, call.run_ns = runner, (0, elapsed_ns)
+        scheduler.leave(turn)
+    assert [model.pacing.usual_ns(0, narrow) for narrow in (False, True)] == [10, 30]

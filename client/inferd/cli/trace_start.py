@@ -8,6 +8,9 @@ from inferd.client import connect
 from inferd.errors import InvalidArgument
 from inferd.units import parse_duration, parse_size
 
+MOST = 2**32 - 1
+"""For `--runs` and `--sample`."""
+
 
 def start(address: str | None, as_json: bool = False, **options: Any) -> None:
     with connect(address) as client:
@@ -33,7 +36,7 @@ def plain_arguments(words: Sequence[str]) -> dict[str, Any] | None:
 
 
 def _positive(text: str) -> int:
-    if (number := int(text)) < 1:
+    if not 1 <= (number := int(text)) <= MOST:
         raise ValueError(text)
     return number
 

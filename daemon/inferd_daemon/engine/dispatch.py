@@ -63,7 +63,9 @@ class Dispatcher:
     def _run(self, turn: Turn, feed: dict[str, Any]) -> list[Any]:
         calls, runner = turn.calls, turn.runner
         first = calls[0]
-        if (first.watch or len(calls) > 1) and (profiled := probe(calls)):
+        if (first.watch or len(calls) > 1) and (
+            profiled := probe(calls, runner is not first.runner)
+        ):
             runner = profiled.twin or runner
             turn.use(profiled.options)
         start_ns = monotonic_ns()

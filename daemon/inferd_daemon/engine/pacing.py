@@ -43,8 +43,8 @@ class Pacing:
         self.runs = 0
         self.served_ns = 0
         """The time that its runs have had, on the scheduler's clock."""
-        self.recent: deque[tuple[int, int, int]] = deque(maxlen=64)
-        """The bytes of input, the calls and the nanoseconds of the last runs not profiled."""
+        self.recent: deque[tuple[int, int, int, bool]] = deque(maxlen=64)
+        """The last unprofiled runs: bytes of input, calls, nanoseconds, and whether narrow."""
 
     def arrive(self) -> None:
         self.calls += 1
@@ -74,7 +74,7 @@ class Pacing:
     def goes_narrow(self) -> bool:
         if self.calls < self._cores or not (self._may_narrow and self.recent):
             return False
-        _, calls, elapsed_ns = self.recent[-1]
+        _, calls, elapsed_ns, _ = self.recent[-1]
         if not _SHORT_NS < elapsed_ns // calls < _LONG_NS:
             return False
         self.wants_narrow = True
@@ -88,10 +88,12 @@ class Pacing:
     def most_rows(self, row_size: int) -> int:
         if self._max_batch or not self.recent:
             return self._max_batch or _USUAL_MAX_BATCH
-        size, _, elapsed_ns = self.recent[-1]
+        size, _, elapsed_ns, _ = self.recent[-1]
         return min(_USUAL_MAX_BATCH, _LONG_NS * max(size, 1) // max(elapsed_ns * row_size, 1))
 
-    def usual_ns(self, input_size: int) -> int:
+    def usual_ns(self, input_size: int, narrow: bool) -> int:
         """How long a run on so much input takes when nothing measures it; 0 if none was seen."""
-        alike = [elapsed for size, _, elapsed in list(self.recent) if size == input_size]
+        alike = [
+            ns for size, _, ns, was in list(self.recent) if (size, was) == (input_size, narrow)
+        ]
         return median_low(alike) if alike else 0

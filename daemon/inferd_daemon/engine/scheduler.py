@@ -65,7 +65,11 @@ class Scheduler:
             pacing.finish(len(calls), now_ns - turn.start_ns, now_ns)
             if turn.is_typical and first.run_ns:
                 size = sum(map(Call.input_size, calls))
-                pacing.recent.append((size, len(calls), first.run_ns[1] - first.run_ns[0]))
+                elapsed_ns, narrow = (
+                    first.run_ns[1] - first.run_ns[0],
+                    turn.runner is not first.runner,
+                )
+                pacing.recent.append((size, len(calls), elapsed_ns, narrow))
             size = len(calls)
             for call in calls:
                 call.turn = call.caller.call = None

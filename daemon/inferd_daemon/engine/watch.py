@@ -30,7 +30,7 @@ def new_id() -> str:
     return f"{_ID_PREFIX}-{next(_numbers)}"
 
 
-def probe(calls: list[Call]) -> Probe | None:
+def probe(calls: list[Call], narrow: bool) -> Probe | None:
     """How to make a run that is to be profiled, which it is if any of its calls is sampled."""
     watches = [call.watch for call in calls if call.watch]
     for watch in watches:
@@ -43,7 +43,7 @@ def probe(calls: list[Call]) -> Probe | None:
     except (Error, OSError) as error:
         log.error("cannot profile a run", model=runner.name, reason=str(error))
         return None
-    run = _ProfiledRun(prepared, sum(map(Call.input_size, calls)))
+    run = _ProfiledRun(prepared, sum(map(Call.input_size, calls)), narrow and not prepared.twin)
     for watch in watches:
         watch.run = run
     return prepared
@@ -55,8 +55,8 @@ class _ProfiledRun:
     So a sink that keeps only some of them, such as the slow ones, still has their operators.
     """
 
-    def __init__(self, probe: Probe, input_size: int) -> None:
-        self._probe, self.input_size = probe, input_size
+    def __init__(self, probe: Probe, input_size: int, narrow: bool) -> None:
+        self._probe, self.input_size, self.narrow = probe, input_size, narrow
         self._profile: Profile | None = None
         self._told: set[Outlet] = set()
         self._lock = threading.Lock()
@@ -142,7 +142,7 @@ class Watch:
             inputs=_shapes(call.request.inputs),
             outputs=_shapes(outputs),
             error=str(error or ""),
-            usual_ns=runner.pacing.usual_ns(run.input_size) if run else 0,
+            usual_ns=runner.pacing.usual_ns(run.input_size, run.narrow) if run else 0,
             batch=call.batch,
         )
         for outlet, interest in takers:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from inferd.devices import AUTO, kind_of
 from inferd.errors import FailedPrecondition, InvalidArgument, LoadFailed
 from inferd.types import File, Machine, ModelOptions, Tuning
+from inferd.version import __version__
 from inferd_daemon import disk
 from inferd_daemon.ipc.artifacts import Library, Provider, Recipe, tuned
 from inferd_daemon.ipc.commands import FindProvider, Hello
@@ -119,6 +120,7 @@ def _machine(hello: Hello, recipe: Recipe) -> Machine:
 def _key(files: Sequence[File], recipe: Recipe, machine: Machine, hello: Hello) -> str:
     identity = (
         cache.FORMAT_VERSION,
+        __version__,  # An entry holds the verdict on batching, which an upgrade may correct.
         content_digest(files),
         machine,
         recipe.options,

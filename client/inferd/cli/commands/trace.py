@@ -47,11 +47,19 @@ def start(
         typer.Option(metavar="TIME", parser=flags.duration, help="End by itself after this time."),
     ] = None,
     runs: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="End by itself after this many runs.")
+        int | None,
+        typer.Option(
+            metavar="N", min=1, max=trace_start.MOST, help="End by itself after this many runs."
+        ),
     ] = None,
     sample: Annotated[
         int | None,
-        typer.Option(metavar="N", min=1, help="Profile one call in N; 100 with --slower-than."),
+        typer.Option(
+            metavar="N",
+            min=1,
+            max=trace_start.MOST,
+            help="Profile one call in N; 100 with --slower-than.",
+        ),
     ] = None,
     slower_than: Annotated[
         float | None,
