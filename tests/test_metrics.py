@@ -2,6 +2,7 @@
 
 import os
 import pty
+import re
 import signal
 import subprocess
 import termios
@@ -14,7 +15,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import inferd
 import small_models
-from command_line import InProcess
+from command_line import InProcess, on_terminal
+from fake_gpus import NOT_SUPPORTED, FakeGpus
 from harness import BIN, Daemon, environment, traffic, wait_until
 
 X = {"x": [[1, 2, 3, 4]]}
@@ -86,6 +88,27 @@ def test_a_latency_lies_in_its_bucket_and_evictions_and_cache_hits_count(daemon,
         assert all(n == (took < le) for le, n in buckets.items() if abs(took - le) > 2e-6)
 
 
+def test_a_gpu_has_the_figures_that_nvml_gives_for_it(fake_driver, tmp_path, capsys):
+    gpus = FakeGpus(fake_driver, tmp_path)
+    gpus.set(1, load=75, free=3 << 30, reasons=0x4, nvmlDeviceGetPowerUsage=NOT_SUPPORTED)
+    with closing(Daemon(env=gpus.env, metrics="127.0.0.1:0")) as own:
+        found = scrape(own.start())
+        shown = InProcess(capsys, "--address", own.address)("top", "--interval", "50ms").out
+    expected = {
+        ("gpu_load_percent", "cuda:0"): 75,
+        ("gpu_memory_free_bytes", "cuda:0"): 3 << 30,
+        ("gpu_memory_used_bytes", "cuda:0"): 13 << 30,
+        ("gpu_temperature_celsius", "cuda:0"): 51,
+        ("gpu_throttled", "cuda:0"): 1,
+        ("gpu_power_watts", "cuda:0"): None,
+        ("gpu_throttled", "cuda:1"): 0,
+        ("gpu_power_watts", "cuda:1"): 70,
+        ("gpu_throttled", "cpu"): None,
+    }
+    assert {key: found.get(key) for key in expected} == expected
+    assert re.search(r"cuda:0 +Board 1, 75% load, .* used, 51 °C, power cap\n", shown)
+
+
 def test_a_port_that_is_taken_stops_the_start(daemon):
     with closing(Daemon(metrics=daemon.status().metrics_address)) as second:
         with pytest.raises(AssertionError, match="cannot serve metrics"):
@@ -105,6 +128,15 @@ def test_top_shows_the_busiest_first_and_rates_only_for_its_interval(daemon, cli
     assert models["busy"]["batch_size"] == 1
     quiet = models["a-quiet-one"]
     assert (quiet["calls"], quiet["calls_per_second"], quiet["p50_us"]) == (1, 0, None)
+
+
+def test_top_shortens_a_long_name_to_keep_its_figures_on_the_screen(daemon, client):
+    client.load(small_models.relu(), name := "ranker-" + "x" * 50 + "-end")
+    with traffic(partial(client.infer, name, X)):
+        drawn = on_terminal("top", "--once", "--interval", "200ms", "--address", daemon.address)
+    lines = re.sub(r"\x1b\[[\d;]*m", "", drawn).splitlines()
+    assert max(map(len, lines)) == 100
+    assert any(re.match(r"ranker\S*…\S*end:1 +warm", line) for line in lines)
 
 
 def test_top_redraws_on_a_terminal_until_q_and_then_puts_it_back(daemon):

@@ -39,6 +39,8 @@ instance_group [ { count: 2, kind: KIND_CPU } ]
 parameters { key: "intra_op_thread_count" value: { string_value: "1" } }
 parameters { key: "execution_mode" value: { string_value: "1" } }
 response_cache { enable: true }
+model_warmup [ { name: "a [b]" }, { name: "c" } ]
+dynamic_batching { preferred_batch_size: [ 4, 8 ] }
 """
 
 
@@ -226,7 +228,8 @@ def test_a_repository_keeps_its_numbers_and_its_policy(daemon, client, peer, add
     options = client.model("kept").options
     assert (options.max_batch, options.threads, options.device) == (8, 1, "cpu")
     assert daemon.logs("settings not honoured")[0]["keys"] == [
-        *("count", "enable", "execution_mode", "reshape", "response_cache", "shape")
+        *("count", "enable", "execution_mode", "model_warmup", "preferred_batch_size"),
+        *("reshape", "response_cache", "shape"),
     ]
 
 
@@ -252,6 +255,24 @@ def test_load_and_unload_follow_the_repository(triton, daemon, peer, added, repo
     put(repository / "late/4", add(4))
     daemon.process.send_signal(signal.SIGHUP)
     wait_until(lambda: added("late") == 4)
+
+
+def test_a_reload_leaves_a_rollback_alone_and_the_highest_versions_are_kept(
+    daemon, client, added, repository
+):
+    def reload():
+        before = len(daemon.logs("reloaded"))
+        daemon.process.send_signal(signal.SIGHUP)
+        wait_until(lambda: daemon.logs("reloaded")[before:])
+
+    for number in range(1, 8):
+        put(repository / f"many/{number}", add(2 if number < 7 else 7))
+    (repository / "many/config.pbtxt").write_text("version_policy { all {} }")
+    reload()
+    assert sorted(each.version for each in client.model("many").versions) == [3, 4, 5, 6, 7]
+    client.rollback("many", 6)
+    reload()
+    assert added("many") == 2
 
 
 def test_our_fields_have_the_numbers_and_types_of_tritons(triton):

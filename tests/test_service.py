@@ -153,6 +153,7 @@ def test_checking_a_bad_config_names_the_line_and_the_key(tmp_path):
         ('\nlisten = [\n"0.0.0.0:1"]', "line 2: cannot listen"),
         ('\ndevice = "gpu"', "line 2: 'gpu' is not a device"),
         ('\nmetrics = "0.0.0.0:1"', "line 2: .*--insecure"),
+        ('\nmodel_repository = "a\\u0000"', "line 2: .*is not a path"),
         ("\nmodels = 3", "line 2: models is a table"),
     ],
 )

@@ -84,7 +84,7 @@ def _convert(value: Any, kind: Any, origin: str, base: Path, meaning: str = "") 
             return Size(parse_size(value))
         if kind is Seconds:
             return Seconds(parse_duration(value))
-        if not isinstance(value, str) or not value:
+        if not isinstance(value, str) or not value or "\0" in value:
             raise InvalidArgument(f"{value!r} is not a path")
         try:
             path = base / Path(value).expanduser()

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import structlog
 from msgspec.structs import replace
 
-from inferd.errors import Error
 from inferd_daemon import checkup, configuration, logs
 from inferd_daemon.api.guard import Guard
+from inferd_daemon.ipc.outcomes import explain
 from inferd_daemon.parts import Parts
 from inferd_daemon.settings import FIELDS, FIXED
 
@@ -29,7 +29,8 @@ async def reload(source: Source, parts: Parts, guard: Guard) -> str:
         new = replace(wanted, **{name: getattr(old, name) for name in FIXED})
         checkup.check(wanted, source.config)
         guard.access = checkup.check(new, source.config)
-    except Error as error:
+    except Exception as exception:  # Not even a bug in the checks may end a daemon that serves.
+        error = explain(exception)
         log.error("the new settings are refused", reason=str(error))
         return f"reload refused: {error}"
     logs.configure(new.log_level, "daemon")

@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import structlog
-from msgspec.structs import replace
 
 from inferd import sources
 from inferd.errors import Error
 from inferd.sources import LocalFile
 from inferd.types import File
 from inferd.wire.codec import CHUNK_SIZE
+from inferd_daemon.ipc.outcomes import explain
 from inferd_daemon.models.blobs import Blobs
 from inferd_daemon.models.catalog import Catalog, Load
 from inferd_daemon.models.routes import Routes
@@ -31,13 +31,14 @@ class Preloader(Observer):
         self._catalog, self._blobs, self._routes, self._warmer = catalog, blobs, routes, warmer
         self._restarted = asyncio.Event()
         self._configured: dict[str, Load] = {}
+        self._from_repository: dict[str, list[Load]] = {}
         self.failures: dict[str, str] = {}
         """Why each model that failed to preload did."""
 
     async def preload(self, settings: Settings) -> None:
         """Load the models of the config file and the repository, and those that are pinned.
 
-        At a reload, a table that has not changed leaves a swap or a rollback of its model alone.
+        At a reload, a model whose table or folder has not changed stays swapped or rolled back.
         """
         for name, preload in settings.models.items():
             with self._noting_failure(name):
@@ -45,21 +46,25 @@ class Preloader(Observer):
         with self._noting_failure("model_repository"):
             for folder in repository.folders(settings.model_repository):
                 with self._noting_failure(folder.name):
-                    await self.load_from_repository(folder)
+                    await self.load_from_repository(folder, only_if_changed=True)
         for model in self._catalog.list():
             if model.pinned:
                 await self._warm(model.name, model.version, rehearse=True)
 
-    async def load_from_repository(self, folder: Path) -> None:
+    async def load_from_repository(self, folder: Path, *, only_if_changed: bool = False) -> None:
         """Its versions keep their folders' numbers, and the highest becomes the current one."""
         entry = await asyncio.to_thread(repository.read, folder)
-        if entry.ignored:
-            log.warning("settings not honoured", model=folder.name, keys=entry.ignored)
-        for number, path in entry.versions.items():
+        name, loads = folder.name, list[Load]()
+        for number, path in list(entry.versions.items())[: self._catalog.keep_versions]:
             files, source = await self._take_in(str(path))
-            load = Load(folder.name, files, source, entry.options, number=number)
-            load = replace(load, current=number == max(entry.versions))
+            loads.append(Load(name, files, source, entry.options, number=number, current=not loads))
+        if entry.ignored:
+            log.warning("settings not honoured", model=name, keys=entry.ignored)
+        if only_if_changed and self._from_repository.get(name) == loads and name in self._catalog:
+            return
+        for load in loads:
             await self._catalog.load(load, lambda _: None)
+        self._from_repository[name] = loads
 
     async def restore(self) -> None:
         """Each time that an engine is replaced, give it the models that the last one had."""
@@ -90,9 +95,9 @@ class Preloader(Observer):
     def _noting_failure(self, name: str) -> Iterator[None]:
         try:
             yield
-        except (Error, OSError) as error:
-            log.error("cannot preload a model", model=name, reason=str(error))
-            self.failures[name] = str(error)
+        except Exception as error:
+            self.failures[name] = str(error if isinstance(error, OSError) else explain(error))
+            log.error("cannot preload a model", model=name, reason=self.failures[name])
         else:
             self.failures.pop(name, None)
 

@@ -19,6 +19,7 @@ _HONOURED = {
     *("instance_group", "kind", "gpus", "parameters", "key", "value", "string_value"),
 }
 _COMMENTS_AND_TEXT = re.compile(r"""#.*|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'""")
+_BARE_LIST = re.compile(rf"({_COMMENTS_AND_TEXT.pattern})|(?<=\w)(\s*)(?=\[)")
 
 
 class Entry(NamedTuple):
@@ -62,6 +63,8 @@ def read(folder: Path) -> Entry:
 def _config(path: Path) -> tuple[pb.ModelConfig, list[str]]:
     try:
         text = path.read_text("utf-8-sig") if path.exists() else ""
+        # Python's parser skips an unknown list only if it has the colon that others do without.
+        text = _BARE_LIST.sub(lambda found: found[1] or ":" + found[2].removeprefix(" "), text)
         config = text_format.Parse(text, pb.ModelConfig(), allow_unknown_field=True)
     except (text_format.ParseError, UnicodeError) as error:
         raise LoadFailed(f"cannot read {path}: {error}") from None
@@ -72,7 +75,7 @@ def _config(path: Path) -> tuple[pb.ModelConfig, list[str]]:
 
 def _options(config: pb.ModelConfig) -> ModelOptions:
     threads = config.parameters[_THREADS].string_value if _THREADS in config.parameters else "0"
-    if not threads.isdecimal():
+    if not re.fullmatch("[0-9]{1,9}", threads):
         raise LoadFailed(f"{_THREADS} is a number, not {threads!r:.40}")
     device = "auto"
     for group in config.instance_group[:1]:

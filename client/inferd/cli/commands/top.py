@@ -16,7 +16,7 @@ from rich.text import Text
 
 from inferd.cli import flags, glance, output
 from inferd.cli.rates import Rate, rates
-from inferd.cli.tables import Cell, table
+from inferd.cli.tables import Cell, room, table
 from inferd.client import Client, connect
 from inferd.devices import Device
 from inferd.errors import Unavailable
@@ -25,11 +25,12 @@ from inferd.units import format_duration, format_size
 
 app = typer.Typer()
 
-_COLUMNS = "~MODEL STATE DEVICE >MEMORY >CALLS/S >ERR/S >P50 >P99 >QUEUE >RUN >BATCH"
+_COLUMNS = "MODEL STATE DEVICE >MEMORY >CALLS/S >ERR/S >P50 >P99 >QUEUE >RUN >BATCH"
 _STYLES = {"warm": "green", "loading": "yellow", "cold": "blue"}
 _ENTER, _LEAVE = "\x1b[?1049h\x1b[?25l\x1b[?7l", "\x1b[?7h\x1b[?25h\x1b[?1049l"
 """A screen of its own, with no cursor and no wrapping."""
 _FIRST_SECONDS = 0.25
+_SHORTEST_NAME = 12
 
 
 class _Frame(NamedTuple):
@@ -112,9 +113,20 @@ def _print(frame: _Frame) -> None:
     output.fields(shown | {gpu.device: _gpu(gpu) for gpu in frame.gpus})
     output.line()
     if frame.models:
-        table(_COLUMNS.split(), map(_row, frame.models))
+        table(_COLUMNS.split(), _fitted([_row(each) for each in frame.models]))
     else:
         output.line("There are no models.")
+
+
+def _fitted(rows: list[list[Cell]]) -> list[list[Cell]]:
+    """A name loses its middle before the figures lose their place."""
+    headings = _COLUMNS.replace(">", "").split()
+    _, *figures = zip(headings, *rows, strict=True)
+    width = max(room() - sum(max(map(len, each)) + 2 for each in figures), _SHORTEST_NAME)
+    for row in rows:
+        if len(name := str(row[0])) > width:
+            row[0] = f"{name[: (width - 1) // 2]}…{name[-(width // 2) :]}"
+    return rows
 
 
 def _gpu(device: Device) -> str:
