@@ -15,7 +15,7 @@ WHEEL_VENV := .venv-gpu-wheel
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo install-cuda test test-slow test-providers test-gpu lavapipe
+.PHONY: demo install-cuda test test-slow test-providers test-gpu test-packaging test-systemd lavapipe
 .PHONY: lint protos check-protos bench bench-caches bench-jobs bench-tracing clean
 
 demo: $(VENV)/.installed
@@ -26,7 +26,7 @@ install-cuda: $(VENV)/.installed
 	touch $(VENV)/.cuda
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -m "not (slow or providers or gpu)" --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -m "not (slow or providers or gpu or packaging or systemd)" --numprocesses 2 --dist loadfile
 
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest -m slow
@@ -36,6 +36,13 @@ test-providers: $(VENV)/.dev $(WHEEL_VENV)/.installed
 
 test-gpu: $(VENV)/.dev install-cuda
 	$(BIN)/pytest -m gpu
+
+test-packaging: $(VENV)/.dev
+	$(BIN)/pytest -m packaging tests/test_packaging.py --numprocesses 2
+
+# Needs root, debootstrap and qemu-system-x86.
+test-systemd: $(VENV)/.dev build/vm/.base build/vm/.wheels
+	$(BIN)/pytest -m systemd tests/test_under_systemd.py --verbose
 
 # Software Vulkan, on which the tests run WebGPU. Debian 12's is too old.
 lavapipe: build/lavapipe/.installed
@@ -90,6 +97,17 @@ $(WHEEL_VENV)/.installed: pyproject.toml deploy/install-cuda.sh
 
 build/lavapipe/.installed:
 	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge mesa-lavapipe
+	touch $@
+
+build/vm/.base: tests/vm/base.sh
+	tests/vm/base.sh build/vm/base
+	touch $@
+
+# The machine has no network, and Debian 12's Python.
+build/vm/.wheels: pyproject.toml | $(VENV)/.dev
+	rm -rf build/vm/wheels
+	$(BIN)/pip download --quiet --disable-pip-version-check --dest build/vm/wheels \
+		--python-version 3.11 --only-binary :all: . hatchling
 	touch $@
 
 $(PROTOC_VENV)/.installed:
