@@ -181,6 +181,8 @@ class Connection:
             )
         usual = address.path in (SYSTEM_SOCKET, user_socket())
         how = "`inferd`" if usual else f"`inferd --listen {address}`"
+        if address.path == SYSTEM_SOCKET:
+            how = f"`systemctl start inferd` or {how}"
         return errors.Unavailable(f"no daemon at {address.path}; start one with {how}")
 
 
