@@ -14,6 +14,7 @@ from typing import Annotated, Any, TypeAlias, TypeVar
 import typer
 
 from inferd import address as addresses
+from inferd.cli.completion import model_names
 from inferd.errors import InvalidArgument
 from inferd.units import parse_duration, parse_size
 
@@ -143,7 +144,9 @@ Address = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace a file that exists.")]
-ModelName = Annotated[str, typer.Argument(metavar="NAME", help="The model's name.")]
+ModelName = Annotated[
+    str, typer.Argument(metavar="NAME", help="The model's name.", autocompletion=model_names)
+]
 Source = Annotated[
     str, typer.Argument(metavar="SOURCE", help="An ONNX file, a folder or hf://OWNER/REPO/FILE.")
 ]

@@ -36,6 +36,9 @@ def main(words: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(words: Sequence[str]) -> None:
+    if os.environ.get("_INFER_CTL_COMPLETE"):
+        _complete()
+        return
     address, others = _take_address(words)
     # Scripts poll `status`, and typer would add nearly half to its time.
     if others in (["status"], ["status", "--json"]):
@@ -46,6 +49,14 @@ def _dispatch(words: Sequence[str]) -> None:
         from inferd.cli.commands import run_command
 
         run_command(words, first=others[0] if others else "")
+
+
+def _complete() -> None:
+    from inferd.cli import completion
+    from inferd.cli.commands import run_command
+
+    _, typed = _take_address(completion.prepare())
+    run_command([], first=typed[0] if typed else "")
 
 
 def _start_trace(address: str | None, words: Sequence[str]) -> bool:

@@ -23,6 +23,7 @@ FIRST_WORDS = (
     "profile",
     "compile",
     "cache",
+    "completion",
 )
 
 

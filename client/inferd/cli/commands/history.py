@@ -7,6 +7,7 @@ import typer
 from rich.text import Text
 
 from inferd.cli import flags, output
+from inferd.cli.completion import model_names
 from inferd.cli.tables import Cell, table
 from inferd.client import connect
 from inferd.types import Incident, Period
@@ -33,7 +34,10 @@ _COLUMNS = [
 )
 def history(
     name: Annotated[
-        str | None, typer.Argument(metavar="[NAME]", help="One model; by default all.")
+        str | None,
+        typer.Argument(
+            metavar="[NAME]", help="One model; by default all.", autocompletion=model_names
+        ),
     ] = None,
     since: Annotated[
         float | None,

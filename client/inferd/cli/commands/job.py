@@ -9,6 +9,7 @@ from rich.text import Text
 
 from inferd.calls.connection import deadline_after, time_left
 from inferd.cli import flags, lazy, output
+from inferd.cli.completion import model_names
 from inferd.cli.outputs import check_destination, print_outputs
 from inferd.cli.progress import showing_progress
 from inferd.cli.tables import Cell, table
@@ -27,7 +28,10 @@ lazy.add_commands(app, submit="inferd.cli.job_submit")
 
 Id = Annotated[str, typer.Argument(metavar="ID", help="The job's id.")]
 Ids = Annotated[list[str] | None, typer.Argument(metavar="[ID]...", help="The jobs' ids.")]
-OfModel = Annotated[str | None, typer.Option("--model", metavar="NAME", help="This model's jobs.")]
+OfModel = Annotated[
+    str | None,
+    typer.Option("--model", metavar="NAME", help="This model's jobs.", autocompletion=model_names),
+]
 InGroup = Annotated[str | None, typer.Option("--group", metavar="LABEL", help="This group's jobs.")]
 InState = Annotated[JobState | None, typer.Option("--state", help="The jobs in this state.")]
 Every = Annotated[bool, typer.Option("--all", help="Every job.")]

@@ -7,6 +7,7 @@ import typer
 from rich.text import Text
 
 from inferd.cli import captures, flags, lazy, output, trace_start
+from inferd.cli.completion import model_names
 from inferd.cli.report import View, print_report, report_view
 from inferd.cli.tables import Cell, table
 from inferd.cli.trace_files import Html, open_trace, save_page
@@ -40,7 +41,11 @@ _STATE_STYLES = {"recording": "green", "complete": "", "incomplete": "yellow", "
 def start(
     model: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="Trace this model, and not all of them. Repeatable."),
+        typer.Option(
+            metavar="NAME",
+            help="Trace this model, and not all of them. Repeatable.",
+            autocompletion=model_names,
+        ),
     ] = None,
     duration: Annotated[
         float | None,
