@@ -18,6 +18,7 @@ from harness import Daemon, memory_of, traffic, wait_until
 from small_models import FATAL
 
 FINE = {"a": [6], "b": [3]}
+SLOW = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 CRASHES_ON_LOAD = """
 import os, sys
@@ -138,7 +139,7 @@ KILLED_CLIENTS = """
 
 
 @pytest.mark.parametrize("path", ["lane", "grpc"])
-@pytest.mark.parametrize("count", [40, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [40, pytest.param(1000, marks=SLOW)])
 def test_clients_killed_in_mid_call_leave_nothing_behind(daemon, client, path, count):
     client.load(small_models.counter(), "counter")
     address, before = daemon.address if path == "lane" else daemon.tcp_address, restarts(client)

@@ -23,6 +23,8 @@ def model_name_from(text: str) -> str:
 
 def file_name(location: str) -> str:
     """The plain form of a path that a model refers to, which must stay inside its folder."""
+    if not isinstance(location, str):  # Protobuf gives bytes for a string that is not UTF-8.
+        raise InvalidArgument(f"the model refers to the file {location!r}, whose name is not UTF-8")
     path = PurePosixPath(location)
     if path.is_absolute() or ".." in path.parts or not path.parts or "\0" in location:
         raise InvalidArgument(

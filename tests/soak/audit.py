@@ -40,7 +40,10 @@ class Audit:
             self._board.violate("second job", f"nobody was given {id}")
 
     def _follow(self, entry, patience):
-        job, number = self._client.job(entry["id"], timeout=patience).wait(patience), entry["number"]
+        job, number = (
+            self._client.job(entry["id"], timeout=patience).wait(patience),
+            entry["number"],
+        )
         if job.state == "succeeded":
             if not same(job.result(patience)["y"], job_input(number) + 1):
                 self._board.violate("wrong answer", f"from job {job.id}")

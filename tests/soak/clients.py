@@ -101,7 +101,9 @@ class Worker:
         x = rows(number := self.random.getrandbits(31), LARGE if large else SMALL)
         self.board[self.role, "large"] += large
         if number % 4:
-            return self.check(path, "add", same(self.clients[path].infer("add", {"x": x})["y"], x + 1))
+            return self.check(
+                path, "add", same(self.clients[path].infer("add", {"x": x})["y"], x + 1)
+            )
         oldest = self.board["swaps_done"]
         answer = self.clients[path].infer("swap", {"x": x})
         factors = map(models.factor, range(oldest, self.board["swaps_begun"] + 1))

@@ -71,7 +71,7 @@ def read(path: Path, label: str) -> BuiltFor | None:
         if msgspec.json.decode(data, type=_Versioned).format_version > FORMAT_VERSION:
             raise LoadFailed(f"{label} was compiled by a newer inferd; load its source instead")
         return msgspec.json.decode(data, type=BuiltFor)
-    except (IndexError, UnicodeError, msgspec.DecodeError):
+    except (IndexError, UnicodeError, RecursionError, msgspec.DecodeError):
         raise LoadFailed(f"{label} is damaged: its stamp cannot be read") from None
 
 

@@ -7,6 +7,7 @@ import typer
 from rich.text import Text
 
 from inferd.cli import captures, flags, lazy, output, trace_start
+from inferd.cli.completion import model_names
 from inferd.cli.report import View, print_report, report_view
 from inferd.cli.tables import Cell, table
 from inferd.cli.trace_files import Html, open_trace, save_page
@@ -40,18 +41,30 @@ _STATE_STYLES = {"recording": "green", "complete": "", "incomplete": "yellow", "
 def start(
     model: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="Trace this model, and not all of them. Repeatable."),
+        typer.Option(
+            metavar="NAME",
+            help="Trace this model, and not all of them. Repeatable.",
+            autocompletion=model_names,
+        ),
     ] = None,
     duration: Annotated[
         float | None,
         typer.Option(metavar="TIME", parser=flags.duration, help="End by itself after this time."),
     ] = None,
     runs: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="End by itself after this many runs.")
+        int | None,
+        typer.Option(
+            metavar="N", min=1, max=trace_start.MOST, help="End by itself after this many runs."
+        ),
     ] = None,
     sample: Annotated[
         int | None,
-        typer.Option(metavar="N", min=1, help="Profile one call in N; 100 with --slower-than."),
+        typer.Option(
+            metavar="N",
+            min=1,
+            max=trace_start.MOST,
+            help="Profile one call in N; 100 with --slower-than.",
+        ),
     ] = None,
     slower_than: Annotated[
         float | None,
