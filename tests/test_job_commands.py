@@ -56,6 +56,7 @@ def test_waiting_fails_for_a_job_that_did_not_succeed(ctl, client):
     assert "timeout" in ctl("wait", ids[0], "--timeout", "50ms", status=1).err
     assert ctl("cancel", "--group", "g").out == "3 cancelled\n"
     assert "and 2 more" in ctl("wait", "--all", status=1).err
+    assert "no job in the group" in ctl("wait", "--group", "typo", status=1).err
     assert "older ones" in ctl("list", "--limit", 2).err
     assert "by their ids" in ctl("remove", status=2).err
 
@@ -127,6 +128,13 @@ def test_a_file_that_is_edited_while_its_job_runs_gets_no_stale_output(ctl, monk
     assert saved(0) == 8
 
 
+def test_names_need_not_be_utf8(ctl, tmp_path):
+    (folder := tmp_path / os.fsdecode(b"caf\xe9")).mkdir()
+    (folder / f"{folder.name}.json").write_text("[1]")
+    assert ctl.json("submit", "m", folder, "-o", "out")["files"][0]["state"] == "saved"
+    assert np.load(f"out/{folder.name}.npz")["y"] == 2
+
+
 def test_a_folder_that_cannot_be_worked_through_is_refused_at_once(ctl, tmp_path):
     assert "no file or folder" in ctl("submit", "m", "in", status=1).err
     make_folder(0)
@@ -134,4 +142,5 @@ def test_a_folder_that_cannot_be_worked_through_is_refused_at_once(ctl, tmp_path
     for name in ("a.json", "a.csv"):
         (tmp_path / "in" / name).write_text("1")
     assert "same output file" in ctl("submit", "m", "in", "-o", "out", status=1).err
+    assert "is a file" in ctl("submit", "m", "in", "-o", "in/a.csv", status=1).err
     assert "choose another -o" in ctl("submit", "m", "in", "-o", "in", status=1).err

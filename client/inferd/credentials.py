@@ -37,6 +37,8 @@ def find(address: Address, token: str | None, tls: Tls | bool | None) -> Credent
     token = token or os.environ.get("INFERD_TOKEN")
     if not token and (file := os.environ.get("INFERD_TOKEN_FILE")):
         token = read_secret(Path(file))
+        if not token:
+            raise InvalidArgument(f"{file}, which INFERD_TOKEN_FILE names, is empty")
     if token and not (isinstance(token, str) and token.isascii() and token.strip().isprintable()):
         raise InvalidArgument("a token is one line of ASCII text")
     tls = _tls_from_environment() if tls is None else tls

@@ -49,16 +49,17 @@ class Entry(Struct):
 class FolderRun:
     def __init__(self, client: Client, model: Model, order: Order) -> None:
         self._client, self._model, self._order = client, model, order
-        self.group = order.group or f"{socket.gethostname()}:{order.folder.resolve()}"[-256:]
+        place = _readable(f"{socket.gethostname()}:{order.folder.resolve()}")
+        self.group = order.group or place[-256:]
         self.entries: list[Entry] = []
         self.files, self.ignored = _list(order)
-        self._pending: list[tuple[Entry, Job]] = []
+        self._pending: list[tuple[Path, Entry, Job]] = []
 
     def run(self, progress: Callable[[Progress], None]) -> None:
         known = {job.key: job for job in self._client.jobs(group=self.group, limit=None)}
         for number, file in enumerate(self.files):
             progress(Progress("submitting", number, len(self.files), "files"))
-            self.entries.append(entry := Entry(str(file), "submitted"))
+            self.entries.append(entry := Entry(_readable(file), "submitted"))
             try:
                 self._take_up(file, entry, known, progress)
             except (InvalidArgument, NotFound) as error:
@@ -80,7 +81,7 @@ class FolderRun:
             feed = replace(self._order.shared, file_of_all=self._order.folder / file)
             job = self._submit(feed.read(self._model), key, progress)
         entry.job = job.id
-        self._pending.append((entry, job))
+        self._pending.append((file, entry, job))
 
     def _submit(self, feed: dict[str, Any], key: str, progress: Callable[[Progress], None]) -> Job:
         """If the store is full, the jobs whose outputs are saved make room."""
@@ -106,8 +107,8 @@ class FolderRun:
 
     def _collect(self, progress: Callable[[Progress], None]) -> None:
         """Oldest first, since no newer job starts while older results fill the store."""
-        pending, self._pending = sorted(self._pending, key=lambda each: each[1].create_time), []
-        for number, (entry, job) in enumerate(pending):
+        pending, self._pending = sorted(self._pending, key=lambda each: each[2].create_time), []
+        for number, (file, entry, job) in enumerate(pending):
             progress(Progress("running", number, len(pending), "jobs"))
             if not self._order.destination:
                 entry.error = job.wait().error
@@ -120,11 +121,10 @@ class FolderRun:
                 if not entry.error:
                     raise
             else:
-                self._save(entry, job, outputs)
+                self._save(file, entry, job, outputs)
                 self._client.remove_jobs(job.id)
 
-    def _save(self, entry: Entry, job: Job, outputs: dict[str, Any]) -> None:
-        file = Path(entry.file)
+    def _save(self, file: Path, entry: Entry, job: Job, outputs: dict[str, Any]) -> None:
         if (self._order.folder / file).exists() and self._key(file) != job.key:
             entry.state, entry.error = "failed", "it changed while its job ran"
             return
@@ -156,9 +156,16 @@ class FolderRun:
         return f"{ascii(file.name)[1:-1][:200]} {hashlib.sha256(text.encode()).hexdigest()[:24]}"
 
 
+def _readable(path: Path | str) -> str:
+    """A file's name may be any bytes, but JSON and the API take only UTF-8."""
+    return str(path).encode(errors="backslashreplace").decode()
+
+
 def _list(order: Order) -> tuple[list[Path], int]:
     """The input files, relative to the folder, and how many other files there are."""
     folder, destination = order.folder.resolve(), order.destination and order.destination.resolve()
+    if destination and destination.exists() and not destination.is_dir():
+        raise InvalidArgument(f"{order.destination} is a file; for a folder, -o names a folder")
     if destination and folder.is_relative_to(destination):
         raise InvalidArgument("the folder of inputs lies in that of the outputs; choose another -o")
     found = sorted(

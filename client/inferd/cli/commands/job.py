@@ -14,7 +14,7 @@ from inferd.cli.outputs import check_destination, print_outputs
 from inferd.cli.progress import showing_progress
 from inferd.cli.tables import Cell, table
 from inferd.client import Client, connect
-from inferd.errors import Error
+from inferd.errors import Error, NotFound
 from inferd.job import Job
 from inferd.types import JobState, Progress
 from inferd.units import format_duration, format_size
@@ -103,6 +103,8 @@ def wait(
         for job in (jobs := _choose(client, ids, model, group, every)):
             progress(Progress("waiting", len(ended), len(jobs), "jobs"))
             ended.append(job.wait(time_left(deadline)))
+    if group and not ended:  # Or a misspelt one would pass for a success.
+        raise NotFound(f"there is no job in the group {group!r}")
     _report(ended, as_json, as_one=len(ids or ()) == 1)
     if failed := [job for job in ended if job.error]:
         more = f" (and {len(failed) - 1:,} more did not succeed)" if len(failed) > 1 else ""
