@@ -27,7 +27,7 @@ def draw(sections: list[dict]) -> Iterator[str]:
             colour = "#1f6feb" if label.startswith("inferd") else "#a8b1bb"
             shapes += [
                 f'<text x="{_LABELS - 8}" y="{y}" text-anchor="end">{escape(label)}</text>',
-                f'<rect x="{_LABELS}" y="{y - 13}" width="{length:.0f}" height="16" fill="{colour}"/>',
+                f'<path d="M{_LABELS} {y - 5}h{length:.0f}" stroke-width="16" stroke="{colour}"/>',
                 f'<text x="{_LABELS + length + 6:.0f}" y="{y}">{format_duration(seconds)}</text>',
             ]
         y += _ROW // 2

@@ -37,6 +37,8 @@ class Access:
                 raise InvalidArgument(f"{token.file} repeats another token; each needs its own")
             self._tokens[digest] = Principal(f"token:{name}", token.role == "admin")
         self._settings = settings
+        self.is_open = not (self._tokens or settings.tls_client_ca)
+        """Whether it asks for no credentials."""
         if bool(settings.tls_cert) != bool(settings.tls_key):
             raise InvalidArgument("TLS needs both tls_cert and tls_key")
         if settings.tls_client_ca and not settings.tls_cert:

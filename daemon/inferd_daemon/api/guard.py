@@ -35,7 +35,8 @@ class Guard:
 
     def admit(self, method: str, context: Any) -> None:
         """Find out who the caller is, and refuse it unless it may call the method."""
-        caller.set(TRUSTED if context.peer().startswith("unix:") else self._identify(context))
+        trusted = self.access.is_open or context.peer().startswith("unix:")
+        caller.set(TRUSTED if trusted else self._identify(context))
         service, _, name = method.rpartition("/")
         if method not in _FOR_INFERENCE and f"{service}/" not in _FOR_INFERENCE:
             require_admin(f"call {name}")
