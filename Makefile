@@ -12,10 +12,14 @@ protoc = $(PROTOC_VENV)/bin/python -m grpc_tools.protoc -I$1 \
 KEEP_CUDA := if [ -e $(VENV)/.cuda ]; then deploy/install-cuda.sh $(BIN)/python; fi
 # onnxruntime-gpu without CUDA's libraries, for the tests of what that reports.
 WHEEL_VENV := .venv-gpu-wheel
+# atheris, which only `make fuzz` needs.
+FUZZ_VENV := .venv-fuzz
+FUZZ_SECONDS ?= 20
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo install-cuda test test-slow test-providers test-gpu lavapipe
+.PHONY: soak soak-short fuzz
+.PHONY: demo install-cuda test test-slow test-providers test-gpu test-packaging test-systemd lavapipe
 .PHONY: lint protos check-protos bench bench-caches bench-jobs bench-tracing clean
 
 demo: $(VENV)/.installed
@@ -26,7 +30,7 @@ install-cuda: $(VENV)/.installed
 	touch $(VENV)/.cuda
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -m "not (slow or providers or gpu)" --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -m "not (slow or providers or gpu or packaging or systemd)" --numprocesses 2 --dist loadfile
 
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest -m slow
@@ -36,6 +40,23 @@ test-providers: $(VENV)/.dev $(WHEEL_VENV)/.installed
 
 test-gpu: $(VENV)/.dev install-cuda
 	$(BIN)/pytest -m gpu
+
+soak: $(VENV)/.installed
+	PYTHONPATH=tests $(BIN)/python -m soak
+
+# So short a life is mostly warm-up, so only a gross leak shows.
+soak-short: $(VENV)/.installed
+	PYTHONPATH=tests $(BIN)/python -m soak --kills 15 --requests 40000 --growth 60MB
+
+fuzz: $(FUZZ_VENV)/.installed
+	PYTHONPATH=tests $(FUZZ_VENV)/bin/python -m fuzz --seconds $(FUZZ_SECONDS) $(FUZZ_TARGETS)
+
+test-packaging: $(VENV)/.dev
+	$(BIN)/pytest -m packaging tests/test_packaging.py --numprocesses 2
+
+# Needs root, debootstrap and qemu-system-x86.
+test-systemd: $(VENV)/.dev build/vm/.base build/vm/.wheels
+	$(BIN)/pytest -m systemd tests/test_under_systemd.py --verbose
 
 # Software Vulkan, on which the tests run WebGPU. Debian 12's is too old.
 lavapipe: build/lavapipe/.installed
@@ -88,8 +109,24 @@ $(WHEEL_VENV)/.installed: pyproject.toml deploy/install-cuda.sh
 	deploy/install-cuda.sh $(WHEEL_VENV)/bin/python --no-libraries
 	touch $@
 
+$(FUZZ_VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(FUZZ_VENV)
+	$(FUZZ_VENV)/bin/pip install --quiet --disable-pip-version-check --editable . atheris
+	touch $@
+
 build/lavapipe/.installed:
 	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge mesa-lavapipe
+	touch $@
+
+build/vm/.base: tests/vm/base.sh
+	tests/vm/base.sh build/vm/base
+	touch $@
+
+# The machine has no network, and Debian 12's Python.
+build/vm/.wheels: pyproject.toml | $(VENV)/.dev
+	rm -rf build/vm/wheels
+	$(BIN)/pip download --quiet --disable-pip-version-check --dest build/vm/wheels \
+		--python-version 3.11 --only-binary :all: . hatchling
 	touch $@
 
 $(PROTOC_VENV)/.installed:
