@@ -11,7 +11,7 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import inferd
@@ -58,16 +58,6 @@ def traffic(*calls):
 def memory_of(pid):
     """The bytes of a process that are in RAM."""
     return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-
-
-def children_of(pid, role):
-    """The daemon's children of one role, such as "compiler"."""
-    found = []
-    for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
-        with suppress(OSError):
-            if Path(f"/proc/{child}/comm").read_text().strip() == f"inferd-{role}":
-                found.append(int(child))
-    return found
 
 
 def environment(**variables):

@@ -12,8 +12,9 @@ import pytest
 
 import inferd
 import small_models
-from harness import children_of, is_running, wait_until
+from harness import is_running, wait_until
 from inferd.v1 import blobs_pb2, blobs_pb2_grpc, models_pb2, models_pb2_grpc
+from processes import children
 
 ONE = {"x": np.ones(1, np.float32)}
 
@@ -105,7 +106,7 @@ def test_giving_up_on_a_load_kills_its_compiler(start_daemon):
 
     def give_up(event):
         if event.stage == "compiling":
-            compilers.extend(children_of(daemon.process.pid, "compiler"))
+            compilers.extend(children(daemon.process.pid, "inferd_daemon.compiler"))
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
@@ -124,7 +125,7 @@ def test_a_compilers_crash_fails_only_that_load(start_daemon):
 
     def kill(event):
         if event.stage == "compiling":
-            os.kill(*children_of(daemon.process.pid, "compiler"), signal.SIGKILL)
+            os.kill(*children(daemon.process.pid, "inferd_daemon.compiler"), signal.SIGKILL)
 
     with pytest.raises(inferd.LoadFailed, match="the compiler was killed by signal 9"):
         client.load(slow_to_compile(2), "slow", progress=kill)

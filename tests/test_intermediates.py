@@ -10,7 +10,8 @@ import pytest
 import inferd
 import quantized_models
 from command_line import InProcess
-from harness import children_of, is_running, wait_until
+from harness import is_running, wait_until
+from processes import children
 from small_models import FATAL, counter, divide, in_process, matmul, model
 
 X = np.array([1, 4, 9, 16], np.float32)
@@ -194,7 +195,7 @@ def test_cancelling_ends_the_run(daemon):
                 )
             )
             await running.wait()
-            workers = children_of(daemon.process.pid, "compiler")
+            workers = children(daemon.process.pid, "inferd_daemon.compiler")
             call.cancel()
             await asyncio.wait([call])
             return workers
@@ -241,7 +242,7 @@ def test_activations_need_not_fit_in_memory_together(start_daemon):
     daemon, length, size = start_daemon(), 60, 64 << 20
     source = padded("", f"y = Neg(t{length})", "(float[N] x) => (float[N] y)", length)
     found = daemon.connect().intermediates(source, {"x": np.ones(size // 4, np.float32)}, limit=0)
-    [worker] = children_of(daemon.process.pid, "compiler")
+    [worker] = children(daemon.process.pid, "inferd_daemon.compiler")
     peak = Path(f"/proc/{worker}/status").read_text().partition("VmHWM:")[2].split()[0]
     assert len(found.left_out) > length
     assert int(peak) << 10 < length * size // 4

@@ -14,7 +14,8 @@ from inferd_daemon.ipc.artifacts import Artifact
 _USUAL_MAX_BATCH = 32
 _LONG_NS = 100_000_000
 """No batch should take longer, since it keeps others waiting. A longer call needs every core."""
-_GATHER_NS = 3_000_000
+_GATHER_NS, _GATHER_SHARE = 3_000_000, 8
+"""A short batch is held for so long at most, and for no more than that share of a run."""
 _SHORT_NS = 100_000
 """A shorter call is mostly Python, which a second core does nothing for."""
 
@@ -57,7 +58,7 @@ class Pacing:
         self.served_ns += elapsed_ns
         if self.batches and (self.calls or calls > 1):
             self._returning = calls + (self._returning if now_ns < self._returned_by_ns else 0)
-            self._returned_by_ns = now_ns + min(elapsed_ns // 8, _GATHER_NS)
+            self._returned_by_ns = now_ns + min(elapsed_ns // _GATHER_SHARE, _GATHER_NS)
 
     def gathering_ns(self, waiting: int) -> int:
         """How much longer to hold a batch that is short, for the callers that were just answered.
