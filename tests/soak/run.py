@@ -11,7 +11,8 @@ import traceback
 from collections import Counter
 from contextlib import ExitStack, closing, suppress
 
-from harness import Daemon, children_of
+from harness import Daemon
+from processes import children
 from soak import clients, models
 from soak.audit import Audit
 from soak.board import ROLES, Board
@@ -158,7 +159,7 @@ class Soak:
 
     def _engine_pid(self):
         with suppress(OSError):
-            return next(iter(children_of(self.daemon.process.pid, "engine")), None)
+            return next(iter(children(self.daemon.process.pid, "inferd_daemon.engine")), None)
 
     def _sum_up(self, client, audit, seconds):
         board, kills = self.board, self.kills
