@@ -46,7 +46,7 @@ soak: $(VENV)/.installed
 
 # So short a life is mostly warm-up, so only a gross leak shows.
 soak-short: $(VENV)/.installed
-	PYTHONPATH=tests $(BIN)/python -m soak --kills 15 --requests 40000 --growth 60MB
+	PYTHONPATH=tests $(BIN)/python -m soak --kills 15 --requests 40000 --memory 60MB --descriptors 300
 
 fuzz: $(FUZZ_VENV)/.installed
 	PYTHONPATH=tests $(FUZZ_VENV)/bin/python -m fuzz --seconds $(FUZZ_SECONDS) $(FUZZ_TARGETS)

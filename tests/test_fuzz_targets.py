@@ -1,14 +1,20 @@
 """The fuzzer's targets, without the fuzzer."""
 
+import numpy as np
 import pytest
 
 from fuzz.seeds import PBTXT, models
 from fuzz.targets import TARGETS
+from inferd.wire.casting import cast
 
 
 @pytest.mark.parametrize("name", TARGETS)
 def test_each_target_accepts_its_seeds(name, tmp_path):
     assert {TARGETS[name].feed(seed, tmp_path) for seed in TARGETS[name].seeds()} == {True}
+
+
+def test_an_empty_array_of_text_serves_as_an_empty_array_of_any_type():
+    assert cast(np.array([], "U15"), "int4").dtype.name == "int4"
 
 
 BAD = [

@@ -4,6 +4,7 @@ import textwrap
 
 import pytest
 
+from soak.gauges import Reading
 from soak.run import Soak
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
@@ -48,6 +49,28 @@ FAULTS = {
         after(0, ledger, 'add', repeat)
         """,
     ),
+    "second outcome": (
+        "pass",
+        """
+        def relabel(real, new, room, db):
+            if new.key == "50":
+                db.execute("UPDATE jobs SET state = 'cancelled' WHERE key = '0'")
+            return real(new, room, db)
+        after(0, ledger, 'add', relabel)
+        """,
+    ),
+    "crash": ("after(4000, Signature, 'feed', lambda *_: os._exit(1))", "pass"),
+    "failed call": ("after(300, Signature, 'feed', lambda *_: 1 / 0)", "pass"),
+    "logged exception": (
+        "pass",
+        """
+        import structlog
+        def complain(real, *args):
+            structlog.get_logger().error("a bug", exc_info=ValueError())
+            return real(*args)
+        after(0, ledger, 'add', complain)
+        """,
+    ),
     "memory grows": (
         """
         kept = []
@@ -58,7 +81,7 @@ FAULTS = {
     "descriptors grow": (
         """
         def leak(real, *args, calls=itertools.count()):
-            if next(calls) % 15 == 0:
+            if next(calls) % 4 == 0:
                 os.dup(2)
             return real(*args)
         after(0, Signature, 'feed', leak)
@@ -73,5 +96,5 @@ def test_a_fault_becomes_a_violation(kind, tmp_path):
     engine, daemon = (textwrap.dedent(code).replace("\n", "\n    ") for code in FAULTS[kind])
     (tmp_path / "sitecustomize.py").write_text(SITE.format(engine=engine, daemon=daemon))
     patience = 10 if kind == "hang" else 60
-    violations = Soak(3, 10_000, 40e6, patience, env={"PYTHONPATH": tmp_path}).run()
+    violations = Soak(3, 10_000, Reading(40e6, 300), patience, env={"PYTHONPATH": tmp_path}).run()
     assert kind in [each.partition(":")[0] for each in violations]

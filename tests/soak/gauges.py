@@ -8,9 +8,6 @@ from typing import NamedTuple
 
 from harness import memory_of
 
-MOST_DESCRIPTORS = 64
-"""The pools of lanes move by some tens, as bursts of calls come and their callers are killed."""
-
 
 class Reading(NamedTuple):
     memory: float
@@ -19,7 +16,8 @@ class Reading(NamedTuple):
 
 class Gauge:
     def __init__(self, name):
-        self.name, self._pid, self._born, self._readings = name, None, 0, []
+        self.name, self._pid, self._readings = name, None, []
+        self._born = self._age = 0.0
 
     def read(self, pid):
         if pid != self._pid:
@@ -27,6 +25,7 @@ class Gauge:
         with suppress(OSError):
             descriptors = len(list(Path(f"/proc/{pid}/fd").iterdir()))
             self._readings.append(Reading(memory_of(pid), descriptors))
+            self._age = time.monotonic() - self._born
 
     def judge(self, board, growth):
         """The first third is warm-up. The others' medians hide what comes and goes with a call."""
@@ -37,8 +36,8 @@ class Gauge:
         )
         memory = f"{before.memory / 1e6:.1f} -> {after.memory / 1e6:.1f} MB"
         descriptors = f"{before.descriptors:.0f} -> {after.descriptors:.0f} descriptors"
-        if after.memory > before.memory + growth:
+        if after.memory > before.memory + growth.memory:
             board.violate("memory grows", f"in the {self.name}, {memory}")
-        if after.descriptors > before.descriptors + MOST_DESCRIPTORS:
+        if after.descriptors > before.descriptors + growth.descriptors:
             board.violate("descriptors grow", f"in the {self.name}, {descriptors}")
-        return f"{memory}, {descriptors}, in a life of {time.monotonic() - self._born:.0f} s"
+        return f"{memory}, {descriptors}, in a life of {self._age:.0f} s"

@@ -32,6 +32,7 @@ class Violated(Exception):
 
 class Soak:
     def __init__(self, kills, requests, growth, patience=60, env=None):
+        """`growth` is the `Reading` by which a process may grow."""
         self._growth = growth
         self._wanted_kills, self._wanted_requests, self._patience = kills, requests, patience
         with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -42,7 +43,7 @@ class Soak:
         self.board = Board(self.daemon.folder)
         self.kills, self.figures, self._workers = Counter(), {}, {}
         self._gauges = [Gauge(name) for name in ("daemon", "engine", "client")]
-        self._longest_silence, self._over = 0.0, threading.Event()
+        self._longest_silence, self._over = (0.0, ""), threading.Event()
         self._spawner = multiprocessing.get_context("forkserver")
         self._spawner.set_forkserver_preload(["soak.clients"])
 
@@ -69,14 +70,14 @@ class Soak:
         audit = Audit(self.board, client)
         threads = [self._repeat(self._watch), self._repeat(lambda: audit.catch_up(self._patience))]
         self._kill_in_stages()
-        for gauge in self._gauges:
-            self.figures[gauge.name] = gauge.judge(self.board, self._growth)
         self.board["stop"] = True
         self._until(lambda: not any(worker.is_alive() for worker in self._workers.values()))
         self._over.set()
         for thread in threads:
             thread.join()
         audit.close(self._patience)
+        for gauge in self._gauges:
+            self.figures[gauge.name] = gauge.judge(self.board, self._growth)
         self._sum_up(client, audit, time.monotonic() - start)
 
     def _kill_in_stages(self):
@@ -150,9 +151,12 @@ class Soak:
     def _watch(self):
         pids = self.daemon.process.pid, self._engine_pid(), self._workers["steady"].pid
         for gauge, pid in zip(self._gauges, pids, strict=True):
-            gauge.read(pid)
+            if not self.board["stop"]:
+                gauge.read(pid)
         role = max(ROLES, key=self.board.silence)
-        self._longest_silence = max(self._longest_silence, silence := self.board.silence(role))
+        self._longest_silence = max(
+            self._longest_silence, (silence := self.board.silence(role), role)
+        )
         if silence > self._patience:
             self.board.violate("hang", f"{role} has waited for {silence:.0f} s")
             self._over.set()
@@ -181,7 +185,7 @@ class Soak:
             "swaps": board["swaps_done"],
             "evictions": evictions,
             "traces": board["traces"],
-            "longest wait": f"{self._longest_silence:.1f} s",
+            "longest wait": "{:.1f} s, by {}".format(*self._longest_silence),
         } | self.figures
 
     def _end_all(self):

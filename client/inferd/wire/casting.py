@@ -19,8 +19,10 @@ def cast(array: NDArray[Any], name: str) -> NDArray[Any]:
     or wrapped, nothing overflows, and text and numbers are never exchanged.
     """
     target = dtypes.named(name)
-    if array.dtype == target or not array.size:
-        return array.astype(target, copy=False)
+    if array.dtype == target:
+        return array
+    if not array.size:
+        return np.empty(array.shape, target)
     if (array.dtype.kind in "OUST") != (name == "string"):
         raise InvalidArgument(f"{array.item(0)!r} is not {_article(name)}")
     with np.errstate(all="ignore"):
