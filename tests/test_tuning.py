@@ -51,6 +51,7 @@ def test_the_best_is_stored_and_swapped_in_with_no_failed_call(client, name):
     with traffic(partial(client.infer, name, X)) as (answers,):
         report = client.tune(name, X, **QUICK)
     assert report.best == client.model(name).tuning
+    assert not [trial for trial in report.trials if trial.options.config]  # One thread has no pool.
     assert (report.best.options, report.best.speed) == (ModelOptions(threads=1), 2)
     assert client.model(name).options == ModelOptions()
     assert (client.model(name).version, client.model(name).state) == (1, "warm")

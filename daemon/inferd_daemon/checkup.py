@@ -1,18 +1,24 @@
 """The mistakes in settings that their types do not show."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from inferd import address, names
+from msgspec.structs import asdict
+
+from inferd import address, hub, names
 from inferd.devices import device_name
 from inferd.errors import Error, InvalidArgument
+from inferd.types import ModelOptions
 from inferd_daemon import sockets
 from inferd_daemon.access import Access
 from inferd_daemon.api.tls import server_credentials
 from inferd_daemon.config_file import ConfigFile
 from inferd_daemon.models.options import check_options
 from inferd_daemon.settings import Settings
+
+_CREDENTIALS = ("tls_cert", "tls_key", "tls_client_ca", "token_file")
 
 
 def check(settings: Settings, config: Path | None, *, sources: bool = False) -> Access:
@@ -27,8 +33,12 @@ def check(settings: Settings, config: Path | None, *, sources: bool = False) -> 
             place = f"{file.place(*keys)}: " if file and keys[0] in file.table else ""
             raise InvalidArgument(f"{place}{error}") from None
 
-    access = Access(settings)
-    server_credentials(settings)
+    try:
+        access = Access(settings)
+        server_credentials(settings)
+    except Error as error:
+        with at(*_credential_in(str(error), settings)):
+            raise
     with at("listen"):
         access.check_addresses(sockets.parse_all(settings.listen))
     with at("metrics"):
@@ -38,14 +48,21 @@ def check(settings: Settings, config: Path | None, *, sources: bool = False) -> 
     for name, preload in settings.models.items() if sources else ():
         with at("models", name):
             names.check_model_name(name)
-            check_options(preload.options())
+        for key, value in asdict(preload.options()).items():
+            with at("models", name, key):
+                _check_option(ModelOptions(**{key: value}), settings)
         with at("models", name, "source"):
-            _require(None if "://" in preload.source else Path(preload.source))
+            if preload.source.startswith(hub.SCHEME):
+                hub.locate(preload.source)
+            else:
+                _require(Path(preload.source))
     for name, library in settings.custom_ops.items() if sources else ():
         with at("custom_ops", name):
             _require(library)
     with at("model_repository"):
-        _require(settings.model_repository)
+        _require(folder := settings.model_repository)
+        if folder and not folder.is_dir():
+            raise InvalidArgument(f"{folder} is not a folder, such as one with NAME/1/model.onnx")
     return access
 
 
@@ -59,6 +76,25 @@ def metrics_address(settings: Settings) -> address.TcpAddress | None:
             f"metrics have no TLS and need no token, so to serve them on {found} takes --insecure"
         )
     return found
+
+
+def _credential_in(message: str, settings: Settings) -> tuple[str, ...]:
+    """The keys of the file that an error about tokens or TLS names."""
+    files: dict[tuple[str, ...], Path | None] = {
+        (key,): getattr(settings, key) for key in _CREDENTIALS
+    }
+    files |= {("tokens", name, "file"): token.file for name, token in settings.tokens.items()}
+    given = [keys for keys, path in files.items() if path]
+    named = (keys for keys in given if re.search(rf"{re.escape(str(files[keys]))}[ :]", message))
+    return next(named, given[0])
+
+
+def _check_option(options: ModelOptions, settings: Settings) -> None:
+    check_options(options)
+    device_name(options.device)
+    for library in options.custom_ops:
+        if library not in settings.custom_ops:
+            raise InvalidArgument(f"there is no library {library!r} under [custom_ops]")
 
 
 def _require(path: Path | None) -> None:

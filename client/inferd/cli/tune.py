@@ -83,6 +83,10 @@ def _conclusion(report: TuneReport, dry_run: bool) -> str:
         return "Its options leave nothing to try."
     if not (best := report.best):
         stored = "" if dry_run else ", so it runs with those"
+        if any(trial.verdict == "faster" for trial in report.trials):
+            return (
+                f"The best of these lost its lead in a last trial against its own options{stored}."
+            )
         return f"Nothing was reliably faster than its own options{stored}."
     fate = "Not stored, as this was a dry run" if dry_run else "Stored, and in use"
     return f"{fate}: {' '.join(as_flags(best.options))}, {best.speed:.2f} times as fast."

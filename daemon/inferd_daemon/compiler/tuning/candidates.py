@@ -36,6 +36,11 @@ def changes(artifact: Artifact, cores: int, callers: int, rows: int) -> Iterator
         yield from ({"config": {k: v}} for k, v in _POOL_CONFIG.items() if k not in own.config)
 
 
+def is_moot(best: ModelOptions, change: dict[str, Any]) -> bool:
+    """One thread has no pool to set up, so such a change could win only by luck."""
+    return best.threads == 1 and not _POOL_CONFIG.keys().isdisjoint(change.get("config", ()))
+
+
 def on_top(best: ModelOptions, change: dict[str, Any]) -> ModelOptions:
     config = best.config | change.get("config", {})
     return msgspec.structs.replace(best, **change | {"config": config})

@@ -88,6 +88,8 @@ def tune(task: Tune, on_stage: OnStage) -> TuneReport:
     changes = list(candidates.changes(task.artifact, search.cores, search.callers, rows))
     best, champion, trials = ModelOptions(), search.own, []
     for number, change in enumerate(changes, start=1):
+        if candidates.is_moot(best, change):
+            continue
         on_stage(f"trial {number} of {len(changes)}")
         trial, champion = search.challenge(champion, candidates.on_top(best, change))
         trials.append(trial)
