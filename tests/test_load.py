@@ -40,6 +40,14 @@ def test_overload_is_refused_at_once_and_deadlines_clear_the_queue(daemon, path,
     assert client.infer(name, {"n": 3}, timeout=30)["total"] == 3
 
 
+def test_infer_many_waits_out_a_queue_that_it_fills_itself(either_client, name):
+    either_client.load(small_models.counter(), name, options={"parallel_runs": 1})
+    counts = range(2000, 2030)
+    answers = either_client.infer_many(name, ({"n": n} for n in counts), timeout=60)
+    assert [answer["total"] for answer in answers] == list(counts)
+    assert either_client.model(name).errors
+
+
 def test_a_wrong_priority_is_refused(client):
     with pytest.raises(inferd.InvalidArgument, match="high, normal or low"):
         client.infer("m", {}, priority="urgent")

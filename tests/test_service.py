@@ -72,6 +72,8 @@ def test_systemd_hears_of_readiness_life_reloads_and_the_stop(start_daemon, mana
     reload(daemon, "max_queu = 1")
     assert "MONOTONIC_USEC" in wait_until(lambda: manager.said("RELOADING"))[0]
     assert "reload refused" in wait_until(lambda: manager.said("READY")[1:])[0]["STATUS"]
+    reload(daemon, '[models.gone]\nsource = "absent.onnx"')
+    assert wait_until(lambda: manager.said("READY")[2:])[0]["STATUS"].endswith("not loaded: gone")
     assert daemon.stop() == 0
     assert wait_until(lambda: manager.said("STOPPING"))
 

@@ -56,14 +56,18 @@ async def serve(settings: Settings, source: Source, lifeline: socket.socket | No
         stack.callback(asyncio.create_task(notifier.keep_posted(parts.status)).cancel)
         stack.push_async_callback(_drain, parts, server, notifier)
 
+        def report_ready(remark: str = "") -> None:
+            failed = ", ".join(parts.preloader.failures)
+            notifier.remark = "; ".join(filter(None, [remark, failed and f"not loaded: {failed}"]))
+            notifier.ready(parts.status())
+
         async def follow_the_settings() -> None:
             await _get_ready(parts, server, lifeline)
-            notifier.ready(parts.status())
+            report_ready()
             while await hung_up.wait():
                 hung_up.clear()
                 notifier.reloading()
-                notifier.remark = await reload(source, parts, server.guard)
-                notifier.ready(parts.status())
+                report_ready(await reload(source, parts, server.guard))
 
         async with asyncio.TaskGroup() as group:
             duties = [

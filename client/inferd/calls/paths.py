@@ -5,16 +5,20 @@ engine that died) goes by gRPC, where the daemon knows what to do. So errors are
 """
 
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from inferd.calls.connection import Connection
+from inferd.calls.connection import Connection, time_left
 from inferd.calls.duplex import Duplex
 from inferd.calls.lanes import Lanes
 from inferd.calls.streams import Streams, call_parts, receive_reply
+from inferd.errors import Overloaded, timed_out
 from inferd.wire.codec import Payload
 from inferd.wire.frames import Request
 from inferd.wire.lane import Lane
+
+_OVERLOAD_SECONDS = 0.01
 
 
 class Flight(NamedTuple):
@@ -58,7 +62,23 @@ class Paths:
         return self.streams.has_plenty() and all(map(Lanes.has_plenty, self._by_device.values()))
 
     async def launch(self, request: Request, payload: Payload, deadline: float | None) -> Flight:
-        """Send a request without waiting for its answer. With no room, it goes as it is landed."""
+        """Send a request without waiting for its answer. If a full queue refuses it, it waits."""
+        flight = await self._launch(request, payload, deadline)
+
+        async def land(deadline: float | None) -> dict[str, Any]:
+            attempt = flight.land
+            while True:
+                with suppress(Overloaded):
+                    return await attempt(deadline)
+                if time_left(deadline) == 0:
+                    raise timed_out()
+                await self._connection.transport.sleep(_OVERLOAD_SECONDS)
+                attempt = partial(self.call, request, payload)
+
+        return flight._replace(land=land)
+
+    async def _launch(self, request: Request, payload: Payload, deadline: float | None) -> Flight:
+        """With no room, it goes as it is landed."""
         if not self.has_room():
             return Flight(partial(self.call, request, payload))
         lanes, streams = self._lanes_for(request), self.streams

@@ -40,6 +40,7 @@ class Preloader(Observer):
 
         At a reload, a model whose table or folder has not changed stays swapped or rolled back.
         """
+        self.failures.clear()
         for name, preload in settings.models.items():
             with self._noting_failure(name):
                 await self._load_configured(name, preload)

@@ -60,4 +60,6 @@ def _problem(name: str, message: str) -> Check:
     if message == NO_DRIVER:
         return Check(name, "problem", message, INSTALL_DRIVER)
     detail, _, fix = message.rpartition("; ")
+    if detail.startswith(NO_DRIVER):
+        fix = f"{INSTALL_DRIVER}; then {fix}"
     return Check(name, "problem", detail, fix) if detail else Check(name, "problem", message)
