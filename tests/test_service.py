@@ -72,6 +72,8 @@ def test_systemd_hears_of_readiness_life_reloads_and_the_stop(start_daemon, mana
     reload(daemon, "max_queu = 1")
     assert "MONOTONIC_USEC" in wait_until(lambda: manager.said("RELOADING"))[0]
     assert "reload refused" in wait_until(lambda: manager.said("READY")[1:])[0]["STATUS"]
+    reload(daemon, '[models.gone]\nsource = "absent.onnx"')
+    assert wait_until(lambda: manager.said("READY")[2:])[0]["STATUS"].endswith("not loaded: gone")
     assert daemon.stop() == 0
     assert wait_until(lambda: manager.said("STOPPING"))
 
@@ -154,6 +156,15 @@ def test_checking_a_bad_config_names_the_line_and_the_key(tmp_path):
         ('\ndevice = "gpu"', "line 2: 'gpu' is not a device"),
         ('\nmetrics = "0.0.0.0:1"', "line 2: .*--insecure"),
         ('\nmodel_repository = "a\\u0000"', "line 2: .*is not a path"),
+        ('\nmodel_repository = "c.toml"', "line 2: .*is not a folder"),
+        ('[models.a]\nsource = "c.toml"\nthreads = -1', "line 3: threads must"),
+        ('[models.a]\nsource = "c.toml"\ndevice = "gpu"', "line 3: 'gpu' is not a device"),
+        ('[models.a]\nsource = "c.toml"\ncustom_ops = ["z"]', "line 3: .*no library 'z'"),
+        ('[models.a]\nsource = "hf://x"', "line 2: .*does not name a file"),
+        ('\ntoken_file = "absent"', "line 2: cannot read"),
+        ('tls_cert = "c.toml"\ntls_key = "absent"', "line 2: cannot read"),
+        ('\ntls_key = "c.toml"', "line 2: TLS needs both"),
+        ('[tokens.a]\nrole = "admin"\nfile = "c.toml"', "line 3: .*must hold one token"),
         ("\nmodels = 3", "line 2: models is a table"),
     ],
 )
