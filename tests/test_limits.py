@@ -1,6 +1,7 @@
 """Requests that are absurd, cut short or malformed get a quick error that names the cause."""
 
 import hashlib
+from contextlib import ExitStack, closing
 
 import grpc
 import numpy as np
@@ -11,6 +12,7 @@ import small_models
 from harness import memory_of
 from inferd.v1 import blobs_pb2, blobs_pb2_grpc, inference_pb2, inference_pb2_grpc, jobs_pb2
 from inferd.v1.jobs_pb2_grpc import JobServiceStub
+from inferd_daemon.supervisor.lanes import Carriers
 
 FLOAT, STRING = "DATA_TYPE_FLOAT32", "DATA_TYPE_STRING"
 
@@ -87,6 +89,20 @@ def test_an_upload_that_claims_terabytes_or_is_cut_short_is_refused(channel):
 def test_bytes_that_are_no_message_are_the_callers_fault(channel):
     method = channel.unary_unary("/inferd.v1.ModelService/GetModel")
     assert refusal(method, b"\xff\xff").startswith("INVALID_ARGUMENT: the request is not a message")
+
+
+def test_large_calls_keep_to_their_own_memory_however_small_calls_come_between():
+    with closing(Carriers(256, 1 << 30)) as carriers:
+        used = set()
+        for _ in range(4):
+            with ExitStack() as burst:
+                calls = [burst.enter_context(ExitStack()) for _ in range(3)]
+                for call in calls:
+                    call.enter_context(carriers.borrow(1, 16))
+                calls[0].close()  # Out of order, which shuffles the idle ones.
+            with carriers.borrow(1, 8 << 20) as carrier:
+                used.add(carrier)
+    assert len(used) == 1
 
 
 def test_an_output_that_no_memory_can_hold_fails_only_its_call(client, name):
