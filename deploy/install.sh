@@ -37,8 +37,9 @@ remembered() { cat "$prefix/current/$1" 2>/dev/null || echo "$2"; }
 
 choose_python() {
     [ -n "$python" ] || python=$(command -v "$(remembered python python3)" || echo python3)
-    python=$("$python" -c 'import ensurepip, sys; assert sys.version_info >= (3, 11); print(sys._base_executable)' 2>/dev/null) ||
-        fail "$python is not Python 3.11 or later with venv (Debian's python3-venv); name one with --python"
+    "$python" -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null ||
+        fail "$python is not Python 3.11+ with venv (Debian's python3-venv); name one with --python"
+    python=$("$python" -c 'import sys; print(sys._base_executable)') # Not an environment's own.
     case $scope:$(readlink -f "$python") in
     system:/home/* | system:/root/* | system:/tmp/*)
         fail "the service cannot see $python; name a Python outside the home folders with --python"
@@ -103,6 +104,7 @@ switch
 echo "Starting the service"
 manager daemon-reload
 manager enable --quiet inferd
+manager reset-failed inferd 2>/dev/null || true # Or its earlier failures could bar this start.
 manager restart inferd || fail "it did not start; \`journalctl --$scope --unit inferd\` says why"
 for old in "$prefix"/env-*; do
     [ "$old" = "$new" ] || rm -rf "$old"

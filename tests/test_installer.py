@@ -38,7 +38,7 @@ def test_wrong_usage_and_a_wrong_python_are_refused(run):
     assert "usage:" in run("install.sh", "--cdua", status=2)
     assert "usage:" in run("install.sh", "--python", status=2)
     assert "usage:" in run("uninstall.sh", "--cuda", status=2)
-    assert "name one with --python" in run("install.sh", "--python", "false", status=1)
+    assert "false is not Python 3.11+" in run("install.sh", "--python", "false", status=1)
 
 
 @pytest.mark.slow

@@ -13,7 +13,6 @@ from harness import wait_until
 pytestmark = [pytest.mark.systemd, pytest.mark.timeout(2 * vm.PATIENCE)]
 
 INSTALL, UNINSTALL = "/srv/inferd/deploy/install.sh", "/srv/inferd/deploy/uninstall.sh"
-QUICKLY = "PIP_COMPILE=0"  # Byte-compiling takes an emulator minutes.
 CONFIG = "/etc/inferd/inferd.toml"
 PRELUDE = """
 import os, subprocess, sys, threading, time
@@ -34,6 +33,16 @@ def sh(tmp_path_factory):
     with vm.boot(tmp_path_factory.mktemp("vm")) as machine:
         machine("for name in alice bob; do useradd -m $name; chmod 700 /home/$name; done")
         yield machine
+
+
+@pytest.fixture(scope="module")
+def lent_packages(sh):
+    """Later installs find the first one's dependencies, which take an emulator long to unpack."""
+    sh("""
+        cp -al /opt/inferd/current/lib/python3.11/site-packages /srv/lent
+        rm -r /srv/lent/inferd* /srv/lent/pip* /srv/lent/setuptools*
+        echo 'import sys; sys.path.append("/srv/lent")' > /etc/python3.11/sitecustomize.py
+    """)
 
 
 def python(sh, code, user="root"):
@@ -166,10 +175,10 @@ def test_a_stop_lets_a_running_call_finish(sh):
     assert "`systemctl start inferd`" in sh("infer-ctl status", "alice", 1)
 
 
-def test_installing_again_keeps_the_config_and_the_models(sh):
+def test_installing_again_keeps_the_config_and_the_models(sh, lent_packages):
     sh("systemctl start inferd")
     config, old = sh(f"cat {CONFIG}"), sh("readlink -f /opt/inferd/current")
-    sh(f"{QUICKLY} {INSTALL}")
+    sh(INSTALL)
     assert sh(f"cat {CONFIG}") == config
     new = sh("echo /opt/inferd/env-*")
     assert old not in new
@@ -187,10 +196,10 @@ def test_uninstalling_keeps_the_data_until_it_is_purged(sh):
     sh("grep inferd /etc/passwd /etc/group", status=1)
 
 
-def test_a_user_installs_a_service_of_their_own(sh):
+def test_a_user_installs_a_service_of_their_own(sh, lent_packages):
     sh("loginctl enable-linger bob; systemctl start user@$(id -u bob)")
     assert "takes root" in sh(INSTALL, "bob", 1)
-    sh(f"{QUICKLY} {INSTALL} --user", "bob")
+    sh(f"{INSTALL} --user", "bob")
     put(sh, "relu.onnx", small_models.relu(), "bob")
     sh(".local/bin/infer-ctl model load relu.onnx; .local/bin/infer-ctl run relu --random", "bob")
     sh("systemctl --user reload inferd", "bob")
