@@ -24,7 +24,7 @@ class ConfigFile:
             self.table = tomllib.loads(self._text)
         except OSError as error:
             raise InvalidArgument(f"cannot read {path}: {error.strerror}") from None
-        except (UnicodeError, tomllib.TOMLDecodeError) as error:
+        except (ValueError, RecursionError) as error:
             raise InvalidArgument(f"{path} is not valid TOML: {error}") from None
 
     def place(self, *keys: str) -> str:

@@ -1,5 +1,6 @@
 """The flags that say what a model is run on. Use as `@bundles(inputs=input_sources)`."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -101,7 +102,7 @@ def input_sources(
 def _file(text: str) -> Path:
     if not text:
         raise InvalidArgument("name a file after the '='")
-    return Path(text).expanduser()  # A shell leaves the ~ in NAME=~/file as it is.
+    return Path(os.path.expanduser(text))  # noqa: PTH111 - a shell leaves NAME=~/file as it is
 
 
 def _signature(model: Model) -> str:

@@ -14,7 +14,8 @@ from inferd_daemon.ipc.artifacts import Artifact
 _USUAL_MAX_BATCH = 32
 _LONG_NS = 100_000_000
 """No batch should take longer, since it keeps others waiting. A longer call needs every core."""
-_GATHER_NS = 3_000_000
+_GATHER_NS, _GATHER_SHARE = 3_000_000, 8
+"""A short batch is held for so long at most, and for no more than that share of a run."""
 _SHORT_NS = 100_000
 """A shorter call is mostly Python, which a second core does nothing for."""
 
@@ -43,8 +44,8 @@ class Pacing:
         self.runs = 0
         self.served_ns = 0
         """The time that its runs have had, on the scheduler's clock."""
-        self.recent: deque[tuple[int, int, int]] = deque(maxlen=64)
-        """The bytes of input, the calls and the nanoseconds of the last runs not profiled."""
+        self.recent: deque[tuple[int, int, int, bool]] = deque(maxlen=64)
+        """The last unprofiled runs: bytes of input, calls, nanoseconds, and whether narrow."""
 
     def arrive(self) -> None:
         self.calls += 1
@@ -57,7 +58,7 @@ class Pacing:
         self.served_ns += elapsed_ns
         if self.batches and (self.calls or calls > 1):
             self._returning = calls + (self._returning if now_ns < self._returned_by_ns else 0)
-            self._returned_by_ns = now_ns + min(elapsed_ns // 8, _GATHER_NS)
+            self._returned_by_ns = now_ns + min(elapsed_ns // _GATHER_SHARE, _GATHER_NS)
 
     def gathering_ns(self, waiting: int) -> int:
         """How much longer to hold a batch that is short, for the callers that were just answered.
@@ -74,7 +75,7 @@ class Pacing:
     def goes_narrow(self) -> bool:
         if self.calls < self._cores or not (self._may_narrow and self.recent):
             return False
-        _, calls, elapsed_ns = self.recent[-1]
+        _, calls, elapsed_ns, _ = self.recent[-1]
         if not _SHORT_NS < elapsed_ns // calls < _LONG_NS:
             return False
         self.wants_narrow = True
@@ -88,10 +89,12 @@ class Pacing:
     def most_rows(self, row_size: int) -> int:
         if self._max_batch or not self.recent:
             return self._max_batch or _USUAL_MAX_BATCH
-        size, _, elapsed_ns = self.recent[-1]
+        size, _, elapsed_ns, _ = self.recent[-1]
         return min(_USUAL_MAX_BATCH, _LONG_NS * max(size, 1) // max(elapsed_ns * row_size, 1))
 
-    def usual_ns(self, input_size: int) -> int:
+    def usual_ns(self, input_size: int, narrow: bool) -> int:
         """How long a run on so much input takes when nothing measures it; 0 if none was seen."""
-        alike = [elapsed for size, _, elapsed in list(self.recent) if size == input_size]
+        alike = [
+            ns for size, _, ns, was in list(self.recent) if (size, was) == (input_size, narrow)
+        ]
         return median_low(alike) if alike else 0
