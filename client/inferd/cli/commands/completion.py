@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer.completion import get_completion_script  # type: ignore[attr-defined]
 
-from inferd.cli import completion, flags
+from inferd.cli import completion, flags, output
 
 app = typer.Typer()
 
@@ -26,8 +26,13 @@ class Shell(StrEnum):
 def print_script(
     shell: Annotated[Shell, typer.Argument(metavar="SHELL", help="bash, zsh or fish.")],
     address: flags.Address = None,
+    as_json: flags.Json = False,
 ) -> None:
     """Print the script that makes a shell complete commands, flags and models."""
-    typer.echo(
-        get_completion_script(prog_name="infer-ctl", complete_var=completion.VARIABLE, shell=shell)
+    script = get_completion_script(
+        prog_name="infer-ctl", complete_var=completion.VARIABLE, shell=shell
     )
+    if as_json:
+        output.json({"script": script})
+    else:
+        typer.echo(script)
