@@ -26,6 +26,7 @@ from inferd_daemon.systemd import Notifier
 log = structlog.get_logger()
 
 _TIDY_SECONDS = 600
+_ANSWER_SECONDS = 5
 _SAVING_SECONDS = 60
 """What a stop may need after its calls, to store a capture."""
 
@@ -159,4 +160,6 @@ async def _finish_calls(parts: Parts, server: Server) -> None:
     await asyncio.gather(server.stop(patience), parts.job_runner.stop(patience))
     drain = Drain(deadline - time.monotonic())
     drains = [engine.ask(drain) for engine in parts.engines if engine.pid]
-    await asyncio.gather(*drains, return_exceptions=True)  # One that dies has drained too.
+    with suppress(TimeoutError):  # One that hangs has had its time, and one that dies has drained.
+        async with asyncio.timeout(max(drain.timeout, 0) + _ANSWER_SECONDS):
+            await asyncio.gather(*drains, return_exceptions=True)
