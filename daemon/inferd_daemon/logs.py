@@ -27,6 +27,11 @@ class _Handler(logging.StreamHandler[TextIO]):
         return journal_prefix(record.levelname.lower()) + super().format(record)
 
 
+def is_verbose() -> bool:
+    """For a hot path, where even a line that is left out costs too much."""
+    return logging.getLogger("inferd").level == logging.DEBUG
+
+
 def configure(level: str, process: str) -> None:
     terminal = sys.stderr.isatty()
     stamp = structlog.processors.TimeStamper("%H:%M:%S" if terminal else "iso", utc=not terminal)
@@ -54,5 +59,5 @@ def configure(level: str, process: str) -> None:
         structlog.stdlib.ProcessorFormatter(processors=[strip, *render], foreign_pre_chain=shared)
     )
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
-    logging.getLogger("inferd").setLevel(logging.DEBUG)
+    logging.getLogger("inferd").setLevel(level.upper())
     logging.captureWarnings(True)

@@ -5,9 +5,10 @@ import itertools
 import os
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import aclosing, asynccontextmanager, nullcontext, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing, nullcontext, suppress
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import grpc
@@ -16,6 +17,7 @@ from google.protobuf.message import DecodeError
 from google.rpc import error_details_pb2, status_pb2
 
 from inferd.errors import Error, InvalidArgument
+from inferd_daemon import logs
 from inferd_daemon.api.activity import Activity
 from inferd_daemon.api.guard import Guard
 from inferd_daemon.ipc.outcomes import explain
@@ -44,46 +46,46 @@ class Interceptor(grpc.aio.ServerInterceptor):
         given = dict(handler_call_details.invocation_metadata or ()).get("x-request-id", "")
         id = given[:_MAX_ID] or f"{_ID_PREFIX}-{next(self._numbers)}"
 
-        async def serve(requests: Any, context: Any) -> Any:
-            async with self._serving(method, id, context):
-                self._guard.admit(method, context)
-                return await _behave(handler, requests, context)
-
         make = (
             grpc.stream_stream_rpc_method_handler
             if handler.response_streaming
             else grpc.stream_unary_rpc_method_handler
         )
+        serve = partial(self._serve, handler, method, id)
         return make(serve, handler.request_deserializer, handler.response_serializer)
 
-    @asynccontextmanager
-    async def _serving(self, method: str, id: str, context: Any) -> AsyncIterator[None]:
+    async def _serve(self, handler: Any, method: str, id: str, requests: Any, context: Any) -> Any:
         request_id.set(id)
         structlog.contextvars.bind_contextvars(request_id=id)
         name, start = method.rpartition("/")[2], time.perf_counter()
         try:
             # A stop does not wait for gRPC's own services, such as a health watch.
             with nullcontext() if method.startswith("/grpc.") else self._activity.working():
-                yield
+                self._guard.admit(method, context)
+                answer = await _behave(handler, requests, context)
         except grpc.aio.AbortError:
             raise
         except Exception as exception:
-            if context.done():  # The caller has gone, which is what made a write fail.
-                return
-            malformed = isinstance(exception, DecodeError)
-            error = InvalidArgument(_MALFORMED) if malformed else explain(exception)
-            self._totals["rpc_error", error.reason] += 1
-            log.info(
-                "call failed",
-                method=name,
-                request_id=request_id.get(),
-                reason=error.reason,
-                message=str(error),
-            )
-            with suppress(grpc.aio.InternalError):  # Its deadline passed just now.
-                await _abort(context, error)
-        else:
+            if not context.done():  # If it is, the caller has gone, which made a write fail.
+                await self._refuse(name, exception, context)
+            return None
+        if logs.is_verbose():
             log.debug("call answered", method=name, seconds=round(time.perf_counter() - start, 6))
+        return answer
+
+    async def _refuse(self, method: str, exception: Exception, context: Any) -> None:
+        malformed = isinstance(exception, DecodeError)
+        error = InvalidArgument(_MALFORMED) if malformed else explain(exception)
+        self._totals["rpc_error", error.reason] += 1
+        log.info(
+            "call failed",
+            method=method,
+            request_id=request_id.get(),
+            reason=error.reason,
+            message=str(error),
+        )
+        with suppress(grpc.aio.InternalError):  # Its deadline passed just now.
+            await _abort(context, error)
 
 
 async def _behave(handler: Any, requests: Any, context: Any) -> Any:

@@ -14,7 +14,7 @@ from inferd_daemon.ipc.artifacts import Artifact
 _USUAL_MAX_BATCH = 32
 _LONG_NS = 100_000_000
 """No batch should take longer, since it keeps others waiting. A longer call needs every core."""
-_GATHER_NS, _GATHER_SHARE = 3_000_000, 8
+_GATHER_NS, _GATHER_SHARE = 5_000_000, 4
 """A short batch is held for so long at most, and for no more than that share of a run."""
 _SHORT_NS = 100_000
 """A shorter call is mostly Python, which a second core does nothing for."""

@@ -48,6 +48,8 @@ class Line:
         calls = [first := next(in_turn)]
         if first.likeness is not None:
             most_calls = self.pacing.most_calls()
+            if self.pacing.runs and self.size <= most_calls * 3 // 2:
+                most_calls = self.size  # The few left behind would wait out a whole run.
             room = self.pacing.most_rows(first.input_size() // first.rows) - first.rows
             for call in in_turn:
                 if room <= 0 or len(calls) == most_calls:
