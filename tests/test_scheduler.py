@@ -10,7 +10,7 @@ import inferd
 from harness import wait_until
 from inferd.types import Batching, ModelOptions
 from inferd.wire.frames import PRIORITIES, Request
-from inferd_daemon.engine import queues
+from inferd_daemon.engine import pacing, queues
 from inferd_daemon.engine.call import Call, Caller
 from inferd_daemon.engine.pacing import Pacing
 from inferd_daemon.engine.scheduler import Scheduler
@@ -154,3 +154,16 @@ def test_the_usual_time_of_a_run_comes_from_runs_with_as_many_cores():
         turn.runner, call.run_ns = runner, (0, elapsed_ns)
         scheduler.leave(turn)
     assert [model.pacing.usual_ns(0, narrow) for narrow in (False, True)] == [10, 30]
+
+
+def test_a_batch_that_is_held_for_callers_who_never_return_runs_all_the_same(monkeypatch):
+    monkeypatch.setattr(pacing, "_GATHER_NS", 200_000_000)
+    stage, model = Stage(), Model(batches=True, parallel_runs=2)
+    stage.scheduler._slots = 3
+    endless, ending = (stage.scheduler.enter(stage._call(label, model), True) for label in "ab")
+    stage.queue("held", model)
+    ending.start_ns -= 10**9
+    stage.scheduler.leave(ending)
+    assert stage.runs == []
+    wait_until(lambda: stage.runs == ["held"])
+    stage.scheduler.leave(endless)

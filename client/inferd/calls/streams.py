@@ -14,7 +14,7 @@ from inferd.calls.pool import Pool
 from inferd.v1.inference_pb2 import StreamInferRequest
 from inferd.wire import protos
 from inferd.wire.arena import NOTHING
-from inferd.wire.codec import Payload, decode_all
+from inferd.wire.codec import Payload, decode_all, expect_chunks
 from inferd.wire.frames import Reply, Request
 
 T = TypeVar("T")
@@ -69,6 +69,7 @@ class Streams(Pool[Duplex]):
         return stream
 
     async def _open(self, deadline: float | None) -> Duplex:
+        expect_chunks()
         return self._connection.transport.duplex(self._method)
 
 

@@ -1,5 +1,6 @@
 """Python values to frames and a payload, and back."""
 
+import functools
 import math
 import struct
 from collections.abc import Iterator, Mapping
@@ -27,6 +28,15 @@ _LENGTH = struct.Struct("<I")
 
 def align(offset: int) -> int:
     return -(-offset // ALIGNMENT) * ALIGNMENT
+
+
+@functools.cache
+def expect_chunks() -> None:
+    """Have glibc keep the memory of one chunk's copies for the next, and not fault it in again.
+
+    It keeps twice as much as the largest block that it has seen freed. This one is never touched.
+    """
+    np.empty(4 * CHUNK_SIZE, np.uint8)
 
 
 class Payload:

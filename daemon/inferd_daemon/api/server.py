@@ -25,6 +25,7 @@ from inferd.v1 import (
     tuning_pb2_grpc,
     usage_pb2_grpc,
 )
+from inferd.wire.codec import expect_chunks
 from inferd_daemon import sockets
 from inferd_daemon.access import Access
 from inferd_daemon.api.activity import Activity
@@ -56,6 +57,7 @@ _LAST_WRITES_SECONDS = 0.5
 class Server:
     def __init__(self, parts: Parts, access: Access) -> None:
         self.guard, self._tls = Guard(access), server_credentials(parts.settings)
+        expect_chunks()
         self._activity = activity = Activity()
         message_limit = min(parts.settings.max_request_size + MESSAGE_ALLOWANCE, 2**31 - 1)
         self._server = server = grpc.aio.server(

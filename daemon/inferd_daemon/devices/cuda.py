@@ -9,7 +9,10 @@ from inferd.devices import NO_DRIVER, GpuFacts
 from inferd.errors import FailedPrecondition
 from inferd_daemon.devices import nvml
 
-HOW_TO_INSTALL = "`make install-cuda` in inferd's folder installs it"
+HOW_TO_INSTALL = (
+    "`make install-cuda` in inferd's folder installs it, "
+    "or `deploy/install.sh --cuda` for a service"
+)
 
 
 class Listed(NamedTuple):

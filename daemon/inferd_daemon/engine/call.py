@@ -1,6 +1,6 @@
 """A request, on its way through the engine."""
 
-import threading
+import queue
 from time import monotonic_ns
 from typing import TYPE_CHECKING, Any
 
@@ -29,9 +29,15 @@ class Caller:
         """The one that is waiting or running."""
         self.options = onnxruntime.RunOptions()
         """For its ordinary runs."""
-        self.wake = threading.Lock()
-        """Its thread sleeps by taking this, and is woken by its release."""
-        self.wake.acquire()
+        self.wake = queue.SimpleQueue[bool]()
+        """True ends its call's wait, and False only asks it to look at the queue."""
+
+    def sleep(self, timeout_ns: int) -> bool:
+        """Whether the wait is over. A timeout of zero is none."""
+        try:
+            return self.wake.get(timeout=timeout_ns / 1e9 or None)
+        except queue.Empty:
+            return False
 
 
 class Call:

@@ -16,6 +16,8 @@ _LONG_NS = 100_000_000
 """No batch should take longer, since it keeps others waiting. A longer call needs every core."""
 _GATHER_NS, _GATHER_SHARE = 5_000_000, 4
 """A short batch is held for so long at most, and for no more than that share of a run."""
+_AMPLE = 8
+"""A batch of so many gains too little from more to be held."""
 _SHORT_NS = 100_000
 """A shorter call is mostly Python, which a second core does nothing for."""
 
@@ -65,7 +67,7 @@ class Pacing:
 
         They need the free core to read their answers anyway. With no other run, nothing is held.
         """
-        if not (self.runs and self._returning) or waiting >= self.most_calls():
+        if not (self.runs and self._returning) or waiting >= min(self.most_calls(), _AMPLE):
             return 0
         return max(self._returned_by_ns - monotonic_ns(), 0)
 

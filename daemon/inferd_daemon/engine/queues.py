@@ -36,6 +36,9 @@ class Line:
         """The call to refuse when the line is too long: the last of whoever has most in it."""
         return max([self._by_caller[_who(newcomer)], *self._by_caller.values()], key=len)[-1]
 
+    def first(self) -> Call:
+        return next(iter(self._by_caller.values()))[0]
+
     def is_ready(self) -> bool:
         return self.pacing.has_room() and not self.gathering_ns()
 
@@ -83,6 +86,11 @@ class Queues:
         self.size -= 1
         if not line.size:
             del lines[call.runner]
+
+    def held(self, runner: Runner) -> list[Call]:
+        """A call from each of a model's lines whose batch is being held."""
+        lines = (lines[runner] for lines in self._lines if runner in lines)
+        return [line.first() for line in lines if line.gathering_ns()]
 
     def take(self) -> list[Call]:
         """The calls for the next run. There are none if each model with a line is fully busy."""

@@ -45,13 +45,10 @@ class Scheduler:
                 return self._begin([call])
             else:
                 line = self._queue(call, may_join)
-            self._dispatch()
-            patience_ns = line.gathering_ns() if line else 0
-        if not (patience_ns and caller.wake.acquire(timeout=patience_ns / 1e9)):
-            if patience_ns:
-                with self._lock:
-                    self._dispatch()
-            caller.wake.acquire()
+            patience_ns = self._look_again(line)
+        while not caller.sleep(patience_ns):
+            with self._lock:
+                patience_ns = self._look_again(line)
         if call.refusal:
             raise call.refusal
         return call.turn
@@ -82,9 +79,13 @@ class Scheduler:
                 self._suspects.popleft()
                 self._no_suspects.notify_all()
             if self.queues.size or self._suspects:
+                held = self.queues.held(first.runner)
                 self._dispatch()
+                for call in held:
+                    if call.turn is None:
+                        call.caller.wake.put(False)  # To keep the time until its batch is due.
         for call in calls[1:]:
-            call.caller.wake.release()
+            call.caller.wake.put(True)
 
     def hang_up(self, caller: Caller) -> None:
         """Drop a caller's call from the queue, or stop its run unless others have a part in it."""
@@ -118,6 +119,12 @@ class Scheduler:
                 turn.stop(turn.stopped or why(turn))
             return overdue
 
+    def _look_again(self, line: Line | None) -> int:
+        """Returns how soon to do so once more, if the line's batch is being held."""
+        patience_ns = line.gathering_ns() if line else 0
+        self._dispatch()
+        return patience_ns
+
     def _queue(self, call: Call, may_join: bool) -> Line:
         runner = call.runner
         call.likeness, call.rows = batches.likeness(call) if may_join else (None, 0)
@@ -133,14 +140,14 @@ class Scheduler:
         self._no_suspects.notify_all()
         call.refusal, call.caller.call = why, None
         call.runner.pacing.calls -= 1
-        call.caller.wake.release()
+        call.caller.wake.put(True)
 
     def _dispatch(self) -> None:
         if self._suspects and not (self._running or self._loads):
-            self._begin([self._suspects[0]]).calls[0].caller.wake.release()
+            self._begin([self._suspects[0]]).calls[0].caller.wake.put(True)
         while self._is_free() and (calls := self.queues.take()):
             self._begin(calls)
-            calls[0].caller.wake.release()
+            calls[0].caller.wake.put(True)
 
     def _is_free(self) -> bool:
         return len(self._running) < self._slots and not self._suspects

@@ -12,6 +12,9 @@ from inferd.errors import Error, Internal, ResourceExhausted
 S = TypeVar("S")
 T = TypeVar("T")
 
+_GATHER_SECONDS = 0.003
+"""After a commit that several callers shared, so that they share the next one too."""
+
 Step: TypeAlias = Callable[[sqlite3.Connection], T]
 """It may be made twice, if the first is rolled back. It raises an Error only before it writes."""
 
@@ -57,6 +60,8 @@ class Commits(Generic[S]):
                 if not future.done():
                     failed = isinstance(result, Exception)
                     (future.set_exception if failed else future.set_result)(result)
+            if len(steps) > 2:
+                await asyncio.sleep(_GATHER_SECONDS)
         self._committing = None
 
     def _commit(self, steps: tuple[Step[Any], ...]) -> list[Any]:
