@@ -57,10 +57,10 @@ def _against_calls(pool: ProcessPoolExecutor, count: int, rounds: int) -> Sectio
                 seconds[way] += turn(way, count // _CLIENTS)
     direct, queued = (rounds * count / each for each in seconds.values())
     return Section(
-        f"{workload.title}, {_CLIENTS} client processes, {count:,} requests: a second",
+        f"{workload.title}, {_CLIENTS} client processes, {count:,} requests",
         [
-            Figure("direct calls", direct, f"{direct:,.0f}"),
-            Figure("jobs, from the first submit to the last result", queued, f"{queued:,.0f}"),
+            Figure("direct calls a second", direct, f"{direct:,.0f}"),
+            Figure("jobs a second, to the last result", queued, f"{queued:,.0f}"),
             at_least("jobs against calls", queued / direct, 0.7),
         ],
     )
@@ -77,10 +77,10 @@ def _listing(pool: ProcessPoolExecutor, count: int) -> Section:
                 client.job(id).wait()
             rate = count / (time.perf_counter() - start)
             questions = {
-                "the newest 100": client.jobs,
-                "a group that has only the oldest": partial(client.jobs, group="first"),
-                "a state that none is in": partial(client.jobs, state="failed"),
-                "one job by its id": partial(client.job, first.id),
+                "listing the newest 100": client.jobs,
+                "listing a group that has only the oldest": partial(client.jobs, group="first"),
+                "listing a state that none is in": partial(client.jobs, state="failed"),
+                "finding one job by its id": partial(client.job, first.id),
             }
             figures = [_timed(label, question) for label, question in questions.items()]
     made = Figure("Relu jobs submitted and run, a second", rate, f"{rate:,.0f}")
