@@ -16,10 +16,14 @@ WHEEL_VENV := .venv-gpu-wheel
 FUZZ_VENV := .venv-fuzz
 FUZZ_SECONDS ?= 20
 
+USUAL_TESTS := $(BIN)/pytest -m "not (slow or providers or gpu or packaging or systemd)" \
+	--numprocesses 2 --dist loadfile
+LENGTHY := $(patsubst %,tests/test_%.py,crashes doctor examples fake_gpus tuning)
+
 export ORT_DISABLE_TELEMETRY := 1
 
 .PHONY: soak soak-short fuzz
-.PHONY: demo install-cuda test test-slow test-providers test-gpu test-packaging test-systemd lavapipe
+.PHONY: demo install-cuda test test-lengthy test-slow test-providers test-gpu test-packaging test-systemd lavapipe
 .PHONY: lint protos check-protos bench bench-caches bench-jobs bench-tracing clean
 
 demo: $(VENV)/.installed
@@ -30,7 +34,11 @@ install-cuda: $(VENV)/.installed
 	touch $(VENV)/.cuda
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -m "not (slow or providers or gpu or packaging or systemd)" --numprocesses 2 --dist loadfile
+	$(USUAL_TESTS) $(LENGTHY:%=--ignore=%)
+
+test-lengthy: $(VENV)/.dev
+	$(USUAL_TESTS) $(LENGTHY)
+	$(BIN)/pytest tests/test_fuzz_targets.py
 
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest -m slow

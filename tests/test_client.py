@@ -147,7 +147,11 @@ def test_closing_a_client_ends_the_calls_of_other_threads(either_client):
 
 
 @pytest.mark.parametrize("path", ["lane", "grpc"])
-def test_after_a_fork_the_parent_carries_on_and_the_child_is_told_what_to_do(daemon, path):
+@pytest.mark.parametrize("handlers", ["1", "0"])
+def test_after_a_fork_the_parent_carries_on_and_the_child_is_told_what_to_do(
+    daemon, path, handlers, monkeypatch
+):
+    monkeypatch.setenv("GRPC_ENABLE_FORK_SUPPORT", handlers)  # gRPC also skips them when busy.
     script = """
         import os, signal, sys, inferd
 

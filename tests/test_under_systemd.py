@@ -31,7 +31,7 @@ def systemctl(*words):
 @pytest.fixture(scope="module")
 def sh(tmp_path_factory):
     with vm.boot(tmp_path_factory.mktemp("vm")) as machine:
-        machine("for name in alice bob; do useradd -m $name; chmod 700 /home/$name; done")
+        machine("for name in member outsider; do useradd -m $name; chmod 700 /home/$name; done")
         yield machine
 
 
@@ -76,9 +76,9 @@ def test_one_command_installs_and_starts_it(sh):
 
 
 def test_a_member_of_the_group_loads_from_home_infers_by_lane_and_traces(sh):
-    sh("usermod -aG inferd alice")
-    put(sh, "relu.onnx", small_models.relu(), "alice")
-    put(sh, "counter.onnx", small_models.counter(), "alice")
+    sh("usermod -aG inferd member")
+    put(sh, "relu.onnx", small_models.relu(), "member")
+    put(sh, "counter.onnx", small_models.counter(), "member")
     code = """
         client.load("relu.onnx", "m")
         capture = client.start_trace()
@@ -90,12 +90,12 @@ def test_a_member_of_the_group_loads_from_home_infers_by_lane_and_traces(sh):
         assert f"python ({os.getpid()})" in open("trace.json").read()
         client.load("counter.onnx", "counter")
     """
-    python(sh, code, "alice")
-    sh("infer-ctl doctor", "alice")
+    python(sh, code, "member")
+    sh("infer-ctl doctor", "member")
 
 
 def test_a_user_outside_the_group_is_refused(sh):
-    assert "no permission to open /run/inferd/inferd.sock" in sh("infer-ctl status", "bob", 1)
+    assert "no permission to open /run/inferd/inferd.sock" in sh("infer-ctl status", "outsider", 1)
 
 
 def test_a_reload_preloads_a_new_model_and_drops_no_call(sh):
@@ -144,7 +144,7 @@ def test_a_killed_daemon_comes_back_warm_and_finishes_its_job(sh):
         assert client.model("add").state == "warm"
         assert client.job({job!r}).result(timeout=600)["total"] == 300_000
     """
-    python(sh, code, "alice")
+    python(sh, code, "member")
 
 
 def test_the_watchdog_replaces_a_stuck_daemon(sh):
@@ -172,7 +172,7 @@ def test_a_stop_lets_a_running_call_finish(sh):
     """
     python(sh, code)
     assert (unit(sh, "Result"), unit(sh, "ActiveState")) == ("success", "inactive")
-    assert "`systemctl start inferd`" in sh("infer-ctl status", "alice", 1)
+    assert "`systemctl start inferd`" in sh("infer-ctl status", "member", 1)
 
 
 def test_installing_again_keeps_the_config_and_the_models(sh, lent_packages):
@@ -183,7 +183,7 @@ def test_installing_again_keeps_the_config_and_the_models(sh, lent_packages):
     new = sh("echo /opt/inferd/env-*")
     assert old not in new
     assert new in sh(f"cat /proc/{unit(sh, 'MainPID')}/cmdline")
-    assert json.loads(sh("infer-ctl status --json", "alice"))["models"] == 3
+    assert json.loads(sh("infer-ctl status --json", "member"))["models"] == 3
 
 
 def test_uninstalling_keeps_the_data_until_it_is_purged(sh):
@@ -197,12 +197,19 @@ def test_uninstalling_keeps_the_data_until_it_is_purged(sh):
 
 
 def test_a_user_installs_a_service_of_their_own(sh, lent_packages):
-    sh("loginctl enable-linger bob; systemctl start user@$(id -u bob)")
-    assert "takes root" in sh(INSTALL, "bob", 1)
-    sh(f"{INSTALL} --user", "bob")
-    put(sh, "relu.onnx", small_models.relu(), "bob")
-    sh(".local/bin/infer-ctl model load relu.onnx; .local/bin/infer-ctl run relu --random", "bob")
-    sh("systemctl --user reload inferd", "bob")
-    sh("echo 'colour = 1' > .config/inferd/inferd.toml; systemctl --user reload inferd", "bob", 1)
-    sh(f"test -s .local/state/inferd/inferd.db; {UNINSTALL} --user --purge", "bob")
-    assert sh("find . -name '*infer*'", "bob") == ""
+    sh("loginctl enable-linger outsider; systemctl start user@$(id -u outsider)")
+    assert "takes root" in sh(INSTALL, "outsider", 1)
+    sh(f"{INSTALL} --user", "outsider")
+    put(sh, "relu.onnx", small_models.relu(), "outsider")
+    sh(
+        ".local/bin/infer-ctl model load relu.onnx; .local/bin/infer-ctl run relu --random",
+        "outsider",
+    )
+    sh("systemctl --user reload inferd", "outsider")
+    sh(
+        "echo 'colour = 1' > .config/inferd/inferd.toml; systemctl --user reload inferd",
+        "outsider",
+        1,
+    )
+    sh(f"test -s .local/state/inferd/inferd.db; {UNINSTALL} --user --purge", "outsider")
+    assert sh("find . -name '*infer*'", "outsider") == ""

@@ -46,4 +46,5 @@ class Calls(ComparisonCalls, TuningCalls, JobCalls, CompilerCalls, TraceCalls):
     def _disown(self, reason: str) -> None:
         for paths in self._paths:
             paths.close_in_child()
+        self._job_streams.close_in_child()
         self._connection.abandon(reason)

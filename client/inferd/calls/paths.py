@@ -99,6 +99,7 @@ class Paths:
     def close_in_child(self) -> None:
         for lanes in self._by_device.values():
             lanes.close_in_child()
+        self.streams.close_in_child()
 
     def _lanes_for(self, request: Request) -> Lanes:
         return self._elsewhere.get((request.model, request.version), self._first)
