@@ -6,6 +6,7 @@ from inferd.calls.compiler import CompilerCalls
 from inferd.calls.connection import Connection
 from inferd.calls.jobs import JobCalls
 from inferd.calls.traces import TraceCalls
+from inferd.calls.transport import BlockingTransport
 from inferd.calls.tuning import TuningCalls
 from inferd.devices import Device
 from inferd.types import Status
@@ -42,6 +43,11 @@ class Calls(ComparisonCalls, TuningCalls, JobCalls, CompilerCalls, TraceCalls):
         """Counts and latencies for each version since the daemon started."""
         method, request = self._connection.usage.GetUsage, usage_pb2.GetUsageRequest()
         return read((await self._call(method, request, timeout)).usage, Usage)
+
+    def _rest(self) -> None:
+        if isinstance(self._connection.transport, BlockingTransport):
+            for streams in (self._job_streams, *(paths.streams for paths in self._paths)):
+                streams.discard_idle()
 
     def _disown(self, reason: str) -> None:
         for paths in self._paths:

@@ -20,6 +20,9 @@ _REFUSAL = (
 
 
 class Forkable(Protocol):
+    def _rest(self) -> None:
+        """End the idle streams. With GRPC_ENABLE_FORK_SUPPORT=1, a child would wait for them."""
+
     def _disown(self, reason: str) -> None:
         """In the child, which would otherwise read answers meant for the parent."""
 
@@ -44,9 +47,14 @@ def _first_use() -> _Use:
     return _Use(os.getpid(), grpc.insecure_channel("unix:/dev/null"))
 
 
+def _before() -> None:
+    for client in list(clients):
+        client._rest()
+
+
 def _in_child() -> None:
     for client in clients:
         client._disown(_REFUSAL)
 
 
-os.register_at_fork(after_in_child=_in_child)
+os.register_at_fork(before=_before, after_in_child=_in_child)
