@@ -6,6 +6,7 @@ from typing import Any
 from inferd.errors import InvalidArgument
 from inferd.v1 import blobs_pb2 as pb
 from inferd.v1 import blobs_pb2_grpc
+from inferd_daemon import memory
 from inferd_daemon.models.blobs import Blobs
 
 
@@ -31,4 +32,5 @@ class BlobService(blobs_pb2_grpc.BlobServiceServicer):
                 yield part.chunk
 
         await self._blobs.receive(first.digest, first.size, chunks())
+        memory.give_back()
         return pb.UploadBlobResponse()
