@@ -96,12 +96,13 @@ class ProfiledSession:
 
 
 class _Twin(ProfiledSession):
-    def __init__(self, original: Runner, allowance_ns: int) -> None:
+    def __init__(self, original: Runner, allowance: tuple[int, int]) -> None:
         if not original.artifact.is_intact():
             raise LoadFailed("its files are no longer in the cache; unload it to rebuild them")
         super().__init__(original.name, original.version, original.artifact)
-        self.original, self.allowance_ns = original, allowance_ns
-        self.busy_ns = self.users = 0
+        self.original = original
+        self.allowed_ns, self.allowed_runs = allowance
+        self.busy_ns = self.runs = self.users = 0
         self.outlets: set[Outlet] = set()
         self.retired = False
 
@@ -117,7 +118,7 @@ class SessionProfiler:
 
     def __init__(self) -> None:
         self._twins: dict[Runner, _Twin] = {}
-        self._allowances: dict[str, int] = {}
+        self._allowances: dict[str, tuple[int, int]] = {}
         self._lock = threading.Lock()
         self._opening = threading.Lock()
 
@@ -127,7 +128,7 @@ class SessionProfiler:
                 if twin := self._twins.get(runner):
                     self._enter(twin, outlets)
             if twin is None:
-                twin = _Twin(runner, self._allowances.get(runner.artifact.key, 0))
+                twin = _Twin(runner, self._allowances.get(runner.artifact.key, (0, 0)))
                 with self._lock:
                     self._twins[runner] = twin
                     self._enter(twin, outlets)
@@ -152,7 +153,9 @@ class SessionProfiler:
         with self._lock:
             twin.users -= 1
             twin.busy_ns += elapsed_ns
-            if twin.busy_ns >= twin.allowance_ns:
+            twin.runs += 1
+            # Time alone would not do: one stalled run would allow the next twin far too many.
+            if twin.busy_ns >= twin.allowed_ns or twin.runs >= twin.allowed_runs:
                 self._retire(twin)
             last = twin.retired and not twin.users
         if last:
@@ -169,7 +172,8 @@ class SessionProfiler:
         try:
             profile, runner = twin.end(max(sizes)), twin.original
             growth = min(_ROTATION_SIZE, min(sizes) / 4) / (len(profile.data) or max(sizes))
-            self._allowances[runner.artifact.key] = int(twin.busy_ns * growth)
+            allowance = int(twin.busy_ns * growth), int(twin.runs * growth)
+            self._allowances[runner.artifact.key] = allowance
             for outlet in twin.outlets:
                 outlet.record(
                     ProfileEvent(model=runner.name, version=runner.version, profile=profile)
