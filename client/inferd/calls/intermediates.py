@@ -3,7 +3,7 @@
 import mmap
 import os
 import tempfile
-from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from functools import partial
 from typing import IO, Any
 
@@ -16,6 +16,7 @@ from inferd.calls.arguments import Size
 from inferd.calls.connection import deadline_after
 from inferd.calls.models import ModelCalls
 from inferd.calls.requests import prepare
+from inferd.calls.streams import with_chunks
 from inferd.calls.uploads import OnProgress, ignore
 from inferd.types import File, Model, ModelOptions, Progress
 from inferd.units import parse_size
@@ -90,12 +91,7 @@ class IntermediateCalls(ModelCalls):
         request, payload = prepare(name, inputs, None, version)
         head = build(pb.IntermediatesHead, files=files, options=options, selection=selection)
         protos.fill_request(head.call, request)
-
-        def parts() -> Iterator[pb.GetIntermediatesRequest]:
-            yield pb.GetIntermediatesRequest(head=head)
-            for chunk in payload.chunks():
-                yield pb.GetIntermediatesRequest(chunk=chunk)
-
+        parts = partial(with_chunks, pb.GetIntermediatesRequest(head=head), payload)
         method = self._connection.intermediates.GetIntermediates
         try:
             return await self._connection.stream(

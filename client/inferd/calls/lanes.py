@@ -1,7 +1,6 @@
 """Calls by lane, straight to one engine."""
 
 import socket
-import threading
 import time
 from contextlib import ExitStack, closing
 from typing import Any
@@ -87,9 +86,7 @@ class Lanes(Pool[Lane]):
 
     def close_in_child(self) -> None:
         """After a fork, drop the copies of the parent's lanes, those in use too."""
-        self._closed, self._lock = True, threading.Lock()  # A thread of the parent may hold it.
-        self._idle.clear()
-        self._waiters.clear()
+        super().close_in_child()
         while self._all:
             self._all.pop().close()
 

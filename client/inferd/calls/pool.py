@@ -91,6 +91,12 @@ class Pool(ABC, Generic[L]):
         self._closed = True
         self.discard_idle()
 
+    def close_in_child(self) -> None:
+        """After a fork, only forget them: ending a stream would reset the parent's."""
+        self._closed, self._lock = True, threading.Lock()  # A thread of the parent may hold it.
+        self._idle.clear()
+        self._waiters.clear()
+
     @abstractmethod
     async def _open(self, deadline: float | None) -> L | None: ...
 

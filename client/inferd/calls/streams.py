@@ -1,6 +1,5 @@
 """Calls by gRPC, on streams that stay open: opening one takes longer than a small model runs."""
 
-import threading
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
@@ -68,12 +67,6 @@ class Streams(Pool[Duplex]):
             self.discard(stream)
             raise
         return stream
-
-    def close_in_child(self) -> None:
-        """Forget them and no more: ending one would write to the parent's connection."""
-        self._closed, self._lock = True, threading.Lock()
-        self._idle.clear()
-        self._waiters.clear()
 
     async def _open(self, deadline: float | None) -> Duplex:
         expect_chunks()

@@ -1,12 +1,14 @@
 """The calls that tune a model."""
 
-from collections.abc import AsyncGenerator, Iterator, Mapping
+from collections.abc import AsyncGenerator, Mapping
+from functools import partial
 
 from inferd import errors
 from inferd.calls.arguments import Duration
 from inferd.calls.connection import deadline_after
 from inferd.calls.models import ModelCalls
 from inferd.calls.requests import prepare
+from inferd.calls.streams import with_chunks
 from inferd.calls.uploads import OnProgress, ignore
 from inferd.types import Goal, Model, Progress, TuneOptions, TuneReport
 from inferd.units import parse_duration
@@ -37,11 +39,7 @@ class TuningCalls(ModelCalls):
         options = TuneOptions(goal, concurrency or 0, parse_duration(duration), dry_run)
         request, payload = prepare(name, inputs, None, None)
         protos.fill_request((head := build(pb.TuneHead, options=options)).call, request)
-
-        def parts() -> Iterator[pb.TuneModelRequest]:
-            yield pb.TuneModelRequest(head=head)
-            for chunk in payload.chunks():
-                yield pb.TuneModelRequest(chunk=chunk)
+        parts = partial(with_chunks, pb.TuneModelRequest(head=head), payload)
 
         async def follow(events: AsyncGenerator[pb.TuneModelResponse]) -> TuneReport:
             async for event in events:

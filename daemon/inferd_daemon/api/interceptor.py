@@ -27,7 +27,7 @@ log = structlog.get_logger()
 request_id = ContextVar("request_id", default="")
 
 _ID_PREFIX = os.urandom(4).hex()
-_MAX_ID = 128
+MAX_ID = 128
 _MALFORMED = "the request is not a message of its type, or is nested too deep"
 
 
@@ -44,7 +44,7 @@ class Interceptor(grpc.aio.ServerInterceptor):
         if handler is None:
             return None
         given = dict(handler_call_details.invocation_metadata or ()).get("x-request-id", "")
-        id = given[:_MAX_ID] or f"{_ID_PREFIX}-{next(self._numbers)}"
+        id = given[:MAX_ID] or f"{_ID_PREFIX}-{next(self._numbers)}"
 
         make = (
             grpc.stream_stream_rpc_method_handler

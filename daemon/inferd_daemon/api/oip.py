@@ -11,7 +11,7 @@ from inferd.version import __version__
 from inferd.wire.codec import Payload
 from inferd_daemon.api.activity import Activity
 from inferd_daemon.api.guard import Guard, caller
-from inferd_daemon.api.interceptor import request_id
+from inferd_daemon.api.interceptor import MAX_ID, request_id
 from inferd_daemon.ipc.outcomes import explain
 from inferd_daemon.oip import descriptions, protocol_pb2_grpc, tensors
 from inferd_daemon.oip import protocol_pb2 as pb
@@ -19,7 +19,6 @@ from inferd_daemon.parts import Parts
 
 _EXTENSIONS = ["classification", "model_configuration", "model_repository", "statistics"]
 _STREAM_WINDOW = 32
-_MAX_ID = 128
 _STREAM_INFER = "/inference.GRPCInferenceService/ModelStreamInfer"
 
 
@@ -66,7 +65,7 @@ class GRPCInferenceService(protocol_pb2_grpc.GRPCInferenceServiceServicer):
         self, message: pb.ModelInferRequest, context: Any
     ) -> pb.ModelInferResponse:
         request, payload = tensors.to_request(message)
-        request.request_id = message.id[:_MAX_ID] or request_id.get()
+        request.request_id = message.id[:MAX_ID] or request_id.get()
         request.peer = caller.get().name or context.peer()
         self._control.check_offered(request.model)
         run = self._parts.inference.run(request, _chunks(payload), profile=False)

@@ -10,8 +10,8 @@ from time import monotonic_ns
 
 from inferd_daemon.devices.cpu import usable_cores
 from inferd_daemon.ipc.artifacts import Artifact
+from inferd_daemon.ipc.limits import USUAL_MAX_BATCH
 
-_USUAL_MAX_BATCH = 32
 _LONG_NS = 100_000_000
 """No batch should take longer, since it keeps others waiting. A longer call needs every core."""
 _GATHER_NS, _GATHER_SHARE = 5_000_000, 4
@@ -90,9 +90,9 @@ class Pacing:
 
     def most_rows(self, row_size: int) -> int:
         if self._max_batch or not self.recent:
-            return self._max_batch or _USUAL_MAX_BATCH
+            return self._max_batch or USUAL_MAX_BATCH
         size, _, elapsed_ns, _ = self.recent[-1]
-        return min(_USUAL_MAX_BATCH, _LONG_NS * max(size, 1) // max(elapsed_ns * row_size, 1))
+        return min(USUAL_MAX_BATCH, _LONG_NS * max(size, 1) // max(elapsed_ns * row_size, 1))
 
     def usual_ns(self, input_size: int, narrow: bool) -> int:
         """How long a run on so much input takes when nothing measures it; 0 if none was seen."""

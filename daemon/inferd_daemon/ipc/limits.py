@@ -5,6 +5,8 @@ from inferd.units import format_size
 from inferd.wire.codec import inline_size
 from inferd.wire.frames import Request
 
+USUAL_MAX_BATCH = 32
+"""The most rows in a batch, for a model with no `max_batch`."""
 MESSAGE_ALLOWANCE = 4 << 20
 """How far a call's names and shapes may take it past max_request_size."""
 

@@ -5,11 +5,11 @@ from typing import Any
 
 from inferd.types import Model, ValueSpec
 from inferd.usage import Histogram, VersionUsage
+from inferd_daemon.ipc.limits import USUAL_MAX_BATCH
 from inferd_daemon.oip import protocol_pb2 as pb
 from inferd_daemon.oip.tensors import DATATYPES
 
 PLATFORM, BACKEND = "onnxruntime_onnx", "onnxruntime"
-_USUAL_MAX_BATCH = 32
 
 
 def metadata(model: Model) -> pb.ModelMetadataResponse:
@@ -42,7 +42,7 @@ def config(model: Model) -> pb.ModelConfig:
         name=model.name,
         platform=PLATFORM,
         backend=BACKEND,
-        max_batch_size=(model.options.max_batch or _USUAL_MAX_BATCH) if has_rows else 0,
+        max_batch_size=(model.options.max_batch or USUAL_MAX_BATCH) if has_rows else 0,
         input=[describe(spec) | {"optional": not spec.required} for spec in inputs],
         output=map(describe, outputs),
         instance_group=[{"kind": "KIND_CPU" if model.device == "cpu" else "KIND_GPU"}],
