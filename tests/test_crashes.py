@@ -24,14 +24,14 @@ CRASHES_ON_LOAD = """
 import os, sys
 
 if "inferd_daemon.engine" in sys.orig_argv:
-    from inferd_daemon.engine import sessions
+    from inferd_daemon.engine import runtime
 
-    def load(artifact, *rest, real=sessions.load):
+    def load(artifact, *rest, real=runtime.load):
         if artifact.recipe.options.max_batch == 13 and os.path.exists({flag!r}):
             os.abort()
         return real(artifact, *rest)
 
-    sessions.load = load
+    runtime.load = load
 """
 
 

@@ -18,7 +18,7 @@ from inferd_daemon.compiler import assignment, reading, saving
 from inferd_daemon.compiler.batching import screening
 from inferd_daemon.compiler.signatures import Declared, check_warmup_shapes
 from inferd_daemon.devices import cuda
-from inferd_daemon.engine import sessions, tensorrt
+from inferd_daemon.engine import runtime, tensorrt
 from inferd_daemon.ipc.artifacts import Description
 from inferd_daemon.ipc.tasks import MODEL_FILE, Build, Built
 from inferd_daemon.ipc.workers import OnStage
@@ -63,7 +63,7 @@ def _build(
         except Error:
             raise
         except Exception as error:
-            if sessions.is_out_of_memory(error) and task.recipe.provider.device != "cpu":
+            if runtime.is_out_of_memory(error) and task.recipe.provider.device != "cpu":
                 raise ResourceExhausted(
                     f"compiling {task.source.label} ran out of memory"
                 ) from None
@@ -76,7 +76,7 @@ def _build(
         raise
     except Exception as error:
         complaint = reading.complaint(error, task.source)
-        kind = ResourceExhausted if sessions.is_out_of_memory(error) else LoadFailed
+        kind = ResourceExhausted if runtime.is_out_of_memory(error) else LoadFailed
         raise kind(f"onnxruntime cannot load {task.source.label}: {complaint}") from None
     return Built(replace(description, uncompiled_reason=reason), graph, {})
 
@@ -140,13 +140,13 @@ def _describe(
 ) -> Description:
     """Load the model as an engine will, and see what that takes. The ONNX file is the first."""
     recipe, path = task.recipe, str(files[0])
-    options = sessions.session_options(
+    options = runtime.session_options(
         recipe, optimized=task.source.precompiled or path != task.source.path
     )
     options.add_session_config_entry(assignment.RECORD_ASSIGNMENT, "1")
     on_gpu = recipe.provider.device == "cuda"
     before = _memory_taken(on_gpu)
-    session = sessions.open_session(path, recipe, options)
+    session = runtime.open_session(path, recipe, options)
     inputs = declared.inputs(session)
     check_warmup_shapes(recipe.options, inputs)
     if run:

@@ -7,7 +7,7 @@ from inferd.analysis import walk
 from inferd.analysis.onnx_graph import name_nodes
 from inferd.errors import Error, InvalidArgument, LoadFailed
 from inferd_daemon.compiler import assignment, reading, saving
-from inferd_daemon.engine import sessions
+from inferd_daemon.engine import runtime
 from inferd_daemon.ipc.tasks import Export
 from inferd_daemon.ipc.workers import OnStage
 
@@ -32,9 +32,9 @@ def export(task: Export, on_stage: OnStage) -> list[str]:
         if not reading.has_context(model):
             name_nodes(model.graph)
             path.write_bytes(model.SerializeToString())
-        options = sessions.session_options(recipe, optimized=True)
+        options = runtime.session_options(recipe, optimized=True)
         options.add_session_config_entry(assignment.RECORD_ASSIGNMENT, "1")
-        session = sessions.open_session(task.path, recipe, options)
+        session = runtime.open_session(task.path, recipe, options)
         assignment.nodes_left_on_cpu(session, recipe.provider)  # Refuses what a load would.
     except Error:
         raise

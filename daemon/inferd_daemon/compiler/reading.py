@@ -9,7 +9,7 @@ from onnx import ModelProto
 from inferd import names
 from inferd.analysis import walk
 from inferd.errors import InvalidArgument, LoadFailed
-from inferd_daemon.engine import sessions
+from inferd_daemon.engine import runtime
 from inferd_daemon.ipc.artifacts import Recipe
 from inferd_daemon.ipc.tasks import Source
 
@@ -50,7 +50,7 @@ def has_context(model: ModelProto) -> bool:
 def complaint(error: Exception, source: Source) -> str:
     """onnxruntime's message, with the files under the names that their owner knows."""
     text = re.sub(
-        rf"Load model from {re.escape(source.path)} (failed:)?", "", sessions.reason(error)
+        rf"Load model from {re.escape(source.path)} (failed:)?", "", runtime.reason(error)
     )
     return text.replace(source.path, source.label).replace(f"{Path(source.path).parent}/", "")
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import onnxruntime
 
-from inferd_daemon.engine import providers, sessions
+from inferd_daemon.engine import providers, runtime
 from inferd_daemon.ipc.artifacts import Recipe
 from inferd_daemon.ipc.tasks import Source
 
@@ -19,7 +19,7 @@ def save_optimized(
     Weights in an external file are mapped rather than read. Prepacked, they are also in the layout
     that the CPU's kernels want, so loading copies none of them. `ModelCompiler` cannot prepack.
     """
-    options = sessions.session_options(recipe, optimized=source.precompiled)
+    options = runtime.session_options(recipe, optimized=source.precompiled)
     options.optimized_model_filepath = str(path)
     if external_threshold is not None:
         options.add_session_config_entry(_PREFIX + "file_name", _data_file(path).name)
@@ -28,16 +28,16 @@ def save_optimized(
         options.add_session_config_entry(
             "session.save_external_prepacked_constant_initializers", "1"
         )
-    sessions.open_session(source.path, recipe, options)
+    runtime.open_session(source.path, recipe, options)
 
 
 def save_compiled(
     source: Source, recipe: Recipe, path: Path, external_threshold: int | None, *, embed: bool
 ) -> None:
     """Save a provider's own code as EPContext nodes: inside the model, or in files beside it."""
-    options = sessions.session_options(recipe, optimized=False)
+    options = runtime.session_options(recipe, optimized=False)
     if not recipe.provider.library:
-        for provider in providers.built_in(recipe.provider, sessions.provider_options(recipe)):
+        for provider in providers.built_in(recipe.provider, runtime.provider_options(recipe)):
             options.add_provider(*provider)
     external = external_threshold is not None
     onnxruntime.ModelCompiler(
@@ -46,7 +46,7 @@ def save_compiled(
         embed_compiled_data_into_model=embed,
         external_initializers_file_path=_data_file(path).name if external else None,
         external_initializers_size_threshold=external_threshold or 0,
-        graph_optimization_level=sessions.LEVELS[recipe.options.optimization],  # Default: none.
+        graph_optimization_level=runtime.LEVELS[recipe.options.optimization],  # Default: none.
     ).compile_to_file(str(path))
 
 

@@ -19,7 +19,7 @@ from inferd.wire import dtypes
 from inferd_daemon.compiler import reading
 from inferd_daemon.compiler.layers import reads
 from inferd_daemon.compiler.signatures import Declared
-from inferd_daemon.engine import sessions, small_types
+from inferd_daemon.engine import runtime, small_types
 from inferd_daemon.ipc.artifacts import Recipe
 
 _STAGE_BYTES = 256 << 20
@@ -91,9 +91,9 @@ class Stages:
         feed = {value.name: self._live[value.name] for value in stage.graph.input}
         self._path.write_bytes(stage.SerializeToString())
         # With every tensor an output nothing can fuse, and optimising would only take time.
-        options = sessions.session_options(self._recipe, optimized=len(outputs) == len(made))
+        options = runtime.session_options(self._recipe, optimized=len(outputs) == len(made))
         options.enable_cpu_mem_arena = False  # An arena lives as long as any tensor from it.
-        session = sessions.open_session(str(self._path), self._recipe, options)
+        session = runtime.open_session(str(self._path), self._recipe, options)
         specs = list(Declared({}, {}).outputs(session))
         if any(map(small_types.is_small, specs)):
             values = small_types.run(session, specs, feed, onnxruntime.RunOptions())

@@ -16,7 +16,7 @@ from inferd.errors import Error, FailedPrecondition
 from inferd.types import ModelOptions
 from inferd_daemon import memory
 from inferd_daemon.devices import cpu, cuda
-from inferd_daemon.engine import exclusion, providers, sessions
+from inferd_daemon.engine import exclusion, providers, runtime
 from inferd_daemon.engine.run_profiling import NEGATE
 from inferd_daemon.ipc.artifacts import Provider, Recipe
 from inferd_daemon.ipc.commands import EngineSettings
@@ -131,12 +131,12 @@ def _try_out(provider: Provider) -> None:
     recipe = Recipe(ModelOptions(threads=1), provider)
     with _captured_log() as said:
         try:
-            options = sessions.session_options(recipe, optimized=False)
-            session = sessions.open_session(NEGATE, recipe, options)
+            options = runtime.session_options(recipe, optimized=False)
+            session = runtime.open_session(NEGATE, recipe, options)
             session.run(None, {"x": np.array(1, np.float32)})
             return
         except Exception as error:
-            failure = sessions.reason(error)
+            failure = runtime.reason(error)
     causes = [line.rpartition("with error: ")[2] for line in said if "with error: " in line]
     if causes and provider.name == "cuda" and (missing := _MISSING.match(causes[0])):
         raise FailedPrecondition(f"the library {missing[1]} is missing; {cuda.HOW_TO_INSTALL}")
@@ -150,11 +150,11 @@ def _captured_log() -> Iterator[list[str]]:
     with tempfile.TemporaryFile("w+", errors="replace") as file:
         original = os.dup(sys.stderr.fileno())
         os.dup2(file.fileno(), sys.stderr.fileno())
-        onnxruntime.set_default_logger_severity(sessions.ERRORS)
+        onnxruntime.set_default_logger_severity(runtime.ERRORS)
         try:
             yield lines
         finally:
-            onnxruntime.set_default_logger_severity(sessions.FATAL_ONLY)
+            onnxruntime.set_default_logger_severity(runtime.FATAL_ONLY)
             os.dup2(original, sys.stderr.fileno())
             os.close(original)
             file.seek(0)

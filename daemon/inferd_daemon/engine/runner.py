@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from inferd.errors import Error, ResourceExhausted, RunFailed
 from inferd.wire import codec, dtypes
 from inferd.wire.frames import Sequence, Tensor, Value
-from inferd_daemon.engine import binding, exclusion, sessions, small_types
+from inferd_daemon.engine import binding, exclusion, runtime, small_types
 from inferd_daemon.engine.mapped import mapped_files
 from inferd_daemon.engine.pacing import Pacing
 from inferd_daemon.engine.signature import Signature
@@ -27,7 +27,7 @@ class Runner(exclusion.Owner):
         self.device = artifact.recipe.provider.device
         self.signature = Signature(name, artifact.description)
         self.files = mapped_files(artifact)
-        self.session = sessions.load(artifact, profile_prefix)
+        self.session = runtime.load(artifact, profile_prefix)
         # The Python wrapper only repeats the signature's checks, and they are slow.
         self._run = getattr(self.session, "_sess", self.session).run
         device, description = self.device, artifact.description
@@ -67,8 +67,8 @@ class Runner(exclusion.Owner):
         except Error:
             raise
         except Exception as error:
-            reason = sessions.reason(error)
-            if sessions.is_out_of_memory(error):
+            reason = runtime.reason(error)
+            if runtime.is_out_of_memory(error):
                 raise ResourceExhausted(
                     f"model {self.name!r} ran out of memory: {reason}"
                 ) from None

@@ -14,7 +14,7 @@ from onnx import ModelProto, NodeProto, ValueInfoProto, helper
 
 from inferd_daemon.compiler.batching.rules import WITH_ARGUMENTS, WITH_OPERANDS
 from inferd_daemon.compiler.batching.screening import dependents
-from inferd_daemon.engine import providers, sessions
+from inferd_daemon.engine import providers, runtime
 from inferd_daemon.ipc.artifacts import Recipe
 
 _PREFIX = "inferd shape of "
@@ -65,11 +65,11 @@ def _open(model: ModelProto, folder: Path, recipe: Recipe) -> onnxruntime.Infere
     """On the CPU, and as written."""
     wanted = replace(recipe.options, config={}, provider_options={})
     recipe = replace(recipe, options=wanted, provider=providers.find("cpu", {}))
-    options = sessions.session_options(recipe, optimized=True)
+    options = runtime.session_options(recipe, optimized=True)
     # This order takes each shape at once, so that no tensor is kept for it.
     options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
     options.add_session_config_entry("session.disable_prepacking", "1")
     options.add_session_config_entry(
         "session.model_external_initializers_file_folder_path", str(folder)
     )
-    return sessions.open_session(model.SerializeToString(), recipe, options)
+    return runtime.open_session(model.SerializeToString(), recipe, options)

@@ -15,7 +15,7 @@ from inferd_daemon.compiler.batching.rules import RULES
 from inferd_daemon.compiler.batching.screening import MEASURES
 from inferd_daemon.compiler.batching.trials import run_trials
 from inferd_daemon.compiler.differences import first_difference
-from inferd_daemon.engine import sessions
+from inferd_daemon.engine import runtime
 from inferd_daemon.ipc.tasks import Probe
 
 _ROWS = 3
@@ -25,8 +25,8 @@ def judge(task: Probe) -> Batching:
     try:
         feed = _made_up_rows(task)
         flow = _follow_rows(task, feed)
-        options = sessions.session_options(task.recipe, optimized=task.optimized)
-        session = sessions.open_session(task.path, task.recipe, options)
+        options = runtime.session_options(task.recipe, optimized=task.optimized)
+        session = runtime.open_session(task.path, task.recipe, options)
         _compare(task, session, feed)
         if flow.infers_rows:
             _try_other_sizes(task, session)
