@@ -61,6 +61,13 @@ FAULTS = {
     ),
     "crash": ("after(4000, Signature, 'feed', lambda *_: os._exit(1))", "pass"),
     "failed call": ("after(300, Signature, 'feed', lambda *_: 1 / 0)", "pass"),
+    "leaked session": (
+        """
+        from inferd_daemon.engine.sessions import Sessions
+        after(2, Sessions, 'forget', lambda *_: None)
+        """,
+        "pass",
+    ),
     "logged exception": (
         "pass",
         """

@@ -6,9 +6,11 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+import decoders
 import inferd
 import small_models
 from command_line import InProcess
+from decoders import CARRY
 from harness import Daemon, traffic, wait_until
 from traced import spans
 
@@ -183,3 +185,31 @@ def test_the_gpus_budget_evicts_and_a_model_beyond_it_goes_on_the_cpu(
     large = client.load(small_models.matmul(3300), "large")
     assert large.device == "cpu"
     assert large.placement.startswith("webgpu has")
+
+
+def test_a_session_keeps_its_cache_on_the_gpu(daemon, either_client, name):
+    pair = decoders.load(either_client, name, device="webgpu")
+    with either_client.trace(model=pair) as capture, either_client.session(CARRY) as session:
+        found = list(decoders.decode(session, pair, 12))
+        assert [each.device for each in either_client.sessions()] == ["webgpu"]
+    np.testing.assert_allclose(found, decoders.expected(12), atol=1e-3)
+    assert either_client.pull_trace(capture.id).report().sessions.count == 1
+
+
+def test_handles_on_the_gpu_can_be_read_and_serve_only_there(either_client, name):
+    client, x = either_client, np.arange(5000, dtype=np.float32)
+    client.load(small_models.add(1), name, device="webgpu")
+    client.load(small_models.add(1), f"{name}-cpu", device="cpu")
+    graph = "(float[N] x) => (string[N] y) { y = Cast<to=8>(z) z = Relu(x) }"
+    client.load(small_models.model(graph), f"{name}-unbound", device="webgpu")
+    with client.session() as session:
+        uploaded = session.upload(x)
+        for _ in range(2):  # The first use moves it to the device.
+            kept = session.infer(name, {"x": uploaded}, keep=["y"])["y"]
+        assert np.array_equal([session.read(uploaded), session.read(kept)], [x, x + 1])
+        assert session.infer(f"{name}-unbound", {"x": kept})["y"][2] == "3"
+        with pytest.raises(inferd.FailedPrecondition, match="is on cpu, and this session is on"):
+            session.infer(f"{name}-cpu", {"x": kept})
+    with client.session() as session:
+        session.pin(f"{name}-cpu")
+        assert np.array_equal(session.infer(f"{name}-cpu", {"x": session.upload(x)})["y"], x + 1)

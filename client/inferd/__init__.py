@@ -31,10 +31,13 @@ if TYPE_CHECKING:
         PermissionDenied,
         ResourceExhausted,
         RunFailed,
+        StateLost,
         Unauthenticated,
         Unavailable,
     )
+    from inferd.handle import Handle
     from inferd.job import Job
+    from inferd.session import Session
     from inferd.types import (
         Batching,
         CacheEntry,
@@ -44,6 +47,7 @@ if TYPE_CHECKING:
         Model,
         ModelOptions,
         Progress,
+        SessionInfo,
         Status,
         TuneReport,
         ValueSpec,
@@ -64,6 +68,7 @@ __all__ = [
     "EngineCrashed",
     "Error",
     "FailedPrecondition",
+    "Handle",
     "History",
     "Intermediates",
     "Internal",
@@ -78,6 +83,9 @@ __all__ = [
     "Progress",
     "ResourceExhausted",
     "RunFailed",
+    "Session",
+    "SessionInfo",
+    "StateLost",
     "Status",
     "Tls",
     "Trace",
@@ -99,7 +107,9 @@ _HOMES = (
     "devices",
     "usage",
     "credentials",
+    "handle",
     "job",
+    "session",
     "client",
     "embedding",
     "analysis.trace",

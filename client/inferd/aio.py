@@ -9,11 +9,12 @@ from inferd import credentials
 from inferd.calls.connection import Connection
 from inferd.calls.core import Calls
 from inferd.calls.jobs import Job
+from inferd.calls.sessions import Session
 from inferd.calls.transport import AsyncioTransport
 from inferd.credentials import Tls
 from inferd.types import Capture
 
-__all__ = ["Client", "Job", "connect"]
+__all__ = ["Client", "Job", "Session", "connect"]
 
 P = ParamSpec("P")
 

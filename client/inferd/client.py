@@ -1,33 +1,24 @@
 """The blocking client."""
 
 import functools
-from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterator
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Concatenate, ParamSpec, Self, TypeVar
 
 from inferd import address as addresses
 from inferd import credentials
-from inferd.blocking import finish, iterate
+from inferd.blocking import blocking, finish, iterate
 from inferd.calls.connection import Connection
 from inferd.calls.core import Calls
 from inferd.calls.transport import BlockingTransport
 from inferd.credentials import Tls
 from inferd.job import Job
+from inferd.session import Session
 from inferd.types import Capture
 
 P = ParamSpec("P")
 T = TypeVar("T")
 U = TypeVar("U")
-
-
-def _blocking(
-    method: Callable[Concatenate[Calls, P], Coroutine[Any, Any, T]],
-) -> Callable[Concatenate["Client", P], T]:
-    @functools.wraps(method)
-    def call(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return finish(method(self._calls, *args, **kwargs))
-
-    return call
 
 
 def _iterating(
@@ -71,45 +62,51 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    close = _blocking(Calls.close)
-    status = _blocking(Calls.status)
-    devices = _blocking(Calls.devices)
-    usage = _blocking(Calls.usage)
-    infer = _blocking(Calls.infer)
+    def session(self, carry: Mapping[str, str] | None = None) -> Session:
+        return Session(self._calls.session(carry))
+
+    session.__doc__ = Calls.session.__doc__
+
+    close = blocking(Calls.close)
+    status = blocking(Calls.status)
+    devices = blocking(Calls.devices)
+    usage = blocking(Calls.usage)
+    infer = blocking(Calls.infer)
     infer_many = _iterating(Calls.infer_many)
-    profile = _blocking(Calls.profile)
+    profile = blocking(Calls.profile)
+    sessions = blocking(Calls.sessions)
 
-    submit = _then(_blocking(Calls.submit), Job.of)
-    job = _then(_blocking(Calls.job), Job.of)
-    jobs = _then(_blocking(Calls.jobs), lambda found: list(map(Job.of, found)))
-    remove_jobs = _blocking(Calls.remove_jobs)
+    submit = _then(blocking(Calls.submit), Job.of)
+    job = _then(blocking(Calls.job), Job.of)
+    jobs = _then(blocking(Calls.jobs), lambda found: list(map(Job.of, found)))
+    remove_jobs = blocking(Calls.remove_jobs)
 
-    load = _blocking(Calls.load)
-    model = _blocking(Calls.model)
-    models = _blocking(Calls.models)
-    update = _blocking(Calls.update)
-    rollback = _blocking(Calls.rollback)
-    unload = _blocking(Calls.unload)
-    remove = _blocking(Calls.remove)
-    tune = _blocking(Calls.tune)
-    reset_tuning = _blocking(Calls.reset_tuning)
+    load = blocking(Calls.load)
+    model = blocking(Calls.model)
+    models = blocking(Calls.models)
+    update = blocking(Calls.update)
+    rollback = blocking(Calls.rollback)
+    unload = blocking(Calls.unload)
+    remove = blocking(Calls.remove)
+    tune = blocking(Calls.tune)
+    reset_tuning = blocking(Calls.reset_tuning)
 
-    intermediates = _blocking(Calls.intermediates)
-    compare = _blocking(Calls.compare)
+    intermediates = blocking(Calls.intermediates)
+    compare = blocking(Calls.compare)
 
-    compile = _blocking(Calls.compile)
-    compile_to_bytes = _blocking(Calls.compile_to_bytes)
-    cache_entries = _blocking(Calls.cache_entries)
-    verify_cache = _blocking(Calls.verify_cache)
-    prune_cache = _blocking(Calls.prune_cache)
+    compile = blocking(Calls.compile)
+    compile_to_bytes = blocking(Calls.compile_to_bytes)
+    cache_entries = blocking(Calls.cache_entries)
+    verify_cache = blocking(Calls.verify_cache)
+    prune_cache = blocking(Calls.prune_cache)
 
-    start_trace = _blocking(Calls.start_trace)
-    stop_trace = _blocking(Calls.stop_trace)
+    start_trace = blocking(Calls.start_trace)
+    stop_trace = blocking(Calls.stop_trace)
     trace = contextmanager(_tracing(start_trace))
-    traces = _blocking(Calls.traces)
-    pull_trace = _blocking(Calls.pull_trace)
-    remove_trace = _blocking(Calls.remove_trace)
-    history = _blocking(Calls.history)
+    traces = blocking(Calls.traces)
+    pull_trace = blocking(Calls.pull_trace)
+    remove_trace = blocking(Calls.remove_trace)
+    history = blocking(Calls.history)
 
 
 def connect(

@@ -81,6 +81,12 @@ class EngineCrashed(Error):
     code = "ABORTED"
 
 
+class StateLost(Error):
+    """A session has ended without being closed, and its tensors are gone. Begin a new one."""
+
+    code = "DATA_LOSS"
+
+
 class Unavailable(Error):
     """The daemon, or the model hub, cannot be reached."""
 
@@ -112,3 +118,7 @@ def from_reason(reason: str, message: str) -> Error:
 
 def timed_out() -> DeadlineExceeded:
     return DeadlineExceeded("the timeout passed before the daemon answered")
+
+
+def state_lost(why: str = "its engine has stopped") -> StateLost:
+    return StateLost(f"the session's state is lost, because {why}; begin again in a new session")

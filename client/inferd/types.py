@@ -293,6 +293,20 @@ class JobTotals(Struct, frozen=True):
     max_size: int = 0
 
 
+class SessionInfo(Struct, frozen=True, kw_only=True):
+    """An open session, as an operator sees it. Times are in seconds."""
+
+    id: str
+    caller: str
+    device: str
+    models: tuple[str, ...]
+    steps: int
+    tensors: int
+    size: int
+    age: float
+    idle: float
+
+
 class Engine(Struct, frozen=True, kw_only=True):
     """The process that runs the models on one device."""
 
@@ -303,6 +317,9 @@ class Engine(Struct, frozen=True, kw_only=True):
     profiler: str
     memory_used: int
     memory_budget: int
+    sessions: int = 0
+    session_size: int = 0
+    total_session_size: int = 0
 
 
 class Status(Struct, frozen=True, kw_only=True):

@@ -54,11 +54,15 @@ class Inference:
             carrier.used = reply.payload_offset + reply.payload_size
             yield reply, carrier.arena.read(reply.payload_offset, reply.payload_size)
 
+    async def place(self, name: str, number: int) -> Engine | None:
+        """The engine that can now load a version. None if that has just been removed."""
+        return await self._warmer.ensure(name, self._catalog.registration(name).version(number))
+
     def close(self) -> None:
         self.carriers.close()
 
     async def _deliver_traced(self, carrier: Carrier, request: Request) -> Reply:
-        await self._place(request)  # Its engine may have yet to start.
+        await self.place(request.model, request.version)  # Its engine may have yet to start.
         async with self._traces.recording() as recording:
             request.capture = recording.id
             reply = await self._deliver(carrier, request)
@@ -68,7 +72,7 @@ class Inference:
     async def _deliver(self, carrier: Carrier, request: Request) -> Reply:
         engine = self._routes.home(request.model, request.version)
         for _ in range(_ATTEMPTS):
-            if not (engine := engine or await self._place(request)):
+            if not (engine := engine or await self.place(request.model, request.version)):
                 continue
             try:
                 answer = await carrier.exchange(
@@ -98,7 +102,3 @@ class Inference:
             f"the engine failed {_ATTEMPTS} times to take up a call to model {request.model!r}; "
             "the daemon's log has more"
         )
-
-    async def _place(self, request: Request) -> Engine | None:
-        version = self._catalog.registration(request.model).version(request.version)
-        return await self._warmer.ensure(request.model, version)

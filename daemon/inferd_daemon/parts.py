@@ -36,6 +36,7 @@ from inferd_daemon.models.routes import Routes
 from inferd_daemon.models.strikes import Strikes
 from inferd_daemon.models.tuning import Tuner
 from inferd_daemon.models.warming import Warmer
+from inferd_daemon.sessions import Sessions
 from inferd_daemon.settings import Settings
 from inferd_daemon.state import State, Table
 from inferd_daemon.supervisor.engine import Engine
@@ -128,6 +129,7 @@ class Parts:
             settings.max_request_size,
             settings.max_queue,
         )
+        self.sessions = Sessions(engines, self.inference, settings.max_request_size)
         self.jobs = Desk(jobs, self.catalog, settings.max_request_size, settings.job_retention)
         jobs.on_end.append(lambda job: self.journal.totals.update([("job", job.state)]))
         self.job_runner = Runner(jobs, self.inference, settings.max_queue)
@@ -164,7 +166,7 @@ class Parts:
             start_time=self.start_time,
             addresses=tuple(map(str, self.addresses)),
             ready=self.ready,
-            engines=tuple(map(_describe, self.engines)),
+            engines=tuple(_describe(engine, self._counters) for engine in self.engines),
             models=len(self.catalog),
             warm_models=len(self.routes.warm_names()),
             capture=self.recorder.running(),
@@ -196,7 +198,10 @@ async def assemble(
         yield Parts(settings, state, engines, counters, writers, jobs, group)
 
 
-def _describe(engine: Engine) -> types.Engine:
+def _describe(engine: Engine, counters: Counters) -> types.Engine:
+    sessions, size = (
+        counters.sessions(engine.settings.sessions_row).read() if engine.pid else (0, 0)
+    )
     return types.Engine(
         device=engine.device,
         pid=engine.pid,
@@ -205,6 +210,9 @@ def _describe(engine: Engine) -> types.Engine:
         profiler=engine.hello.profiler,
         memory_used=engine.memory_used,
         memory_budget=engine.memory_budget,
+        sessions=sessions,
+        session_size=size,
+        total_session_size=engine.settings.total_session_size,
     )
 
 
@@ -216,12 +224,17 @@ def _engine_settings(
         device=device,
         listener_fd=listener_fd,
         counters_fd=counters.fd,
+        sessions_row=counters.index_for(device),
         memory_budget=None if budget is None else int(budget),
         keep_alive=float(settings.keep_alive),
         max_request_size=int(settings.max_request_size),
         max_lanes=settings.max_lanes,
         max_queue=settings.max_queue,
         max_run_time=float(settings.max_run_time),
+        max_sessions=settings.max_sessions,
+        max_session_size=int(settings.max_session_size),
+        total_session_size=int(settings.total_session_size),
+        session_idle_time=float(settings.session_idle_time),
         log_level=settings.log_level,
         profiler=settings.profiler,
         providers=settings.providers,

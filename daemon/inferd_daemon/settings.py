@@ -103,6 +103,14 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_lanes: Annotated[int, _help("the most lanes that clients may hold", ge=0)] = 512
     max_queue: Annotated[int, _help("the most waiting calls, per model and priority", ge=1)] = 256
     max_run_time: Annotated[Seconds, _help("stop a run after so long; 0 is never")] = Seconds(600)
+    max_sessions: Annotated[int, _help("the most open sessions on a device", ge=0)] = 256
+    max_session_size: Annotated[Size, _help("the most that one session keeps")] = Size(10**9)
+    total_session_size: Annotated[Size, _help("the most that a device's sessions keep")] = Size(
+        4 * 10**9
+    )
+    session_idle_time: Annotated[Seconds, _help("end a session idle for so long; 0 is never")] = (
+        Seconds(300)
+    )
     max_crashes: Annotated[
         int, _help("set aside a model that kills its engine so often; 0 is never", ge=0)
     ] = 5

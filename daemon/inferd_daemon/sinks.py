@@ -42,8 +42,12 @@ class Sink:
     """
 
     def sample(self, model: str) -> Interest | None:
-        """Called before each request. None leaves that request alone."""
+        """Called before each request outside a session. None leaves that request alone."""
         return Interest()
+
+    def sample_session(self, model: str) -> Interest | None:
+        """Called before the first request of a session that it sees, for all of them."""
+        return self.sample(model)
 
     def record(self, record: Record) -> None:
         """Called for a request once its answer is on its way."""

@@ -97,6 +97,27 @@ class Worker:
                 raise  # These calls are not sent again, so only an outage excuses them.
         time.sleep(1)
 
+    def talker(self):
+        """A session, which carries a sum and must hear one version of the swapped model all along."""
+        path, outages = self.random.choice(list(self.clients)), self.board["outages"]
+        x = rows(self.random.getrandbits(20), LARGE if self.random.random() < 0.02 else SMALL)
+        try:
+            with self.clients[path].session({"y": "x"}) as session:
+                handle, factors = session.upload(x), set()
+                for _ in range(self.random.randrange(1, 40)):
+                    z = session.infer("swap", {"x": handle}, outputs=["z"], keep=["y"])["z"]
+                    factors.add(int(z[0, 0] - x[0, 0]))
+                    for _ in range(5):
+                        session.infer("add", {})
+                    y = session.infer("add", {}, outputs=["y"])["y"]
+                    self.check(path, "a session", len(factors) == 1 and same(y, x * max(factors) + 6))
+                    time.sleep(0.01)
+            self.board["sessions"] += 1
+        except inferd.StateLost:
+            if self.board["outages"] == outages and outages % 2 == 0:
+                raise
+            self.board["sessions_lost"] += 1
+
     def call(self, path, large=False):
         x = rows(number := self.random.getrandbits(31), LARGE if large else SMALL)
         self.board[self.role, "large"] += large

@@ -172,6 +172,8 @@ class Soak:
         deaths = len(self.daemon.logs("the engine died"))
         if deaths > kills["engine"]:
             board.violate("crash", f"{deaths} engines died, of {kills['engine']} that were killed")
+        if left := client.sessions(timeout=self._patience):
+            board.violate("leaked session", left)
         for entry in self.daemon.logs():
             if "exception" in entry:
                 board.violate("logged exception", entry)
@@ -184,6 +186,7 @@ class Soak:
             "jobs": _split(Counter(audit.outcomes.values())),
             "swaps": board["swaps_done"],
             "evictions": evictions,
+            "sessions": _split({"whole": board["sessions"], "lost": board["sessions_lost"]}),
             "traces": board["traces"],
             "longest wait": "{:.1f} s, by {}".format(*self._longest_silence),
         } | self.figures

@@ -14,7 +14,7 @@ from inferd.analysis.edges import Edges
 from inferd.analysis.format import TracedModel
 from inferd.analysis.graph import Graph, Node
 from inferd.analysis.modules import module_of, node_modules
-from inferd.analysis.report import ModuleTime, NodeTime, OperatorTime, Timed
+from inferd.analysis.report import ModuleTime, NodeTime, OperatorTime, Timed, timed
 from inferd.analysis.timings import Integers, percentiles
 
 _Key = TypeVar("_Key", bound=Hashable)
@@ -38,7 +38,7 @@ class Model:
 class Breakdown:
     def __init__(self, columns: Columns, models: Mapping[Version, Model]) -> None:
         self._columns, self._models = columns, models
-        self._total_us = int(columns.self_us.sum()) or 1
+        self._total_us = int(columns.self_us.sum())
 
     def nodes(self) -> list[NodeTime]:
         return _ranked(self._by_site)
@@ -57,9 +57,9 @@ class Breakdown:
         for key, events in self._grouped(keys):
             _, run = np.unique(columns.call[events], return_inverse=True)
             per_run = np.bincount(run, columns.self_us[events])
-            timed = self._timed(per_run)
-            timed["calls"] = events.size
-            rows.append(ModuleTime(*key, np.unique(columns.site[events]).size, **timed))
+            figures = self._timed(per_run)
+            figures["calls"] = events.size
+            rows.append(ModuleTime(*key, np.unique(columns.site[events]).size, **figures))
         return _ranked(rows)
 
     @cached_property
@@ -115,19 +115,7 @@ class Breakdown:
         return zip(numbers, groups(of_site[self._columns.site]), strict=True)
 
     def _timed(self, times_us: ArrayLike) -> dict[str, Any]:
-        """The fields of `Timed`."""
-        stats = percentiles(times_us)
-        return {
-            "calls": stats.count,
-            "self_us": stats.total_us,
-            "share": stats.total_us / self._total_us,
-            "min_us": stats.min_us,
-            "p10_us": stats.p10_us,
-            "p50_us": stats.p50_us,
-            "p90_us": stats.p90_us,
-            "p99_us": stats.p99_us,
-            "max_us": stats.max_us,
-        }
+        return timed(percentiles(times_us), self._total_us)
 
 
 def _ranked(rows: list[_Row]) -> list[_Row]:

@@ -46,6 +46,8 @@ class Call(Struct, gc=False):
     batch_id: str = ""
     batch_size: int = 1
     """The requests that its run answered, which the trace need not all have."""
+    session_id: str = ""
+    step: int = 0
 
 
 class Columns(Struct, frozen=True):
@@ -121,6 +123,7 @@ def _fill(call: Call, event: Event, duration: int) -> None:
         case "request":
             call.start_us, call.latency_us = event.ts or 0, duration
             call.caller, call.inputs, call.error = args.caller, args.inputs, args.error
+            call.session_id, call.step = args.session_id, args.step
         case "queue":
             call.queue_us = duration
         case "run":

@@ -24,6 +24,9 @@ class Args(Struct, omit_defaults=True, gc=False):
     batch_id: str = ""
     """Shared by the requests of one run. Its operators have the id of the first to arrive."""
     batch_size: int = 0
+    session_id: str = ""
+    step: int = 0
+    """A request's number among those of its session, from 1."""
     node: str = ""
     op_type: str = ""
     provider: str = ""

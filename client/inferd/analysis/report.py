@@ -1,6 +1,7 @@
 """What the report of a trace holds. Times are microseconds, and shares are fractions of one."""
 
 from datetime import datetime
+from typing import Any
 
 from msgspec import Struct
 
@@ -19,6 +20,17 @@ class Timed(Struct, frozen=True, kw_only=True):
     p90_us: float
     p99_us: float
     max_us: float
+
+
+def timed(stats: Stats, whole_us: float) -> dict[str, Any]:
+    """The fields of `Timed`."""
+    spread = ("min_us", "p10_us", "p50_us", "p90_us", "p99_us", "max_us")
+    return {
+        "calls": stats.count,
+        "self_us": stats.total_us,
+        "share": stats.total_us / (whole_us or 1),
+        **{name: getattr(stats, name) for name in spread},
+    }
 
 
 class OperatorTime(Timed, frozen=True):
@@ -57,6 +69,38 @@ class ModuleTime(Timed, frozen=True):
     module: str
     """Empty for the nodes whose names say nothing."""
     nodes: int
+
+
+class StepTime(Timed, frozen=True):
+    """The calls that were the same step of their sessions. The share is of the sessions' time."""
+
+    step: int
+    model: str
+    version: int
+
+
+class SessionModelTime(Timed, frozen=True):
+    """The calls of sessions to one version. The share is of the sessions' time."""
+
+    model: str
+    version: int
+    first_us: float
+    """The median of each session's first call to it, and of each one's last."""
+    last_us: float
+
+
+class Sessions(Struct, frozen=True, kw_only=True):
+    """A session's time runs from the arrival of its first traced call to its last one's answer."""
+
+    count: int
+    partial: int
+    """Those of which the trace lacks a step before its last."""
+    duration: Stats
+    between_us: float
+    """The time between their steps, which is their callers' and the transport's."""
+    models: list[SessionModelTime]
+    steps: list[StepTime]
+    """In their order."""
 
 
 class ModelTime(Struct, frozen=True, kw_only=True):
@@ -156,6 +200,7 @@ class Report(Struct, frozen=True, kw_only=True):
     """The highest reading of each counter, such as the engine's resident memory."""
     findings: list[Finding]
     versions: list[ModelTime]
+    sessions: Sessions | None
     operators: list[OperatorTime]
     modules: list[ModuleTime]
     nodes: list[NodeTime]

@@ -9,7 +9,7 @@ from typing import TypeVar
 import msgspec
 import numpy as np
 
-from inferd.analysis import providers
+from inferd.analysis import providers, sessions
 from inferd.analysis.breakdown import Breakdown, Model
 from inferd.analysis.columns import Call, Version, one_per_run, read_columns
 from inferd.analysis.cost import parameters
@@ -51,7 +51,7 @@ def build_report(header: Header, events: Iterable[Event]) -> Report:
     batched = [call for call in calls if call.batch_id]
     profiled_batches = {call.batch_id for call in profiled} - {""}
     beside_first = sum(c.batch_id in profiled_batches for c in batched) - len(profiled_batches)
-    notes = *_capture_notes(header, batched), *_notes(versions, nodes)
+    notes = *_capture_notes(header, calls, batched), *_notes(versions, nodes)
     return Report(
         id=header.id,
         start_time=header.start_time,
@@ -78,6 +78,7 @@ def build_report(header: Header, events: Iterable[Event]) -> Report:
         counter_peaks=columns.counter_peaks,
         findings=sorted(findings, key=lambda finding: -finding.at_stake_us),
         versions=versions,
+        sessions=sessions.summarise(calls),
         operators=breakdown.operators(),
         modules=breakdown.modules(),
         nodes=nodes,
@@ -150,14 +151,15 @@ def _work(call: Call) -> object:
     return call.model, call.version, call.inputs, call.batch_size
 
 
-def _capture_notes(header: Header, batched: Sequence[Call]) -> Iterator[str]:
+def _capture_notes(header: Header, calls: Sequence[Call], batched: Sequence[Call]) -> Iterator[str]:
     if header.slower_than:
         yield (
             f"Only requests that took {format_duration(header.slower_than)} or more were kept, "
             "so the latencies are not those of all traffic."
         )
     elif header.slower_than is None and header.sample > 1:
-        yield f"One request in {header.sample:,} was recorded."
+        kinds = sorted({"session" if call.session_id else "request" for call in calls})
+        yield f"One {' and one '.join(kinds) or 'request'} in {header.sample:,} was recorded."
     if batched:
         yield (
             f"{len(batched):,} of the requests ran in batches, of up to "

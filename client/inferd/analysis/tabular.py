@@ -6,13 +6,13 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal, TypeAlias, get_args
 
-from inferd.analysis.report import ModuleTime, NodeTime, OperatorTime, Report, Timed
+from inferd.analysis.report import ModuleTime, NodeTime, OperatorTime, Report, StepTime, Timed
 from inferd.errors import FailedPrecondition, InvalidArgument
 
 if TYPE_CHECKING:
     import pandas
 
-By: TypeAlias = Literal["operator", "node", "module"]
+By: TypeAlias = Literal["operator", "node", "module", "step"]
 
 _MONTH = (
     "jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?|oct(ober)?"
@@ -47,6 +47,7 @@ def _table(report: Report, by: By) -> tuple[list[str], list[list[object]]]:
         "operator": (OperatorTime, report.operators),
         "node": (NodeTime, report.nodes),
         "module": (ModuleTime, report.modules),
+        "step": (StepTime, report.sessions.steps if report.sessions else []),
     }
     if by not in tables:
         raise InvalidArgument(f"a report has no table by {by!r}; use {', '.join(get_args(By))}")

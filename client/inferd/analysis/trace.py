@@ -76,7 +76,7 @@ class Trace:
         return self._report
 
     def to_dataframe(self, by: tabular.By = "node") -> "pandas.DataFrame":
-        """A table of the report, with a row for each node, operator type or module."""
+        """A table of the report, with a row for each node, operator type, module or step."""
         return tabular.to_dataframe(self.report(), by)
 
     def diff(self, other: "Trace", *, drift: float = 0.05) -> "Diff":

@@ -23,6 +23,7 @@ from inferd.v1 import (
     intermediates_pb2_grpc,
     jobs_pb2_grpc,
     models_pb2_grpc,
+    sessions_pb2_grpc,
     status_pb2,
     status_pb2_grpc,
     traces_pb2_grpc,
@@ -67,6 +68,7 @@ class Connection:
         self.intermediates = intermediates_pb2_grpc.IntermediateServiceStub(transport.channel)
         self.jobs = jobs_pb2_grpc.JobServiceStub(transport.channel)
         self.models = models_pb2_grpc.ModelServiceStub(transport.channel)
+        self.sessions = sessions_pb2_grpc.SessionServiceStub(transport.channel)
         self.status = status_pb2_grpc.StatusServiceStub(transport.channel)
         self.traces = traces_pb2_grpc.TraceServiceStub(transport.channel)
         self.tuning = tuning_pb2_grpc.TuningServiceStub(transport.channel)
@@ -80,7 +82,7 @@ class Connection:
                 await self.transport.call(self.status.GetStatus, request, CONNECT_SECONDS)
         except grpc.RpcError as failure:
             await self.close()
-            error = self._translate(failure)
+            error = self.translate(failure)
             timed_out = isinstance(error, errors.DeadlineExceeded)
             raise (self._unreachable() if timed_out else error) from None
 
@@ -104,7 +106,7 @@ class Connection:
             with self.while_open():
                 return await self.transport.call(method, request, time_left(deadline))
         except grpc.RpcError as failure:
-            raise self._translate(failure) from None
+            raise self.translate(failure) from None
 
     async def stream(
         self,
@@ -131,7 +133,7 @@ class Connection:
                 with self.while_open():
                     return await attempt(time_left(deadline))
             except grpc.RpcError as failure:
-                error = self._translate(failure)
+                error = self.translate(failure)
             give_up = give_up or time.monotonic() + self._reconnect_timeout
             away = isinstance(error, errors.Unavailable | errors.Cancelled)
             if not away or time.monotonic() + 2 * _RETRY_SECONDS > give_up:
@@ -154,7 +156,7 @@ class Connection:
                     raise
         raise errors.FailedPrecondition(self._closed_because) from None
 
-    def _translate(self, failure: Any) -> errors.Error:
+    def translate(self, failure: Any) -> errors.Error:
         from google.rpc import error_details_pb2, status_pb2
 
         for key, value in failure.trailing_metadata() or ():

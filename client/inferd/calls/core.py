@@ -5,17 +5,19 @@ from inferd.calls.comparison import ComparisonCalls
 from inferd.calls.compiler import CompilerCalls
 from inferd.calls.connection import Connection
 from inferd.calls.jobs import JobCalls
+from inferd.calls.sessions import SessionCalls
 from inferd.calls.traces import TraceCalls
 from inferd.calls.transport import BlockingTransport
 from inferd.calls.tuning import TuningCalls
 from inferd.devices import Device
+from inferd.errors import FailedPrecondition
 from inferd.types import Status
 from inferd.usage import Usage
 from inferd.v1 import devices_pb2, status_pb2, usage_pb2
 from inferd.wire.messages import read
 
 
-class Calls(ComparisonCalls, TuningCalls, JobCalls, CompilerCalls, TraceCalls):
+class Calls(ComparisonCalls, TuningCalls, JobCalls, CompilerCalls, TraceCalls, SessionCalls):
     """Every call takes `timeout`, in seconds, and within it waits for a daemon that restarts."""
 
     def __init__(self, connection: Connection) -> None:
@@ -23,7 +25,9 @@ class Calls(ComparisonCalls, TuningCalls, JobCalls, CompilerCalls, TraceCalls):
         forks.clients.add(self)
 
     async def close(self) -> None:
-        """Close the connection and its lanes."""
+        """Close the connection, its lanes and its sessions."""
+        for line in list(self._lines):
+            line.abandon(FailedPrecondition("this client is closed"))
         await self._connection.close()
         for paths in self._paths:
             paths.close()

@@ -91,19 +91,17 @@ class Lanes(Pool[Lane]):
             self._all.pop().close()
 
     async def _open(self, deadline: float | None) -> Lane | None:
-        try:
-            return await self._connect(deadline) if self.may_open() else None
-        except (errors.Unavailable, errors.DeadlineExceeded):
-            raise
-        except (errors.Error, OSError):  # Such as in a container that sees no engine's socket.
-            self._paused_until = time.monotonic() + _PAUSE_SECONDS
+        if not self.may_open():
             return None
+        if not (lane := await open_lane(self._connection, self._device, deadline)):
+            self._paused_until = time.monotonic() + _PAUSE_SECONDS
+        return lane
 
-    async def _connect(self, deadline: float | None) -> Lane:
-        connection = self._connection
-        request = inference_pb2.OpenLaneRequest(
-            protocol_versions=[PROTOCOL_VERSION], device=self._device
-        )
+
+async def open_lane(connection: Connection, device: str, deadline: float | None) -> Lane | None:
+    """None if none is to be had, as in a container that does not see the engine's socket."""
+    request = inference_pb2.OpenLaneRequest(protocol_versions=[PROTOCOL_VERSION], device=device)
+    try:
         grant = await connection.call(connection.inference.OpenLane, request, deadline)
         with ExitStack() as unfinished:
             arena = unfinished.enter_context(closing(Arena.create()))
@@ -113,6 +111,10 @@ class Lanes(Pool[Lane]):
             patience = _HANDSHAKE_SECONDS if left is None else min(left, _HANDSHAKE_SECONDS)
             came = await connection.transport.wait_for_frame(lane, patience)
             if not (came and isinstance(lane.receive(ANSWERS), Welcome)):
-                raise ConnectionRefusedError
+                return None
             unfinished.pop_all()
-        return lane
+            return lane
+    except (errors.Unavailable, errors.DeadlineExceeded):
+        raise
+    except (errors.Error, OSError):
+        return None

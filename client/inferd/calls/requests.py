@@ -33,13 +33,8 @@ def prepare(
             raise errors.InvalidArgument(f"input {name!r} of model {model!r}: {error}") from None
     request = Request(model, values, payload.size)
     if outputs is not None:
-        if not isinstance(outputs, Iterable):
-            raise errors.InvalidArgument(f"outputs are a list of names, not {outputs!r}")
-        request.outputs = list(map(_plain, [outputs] if isinstance(outputs, str) else outputs))
-    try:
-        "".join((model, *values, *(request.outputs or ()))).encode()
-    except UnicodeError:
-        raise errors.InvalidArgument("a name in this call cannot be written as UTF-8") from None
+        request.outputs = names(outputs, "outputs")
+    _check_text((model, *values))
     if version is not None:
         if type(version) is not int or not 0 < version < 2**32:
             raise errors.InvalidArgument(f"a version is a number from 1, not {version!r}")
@@ -49,6 +44,20 @@ def prepare(
             raise errors.InvalidArgument(f"a priority is high, normal or low, not {priority!r:.40}")
         request.priority = PRIORITIES.index(priority)
     return request, payload
+
+
+def names(given: Iterable[str], argument: str) -> list[str]:
+    if not isinstance(given, Iterable):
+        raise errors.InvalidArgument(f"{argument} is a list of names, not {given!r}")
+    _check_text(found := list(map(_plain, [given] if isinstance(given, str) else given)))
+    return found
+
+
+def _check_text(names: Iterable[str]) -> None:
+    try:
+        "".join(names).encode()
+    except UnicodeError:
+        raise errors.InvalidArgument("a name in this call cannot be written as UTF-8") from None
 
 
 def _plain(name: object) -> str:

@@ -1,16 +1,18 @@
 """The few operations in which blocking and asyncio differ."""
 
+import _thread
 import asyncio
 import concurrent.futures
 import os
 import time
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
 import grpc
 
+from inferd.blocking import finish
 from inferd.calls.direct import open_direct
 from inferd.calls.duplex import Alarms, AsyncioDuplex, BlockingDuplex, Duplex
 from inferd.calls.forks import claim_grpc
@@ -51,6 +53,9 @@ class Transport(Protocol):
 
     async def offload(self, work: Callable[[], T]) -> T:
         """Do work that blocks."""
+
+    def later(self, seconds: float, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Do some work in the background. Safe on any thread, and in a finalizer."""
 
     async def sleep(self, seconds: float) -> None: ...
 
@@ -98,6 +103,15 @@ class BlockingTransport:
     async def offload(self, work: Callable[[], T]) -> T:
         return work()
 
+    def later(self, seconds: float, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        def run() -> None:
+            time.sleep(seconds)
+            finish(work())
+
+        # `Thread.start` takes locks, which a finalizer may find its own thread holding.
+        with suppress(RuntimeError):  # The interpreter is ending.
+            _thread.start_new_thread(run, ())
+
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
 
@@ -109,6 +123,8 @@ class AsyncioTransport:
     def __init__(self, target: str, credentials: Credentials) -> None:
         self.channel, self._metadata = _open_channel(grpc.aio, target, credentials)
         self.credentials = credentials
+        self._loop = asyncio.get_event_loop()
+        self._background: set[asyncio.Task[None]] = set()
 
     async def call(self, method: Any, request: Any, timeout: float | None) -> Any:
         with _sending(request) as sent:
@@ -138,6 +154,14 @@ class AsyncioTransport:
 
     async def offload(self, work: Callable[[], T]) -> T:
         return await asyncio.to_thread(work)
+
+    def later(self, seconds: float, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        def start() -> None:
+            self._background.add(task := asyncio.create_task(work()))
+            task.add_done_callback(self._background.discard)
+
+        with suppress(RuntimeError):  # The loop is closed.
+            self._loop.call_soon_threadsafe(self._loop.call_later, seconds, start)
 
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)

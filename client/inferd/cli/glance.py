@@ -25,9 +25,19 @@ def describe(daemon: Status) -> dict[str, str | list[str]]:
         "engine": [_engine(engine) for engine in daemon.engines],
         "memory": [_memory(engine) for engine in daemon.engines],
         "models": f"{daemon.models:,} ({daemon.warm_models:,} warm)",
+        "sessions": _sessions(daemon.engines),
         "jobs": _jobs(daemon.jobs),
         "tracing": captures.recording(daemon.capture) if daemon.capture else "off",
     }
+
+
+def _sessions(engines: tuple[Engine, ...]) -> str | list[str]:
+    return [
+        f"{each.sessions:,} on {each.device}, keeping {format_size(each.session_size)} "
+        f"of {format_size(each.total_session_size)}"
+        for each in engines
+        if each.sessions
+    ] or "none"
 
 
 def _jobs(jobs: JobTotals) -> str:

@@ -59,6 +59,8 @@ def print_report(report: Report, view: View) -> None:
         _summary(report)
         if not view.by:
             _in_brief(report, view.top)
+        elif view.by == "step":
+            report_tables.steps(report.sessions, view.top)
         elif report.nodes:
             report_tables.in_full(report, view.by, view.top)
 
@@ -70,6 +72,8 @@ def _in_brief(report: Report, top: int) -> None:
     if facts := _facts(report):
         output.line()
         output.fields(facts)
+    if report.sessions:
+        report_tables.sessions(report.sessions)
     for finding in report.findings:
         _finding(finding, report)
     if report.slowest and top:

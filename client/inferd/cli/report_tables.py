@@ -2,21 +2,29 @@
 
 import sys
 from collections.abc import Sequence
+from typing import Protocol
 
 from rich.text import Text
 
 from inferd.analysis.modules import module_of
-from inferd.analysis.report import Finding, ModelTime, ModuleTime, NodeTime, Report, Request, Timed
+from inferd.analysis.report import ModuleTime, NodeTime, Report, Request, Sessions, Timed
 from inferd.analysis.tabular import By
 from inferd.analysis.timings import Stats
 from inferd.cli import output
-from inferd.cli.tables import room, table
+from inferd.cli.tables import Cell, room, table
 from inferd.units import format_duration, format_size
 
 _FIGURES = (">CALLS", ">TOTAL", ">PER CALL", ">SHARE")
 _SPREAD = (">MIN", ">P10", ">P50", ">P90", ">P99", ">MAX")
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 _HEAT = ((0.75, "red"), (0.4, "dark_orange"), (0.15, "yellow"), (0.0, "green"))
+
+
+class _OfVersion(Protocol):
+    @property
+    def model(self) -> str: ...
+    @property
+    def version(self) -> int: ...
 
 
 def latency(report: Report) -> None:
@@ -43,6 +51,56 @@ def requests(report: Report, top: int) -> None:
                 *(f"{row.batch_size:,}" for _ in batch),
                 row.caller or "-",
                 f"{row.inputs} failed: {row.error}" if row.error else row.inputs,
+            ]
+            for row in rows
+        ),
+    )
+
+
+def sessions(summary: Sessions) -> None:
+    whole_us, top = summary.duration.total_us or 1, summary.models[0]
+    partial = f", {summary.partial:,} traced only in part" if summary.partial else ""
+    each = "" if summary.count == 1 else "a median of "
+    output.line()
+    output.heading(
+        f"Time in {output.count(summary.count, 'session')} "
+        f"({each}{duration(summary.duration.p50_us)}{partial})"
+    )
+    rows: list[list[Cell]] = [
+        [
+            title(row),
+            f"{row.calls:,}",
+            duration(row.self_us),
+            f"{row.share:.1%}",
+            *map(duration, (row.first_us, row.p50_us, row.last_us)),
+            _bar(row, top, 16),
+        ]
+        for row in summary.models
+    ]
+    between = duration(summary.between_us), f"{summary.between_us / whole_us:.1%}"
+    table(
+        ["~MODEL", ">STEPS", ">TOTAL", ">SHARE", ">FIRST", ">MEDIAN", ">LAST", ""],
+        [*rows, ["between steps", "", *between, "", "", "", ""]],
+    )
+
+
+def steps(summary: Sessions | None, top: int) -> None:
+    if not summary:
+        output.line("It has no sessions, and so no steps.")
+        return
+    rows = summary.steps[:top]
+    _heading("Time by step", len(rows), len(summary.steps))
+    slowest = max(summary.steps, key=lambda row: row.share)
+    table(
+        [">STEP", "~MODEL", ">CALLS", ">SHARE", ">MIN", ">P50", ">MAX", ""],
+        (
+            [
+                f"{row.step:,}",
+                title(row),
+                f"{row.calls:,}",
+                f"{row.share:.1%}",
+                *map(duration, (row.min_us, row.p50_us, row.max_us)),
+                _bar(row, slowest, 16),
             ]
             for row in rows
         ),
@@ -119,7 +177,7 @@ def si(number: float) -> str:
     return f"{rounded:g}"
 
 
-def title(row: Finding | ModelTime | ModuleTime | NodeTime | Request) -> str:
+def title(row: _OfVersion) -> str:
     return f"{row.model} v{row.version}"
 
 

@@ -61,14 +61,16 @@ DATA_TYPE_UINT2: DataType
 DATA_TYPE_INT2: DataType
 
 class Value(_message.Message):
-    __slots__ = ("tensor", "sequence", "map")
+    __slots__ = ("tensor", "sequence", "map", "handle")
     TENSOR_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     MAP_FIELD_NUMBER: _ClassVar[int]
+    HANDLE_FIELD_NUMBER: _ClassVar[int]
     tensor: Tensor
     sequence: Sequence
     map: Map
-    def __init__(self, tensor: _Optional[_Union[Tensor, _Mapping]] = ..., sequence: _Optional[_Union[Sequence, _Mapping]] = ..., map: _Optional[_Union[Map, _Mapping]] = ...) -> None: ...
+    handle: Handle
+    def __init__(self, tensor: _Optional[_Union[Tensor, _Mapping]] = ..., sequence: _Optional[_Union[Sequence, _Mapping]] = ..., map: _Optional[_Union[Map, _Mapping]] = ..., handle: _Optional[_Union[Handle, _Mapping]] = ...) -> None: ...
 
 class Tensor(_message.Message):
     __slots__ = ("data_type", "shape", "data", "span", "untyped")
@@ -105,6 +107,16 @@ class Map(_message.Message):
     keys: Tensor
     values: Tensor
     def __init__(self, keys: _Optional[_Union[Tensor, _Mapping]] = ..., values: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+
+class Handle(_message.Message):
+    __slots__ = ("id", "data_type", "shape")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    DATA_TYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    data_type: DataType
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, id: _Optional[int] = ..., data_type: _Optional[_Union[DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ValueSpec(_message.Message):
     __slots__ = ("name", "type", "shape", "has_default", "index_limit")

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from inferd.errors import InvalidArgument
 from inferd.wire import dtypes
 from inferd.wire.casting import EXACT_IN_FLOAT64
-from inferd.wire.frames import Map, Sequence, Span, Tensor, Value
+from inferd.wire.frames import Held, Map, Sequence, Span, Tensor, Value
 
 CHUNK_SIZE = 1 << 20
 """How much of anything large travels in one gRPC message."""
@@ -94,8 +94,8 @@ def encode(value: object, payload: Payload, depth: int = 0) -> Value:
         if code := dtypes.PLAIN_CODES.get(value.dtype):
             return Tensor(code, value.shape, payload.add(value))
         return _encode_array(value, payload)
-    if value is None:
-        return None
+    if value is None or type(value) is Held:
+        return value
     if isinstance(value, Mapping):
         keys, values = _literal(list(value)), _literal(list(value.values()))
         if keys is None or values is None or keys.ndim != 1 or values.ndim != 1:
@@ -189,7 +189,7 @@ def inline_size(value: Value) -> int:
         return len(value.data) if isinstance(value.data, bytes) else 0
     if isinstance(value, Map):
         return inline_size(value.keys) + inline_size(value.values)
-    return sum(map(inline_size, value.items)) if value else 0
+    return sum(map(inline_size, value.items)) if isinstance(value, Sequence) else 0
 
 
 def decode(value: Value, payload: memoryview) -> Any:
@@ -201,7 +201,7 @@ def decode(value: Value, payload: memoryview) -> Any:
     if isinstance(value, Map):
         keys, values = view(value.keys, payload), view(value.values, payload)
         return dict(zip(keys.tolist(), values.tolist(), strict=True))
-    return None
+    return value
 
 
 def decode_all(values: dict[str, Value], payload: memoryview) -> dict[str, Any]:

@@ -1,10 +1,10 @@
 """The messages of a lane, in MessagePack.
 
 A frame is an array of its fields, so a field added at the end with a default needs no new protocol
-version. Values are a tagged union, so that other kinds of input can join it.
+version.
 """
 
-from typing import Annotated, Final, TypeAlias
+from typing import Annotated, Final, Literal, TypeAlias
 
 from msgspec import Meta, Struct
 
@@ -45,7 +45,15 @@ class Map(_Frame, tag=3):
     values: Tensor
 
 
-Value: TypeAlias = Tensor | Sequence | Map | None
+class Held(_Frame, tag=4):
+    """A tensor that the lane's session keeps. As an input it needs only its id."""
+
+    id: Count
+    dtype: int = 0
+    shape: tuple[Count, ...] = ()
+
+
+Value: TypeAlias = Tensor | Sequence | Map | Held | None
 
 
 class Request(_Frame, tag=10):
@@ -99,6 +107,20 @@ class Spilled(_Frame, tag=16):
 
     offset: Count
     size: Count
+
+
+Action: TypeAlias = Literal["infer", "pin", "upload", "read", "release", "close"]
+
+
+class Step(_Frame, tag=17):
+    """A call in the lane's session, which the first one opens. sessions.proto has the fields."""
+
+    action: Action
+    request: Request
+    keep: list[str] = []
+    release: list[Count] = []
+    session_id: str = ""
+    carry: dict[str, str] = {}
 
 
 Answer: TypeAlias = Reply | Failure | NotHere | RunningAlone | Welcome

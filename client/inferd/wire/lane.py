@@ -13,7 +13,7 @@ from inferd.errors import ResourceExhausted
 from inferd.units import format_size
 from inferd.wire.arena import Arena
 from inferd.wire.codec import align
-from inferd.wire.frames import Answer, Failure, Reply, Request, Spilled
+from inferd.wire.frames import Answer, Failure, Reply, Request, Spilled, Step
 
 SPIN_SECONDS = 200e-6
 """How long to poll before sleeping. Waking a thread costs more than a small model's run."""
@@ -23,7 +23,7 @@ _AT_ONCE = int(socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
 """With one request at a time, only a peer that never reads can fill the socket."""
 _encode = msgpack.Encoder().encode
 
-REQUESTS: msgpack.Decoder[Request | Spilled] = msgpack.Decoder(Request | Spilled)
+REQUESTS: msgpack.Decoder[Request | Step | Spilled] = msgpack.Decoder(Request | Step | Spilled)
 ANSWERS: msgpack.Decoder[Answer | Spilled] = msgpack.Decoder(Answer | Spilled)
 
 F = TypeVar("F")
@@ -53,7 +53,7 @@ class Lane:
             raise
         return cls(sock, arena)
 
-    def send(self, frame: Request | Answer, used: int = 0) -> None:
+    def send(self, frame: Request | Step | Answer, used: int = 0) -> None:
         """Send a frame. The first `used` bytes of the memory hold payloads."""
         data = _encode(frame)
         if len(data) > _MAX_FRAME:

@@ -1,20 +1,26 @@
-"""Frames to the protobuf messages of inference.proto, and back."""
+"""Frames to the protobuf messages of inference.proto and sessions.proto, and back."""
 
 from collections.abc import Mapping
+from typing import get_args
 
 from inferd.errors import InvalidArgument
-from inferd.v1 import inference_pb2, values_pb2
+from inferd.v1 import inference_pb2, sessions_pb2, values_pb2
 from inferd.wire.frames import (
     NORMAL,
     PRIORITIES,
+    Action,
+    Held,
     Map,
     Reply,
     Request,
     Sequence,
     Span,
+    Step,
     Tensor,
     Value,
 )
+
+_ACTIONS: tuple[Action, ...] = get_args(Action)
 
 
 def fill_request(message: inference_pb2.InferRequest, request: Request) -> None:
@@ -46,6 +52,28 @@ def request_from_proto(
     )
 
 
+def fill_step(message: sessions_pb2.Step, step: Step) -> None:
+    message.action = _ACTIONS.index(step.action) + 1  # type: ignore[assignment]
+    fill_request(message.call, step.request)
+    message.keep.extend(step.keep)
+    message.release.extend(step.release)
+    message.session_id = step.session_id
+    message.carry.update(step.carry)
+
+
+def step_from_proto(message: sessions_pb2.Step, request_id: str, peer: str) -> Step:
+    if not 0 <= message.action <= len(_ACTIONS):
+        raise InvalidArgument(f"{message.action} is not an action")
+    return Step(
+        _ACTIONS[max(message.action - 1, 0)],
+        request_from_proto(message.call, request_id, peer),
+        list(message.keep),
+        list(message.release),
+        message.session_id,
+        dict(message.carry),
+    )
+
+
 def fill_reply(
     message: inference_pb2.InferResponse, reply: Reply, inline: memoryview | None = None
 ) -> None:
@@ -74,6 +102,10 @@ def _fill(message: values_pb2.Value, value: Value, inline: memoryview | None) ->
     elif isinstance(value, Map):
         _fill_tensor(message.map.keys, value.keys, inline)
         _fill_tensor(message.map.values, value.values, inline)
+    elif isinstance(value, Held):
+        message.handle.id = value.id
+        message.handle.data_type = value.dtype  # type: ignore[assignment]
+        message.handle.shape.extend(value.shape)
 
 
 def _fill_tensor(message: values_pb2.Tensor, tensor: Tensor, inline: memoryview | None) -> None:
@@ -100,14 +132,20 @@ def _value(message: values_pb2.Value) -> Value:
             return Sequence([_value(item) for item in message.sequence.items])
         case "map":
             return Map(_tensor(message.map.keys), _tensor(message.map.values))
+        case "handle":
+            return Held(message.handle.id, message.handle.data_type, _shape(message.handle))
     return None
 
 
 def _tensor(message: values_pb2.Tensor) -> Tensor:
-    shape = tuple(message.shape)
-    if shape and min(shape) < 0:
-        raise InvalidArgument(f"the shape {list(shape)} has a negative dimension")
     data = (
         Span(message.span.offset, message.span.size) if message.HasField("span") else message.data
     )
-    return Tensor(message.data_type, shape, data, message.untyped)
+    return Tensor(message.data_type, _shape(message), data, message.untyped)
+
+
+def _shape(message: values_pb2.Tensor | values_pb2.Handle) -> tuple[int, ...]:
+    shape = tuple(message.shape)
+    if shape and min(shape) < 0:
+        raise InvalidArgument(f"the shape {list(shape)} has a negative dimension")
+    return shape

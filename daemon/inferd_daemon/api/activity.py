@@ -22,14 +22,28 @@ class Activity:
             self._leave()
 
     @contextmanager
-    def resting(self) -> Iterator[None]:
-        """For a stream that is open but has no call. A stop neither waits for it nor resumes it."""
-        self._leave()
+    def resting(self, grace: float = 0) -> Iterator[None]:
+        """For a stream that is open but has no call.
+
+        Once it has had none for `grace` seconds, a stop neither waits for it nor resumes it.
+        """
+        at_rest = False
+
+        def rest() -> None:
+            nonlocal at_rest
+            at_rest = True
+            self._leave()
+
+        timer = asyncio.get_running_loop().call_later(grace, rest) if grace else None
+        if not timer:
+            rest()
         try:
             yield
         finally:
-            self._working += 1
-        if self._stopping:
+            self._working += at_rest
+            if timer:
+                timer.cancel()
+        if at_rest and self._stopping:
             raise Unavailable("the daemon is stopping")
 
     async def wind_down(self) -> None:

@@ -8,6 +8,7 @@ from inferd.errors import InvalidArgument
 from inferd_daemon.api.activity import Activity
 from inferd_daemon.api.guard import Guard
 from inferd_daemon.api.interceptor import request_id
+from inferd_daemon.ipc.limits import SESSION_PAUSE_SECONDS
 
 MAX_INLINE = 2**31 - 2**20
 """The most bytes of tensors in one message."""
@@ -20,12 +21,12 @@ class LastingStreams:
         self._activity, self._guard = activity, guard
 
     async def calls(
-        self, parts: AsyncIterator[Any], method: str, context: Any
+        self, parts: AsyncIterator[Any], method: str, context: Any, *, in_session: bool = False
     ) -> AsyncIterator[Any]:
-        """The first message of each. A stop does not wait for the next."""
+        """The first message of each. A stop does not wait for the next, unless in a session."""
         stream_id, access = request_id.get(), self._guard.access
         for number in itertools.count():
-            with self._activity.resting():
+            with self._activity.resting(SESSION_PAUSE_SECONDS if in_session and number else 0):
                 part = await anext(parts, None)
             if part is None:
                 return
@@ -37,9 +38,11 @@ class LastingStreams:
             yield part
 
 
-async def chunks_in(parts: AsyncIterator[Any]) -> AsyncIterator[bytes]:
-    while (part := await anext(parts, None)) is not None and part.HasField("chunk"):
-        yield part.chunk
+async def chunks_in(parts: AsyncIterator[Any], size: int) -> AsyncIterator[bytes]:
+    """Those of one call, which end when they add up to its size."""
+    while size > 0 and (part := await anext(parts, None)) is not None and part.HasField("chunk"):
+        size -= len(chunk := part.chunk)
+        yield chunk
 
 
 async def head_and_chunks(parts: AsyncIterator[Any]) -> tuple[Any, AsyncIterator[bytes]]:

@@ -16,6 +16,7 @@ _FOR_INFERENCE = (
     "/inferd.v1.JobService/",
     "/inferd.v1.ModelService/GetModel",
     "/inferd.v1.ModelService/ListModels",
+    "/inferd.v1.SessionService/RunSession",
     "/inferd.v1.StatusService/GetStatus",
     *(
         f"/inference.GRPCInferenceService/{method}"

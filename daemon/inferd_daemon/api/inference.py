@@ -36,7 +36,8 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
         self, parts: AsyncIterator[pb.StreamInferRequest], context: Any
     ) -> AsyncIterator[pb.StreamInferResponse]:
         async for part in self._streams.calls(parts := aiter(parts), _STREAM_INFER, context):
-            async with self._run(part.head, context, chunks_in(parts)) as (reply, payload):
+            chunks = chunks_in(parts, part.head.payload_size)
+            async with self._run(part.head, context, chunks) as (reply, payload):
                 protos.fill_reply((response := pb.StreamInferResponse()).head, reply)
                 yield response
                 for start in range(0, len(payload), CHUNK_SIZE):

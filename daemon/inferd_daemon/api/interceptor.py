@@ -20,6 +20,7 @@ from inferd.errors import Error, InvalidArgument
 from inferd_daemon import logs
 from inferd_daemon.api.activity import Activity
 from inferd_daemon.api.guard import Guard
+from inferd_daemon.ipc.limits import MAX_ID
 from inferd_daemon.ipc.outcomes import explain
 
 log = structlog.get_logger()
@@ -27,7 +28,6 @@ log = structlog.get_logger()
 request_id = ContextVar("request_id", default="")
 
 _ID_PREFIX = os.urandom(4).hex()
-MAX_ID = 128
 _MALFORMED = "the request is not a message of its type, or is nested too deep"
 
 

@@ -36,7 +36,9 @@ class JobService(jobs_pb2_grpc.JobServiceServicer):
     ) -> AsyncIterator[pb.StreamJobsResponse]:
         async for part in self._streams.calls(parts := aiter(parts), _STREAM_JOBS, context):
             if part.HasField("submit"):
-                job = await self._submit(part.submit, chunks_in(parts))
+                job = await self._submit(
+                    part.submit, chunks_in(parts, part.submit.call.payload_size)
+                )
                 yield build(pb.StreamJobsResponse, job=job)
                 continue
             job, outputs = await self._store.outputs(part.fetch, _scope(), _FETCH_SECONDS)

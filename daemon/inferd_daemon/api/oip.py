@@ -11,7 +11,8 @@ from inferd.version import __version__
 from inferd.wire.codec import Payload
 from inferd_daemon.api.activity import Activity
 from inferd_daemon.api.guard import Guard, caller
-from inferd_daemon.api.interceptor import MAX_ID, request_id
+from inferd_daemon.api.interceptor import request_id
+from inferd_daemon.ipc.limits import MAX_ID
 from inferd_daemon.ipc.outcomes import explain
 from inferd_daemon.oip import descriptions, protocol_pb2_grpc, tensors
 from inferd_daemon.oip import protocol_pb2 as pb

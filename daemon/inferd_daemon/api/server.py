@@ -20,6 +20,7 @@ from inferd.v1 import (
     intermediates_pb2_grpc,
     jobs_pb2_grpc,
     models_pb2_grpc,
+    sessions_pb2_grpc,
     status_pb2_grpc,
     traces_pb2_grpc,
     tuning_pb2_grpc,
@@ -42,6 +43,7 @@ from inferd_daemon.api.intermediates import IntermediateService
 from inferd_daemon.api.jobs import JobService
 from inferd_daemon.api.models import ModelService
 from inferd_daemon.api.oip import GRPCInferenceService
+from inferd_daemon.api.sessions import SessionService
 from inferd_daemon.api.status import StatusService
 from inferd_daemon.api.tls import server_credentials
 from inferd_daemon.api.traces import TraceService
@@ -82,6 +84,7 @@ class Server:
             (intermediates_pb2_grpc, IntermediateService(parts.inspector)),
             (jobs_pb2_grpc, JobService(parts.jobs, activity, streams)),
             (models_pb2_grpc, ModelService(parts.catalog)),
+            (sessions_pb2_grpc, SessionService(parts.sessions, streams)),
             (status_pb2_grpc, StatusService(parts.status)),
             (traces_pb2_grpc, TraceService(parts.recorder, parts.catalog)),
             (tuning_pb2_grpc, TuningService(parts.tuner)),

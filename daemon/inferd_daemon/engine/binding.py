@@ -14,10 +14,11 @@ from inferd.errors import LoadFailed
 from inferd.types import ValueSpec
 from inferd.wire import dtypes
 from inferd_daemon.engine import exclusion
+from inferd_daemon.engine.kept import Kept
 from inferd_daemon.ipc.artifacts import Description
 
 _HOST = "Cpu"
-_KEPT_SIZE = 32 << 20
+_REUSED_SIZE = 32 << 20
 """Larger inputs give their buffers back to the arena, which can shrink."""
 _PLAIN = {name for code, name in dtypes.NAMES.items() if code not in dtypes.SMALL} - {"string"}
 
@@ -74,6 +75,37 @@ class _Buffers:
             binding.clear_binding_outputs()
         return values
 
+    def run_keeping(
+        self,
+        names: list[str],
+        feed: dict[str, NDArray[Any] | Kept],
+        options: onnxruntime.RunOptions,
+        keep: set[str],
+    ) -> list[Any]:
+        """For a session. Its own binding holds no tensor once the run is over."""
+        binding = self._session.io_binding()
+        for name, value in feed.items():
+            binding.bind_ortvalue_input(name, self._place(name, value))
+        for name in names:
+            binding.bind_output(name, self._device if name in keep else "cpu", 0)
+        binding.synchronize_inputs()
+        self._session.run_with_iobinding(binding, options)
+        binding.synchronize_outputs()
+        # Indexing gives values that outlive the binding, and `get_outputs` mere references into it.
+        bound = binding.get_outputs_as_ortvaluevector()
+        values = [OrtValue(bound[index]) for index in range(len(names))]
+        return [value.numpy() if value.device_name() == "cpu" else value for value in values]
+
+    def _place(self, name: str, value: NDArray[Any] | Kept) -> OrtValue:
+        if not isinstance(value, Kept):
+            return OrtValue.ortvalue_from_numpy(value)
+        if not isinstance(array := value.value, OrtValue):
+            if not (name in self.on_device and array.size):
+                return OrtValue.ortvalue_from_numpy(array)
+            (buffer := self._allocate(array.shape, array.dtype)).update_inplace(array)
+            value.move(buffer)
+        return value.value
+
     def _upload(self, name: str, array: NDArray[Any]) -> None:
         shape, buffer = self._inputs.get(name, (None, None))
         if buffer is None or shape != array.shape:
@@ -110,25 +142,36 @@ class Bound:
         self._idle: deque[_Buffers] = deque()
 
     def run(
-        self, names: list[str], feed: dict[str, Any], options: onnxruntime.RunOptions
+        self,
+        names: list[str],
+        feed: dict[str, Any],
+        options: onnxruntime.RunOptions,
+        keep: set[str] | None = None,
     ) -> list[Any]:
         with exclusion.using(self._device):
             try:
-                return self._run(names, feed, options)
+                return self._run(names, feed, options, keep)
             except Exception as error:
                 traceback.clear_frames(error.__traceback__)  # Which frees the buffers, here.
                 raise
 
     def _run(
-        self, names: list[str], feed: dict[str, Any], options: onnxruntime.RunOptions
+        self,
+        names: list[str],
+        feed: dict[str, Any],
+        options: onnxruntime.RunOptions,
+        keep: set[str] | None,
     ) -> list[Any]:
         try:
             buffers = self._idle.pop()
         except IndexError:
             buffers = _Buffers(self._session, self._device)
-        values = buffers.run([self._outputs[name] for name in names], feed, options)
+        if keep is None:
+            values = buffers.run([self._outputs[name] for name in names], feed, options)
+        else:
+            values = buffers.run_keeping(names, feed, options, keep)
         # After a failure they are dropped too, whatever state they are in.
-        if sum(array.nbytes for array in feed.values()) <= _KEPT_SIZE:
+        if keep is not None or sum(array.nbytes for array in feed.values()) <= _REUSED_SIZE:
             self._idle.append(buffers)
         return values
 

@@ -7,24 +7,27 @@ from typing import TYPE_CHECKING, Any
 import onnxruntime
 
 from inferd.errors import Error
-from inferd.wire.frames import Request, Span, Tensor
+from inferd.wire.codec import Payload
+from inferd.wire.frames import Failure, NotHere, Request, Span, Tensor, Value
 from inferd.wire.lane import Lane
 from inferd_daemon.engine.runner import Runner
 from inferd_daemon.ipc.counters import Row
 from inferd_daemon.ipc.records import Batch
 
 if TYPE_CHECKING:
+    from inferd_daemon.engine.sessions import Session
     from inferd_daemon.engine.watch import Watch
 
 
 class Caller:
     """The far end of a lane."""
 
-    __slots__ = ("call", "gone", "lane", "name", "options", "wake")
+    __slots__ = ("call", "gone", "lane", "name", "options", "session", "wake")
 
     def __init__(self, name: str, lane: Lane | None = None) -> None:
         self.name, self.lane = name, lane
         self.gone = False
+        self.session: Session | None = None
         self.call: Call | None = None
         """The one that is waiting or running."""
         self.options = onnxruntime.RunOptions()
@@ -44,6 +47,9 @@ class Call:
     feed: dict[str, Any]
     names: list[str]
     """The outputs to compute."""
+    session: "Session | None" = None
+    keep: set[str] | None = None
+    """In a session, those of them that stay on the device."""
 
     row: Row | None = None
     """Where it is counted."""
@@ -65,6 +71,26 @@ class Call:
     def __init__(self, request: Request, caller: Caller, runner: Runner, arrival_ns: int) -> None:
         self.request, self.caller, self.runner = request, caller, runner
         self.arrival_ns = arrival_ns
+
+    def prepare(self, payload: memoryview) -> None:
+        """Check the request against the model."""
+        signature = self.runner.signature
+        self.feed = signature.feed(self.request.inputs, payload)
+        self.names = signature.output_names(self.request.outputs)
+
+    def encode(self, values: list[Any], payload: Payload) -> dict[str, Value]:
+        return self.runner.encode(self.names, values, payload)
+
+    def commit(self) -> None:
+        """The last that can fail before it is answered."""
+
+    def without_model(self) -> NotHere | Failure:
+        """Its answer if the model's weights prove to be damaged."""
+        return NotHere()
+
+    def inputs(self) -> dict[str, Value]:
+        """For a trace."""
+        return self.request.inputs
 
     def input_size(self) -> int:
         """The bytes in its tensors: a cheap stand-in for their shapes."""

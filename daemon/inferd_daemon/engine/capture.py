@@ -37,6 +37,9 @@ class CaptureSink(Sink):
         seen = self._seen.get(model) or self._seen.setdefault(model, itertools.count())
         return self._others if next(seen) % self._one_in else self._sampled
 
+    def sample_session(self, model: str) -> Interest | None:
+        return self.sample("")  # Sessions take turns among themselves, whatever their models.
+
     def record(self, record: Record) -> None:
         is_run = isinstance(record, RequestEvent)
         if is_run and self._is_full():

@@ -22,6 +22,7 @@ from inferd_daemon.engine.outlets import Outlet
 from inferd_daemon.engine.recovery import Recovery
 from inferd_daemon.engine.scheduler import Scheduler
 from inferd_daemon.engine.service import Service
+from inferd_daemon.engine.sessions import Sessions
 from inferd_daemon.engine.shrinking import Shrinker
 from inferd_daemon.engine.tracer import Tracer
 from inferd_daemon.engine.warm import Absent, WarmCache
@@ -39,6 +40,7 @@ _IN_ORDER = (
     commands.Route,
     commands.Reserve,
     commands.Admit,
+    commands.ListSessions,
     commands.StartCapture,
     commands.Note,
 )
@@ -67,12 +69,15 @@ class Engine:
         self._models: WarmCache = WarmCache(
             settings.memory_budget or device.usual_budget,
             settings.keep_alive,
-            Counters(settings.counters_fd),
+            counters := Counters(settings.counters_fd),
             IsolatedLoader(loader, scheduler, self._send, settings.after_crash),
             self._send,
         )
+        totals = counters.sessions(settings.sessions_row)
+        self._sessions = Sessions(settings, self._models, totals)
         self._service = Service(
             self._models,
+            self._sessions,
             Dispatcher(scheduler, recovery.is_worth_retrying),
             self._tracer,
             settings.max_request_size,
@@ -122,6 +127,8 @@ class Engine:
                 self._gate.admit(ticket, for_daemon)
             case commands.FindProvider(name):
                 return providers.find(name, self._settings.providers)
+            case commands.ListSessions():
+                return self._sessions.describe()
             case commands.StartCapture():
                 self._start_capture(command)
             case commands.FlushCapture(id, stop):
@@ -137,7 +144,7 @@ class Engine:
         return None
 
     def _reconfigure(self, settings: EngineSettings) -> None:
-        self._settings = settings
+        self._settings = self._sessions.settings = settings
         self._scheduler.max_queue, self._gate.max_lanes = settings.max_queue, settings.max_lanes
         budget = settings.memory_budget or self._device.usual_budget
         self._models.reconfigure(budget, settings.keep_alive)

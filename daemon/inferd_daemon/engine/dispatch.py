@@ -71,12 +71,12 @@ class Dispatcher:
         start_ns = monotonic_ns()
         try:
             try:
-                return runner.run(first.names, feed, turn.options)
+                return runner.run(first.names, feed, turn.options, first.keep)
             except Error as error:
                 turn.is_typical = False
                 if turn.stopped or len(calls) > 1 or not self._is_worth_retrying(error):
                     raise turn.stopped or error from None
-                return runner.run(first.names, feed, turn.options)
+                return runner.run(first.names, feed, turn.options, first.keep)
         finally:
             run_ns = start_ns, monotonic_ns()
             for call in calls:

@@ -33,10 +33,11 @@ class Outlet:
         self._introduced: set[tuple[str, int, str]] = set()
         self._lock = threading.Lock()
 
-    def sample(self, model: str) -> Interest | None:
-        sink = self._sink
+    def sample(self, model: str, *, session: bool = False) -> Interest | None:
+        if not (sink := self._sink):
+            return None
         try:
-            interest = sink.sample(model) if sink else None
+            interest = sink.sample_session(model) if session else sink.sample(model)
             if interest is not None and not isinstance(interest, Interest):
                 raise TypeError(f"sample() must return an Interest or None, not {interest!r}")
         except Exception:

@@ -11,6 +11,7 @@ from inferd.errors import Error, ResourceExhausted, RunFailed
 from inferd.wire import codec, dtypes
 from inferd.wire.frames import Sequence, Tensor, Value
 from inferd_daemon.engine import binding, exclusion, runtime, small_types
+from inferd_daemon.engine.kept import Kept
 from inferd_daemon.engine.mapped import mapped_files
 from inferd_daemon.engine.pacing import Pacing
 from inferd_daemon.engine.signature import Signature
@@ -32,9 +33,13 @@ class Runner(exclusion.Owner):
         self._run = getattr(self.session, "_sess", self.session).run
         device, description = self.device, artifact.description
         options = artifact.recipe.options
+        self._bound: binding.Bound | None = None
         if device != "cpu" and binding.can_bind(description):
-            way = binding.Captured if options.cuda_graph else binding.Bound
-            self._run = way(self.session, device, description).run
+            if options.cuda_graph:
+                self._run = binding.Captured(self.session, device, description).run
+            else:
+                self._bound = binding.Bound(self.session, device, description)
+                self._run = self._bound.run
         elif device != "cpu":
             self._run = partial(binding.run_unbound, self.session, device)
         self.pacing = Pacing(artifact)
@@ -56,9 +61,18 @@ class Runner(exclusion.Owner):
                 self.narrow, self.pacing.has_narrow = narrow, True
 
     def run(
-        self, names: list[str], feed: dict[str, Any], options: onnxruntime.RunOptions
+        self,
+        names: list[str],
+        feed: dict[str, Any],
+        options: onnxruntime.RunOptions,
+        keep: set[str] | None = None,
     ) -> list[Any]:
+        """With `keep`, inputs may be `Kept`, and those outputs stay on the device if they can."""
         try:
+            if keep is not None:
+                if self._bound:
+                    return self._bound.run(names, feed, options, keep)
+                feed = {n: v.on_host() if type(v) is Kept else v for n, v in feed.items()}
             if self._small_outputs and not self._small_outputs.keys().isdisjoint(names):
                 specs = [self.signature.outputs[name] for name in names]
                 with exclusion.using(self.device):

@@ -61,7 +61,7 @@ class Scheduler:
             self._running.remove(turn)
             pacing.finish(len(calls), now_ns - turn.start_ns, now_ns)
             if turn.is_typical and first.run_ns:
-                size = sum(map(Call.input_size, calls))
+                size = sum([call.input_size() for call in calls])
                 elapsed_ns, narrow = (
                     first.run_ns[1] - first.run_ns[0],
                     turn.runner is not first.runner,

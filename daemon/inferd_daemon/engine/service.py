@@ -5,16 +5,18 @@ from time import monotonic_ns, perf_counter
 
 import msgspec
 
-from inferd.errors import Error, InvalidArgument, ResourceExhausted
+from inferd.errors import Error, InvalidArgument, ResourceExhausted, StateLost
 from inferd.wire.arena import NOTHING
 from inferd.wire.codec import Payload, align
-from inferd.wire.frames import Failure, NotHere, Reply, Request, RunningAlone, Value
+from inferd.wire.frames import Failure, NotHere, Reply, Request, RunningAlone, Step, Value
 from inferd.wire.lane import REQUESTS, SPIN_SECONDS, Lane
 from inferd_daemon.engine.call import Call, Caller
 from inferd_daemon.engine.dispatch import Dispatcher
+from inferd_daemon.engine.sessions import Session, Sessions
+from inferd_daemon.engine.steps import StepCall, transfer
 from inferd_daemon.engine.tracer import Tracer
 from inferd_daemon.engine.warm import Absent, Resident, WarmCache
-from inferd_daemon.ipc.limits import check_request_size
+from inferd_daemon.ipc.limits import SESSION_PAUSE_SECONDS, check_request_size, idled
 from inferd_daemon.ipc.outcomes import explain
 
 
@@ -22,26 +24,45 @@ class Service:
     def __init__(
         self,
         models: WarmCache,
+        sessions: Sessions,
         dispatcher: Dispatcher,
         tracer: Tracer,
         max_request_size: int,
         cores: int,
     ) -> None:
         self._models, self._dispatcher, self._tracer = models, dispatcher, tracer
-        self._max_request_size = max_request_size
+        self._sessions, self._max_request_size = sessions, max_request_size
         self._has_spare_core = cores > 1
         self._busy: set[Lane] = set()
         self._latest: Lane | None = None
         self._closed = False
 
     def serve(self, lane: Lane, caller: Caller) -> None:
-        """Answer a lane's requests until it closes, which raises OSError."""
+        """Answer a lane's requests until its session ends, or it closes, which raises OSError."""
+        try:
+            self._serve(lane, caller)
+        finally:
+            if caller.session:
+                caller.session.close()
+
+    def drain(self, timeout: float) -> None:
+        """Send new calls back to the daemon. Wait for those that have begun, and busy sessions."""
+        self._closed = True
+        give_up = time.monotonic() + timeout
+        while time.monotonic() < give_up and (
+            self._busy or self._sessions.any_used_within(SESSION_PAUSE_SECONDS)
+        ):
+            time.sleep(0.005)
+
+    def _serve(self, lane: Lane, caller: Caller) -> None:
         eager = False
         while True:
             # Polling saves a wake-up, but takes a core and the GIL from any other caller.
             idle_since = perf_counter()
             if eager and self._latest is lane and not self._busy:
                 lane.spin()
+            if caller.session and not self._goes_on(lane, caller.session):
+                return
             try:
                 request = lane.receive(REQUESTS)
             except (msgspec.DecodeError, InvalidArgument, RecursionError, UnicodeError) as error:
@@ -55,65 +76,92 @@ class Service:
             self._latest = lane
             self._busy.add(lane)
             try:
-                self._take_up(lane, caller, request)
+                if isinstance(request, Request):
+                    self._take_up(lane, caller, request)
+                else:
+                    self._take_step(lane, caller, request)
+            except Absent:
+                lane.send(NotHere())
+            except Error as refusal:
+                lane.send(Failure(refusal.reason, str(refusal)))
             finally:
                 self._busy.discard(lane)
 
-    def drain(self, timeout: float) -> None:
-        """Send new calls back to the daemon, and wait for those that have begun."""
-        self._closed = True
-        give_up = time.monotonic() + timeout
-        while self._busy and time.monotonic() < give_up:
-            time.sleep(0.005)
+    def _goes_on(self, lane: Lane, session: Session) -> bool:
+        """Wait for a session's next step. One that idled is told so, in advance of that step."""
+        if session.is_over:
+            return False
+        session.idle_since, limit = time.monotonic(), self._sessions.settings.session_idle_time
+        if lane.wait(limit or None):
+            session.idle_since = None
+            return True
+        lane.send(Failure(StateLost.reason, str(idled(limit))))
+        return False
 
     def _take_up(self, lane: Lane, caller: Caller, request: Request) -> None:
         arrival_ns = monotonic_ns()
-        try:
-            if self._closed:
-                raise Absent
-            payload = NOTHING
-            if request.payload_size:
-                check_request_size(request.payload_size, self._max_request_size)
-                payload = lane.arena.read(0, request.payload_size)
-            resident = self._models.acquire(request.model, request.version)
-        except Absent:
-            return lane.send(NotHere())
-        except Error as refusal:
-            return lane.send(Failure(refusal.reason, str(refusal)))
+        if self._closed:
+            raise Absent
+        payload = self._payload(lane, request) if request.payload_size else NOTHING
+        resident = self._models.acquire(request.model, request.version)
         assert resident.runner
         call = Call(request, caller, resident.runner, arrival_ns)
-        call.row = resident.row
         try:
-            return self._answer(lane, call, resident, payload)
+            self._answer(lane, call, resident, payload)
         finally:
             self._dispatcher.dismiss(call)
 
+    def _take_step(self, lane: Lane, caller: Caller, step: Step) -> None:
+        arrival_ns, request = monotonic_ns(), step.request
+        if self._closed and not caller.session:
+            raise Absent
+        session = caller.session or self._sessions.open(step, caller.name or request.peer)
+        caller.session, request.suspect = session, False
+        session.release(step.release)
+        payload, version = self._payload(lane, request), 0
+        if step.action == "infer":
+            resident = self._models.use(session.pin(request.model, request.version))
+            call = StepCall(step, caller, session, resident, arrival_ns)
+            try:
+                return self._answer(lane, call, resident, payload)
+            finally:
+                self._dispatcher.dismiss(call)
+        if step.action == "pin":
+            version = session.pin(request.model, request.version).version
+        elif step.action == "close":
+            session.close()
+        outputs = transfer(step, session, payload, results := Payload())
+        reply = _reply(lane, request, outputs, results, version)
+        return lane.send(reply, reply.payload_offset + reply.payload_size)
+
+    def _payload(self, lane: Lane, request: Request) -> memoryview:
+        check_request_size(request.payload_size, self._max_request_size)
+        return lane.arena.read(0, request.payload_size)
+
     def _answer(self, lane: Lane, call: Call, resident: Resident, payload: memoryview) -> None:
         request, runner, tracer = call.request, call.runner, self._tracer
+        call.row = resident.row
         watch = call.watch = tracer.watch(call) if tracer.outlets else None
         outputs: dict[str, Value] = {}
         error, used = None, request.payload_size
         answer: Reply | Failure | NotHere
         try:
-            call.feed = runner.signature.feed(request.inputs, payload)
-            call.names = runner.signature.output_names(request.outputs)
+            call.prepare(payload)
             if request.suspect:
                 values = self._dispatcher.run_suspect(call, lambda: lane.send(RunningAlone()))
             else:
                 values = self._dispatcher.run(call)
-            results = Payload()
-            outputs = runner.encode(call.names, values, results)
-            answer = Reply(outputs, used and align(used), results.size, resident.version)
-            if results.size:
-                results.write(lane.arena.reserve(answer.payload_offset, results.size))
-                used = answer.payload_offset + results.size
+            outputs = call.encode(values, results := Payload())
+            answer = _reply(lane, request, outputs, results, resident.version)
+            used = answer.payload_offset + answer.payload_size
+            call.commit()
         except Exception as exception:
             error = explain(exception).with_traceback(None)  # Which would hold on to the tensors.
             answer = Failure(error.reason, str(error))
         for file in runner.files:  # After the run, so that no change can slip in between.
             if not file.is_sound():
                 self._models.condemn(resident)
-                answer = NotHere()
+                answer = call.without_model()
         self._models.release(resident, call.arrival_ns, error is not None)
 
         if watch is None:
@@ -126,3 +174,13 @@ class Service:
             call.watch = None
             if watch.finish(outputs, error):
                 tracer.read_memory(runner.name)
+
+
+def _reply(
+    lane: Lane, request: Request, outputs: dict[str, Value], results: Payload, version: int
+) -> Reply:
+    """Write the outputs' payload after the request's."""
+    offset = request.payload_size and align(request.payload_size)
+    if results.size:
+        results.write(lane.arena.reserve(offset, results.size))
+    return Reply(outputs, offset, results.size, version)

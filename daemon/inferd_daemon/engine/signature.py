@@ -1,6 +1,7 @@
 """The one place where a call is checked against what its model takes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,15 @@ from numpy.typing import NDArray
 from inferd.errors import InvalidArgument
 from inferd.types import ValueSpec, format_shape
 from inferd.wire import casting, codec, dtypes
-from inferd.wire.frames import Map, Sequence, Span, Tensor, Value
+from inferd.wire.frames import Held, Map, Sequence, Span, Tensor, Value
 from inferd_daemon.engine import small_types
+from inferd_daemon.engine.kept import Kept
 from inferd_daemon.ipc.artifacts import Description
 
 _FLOATS = frozenset(dtypes.CODES[name] for name in ("float16", "float32", "float64"))
 _SMALL_TENSOR = 4096
 _MAX_EMPTY_ITEMS = 1 << 20
+_NONE: Mapping[str, Kept] = MappingProxyType({})
 
 
 class _Mismatch(Exception):
@@ -45,6 +48,12 @@ class _Input:
             self.accepted = self.code, array.shape, array.nbytes
         return small_types.to_ort(array, self.code) if self.code in dtypes.SMALL else array
 
+    def take(self, kept: Kept) -> Kept:
+        if kept.code != self.code:
+            raise _Mismatch
+        self._check_shape(kept.shape)
+        return kept
+
     def _check_shape(self, shape: tuple[int, ...]) -> None:
         declared = self.spec.shape
         if declared is None or (declared, shape) == ((), (1,)):  # Exporters mix these two up.
@@ -59,22 +68,24 @@ class _Input:
 class Signature:
     def __init__(self, model: str, description: Description) -> None:
         self._model = model
-        self._inputs = {spec.name: _Input(spec) for spec in description.inputs}
+        self.inputs = {spec.name: _Input(spec) for spec in description.inputs}
         self.required = {spec.name for spec in description.inputs if spec.required}
         self.outputs = {spec.name: spec for spec in description.outputs}
         self._all_outputs = list(self.outputs)
 
-    def feed(self, values: dict[str, Value], payload: memoryview) -> dict[str, Any]:
+    def feed(
+        self, values: dict[str, Value], payload: memoryview, kept: Mapping[str, Kept] = _NONE
+    ) -> dict[str, Any]:
         """The inputs as onnxruntime takes them. Only large float tensors stay in shared memory."""
         # gRPC does not keep the order of a call's inputs, so which mistake is reported must not
         # depend on it.
-        if not values.keys() <= self._inputs.keys():
-            unknown = min(values.keys() - self._inputs.keys())
+        if not values.keys() <= self.inputs.keys():
+            unknown = min(values.keys() - self.inputs.keys())
             raise InvalidArgument(
                 f"model {self._model!r} has no input {unknown!r}; it takes {self.describe()}"
             )
-        feed = {}
-        for name, taken in self._inputs.items():
+        feed: dict[str, Any] = {}
+        for name, taken in self.inputs.items():
             value = values.get(name)
             if (
                 type(value) is Tensor
@@ -83,11 +94,13 @@ class Signature:
             ):
                 feed[name] = np.ndarray(value.shape, taken.dtype, data)
                 continue
-            if value is None and not (name in values and taken.spec.required):
+            if value is None and not (name in kept or (name in values and taken.spec.required)):
                 continue
             try:
-                feed[name] = taken.read(value, payload)
+                feed[name] = taken.take(kept[name]) if name in kept else taken.read(value, payload)
             except _Mismatch:
+                if name in kept:
+                    value = Held(0, kept[name].code, kept[name].shape)
                 raise InvalidArgument(
                     f"input {name!r} of model {self._model!r} is {describe(value)}, "
                     f"but the model takes {taken.spec.describe()}"
@@ -97,7 +110,7 @@ class Signature:
                     f"input {name!r} of model {self._model!r}: {error}; "
                     f"the model takes {taken.spec.describe()}"
                 ) from None
-        if len(feed) < len(self._inputs) and (missing := self.required - feed.keys()):
+        if len(feed) < len(self.inputs) and (missing := self.required - feed.keys()):
             raise InvalidArgument(
                 f"the call to model {self._model!r} lacks {', '.join(map(repr, sorted(missing)))}; "
                 f"it takes {self.describe()}"
@@ -116,7 +129,7 @@ class Signature:
         return list(dict.fromkeys(wanted))
 
     def describe(self) -> str:
-        return _list(taken.spec for taken in self._inputs.values()) or "no inputs"
+        return _list(taken.spec for taken in self.inputs.values()) or "no inputs"
 
 
 def describe(value: Value, *, plain: bool = False) -> str:
@@ -127,6 +140,9 @@ def describe(value: Value, *, plain: bool = False) -> str:
             kind = "text" if value.dtype == dtypes.STRING else "a number"
             return f"a list of shape {format_shape(value.shape)}" if value.shape else kind
         return name + format_shape(value.shape)
+    if isinstance(value, Held):
+        tensor = dtypes.NAMES.get(value.dtype, "tensor") + format_shape(value.shape)
+        return tensor if plain else f"a session's {tensor}"
     if isinstance(value, Sequence):
         items = [describe(item, plain=plain) for item in value.items[:3]]
         return f"sequence({','.join(items)}{',...' if len(value.items) > 3 else ''})"

@@ -13,6 +13,7 @@ from inferd_daemon.engine.runner import Runner
 from inferd_daemon.engine.watch import Watch
 from inferd_daemon.ipc.artifacts import Artifact
 from inferd_daemon.ipc.records import CounterEvent, ModelEvent, Profile
+from inferd_daemon.sinks import Interest
 
 log = structlog.get_logger()
 
@@ -57,7 +58,7 @@ class Tracer:
         outlets = self._covering(model)
         if (named := self.outlets.get(call.request.capture)) and named.private:
             outlets = [*outlets, named]
-        interests = [(each, interest) for each in outlets if (interest := each.sample(model))]
+        interests = [(each, interest) for each in outlets if (interest := _sample(each, call))]
         return Watch(call, interests, self.profiler) if interests else None
 
     def read_memory(self, model: str) -> None:
@@ -112,3 +113,12 @@ class Tracer:
                 by_model.setdefault(model, general.copy()).append(outlet)
         self._by_model, self.outlets = by_model, outlets
         (self.attached.set if outlets else self.attached.clear)()
+
+
+def _sample(outlet: Outlet, call: Call) -> Interest | None:
+    """A session is taken whole or not at all."""
+    if not (session := call.session):
+        return outlet.sample(call.runner.name)
+    if outlet not in session.interests:
+        session.interests[outlet] = outlet.sample(call.runner.name, session=True)
+    return session.interests[outlet]

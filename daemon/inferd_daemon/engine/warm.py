@@ -2,6 +2,7 @@
 
 A version is cold, loading or warm. A warm one may be draining: it takes no new calls, and goes cold
 when its last call ends. Whoever first needs a cold version loads it, on their own thread.
+One that a session holds cannot begin to drain until the session lets go.
 """
 
 import threading
@@ -10,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
-from inferd.errors import Error, ResourceExhausted
+from inferd.errors import Error, Overloaded, ResourceExhausted
 from inferd.types import ModelState
 from inferd.units import format_size
 from inferd_daemon import memory
@@ -38,6 +39,11 @@ class Resident:
         self.draining = ""
         """The reason, if it is."""
         self.users = 0
+        self.holds = 0
+        """How many of its users are sessions."""
+        self.doomed = ""
+        """Why it will drain once no session holds it, if it will."""
+        self.is_damaged = False
         self.last_use_ns = 0
         self.departures = 0
 
@@ -88,21 +94,28 @@ class WarmCache:
             if route.versions:
                 self._routes[route.name], self._residents[route.name] = route, after
             for resident in set(before.values()) - set(after.values()):
+                if resident.version not in after:  # Its row may be given to another.
+                    resident.row = Row.scratch()
                 self._drain(resident, "replaced" if route.current else "removed")
             self._changed.notify_all()
 
-    def acquire(self, name: str, version: int, *, rehearse: bool = False) -> Resident:
-        """A warm version, which stays so until `release`."""
+    def acquire(
+        self, name: str, version: int, *, rehearse: bool = False, hold: bool = False
+    ) -> Resident:
+        """A warm version, which stays so until `release`, or with `hold` until `let_go`."""
         with self._lock:
             while True:
                 try:
                     resident = self._residents[name][version]
                 except KeyError:
                     raise Absent from None
+                if resident.is_damaged:
+                    raise Absent
                 if not resident.draining:
                     break
                 self._changed.wait()
             resident.users += 1
+            resident.holds += hold
             if resident.runner:
                 return resident
             if not resident.loading:
@@ -113,7 +126,21 @@ class WarmCache:
                 return resident
             assert resident.failure
             resident.users -= 1
+            resident.holds -= hold
             raise resident.failure
+
+    def use(self, held: Resident) -> Resident:
+        """As `acquire`, for a version that may no longer be what its name means."""
+        with self._lock:
+            held.users += 1
+        return held
+
+    def let_go(self, held: Resident) -> None:
+        with self._lock:
+            held.holds -= 1
+            if held.doomed:
+                self._drain(held, held.doomed)
+        self.release(held)
 
     def release(self, resident: Resident, arrival_ns: int = 0, failed: bool = False) -> None:
         """Given the time when a call arrived, count that call."""
@@ -127,13 +154,15 @@ class WarmCache:
                 self._evict(resident)
 
     def unload(self, name: str, keep_current: bool) -> None:
-        """Free a name's versions, and wait until their calls are over."""
+        """Free a name's versions, and wait until their calls are over, but not their sessions."""
         with self._lock:
             kept = self._residents.get(name, {}).get(0) if keep_current else None
             leaving = {r: r.departures for r in self._in_memory if r.name == name and r is not kept}
             for resident in leaving:
                 self._drain(resident, "replaced" if keep_current else "unloaded")
-            self._changed.wait_for(lambda: all(r.departures > n for r, n in leaving.items()))
+            self._changed.wait_for(
+                lambda: all(r.departures > n or r.holds for r, n in leaving.items())
+            )
         self._give_back()
 
     def reserve(self, size: int) -> None:
@@ -181,6 +210,7 @@ class WarmCache:
     def condemn(self, resident: Resident) -> None:
         """Evict a version whose weights were damaged under it."""
         with self._lock:
+            resident.is_damaged = True
             self._drain(resident, "its files changed")
 
     def tidy(self) -> None:
@@ -242,7 +272,7 @@ class WarmCache:
         """Idle models before busy ones, and of each the least recently used first."""
         warm = (other for other in self._in_memory if other.runner and not other.draining)
         for other in sorted(warm, key=lambda other: (other.users > 0, other.last_use_ns)):
-            if not self._outranks(other, newcomer):
+            if not (other.holds or self._outranks(other, newcomer)):
                 yield other
 
     def _idle(self) -> list[Resident]:
@@ -259,6 +289,15 @@ class WarmCache:
             raise ResourceExhausted(
                 f"model {resident.name!r} needs {format_size(resident.size)}, but the memory "
                 f"budget is {format_size(self._budget)}{taken}; raise memory_budget"
+            )
+        held = (each for each in self._in_memory if each.holds)
+        taken_up = sum(other.size for other in held if not self._outranks(other, resident))
+        # Waiting could last for ever: the session may be the one that asks.
+        if resident.size + pinned + taken_up > self._budget:
+            raise Overloaded(
+                f"model {resident.name!r} needs {format_size(resident.size)}, but sessions hold "
+                f"{format_size(taken_up)} of the memory budget of {format_size(self._budget)}; "
+                "try again later, or raise memory_budget"
             )
 
     def _outranks(self, resident: Resident, newcomer: Resident) -> bool:
@@ -277,7 +316,9 @@ class WarmCache:
         return 0 < keep_alive < idle and not self._is_pinned(resident)
 
     def _drain(self, resident: Resident, reason: str) -> None:
-        if (resident.runner or resident.loading) and not resident.draining:
+        if resident.holds:
+            resident.doomed = reason
+        elif (resident.runner or resident.loading) and not resident.draining:
             resident.draining = reason
             if not resident.users:
                 self._evict(resident)
@@ -288,7 +329,8 @@ class WarmCache:
         self._forget(resident, resident.draining)
 
     def _forget(self, resident: Resident, reason: str) -> None:
-        resident.runner, resident.draining = None, ""
+        resident.runner, resident.is_damaged = None, False
+        resident.draining = resident.doomed = ""
         resident.size = resident.artifact.description.memory
         resident.departures += 1
         self._in_memory.discard(resident)

@@ -43,7 +43,9 @@ def probe(calls: list[Call], narrow: bool) -> Probe | None:
     except (Error, OSError) as error:
         log.error("cannot profile a run", model=runner.name, reason=str(error))
         return None
-    run = _ProfiledRun(prepared, sum(map(Call.input_size, calls)), narrow and not prepared.twin)
+    run = _ProfiledRun(
+        prepared, sum(call.input_size() for call in calls), narrow and not prepared.twin
+    )
     for watch in watches:
         watch.run = run
     return prepared
@@ -107,7 +109,10 @@ class Watch:
             end_mark()
         elapsed = self._answer_ns - self._call.arrival_ns
         for outlet, interest in self._interests:
-            wanted = interest.inputs and elapsed >= interest.slower_than_ns
+            # A session's call could not be replayed without the tensors that it keeps.
+            wanted = (
+                interest.inputs and not self._call.session and elapsed >= interest.slower_than_ns
+            )
             if wanted and not self._feed and len(payload) < outlet.max_size / 2:
                 self._feed = codec.pack(self._call.request.inputs, payload)
 
@@ -139,11 +144,13 @@ class Watch:
             queue_ns=call.run_ns and (call.queued_ns, call.turn_ns),
             run_ns=call.run_ns,
             answer_ns=self._answer_ns,
-            inputs=_shapes(call.request.inputs),
+            inputs=_shapes(call.inputs()),
             outputs=_shapes(outputs),
             error=str(error or ""),
             usual_ns=runner.pacing.usual_ns(run.input_size, run.narrow) if run else 0,
             batch=call.batch,
+            session_id=call.session.id if call.session else "",
+            step=call.session.steps if call.session else 0,
         )
         for outlet, interest in takers:
             outlet.introduce(runner.name, runner.version, runner.artifact)

@@ -37,6 +37,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     device: str
     listener_fd: int
     counters_fd: int
+    sessions_row: int
     memory_budget: int | None
     """None leaves it to the engine, which knows its device."""
     keep_alive: float
@@ -44,6 +45,10 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     max_lanes: int
     max_queue: int
     max_run_time: float
+    max_sessions: int
+    max_session_size: int
+    total_session_size: int
+    session_idle_time: float
     log_level: str
     profiler: str
     providers: dict[str, PluginSettings]
@@ -126,6 +131,10 @@ class FindProvider(_Message, frozen=True):
     name: str
 
 
+class ListSessions(_Message, frozen=True):
+    """The result is a list of `SessionInfo`."""
+
+
 class StartCapture(_Message, frozen=True):
     id: str
     folder: str
@@ -169,6 +178,7 @@ Command: TypeAlias = (
     | Reserve
     | Admit
     | FindProvider
+    | ListSessions
     | StartCapture
     | FlushCapture
     | Note

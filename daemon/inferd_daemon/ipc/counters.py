@@ -38,6 +38,11 @@ class Row:
     def __init__(self, cells: memoryview) -> None:
         self._cells = cells
 
+    @classmethod
+    def scratch(cls) -> Self:
+        """One that nobody reads."""
+        return cls(memoryview(bytearray(_ROW * 8)).cast("q"))
+
     def count(self, arrival_ns: int, now_ns: int, failed: bool) -> None:
         cells = self._cells
         cells[_CALLS] += 1
@@ -89,6 +94,19 @@ class Row:
         np.asarray(self._cells)[:] = 0
 
 
+class SessionTotals:
+    """How many sessions an engine has, and the bytes that they keep."""
+
+    def __init__(self, cells: memoryview) -> None:
+        self._cells = cells
+
+    def write(self, count: int, size: int) -> None:
+        self._cells[0], self._cells[1] = count, size
+
+    def read(self) -> tuple[int, int]:
+        return self._cells[0], self._cells[1]
+
+
 def microseconds(bucket: int) -> float:
     """The middle of a bucket's range of latency."""
     return math.pow(2, (bucket + 0.5) / BUCKETS_PER_DOUBLING) - 1
@@ -100,6 +118,7 @@ class Counters:
         self._cells = memoryview(mmap.mmap(fd, 0)).cast("q")
         self._free: list[int] = []
         self._used = 0
+        self._by_device: dict[str, int] = {}
 
     @classmethod
     def create(cls) -> Self:
@@ -109,6 +128,15 @@ class Counters:
 
     def row(self, index: int) -> Row:
         return Row(self._cells[index * _ROW : (index + 1) * _ROW])
+
+    def sessions(self, index: int) -> SessionTotals:
+        return SessionTotals(self._cells[index * _ROW :])
+
+    def index_for(self, device: str) -> int:
+        """Of the row in which a device's engine counts its sessions."""
+        if device not in self._by_device:
+            self._by_device[device] = self.allocate()
+        return self._by_device[device]
 
     def allocate(self) -> int:
         if self._free:

@@ -1,7 +1,7 @@
 """Limits that the daemon and the engine both enforce, in the same words."""
 
-from inferd.errors import Overloaded, ResourceExhausted
-from inferd.units import format_size
+from inferd.errors import Overloaded, ResourceExhausted, StateLost, state_lost
+from inferd.units import format_duration, format_size
 from inferd.wire.codec import inline_size
 from inferd.wire.frames import Request
 
@@ -9,6 +9,10 @@ USUAL_MAX_BATCH = 32
 """The most rows in a batch, for a model with no `max_batch`."""
 MESSAGE_ALLOWANCE = 4 << 20
 """How far a call's names and shapes may take it past max_request_size."""
+MAX_ID = 128
+"""Of a request or a session."""
+SESSION_PAUSE_SECONDS = 1.0
+"""A stop waits for a session until it has made no step for so long."""
 
 
 def patience_with(max_run_time: float) -> float:
@@ -35,3 +39,7 @@ def overloaded(model: str, priority: str, max_queue: int) -> Overloaded:
         f"model {model!r} is overloaded: {max_queue} calls of {priority} priority are waiting, "
         "which is the daemon's max_queue; try again later"
     )
+
+
+def idled(limit: float) -> StateLost:
+    return state_lost(f"it was idle for the daemon's session_idle_time of {format_duration(limit)}")

@@ -65,6 +65,9 @@ class RequestEvent(_Record, frozen=True, kw_only=True):
     """The inputs themselves, for `inferd.wire.codec.unpack`, if the sink asked for them."""
     batch: Batch | None = None
     """If it ran with others. Only the first of them that a sink is told of has the profile."""
+    session_id: str = ""
+    step: int = 0
+    """Its number among the calls of its session, from 1."""
 
 
 class ModelEvent(_Record, frozen=True, kw_only=True):

@@ -75,6 +75,8 @@ def _of_the_daemon(status: Status) -> Iterator[Metric]:
     yield _counter("engine_restarts", "Engines that died", ["device"], per_engine("restarts"))
     yield _gauge("memory_used_bytes", "Warm models", ["device"], per_engine("memory_used"))
     yield _gauge("memory_budget_bytes", "Their limit", ["device"], per_engine("memory_budget"))
+    yield _gauge("sessions", "Open sessions", ["device"], per_engine("sessions"))
+    yield _gauge("session_bytes", "What they keep", ["device"], per_engine("session_size"))
     states = [([state], getattr(jobs, state)) for state in ("queued", "running", "ended")]
     yield _gauge("jobs", "The jobs in the store", ["state"], states)
     yield _gauge("job_store_bytes", "The size of the store", [], [([], jobs.size)])

@@ -7,7 +7,7 @@ from time import perf_counter
 
 from inferd.errors import EngineCrashed, Overloaded
 from inferd.wire.arena import Arena
-from inferd.wire.frames import PRIORITIES, Answer, Request, RunningAlone, Welcome
+from inferd.wire.frames import PRIORITIES, Answer, Request, RunningAlone, Step, Welcome
 from inferd.wire.lane import ANSWERS, SPIN_SECONDS, Lane
 from inferd_daemon.ipc.commands import Admit
 from inferd_daemon.supervisor.engine import Engine
@@ -44,13 +44,13 @@ class Carrier:
         self._engine: Engine | None = None
         self.in_flight = self._answers_come_fast = False
 
-    async def exchange(self, engine: Engine, request: Request, *, poll: bool) -> Answer:
+    async def exchange(self, engine: Engine, frame: Request | Step, *, poll: bool) -> Answer:
         """With `poll`, an answer that is likely to come at once is awaited without the loop."""
         self.in_flight = True
         sent = alone = False
         try:
             lane = self._lane if self._lane and self._engine is engine else await self._open(engine)
-            lane.send(request, request.payload_size)
+            lane.send(frame, (frame.request if isinstance(frame, Step) else frame).payload_size)
             sent = True
             sent_at = perf_counter()
             if poll and self._answers_come_fast and lane.spin():
@@ -98,8 +98,8 @@ class Carriers:
         return sum(self._lent) == 1
 
     @contextmanager
-    def borrow(self, priority: int, size: int) -> Iterator[Carrier]:
-        """A borrower that is cancelled in mid-call closes the lane, which stops the run."""
+    def admit(self, priority: int, size: int) -> Iterator[None]:
+        """Count a call against the limits."""
         if self._lent[priority] >= (limit := _QUEUES * self.max_queue + _MAX_IDLE):
             raise Overloaded(
                 f"the daemon is overloaded: {limit} gRPC calls of {PRIORITIES[priority]} "
@@ -110,20 +110,28 @@ class Carriers:
                 f"the daemon is overloaded: the gRPC calls under way have {_LARGEST_CALLS} times "
                 "its max_request_size of inputs; try again later"
             )
-        idle = self._idle[size > _LARGE]
-        carrier = idle.pop() if idle else Carrier()
         self._room -= size
         self._lent[priority] += 1
         try:
-            yield carrier
+            yield
         finally:
             self._room += size
             self._lent[priority] -= 1
-            if carrier.in_flight or len(idle) >= _MAX_IDLE:
-                carrier.close()
-            else:
-                carrier.arena.trim(carrier.used)
-                idle.append(carrier)
+
+    @contextmanager
+    def borrow(self, priority: int, size: int) -> Iterator[Carrier]:
+        """A borrower that is cancelled in mid-call closes the lane, which stops the run."""
+        with self.admit(priority, size):
+            idle = self._idle[size > _LARGE]
+            carrier = idle.pop() if idle else Carrier()
+            try:
+                yield carrier
+            finally:
+                if carrier.in_flight or len(idle) >= _MAX_IDLE:
+                    carrier.close()
+                else:
+                    carrier.arena.trim(carrier.used)
+                    idle.append(carrier)
 
     def close(self) -> None:
         for idle in self._idle:

@@ -13,7 +13,7 @@ from inferd_daemon.traces.ort_profile import Run
 
 
 class Timeline:
-    """One engine's part of a trace: a track for each lane, and one for each model."""
+    """One engine's part of a trace: a track for each lane, session and model."""
 
     def __init__(self, pid: int, origin_ns: int, profiler: str, kept: Mapping[str, int]) -> None:
         """`kept` says how many requests the spool has of each batch."""
@@ -96,15 +96,19 @@ class Timeline:
             yield Event("C", name, self._pid, 0, "counter", ts, None, Args(value=value))
 
     def _arrival(self, record: RequestEvent) -> Iterator[Event]:
-        tid = yield from self._track(record.thread, f"lane of {record.caller or 'a gRPC caller'}")
+        kind = f"session {record.session_id}" if record.session_id else "lane"
+        name = f"{kind} of {record.caller or 'a gRPC caller'}"
+        tid = yield from self._track(_lane(record), name)
         about = _about(record)
         details = replace(
             about,
             caller=record.caller,
+            session_id=record.session_id,
             inputs=record.inputs,
             outputs=record.outputs,
             error=record.error,
             feed=record.feed,
+            step=record.step,
         )
         yield self._span(
             "request", record.model, tid, (record.arrival_ns, record.answer_ns), details
@@ -119,7 +123,7 @@ class Timeline:
         record = requests[0]
         if not record.run_ns:
             return
-        tid, about = self._tracks[record.thread], _about(record)
+        tid, about = self._tracks[_lane(record)], _about(record)
         if batch := record.batch:
             yield self._span("batch", f"batch of {batch.size}", tid, record.run_ns, _about(record))
         whole = self._span("run", "run", tid, record.run_ns, about)
@@ -130,7 +134,7 @@ class Timeline:
             about.writing_us = max((whole.dur or 0) - run.whole.ts - run.whole.dur, 0)
         for each in requests:
             its = replace(about, request_id=each.request_id)
-            yield replace(whole, tid=self._tracks[each.thread], args=its)
+            yield replace(whole, tid=self._tracks[_lane(each)], args=its)
         if run is None:
             return
         start, nest = whole.ts or 0, _Nest(whole)
@@ -191,6 +195,10 @@ def _nearest(runs: list[Run], start: float, end: float) -> Run | None:
     after = bisect(runs, start, key=middle)
     neighbours = runs[max(after - 1, 0) : after + 1]
     return min(neighbours, key=lambda r: max(start - middle(r), middle(r) - end), default=None)
+
+
+def _lane(record: RequestEvent) -> tuple[int, str]:
+    return record.thread, record.session_id
 
 
 def _profile(requests: list[RequestEvent]) -> Profile | None:

@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 
 from inferd.analysis.page.charts import clipped
-from inferd.analysis.report import Report, Timed
+from inferd.analysis.report import Report, Sessions, Timed
 
 _ROWS = 1000
 
@@ -38,6 +38,9 @@ _COLUMNS = {
     "calls": Column("Calls", "count"),
     "nodes": Column("Nodes", "count"),
     **{f"{at}_us": Column(at, "time") for at in ("min", "p10", "p50", "p90", "p99", "max")},
+    "step": Column("Step", "count"),
+    "first_us": Column("First step", "time"),
+    "last_us": Column("Last step", "time"),
     "macs": Column("Mult-adds", "amount"),
     "parameters": Column("Parameters", "amount"),
     "bytes_moved": Column("Moved", "bytes"),
@@ -47,7 +50,7 @@ _COLUMNS = {
 
 def tables(report: Report) -> list[Table]:
     if not report.nodes:
-        return []
+        return _of_sessions(report.sessions)
     owner = "model version " if len(report.versions) > 1 else ""
     spread = "min_us p10_us p50_us p90_us p99_us max_us"
     of_calls = "Percentiles are of single calls."
@@ -66,6 +69,20 @@ def tables(report: Report) -> list[Table]:
             f"{owner}node op_type share self_us calls p50_us p99_us macs parameters bytes_moved "
             "gflops",
         ),
+        *_of_sessions(report.sessions),
+    ]
+
+
+def _of_sessions(sessions: Sessions | None) -> list[Table]:
+    if not sessions:
+        return []
+    between = sessions.between_us / (sessions.duration.total_us or 1)
+    shares = f"Shares are of the sessions' time, of which {between:.1%} passed between steps."
+    steps = sorted(sessions.steps, key=lambda row: -row.self_us)
+    figures = "model version share self_us calls"
+    return [
+        _table("Sessions", shares, sessions.models, f"{figures} first_us p50_us last_us"),
+        _table("Steps", shares, steps, f"step {figures} min_us p50_us max_us"),
     ]
 
 

@@ -174,7 +174,9 @@ def unload(
     with connect(address) as client:
         client.unload(name)
         model = client.model(name)
-    output.result(model, f"Unloaded {name}; the next call loads it again", as_json)
+        held = any(each.startswith(f"{name}:") for s in client.sessions() for each in s.models)
+    done = f"{name} is unloaded when its sessions end" if held else f"Unloaded {name}"
+    output.result(model, f"{done}; the next call loads it again", as_json)
 
 
 @app.command(epilog=flags.examples("infer-ctl model remove minilm"))

@@ -20,12 +20,13 @@ from inferd.cli.tables import Cell, room, table
 from inferd.client import Client, connect
 from inferd.devices import Device
 from inferd.errors import Unavailable
-from inferd.types import Status
+from inferd.types import SessionInfo, Status
 from inferd.units import format_duration, format_size
 
 app = typer.Typer()
 
 _COLUMNS = "MODEL STATE DEVICE >MEMORY >CALLS/S >ERR/S >P50 >P99 >QUEUE >RUN >BATCH"
+_SESSION_COLUMNS = "SESSION ~CALLER DEVICE ~MODELS >STEPS >KEPT >AGE >IDLE"
 _STYLES = {"warm": "green", "loading": "yellow", "cold": "blue"}
 _ENTER, _LEAVE = "\x1b[?1049h\x1b[?25l\x1b[?7l", "\x1b[?7h\x1b[?25h\x1b[?1049l"
 """A screen of its own, with no cursor and no wrapping."""
@@ -37,6 +38,7 @@ class _Frame(NamedTuple):
     status: Status
     gpus: list[Device]
     models: list[Rate]
+    sessions: list[SessionInfo]
 
 
 class _Meter:
@@ -48,7 +50,8 @@ class _Meter:
         before, since = self._usage, self._time
         self._usage, self._time = self._client.usage(), time.monotonic()
         gpus = [device for device in self._client.devices() if device.reading]
-        return _Frame(self._client.status(), gpus, rates(before, self._usage, self._time - since))
+        models = rates(before, self._usage, self._time - since)
+        return _Frame(self._client.status(), gpus, models, self._client.sessions())
 
 
 class _Page(io.StringIO):
@@ -109,13 +112,17 @@ def _own_screen() -> Iterator[None]:
 
 def _print(frame: _Frame) -> None:
     about = glance.describe(frame.status)
-    shown = {label: about[label] for label in ("daemon", "memory", "jobs", "tracing")}
+    shown = {label: about[label] for label in ("daemon", "memory", "sessions", "jobs", "tracing")}
     output.fields(shown | {gpu.device: _gpu(gpu) for gpu in frame.gpus})
     output.line()
     if frame.models:
         table(_COLUMNS.split(), _fitted([_row(each) for each in frame.models]))
     else:
         output.line("There are no models.")
+    if frame.sessions:
+        output.line()
+        largest_first = sorted(frame.sessions, key=lambda each: -each.size)
+        table(_SESSION_COLUMNS.split(), map(_session, largest_first))
 
 
 def _fitted(rows: list[list[Cell]]) -> list[list[Cell]]:
@@ -152,4 +159,17 @@ def _row(rate: Rate) -> list[Cell]:
         Text(f"{rate.errors_per_second:,.1f}", "red") if rate.errors_per_second else "-",
         *("-" if each is None else format_duration(each / 1e6) for each in times),
         f"{rate.batch_size:.1f}" if rate.batch_size else "-",
+    ]
+
+
+def _session(session: SessionInfo) -> list[Cell]:
+    return [
+        session.id,
+        session.caller or "-",
+        session.device,
+        " ".join(session.models) or "-",
+        f"{session.steps:,}",
+        format_size(session.size),
+        format_duration(session.age),
+        format_duration(session.idle) if session.idle >= 1 else "-",
     ]

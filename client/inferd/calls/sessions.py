@@ -1,0 +1,128 @@
+"""Sessions: calls whose tensors stay in the engine."""
+
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
+
+from numpy.typing import NDArray
+
+from inferd.calls.base import Base
+from inferd.calls.connection import Connection, deadline_after
+from inferd.calls.line import Line
+from inferd.calls.requests import names, prepare
+from inferd.errors import InvalidArgument
+from inferd.handle import Handle
+from inferd.types import Priority, SessionInfo
+from inferd.v1 import sessions_pb2
+from inferd.wire.codec import Payload, encode
+from inferd.wire.frames import Held, Request, Step
+from inferd.wire.messages import read
+
+
+class Session:
+    """Made by `Client.session`. It takes one call at a time, and others wait their turn."""
+
+    def __init__(self, line: Line) -> None:
+        self._line = line
+        self.id = line.id
+        """What traces and `infer-ctl top` call it."""
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def infer(
+        self,
+        model: str,
+        inputs: Mapping[str, object],
+        *,
+        keep: Sequence[str] = (),
+        outputs: Sequence[str] | None = None,
+        version: int | None = None,
+        priority: Priority = "normal",
+        timeout: float | None = None,
+    ) -> dict[str, Any]:
+        """As `Client.infer`. Inputs may be handles, and the outputs in `keep` come back as such.
+
+        In `keep`, a `*` stands for any text. An output that the session carries comes back only
+        if `keep` or `outputs` names it.
+        """
+        deadline = deadline_after(timeout)
+        request, payload = prepare(model, self._held(inputs), outputs, version, priority)
+        step = Step("infer", request, names(keep, "keep"))
+        return self._handles((await self._line.take(step, payload, deadline))[0])
+
+    async def pin(
+        self, model: str, *, version: int | None = None, timeout: float | None = None
+    ) -> int:
+        """Pin a model's version now, and not when it is first run. Returns its number."""
+        request, payload = prepare(model, {}, None, version)
+        return (await self._line.take(Step("pin", request), payload, deadline_after(timeout)))[1]
+
+    async def upload(self, tensor: object, *, timeout: float | None = None) -> Handle:
+        """Send a tensor once, for any number of calls."""
+        value = encode(tensor, payload := Payload())
+        step = Step("upload", Request("", {"": value}, payload.size))
+        outputs, _ = await self._line.take(step, payload, deadline_after(timeout))
+        return Handle(outputs[""], self.id, self._line.drop)
+
+    async def read(self, handle: Handle, *, timeout: float | None = None) -> NDArray[Any]:
+        """A copy of the tensor behind a handle."""
+        step = Step("read", Request("", {"": _checked(handle)._within(self.id)}))
+        outputs, _ = await self._line.take(step, Payload(), deadline_after(timeout))
+        return outputs[""]  # type: ignore[no-any-return]
+
+    async def release(self, *handles: Handle, timeout: float | None = None) -> None:
+        """Free tensors now. Dropping the last reference to a handle does so within a moment."""
+        for handle in handles:
+            if _checked(handle)._drop:
+                handle._within(self.id)
+        for handle in handles:
+            handle._release()
+        await self._line.tell("release", deadline_after(timeout))
+
+    async def close(self) -> None:
+        """Free all that it keeps, and let go of its versions."""
+        await self._line.close()
+
+    def _held(self, inputs: Mapping[str, object]) -> Mapping[str, object]:
+        if not isinstance(inputs, Mapping):
+            return inputs  # Which `prepare` refuses.
+        return {n: v._within(self.id) if type(v) is Handle else v for n, v in inputs.items()}
+
+    def _handles(self, outputs: dict[str, Any]) -> dict[str, Any]:
+        for name, value in outputs.items():
+            if type(value) is Held:
+                outputs[name] = Handle(value, self.id, self._line.drop)
+        return outputs
+
+
+class SessionCalls(Base):
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection)
+        self._lines = weakref.WeakSet[Line]()
+
+    def session(self, carry: Mapping[str, str] | None = None) -> Session:
+        """State in the engine that lasts from call to call. Its first call opens it.
+
+        `carry` says which outputs feed which inputs from then on, as `{"present.*": "past.*"}`.
+        """
+        if not isinstance(carry := carry or {}, Mapping):
+            raise InvalidArgument(f"carry is a dict from output to input, not {carry!r:.40}")
+        rules = zip(names(carry, "carry"), names(carry.values(), "carry"), strict=True)
+        self._lines.add(line := Line(self._connection, dict(rules)))
+        return Session(line)
+
+    async def sessions(self, *, timeout: float | None = None) -> list[SessionInfo]:
+        """The open sessions of every caller."""
+        method, request = self._connection.sessions.ListSessions, sessions_pb2.ListSessionsRequest()
+        found: Iterable[Any] = (await self._call(method, request, timeout)).sessions
+        return [read(each, SessionInfo) for each in found]
+
+
+def _checked(handle: object) -> Handle:
+    if not isinstance(handle, Handle):
+        raise InvalidArgument(f"give a handle, not {type(handle).__name__}")
+    return handle
