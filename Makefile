@@ -15,6 +15,8 @@ WHEEL_VENV := .venv-gpu-wheel
 # atheris, which only `make fuzz` needs.
 FUZZ_VENV := .venv-fuzz
 FUZZ_SECONDS ?= 20
+# PyTorch and Optimum, which only the export of Whisper needs.
+EXPORT_VENV := .venv-export
 
 USUAL_TESTS := $(BIN)/pytest -m "not (slow or providers or gpu or packaging or systemd)" \
 	--numprocesses 2 --dist loadfile
@@ -22,12 +24,15 @@ LENGTHY := $(patsubst %,tests/test_%.py,crashes doctor examples fake_gpus tuning
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: soak soak-short fuzz
+.PHONY: soak soak-short fuzz whisper bench-sessions
 .PHONY: demo install-cuda test test-lengthy test-slow test-providers test-gpu test-packaging test-systemd lavapipe
 .PHONY: lint protos check-protos bench bench-caches bench-jobs bench-tracing clean
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
+
+whisper: $(VENV)/.dev build/whisper/.exported
+	$(BIN)/python examples/whisper/transcribe.py build/whisper
 
 install-cuda: $(VENV)/.installed
 	deploy/install-cuda.sh $(BIN)/python
@@ -94,6 +99,9 @@ bench-caches: $(VENV)/.installed
 bench-jobs: $(VENV)/.installed
 	$(BIN)/python benchmarks/jobs.py
 
+bench-sessions: $(VENV)/.dev build/whisper/.exported
+	$(BIN)/python benchmarks/sessions.py
+
 bench-tracing: $(VENV)/.installed
 	$(BIN)/python benchmarks/tracing.py
 
@@ -120,6 +128,13 @@ $(WHEEL_VENV)/.installed: pyproject.toml deploy/install-cuda.sh
 $(FUZZ_VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(FUZZ_VENV)
 	$(FUZZ_VENV)/bin/pip install --quiet --disable-pip-version-check --editable . atheris
+	touch $@
+
+build/whisper/.exported: examples/whisper/export-requirements.txt
+	$(PYTHON) -m venv $(EXPORT_VENV)
+	$(EXPORT_VENV)/bin/pip install --quiet --disable-pip-version-check --requirement $<
+	$(EXPORT_VENV)/bin/optimum-cli export onnx --model openai/whisper-tiny \
+		--task automatic-speech-recognition-with-past --atol 1e-3 $(@D)
 	touch $@
 
 build/lavapipe/.installed:

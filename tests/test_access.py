@@ -28,7 +28,7 @@ X = {"x": np.ones((1, 4), np.float32)}
 FOR_EVERYONE = {
     *("Check", "Watch", "ServerReflectionInfo", "GetStatus", "GetModel", "ListModels"),
     *("Infer", "StreamInfer", "SubmitJob", "StreamJobs", "GetJob", "ListJobs", "WaitJob"),
-    *("GetJobResult", "CancelJob", "RemoveJobs"),
+    *("GetJobResult", "CancelJob", "RemoveJobs", "RunSession"),
     *("ServerLive", "ServerReady", "ServerMetadata", "RepositoryIndex", "ModelStatistics"),
     *("ModelReady", "ModelMetadata", "ModelConfig", "ModelInfer", "ModelStreamInfer"),
 }

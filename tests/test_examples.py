@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import small_models
 from harness import environment
 
@@ -56,3 +58,15 @@ def test_the_web_service_answers_many_callers_from_the_daemon(daemon, client, na
     assert answers[:20] == [(200, {"y": [n + 1]}) for n in range(20)]
     assert [status for status, _ in answers[20:]] == [404, 400, 400, 400]
     assert server.returncode == 0
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_whisper_hears_what_piper_says_and_what_onnxruntime_hears(optional):
+    optional("tokenizers")
+    if not (folder := EXAMPLES.parent / "build/whisper").exists():
+        pytest.skip("needs the model that `make whisper` exports")
+    said = run("whisper/transcribe.py", folder)
+    assert said.lower().startswith("the next train to the airport leaves in")
+    assert "gives the same" in said
+    assert "Time in 1 session" in said

@@ -8,7 +8,16 @@ import numpy as np
 ROLES = ("steady", "lane", "mixed", "grpc", "evictor", "submitter", "swapper", "tracer", "talker")
 """One process each. The first is never killed, so that a client's own leaks show."""
 
-TOTALS = ("outages", "swaps_begun", "swaps_done", "jobs_submitted", "traces", "sessions", "sessions_lost", "stop")
+TOTALS = (
+    "outages",
+    "swaps_begun",
+    "swaps_done",
+    "jobs_submitted",
+    "traces",
+    "sessions",
+    "sessions_lost",
+    "stop",
+)
 """`outages` goes up as the engine or the daemon is killed, and again once it is back."""
 COLUMNS = ("beat", "steps", "lane", "grpc", "large", "blamed")
 

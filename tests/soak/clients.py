@@ -98,7 +98,7 @@ class Worker:
         time.sleep(1)
 
     def talker(self):
-        """A session, which carries a sum and must hear one version of the swapped model all along."""
+        """A session, which carries a sum and must get one version of the swapped model."""
         path, outages = self.random.choice(list(self.clients)), self.board["outages"]
         x = rows(self.random.getrandbits(20), LARGE if self.random.random() < 0.02 else SMALL)
         try:
@@ -110,7 +110,9 @@ class Worker:
                     for _ in range(5):
                         session.infer("add", {})
                     y = session.infer("add", {}, outputs=["y"])["y"]
-                    self.check(path, "a session", len(factors) == 1 and same(y, x * max(factors) + 6))
+                    self.check(
+                        path, "a session", len(factors) == 1 and same(y, x * max(factors) + 6)
+                    )
                     time.sleep(0.01)
             self.board["sessions"] += 1
         except inferd.StateLost:

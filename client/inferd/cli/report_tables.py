@@ -1,5 +1,6 @@
 """The tables of a report."""
 
+import re
 import sys
 from collections.abc import Sequence
 from typing import Protocol
@@ -16,6 +17,7 @@ from inferd.units import format_duration, format_size
 
 _FIGURES = (">CALLS", ">TOTAL", ">PER CALL", ">SHARE")
 _SPREAD = (">MIN", ">P10", ">P50", ">P90", ">P99", ">MAX")
+_NAMED_INPUTS = 3
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 _HEAT = ((0.75, "red"), (0.4, "dark_orange"), (0.15, "yellow"), (0.0, "green"))
 
@@ -50,7 +52,7 @@ def requests(report: Report, top: int) -> None:
                 duration(row.queue_us),
                 *(f"{row.batch_size:,}" for _ in batch),
                 row.caller or "-",
-                f"{row.inputs} failed: {row.error}" if row.error else row.inputs,
+                _inputs(row.inputs) + (f" failed: {row.error}" if row.error else ""),
             ]
             for row in rows
         ),
@@ -179,6 +181,13 @@ def si(number: float) -> str:
 
 def title(row: _OfVersion) -> str:
     return f"{row.model} v{row.version}"
+
+
+def _inputs(shapes: str) -> str:
+    """A decoder has dozens."""
+    inputs = re.split(r"(?<=[\])]) ", shapes)
+    more = len(inputs) - _NAMED_INPUTS
+    return f"{' '.join(inputs[:_NAMED_INPUTS])} and {more} more" if more > 1 else shapes
 
 
 def _costs(report: Report, rows: Sequence[NodeTime]) -> None:
