@@ -20,11 +20,11 @@ EXPORT_VENV := .venv-export
 
 USUAL_TESTS := $(BIN)/pytest -m "not (slow or providers or gpu or packaging or systemd)" \
 	--numprocesses 2 --dist loadfile
-LENGTHY := $(patsubst %,tests/test_%.py,crashes doctor examples fake_gpus tuning)
+LENGTHY := $(patsubst %,tests/test_%.py,balancer crashes dask doctor examples fake_gpus tuning)
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: soak soak-short fuzz whisper bench-sessions
+.PHONY: soak soak-short fuzz whisper bench-sessions bench-scaling
 .PHONY: demo install-cuda test test-lengthy test-slow test-providers test-gpu test-packaging test-systemd lavapipe
 .PHONY: lint protos check-protos bench bench-caches bench-jobs bench-tracing clean
 
@@ -101,6 +101,9 @@ bench-jobs: $(VENV)/.installed
 
 bench-sessions: $(VENV)/.dev build/whisper/.exported
 	$(BIN)/python benchmarks/sessions.py
+
+bench-scaling: $(VENV)/.dev
+	$(BIN)/python benchmarks/scaling.py
 
 bench-tracing: $(VENV)/.installed
 	$(BIN)/python benchmarks/tracing.py

@@ -6,10 +6,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 
-def children(pid, containing=""):
-    """The children whose command line holds some text."""
+def children(pid, containing="", thread=None):
+    """The children whose command line holds some text. By default, those of the main thread."""
     found = []
-    for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
+    for child in Path(f"/proc/{pid}/task/{thread or pid}/children").read_text().split():
         with suppress(OSError):
             if containing in Path(f"/proc/{child}/cmdline").read_text():
                 found.append(int(child))

@@ -61,6 +61,20 @@ def test_a_session_keeps_its_version_through_a_swap_an_unload_and_a_removal(eith
     wait_until(lambda: memory_used(client) == before)
 
 
+def test_pinning_an_earlier_version_makes_the_name_mean_it_and_a_rollback_keeps_it_warm(
+    start_daemon,
+):
+    client = start_daemon().connect()
+    client.load(small_models.add(1), "m")
+    with client.session() as early, client.session() as session:
+        early.pin("m")
+        client.load(small_models.add(2), "m")
+        assert session.pin("m", version=1) == session.infer("m", {"x": X})["y"][0] == 1
+        client.rollback("m")
+    client.unload(client.load(small_models.add(3), "other").name)  # The engine has caught up.
+    assert client.model("m").state == "warm"
+
+
 def test_an_unload_neither_waits_for_a_session_nor_holds_up_others(client, name):
     client.load(small_models.add(1), name)
     with client.session() as session:

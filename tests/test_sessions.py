@@ -2,8 +2,10 @@
 
 import asyncio
 import copy
+import gc
 import re
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import grpc
 import ml_dtypes
@@ -56,7 +58,7 @@ def test_handles_passed_by_hand_give_the_same_and_old_ones_go(either_client, pai
             assert_array_equal(out.pop("logits"), wanted)
             feed |= {name.replace("present", "past"): handle for name, handle in out.items()}
         handle = out["present.0.key"]
-        assert (handle.shape, handle.dtype, handle.nbytes) == ((20, 16), np.float32, 1280)
+        assert (handle.shape, handle.dtype) == ((20, 16), np.float32)
         assert repr(handle) == "<inferd.Handle float32[20,16]>"
         wait_until(lambda: listed(either_client, session).tensors == 6)  # With no further call.
 
@@ -174,7 +176,7 @@ def test_only_tensors_are_kept(either_client, name):
         with pytest.raises(inferd.InvalidArgument, match="only tensors, and output 'y'"):
             session.infer(name, {"x": X}, keep=["y"])
         with pytest.raises(inferd.InvalidArgument, match="only tensors"):
-            session.upload({1: 2.0})
+            session.upload([X, X])
         assert_array_equal(session.infer(name, {"x": X})["y"], [X])
 
 
@@ -242,3 +244,50 @@ def test_status_top_and_usage_show_sessions(start_daemon):
         assert re.search(rf"{session.id} +\S+ \(\d+\) +cpu +add:1 +1 +1(.0)? MB", view)
         assert "when its sessions end" in daemon.ctl("model", "unload", "add").stdout
     assert (client.status().engines[0].sessions, client.model("add").hits) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("carry", "message"),
+    [({"y": "State"}, "to 'State', which none"), ({"z": "state"}, "carries 'z' to 'state'")],
+)
+def test_a_mistyped_carry_does_not_silently_reset_a_state(client, name, carry, message):
+    graph = "(float[1] x, float[1] state) => (float[1] y) { y = Add(x, state) }"
+    client.load(small_models.model(graph, {"state": X[:1]}), name)
+    with client.session({"y": "state"}) as right, client.session(carry) as wrong:
+        assert [right.infer(name, {"x": [1]}, outputs="y")["y"][0] for _ in range(3)] == [1, 2, 3]
+        wrong.infer(name, {"x": [1]})
+        with pytest.raises(inferd.InvalidArgument, match=message):
+            wrong.infer(name, {"x": [1]})
+
+
+def test_a_failed_call_keeps_no_handle_alive(either_client, add, request):
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    with either_client.session() as session:
+        with suppress(inferd.InvalidArgument):
+            session.infer(add, {"wrong": session.upload(X)})
+        wait_until(lambda: listed(either_client, session).tensors == 0)
+
+
+@pytest.mark.parametrize("path", ["lane", "grpc"])
+def test_tasks_on_one_session_keep_their_order_and_end_with_it(daemon, add, path):
+    async def main():
+        async with inferd.aio.connect(
+            daemon.address if path == "lane" else daemon.tcp_address
+        ) as c:
+            async with c.session() as session:
+                x = await session.upload(X)
+                calls = (session.infer(add, {"x": each}) for each in (X, X, x))
+                *_, last, _ = await asyncio.gather(*calls, session.release(x))
+                assert_array_equal(last["y"], X + 1)
+            for cancelled in False, True:
+                task = asyncio.create_task((session := c.session()).infer(add, {"x": X}))
+                await asyncio.sleep(0)
+                assert not cancelled or task.cancel()
+                await session.close()
+                with pytest.raises(
+                    asyncio.CancelledError if cancelled else inferd.FailedPrecondition
+                ):
+                    await task
+
+    asyncio.run(asyncio.wait_for(main(), 60))

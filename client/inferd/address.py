@@ -72,6 +72,31 @@ def parse(text: str) -> Address:
     raise InvalidArgument(f"{text!r} is not an address; write unix:PATH or HOST:PORT")
 
 
+def split(text: str) -> list[str]:
+    """The addresses of a fleet, which has commas between them. A path may have a comma too."""
+    pieces = [piece for piece in text.split(",") if piece.strip()]
+    try:
+        return list(dict.fromkeys(str(parse(piece)) for piece in pieces or [text]))
+    except InvalidArgument:
+        if text.lstrip().startswith(("unix:", "/")) and not re.search(",.*:", text):
+            return [str(parse(text))]
+        raise
+
+
+def fleet(address: str | None) -> list[str]:
+    """Those that the argument or else `INFERD_ADDRESS` names, if there are several."""
+    found = split(chosen) if (chosen := address or os.environ.get("INFERD_ADDRESS")) else []
+    return found if len(found) > 1 else []
+
+
+def boot_id() -> str:
+    """Equal for the processes that could share memory. Empty if it is hidden."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:
+        return ""
+
+
 def user_socket() -> Path:
     """The socket of a daemon that this user started with no flags."""
     if runtime := os.environ.get("XDG_RUNTIME_DIR"):
@@ -90,7 +115,13 @@ def is_own(folder: Path) -> bool:
 def find(address: str | None) -> Address:
     """The given address, else `INFERD_ADDRESS`, else the user's socket, else the system's."""
     if chosen := address or os.environ.get("INFERD_ADDRESS"):
-        return parse(chosen)
+        first, *others = split(chosen) if isinstance(chosen, str) else [chosen]
+        if others:
+            raise InvalidArgument(
+                f"give one address, not {1 + len(others)}; only infer-ctl's status, model load and "
+                "trace start, stop, pull and report take a fleet"
+            )
+        return parse(first)
     user = UnixAddress(user_socket())
     if is_own(user.path.parent) and (user.probe() is None or not SYSTEM_SOCKET.exists()):
         return user

@@ -1,6 +1,5 @@
 """A tensor that stays in the engine."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -27,10 +26,6 @@ class Handle:
     def dtype(self) -> np.dtype[Any]:
         return dtypes.to_numpy(self._held.dtype)
 
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
     def __repr__(self) -> str:
         tensor = dtypes.NAMES[self._held.dtype] + format_shape(self.shape)
         return f"<inferd.Handle {tensor}{'' if self._drop else ', released'}>"
@@ -42,12 +37,12 @@ class Handle:
         raise TypeError("a handle cannot be copied or pickled")
 
     def __del__(self) -> None:
-        self._release()
-
-    def _release(self) -> None:
-        if drop := self._drop:
-            self._drop = None
+        if drop := self._disarm():
             drop(self._held.id)
+
+    def _disarm(self) -> Callable[[int], None] | None:
+        drop, self._drop = self._drop, None
+        return drop
 
     def _within(self, session_id: str) -> Held:
         if self._session_id != session_id:

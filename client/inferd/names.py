@@ -1,6 +1,8 @@
 """The rules for the names of models and of their files."""
 
+import os
 import re
+import time
 from pathlib import PurePosixPath
 
 from inferd.errors import InvalidArgument
@@ -32,3 +34,7 @@ def file_name(location: str) -> str:
             "a model's data must lie beside it or below it"
         )
     return str(path)
+
+
+def new_trace_id() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"

@@ -12,9 +12,6 @@ from inferd import hub, names
 from inferd.errors import InvalidArgument, LoadFailed, NotFound
 from inferd.types import File
 
-ModelSource: TypeAlias = str | os.PathLike[str] | bytes
-"""A file, a folder, `hf://OWNER/REPO/FILE`, or the bytes of an ONNX file."""
-
 MAIN_FILE = "model.onnx"
 
 # A model refers to other files only if its bytes hold one of these field values.
@@ -23,10 +20,10 @@ _REFERENCES = (b"\x0a\x08location", b"ep_cache_context")
 
 class LocalFile(NamedTuple):
     file: File
-    content: Path | bytes
+    content: Path | bytes | Callable[[], BinaryIO]
 
     def open(self) -> BinaryIO:
-        return _open(self.content)
+        return self.content() if callable(self.content) else _open(self.content)
 
 
 class Source(NamedTuple):
@@ -36,8 +33,14 @@ class Source(NamedTuple):
     """The ONNX file first."""
 
 
+ModelSource: TypeAlias = str | os.PathLike[str] | bytes | Source
+"""A file, a folder, `hf://OWNER/REPO/FILE`, the bytes of an ONNX file, or what `resolve` found."""
+
+
 def resolve(source: ModelSource) -> Source:
     """Find and hash a model's files, downloading them if they are on the hub."""
+    if isinstance(source, Source):
+        return source
     if isinstance(source, bytes):
         return Source("bytes", "model", _collect(source, _no_side_files))
     if not isinstance(source, str | os.PathLike):

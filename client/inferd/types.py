@@ -338,3 +338,6 @@ class Status(Struct, frozen=True, kw_only=True):
     metrics_address: str = ""
     state_dir: str = ""
     cache_dir: str = ""
+    host: str = ""
+    boot_id: str = ""
+    balanced: bool = False

@@ -18,6 +18,8 @@ class Principal(NamedTuple):
     name: str
     """Its jobs are stored under this."""
     is_admin: bool
+    is_balanced: bool = False
+    """It called through a load balancer."""
 
 
 TRUSTED = Principal("", True)

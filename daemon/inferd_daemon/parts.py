@@ -2,13 +2,14 @@
 
 import asyncio
 import os
+import socket
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from datetime import UTC, datetime
 from functools import partial
 
 from inferd import types
-from inferd.address import Address
+from inferd.address import Address, boot_id
 from inferd.devices import device_name
 from inferd.usage import EventCount, Usage
 from inferd.version import __version__
@@ -163,6 +164,8 @@ class Parts:
         return types.Status(
             version=__version__,
             pid=os.getpid(),
+            host=socket.gethostname(),
+            boot_id=boot_id(),
             start_time=self.start_time,
             addresses=tuple(map(str, self.addresses)),
             ready=self.ready,

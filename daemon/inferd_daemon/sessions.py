@@ -34,8 +34,8 @@ class Sessions:
             engine = await self.inference.place(model, version)
         if device not in ("", engine.device):
             raise errors.FailedPrecondition(
-                f"model {model!r} is on {engine.device}, and this session is on {device}; a "
-                "session takes the device of the first model that it pins or runs"
+                f"model {model!r} is on {engine.device}, and this session is on {device}, which "
+                "its first call chose; pin a model before any upload, and keep to one device"
             )
         return engine
 

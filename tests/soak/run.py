@@ -4,14 +4,13 @@ import multiprocessing
 import os
 import random
 import signal
-import socket
 import threading
 import time
 import traceback
 from collections import Counter
 from contextlib import ExitStack, closing, suppress
 
-from harness import Daemon
+from harness import Daemon, free_port
 from processes import children
 from soak import clients, models
 from soak.audit import Audit
@@ -35,8 +34,7 @@ class Soak:
         """`growth` is the `Reading` by which a process may grow."""
         self._growth = growth
         self._wanted_kills, self._wanted_requests, self._patience = kills, requests, patience
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            tcp = f"127.0.0.1:{probe.getsockname()[1]}"  # The same after each restart.
+        tcp = f"127.0.0.1:{free_port()}"
         self.daemon = Daemon(env=env, memory_budget=models.BUDGET)
         self.daemon.settings["listen"] = [self.daemon.address, tcp]
         self._addresses = {"lane": self.daemon.address, "grpc": tcp}

@@ -33,6 +33,7 @@ class Call(Struct, gc=False):
     model: str = ""
     version: int = 0
     caller: str = ""
+    host: str = ""
     inputs: str = ""
     error: str = ""
     start_us: int = 0
@@ -123,7 +124,7 @@ def _fill(call: Call, event: Event, duration: int) -> None:
         case "request":
             call.start_us, call.latency_us = event.ts or 0, duration
             call.caller, call.inputs, call.error = args.caller, args.inputs, args.error
-            call.session_id, call.step = args.session_id, args.step
+            call.session_id, call.step, call.host = args.session_id, args.step, args.host
         case "queue":
             call.queue_us = duration
         case "run":

@@ -35,6 +35,8 @@ class Args(Struct, omit_defaults=True, gc=False):
     outputs: str = ""
     caller: str = ""
     """The calling process as `NAME (PID)`, where it is known."""
+    host: str = ""
+    """In a fleet's trace, the address of the daemon that answered a request."""
     error: str = ""
     detail: str = ""
     feed: bytes = b""
@@ -79,6 +81,18 @@ class TracedModel(Struct, frozen=True):
     device: str = "cpu"
 
 
+class Host(Struct, frozen=True):
+    """One daemon's part in a fleet's trace."""
+
+    address: str
+    name: str = ""
+    device: str = ""
+    problem: str = ""
+    """Why its part is missing or incomplete."""
+    versions: dict[str, str] = {}
+    """Its own `NAME:VERSION` for each that has another number in this trace."""
+
+
 class Header(Struct, frozen=True, kw_only=True):
     format_version: int
     id: str
@@ -99,6 +113,8 @@ class Header(Struct, frozen=True, kw_only=True):
     models: tuple[TracedModel, ...]
     accelerators: dict[str, dict[str, Any]] = {}
     """The facts of each other device that had an engine, by its name."""
+    hosts: tuple[Host, ...] = ()
+    """In a fleet's trace. The facts above are then those of the first that answered."""
 
 
 class TraceFile(Struct):

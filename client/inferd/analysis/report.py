@@ -94,7 +94,7 @@ class Sessions(Struct, frozen=True, kw_only=True):
 
     count: int
     partial: int
-    """Those of which the trace lacks a step before its last."""
+    """Those that lack a step before their last traced one. What came after is not known."""
     duration: Stats
     between_us: float
     """The time between their steps, which is their callers' and the transport's."""
@@ -122,11 +122,27 @@ class ModelTime(Struct, frozen=True, kw_only=True):
     peak_bytes: int
 
 
+class HostTime(Struct, frozen=True, kw_only=True):
+    """One daemon of a fleet."""
+
+    address: str
+    name: str
+    device: str
+    problem: str
+    runs: int
+    failed_runs: int
+    latency: Stats
+    queue: Stats
+    against_others: float | None
+    """Its latency as a multiple of the other hosts' on the same work; None with too few calls."""
+
+
 class Request(Struct, frozen=True, kw_only=True):
     request_id: str
     model: str
     version: int
     caller: str
+    host: str
     inputs: str
     start_us: int
     latency_us: int
@@ -158,7 +174,7 @@ class Finding(Struct, frozen=True, kw_only=True):
     at_stake_us: float
     """The time in the trace that it concerns, which is the most that a cure can save."""
     share: float
-    """Of the model's time in operators; for `queueing`, of its requests' latency."""
+    """Of the model's time in operators; with no nodes, of the requests' latency."""
     message: str
     advice: str
     """What to try."""
@@ -200,6 +216,8 @@ class Report(Struct, frozen=True, kw_only=True):
     """The highest reading of each counter, such as the engine's resident memory."""
     findings: list[Finding]
     versions: list[ModelTime]
+    hosts: list[HostTime]
+    """For a fleet's trace."""
     sessions: Sessions | None
     operators: list[OperatorTime]
     modules: list[ModuleTime]

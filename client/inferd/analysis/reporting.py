@@ -15,6 +15,7 @@ from inferd.analysis.columns import Call, Version, one_per_run, read_columns
 from inferd.analysis.cost import parameters
 from inferd.analysis.findings import Evidence, Machine, diagnose
 from inferd.analysis.format import Event, Header
+from inferd.analysis.hosts import compare_hosts
 from inferd.analysis.report import ModelTime, NodeTime, Overhead, Report, Request
 from inferd.analysis.timings import percentiles
 from inferd.units import format_duration
@@ -44,6 +45,7 @@ def build_report(header: Header, events: Iterable[Event]) -> Report:
             Evidence(*key, model.provider, machine, model.edges, nodes_of[key], calls_of[key])
         )
     ]
+    hosts, slow_hosts = compare_hosts(header, columns)
     operators_us = float(columns.self_us.sum())
     running_us = sum((call.run_us or 0) - call.writing_us for call in profiled)
     latencies = [call.latency_us or 0 for call in sorted(answered, key=lambda each: each.start_us)]
@@ -76,8 +78,9 @@ def build_report(header: Header, events: Iterable[Event]) -> Report:
         overhead=_overhead(one_per_run(answered)),
         peak_bytes=max((version.peak_bytes for version in versions), default=0),
         counter_peaks=columns.counter_peaks,
-        findings=sorted(findings, key=lambda finding: -finding.at_stake_us),
+        findings=sorted(findings + slow_hosts, key=lambda finding: -finding.at_stake_us),
         versions=versions,
+        hosts=hosts,
         sessions=sessions.summarise(calls),
         operators=breakdown.operators(),
         modules=breakdown.modules(),
@@ -160,6 +163,11 @@ def _capture_notes(header: Header, calls: Sequence[Call], batched: Sequence[Call
     elif header.slower_than is None and header.sample > 1:
         kinds = sorted({"session" if call.session_id else "request" for call in calls})
         yield f"One {' and one '.join(kinds) or 'request'} in {header.sample:,} was recorded."
+    if header.slower_than and any(call.session_id for call in calls):
+        yield "So the sessions lack their quicker steps."
+    for host in header.hosts:
+        for shown, own in host.versions.items():
+            yield f"What {host.address} calls {own} is {shown} here."
     if batched:
         yield (
             f"{len(batched):,} of the requests ran in batches, of up to "
@@ -189,6 +197,7 @@ def _request(call: Call) -> Request:
         model=call.model,
         version=call.version,
         caller=call.caller,
+        host=call.host,
         inputs=call.inputs,
         start_us=call.start_us,
         latency_us=call.latency_us or 0,

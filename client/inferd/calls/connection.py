@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import grpc
 
 from inferd import errors
-from inferd.address import SYSTEM_SOCKET, Address, TcpAddress, UnixAddress, user_socket
+from inferd.address import SYSTEM_SOCKET, Address, TcpAddress, UnixAddress, boot_id, user_socket
 from inferd.calls.transport import Transport
 from inferd.credentials import Credentials
 from inferd.v1 import (
@@ -35,6 +35,9 @@ T = TypeVar("T")
 
 CONNECT_SECONDS = 10.0
 _RETRY_SECONDS = 0.05
+_DETAILS = "grpc-status-details-bin"
+_CUT_OFF = tuple(grpc.StatusCode[n] for n in ("UNAVAILABLE", "CANCELLED", "INTERNAL", "UNKNOWN"))
+"""The last two are how a proxy's reset of a stream shows, and its end with no status."""
 _BY_CODE: dict[str, type[errors.Error]] = {
     kind.code: kind for kind in errors.Error.__subclasses__() if kind.__module__ == errors.__name__
 }
@@ -53,12 +56,23 @@ def time_left(deadline: float | None) -> float | None:
     return None if deadline is None else max(deadline - time.monotonic(), 0.0)
 
 
+def was_cut_off(failure: Any) -> bool:
+    """Whether the way to the daemon broke. An error that the daemon itself gave has details."""
+    if not (isinstance(failure, grpc.RpcError) and failure.code() in _CUT_OFF):
+        return False
+    trailers: Any = failure.trailing_metadata() or ()
+    return all(key != _DETAILS for key, _ in trailers)
+
+
 class Connection:
     def __init__(self, address: Address, transport: Transport, reconnect_timeout: float) -> None:
         self.address = address
         self.transport = transport
         self._reconnect_timeout = reconnect_timeout
         self._closed_because = ""
+        self.is_balanced = False
+        self.is_local = False
+        """Whether lanes can be had. A Unix socket may be a balancer's, or a tunnel's."""
         self.blobs = blobs_pb2_grpc.BlobServiceStub(transport.channel)
         self.cache = cache_pb2_grpc.CacheServiceStub(transport.channel)
         self.compiler = compiler_pb2_grpc.CompilerServiceStub(transport.channel)
@@ -79,12 +93,15 @@ class Connection:
         request = status_pb2.GetStatusRequest()
         try:
             with self.while_open():
-                await self.transport.call(self.status.GetStatus, request, CONNECT_SECONDS)
+                answer = await self.transport.call(self.status.GetStatus, request, CONNECT_SECONDS)
         except grpc.RpcError as failure:
             await self.close()
             error = self.translate(failure)
             timed_out = isinstance(error, errors.DeadlineExceeded)
             raise (self._unreachable() if timed_out else error) from None
+        self.is_balanced, theirs = answer.status.balanced, answer.status.boot_id
+        if isinstance(self.address, UnixAddress) and not self.is_balanced:
+            self.is_local = theirs in ("", ours := boot_id()) or not ours
 
     async def close(self) -> None:
         if not self._closed_because:
@@ -160,11 +177,11 @@ class Connection:
         from google.rpc import error_details_pb2, status_pb2
 
         for key, value in failure.trailing_metadata() or ():
-            if key == "grpc-status-details-bin":
+            if key == _DETAILS:
                 status, info = status_pb2.Status.FromString(value), error_details_pb2.ErrorInfo()
                 if any(detail.Unpack(info) for detail in status.details):
                     return errors.from_reason(info.reason, status.message)
-        if failure.code() == grpc.StatusCode.UNAVAILABLE:
+        if was_cut_off(failure) and failure.code() != grpc.StatusCode.CANCELLED:
             return self._unreachable(failure.details() or "")
         if failure.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
             return errors.timed_out()
@@ -172,6 +189,10 @@ class Connection:
 
     def _unreachable(self, details: str = "") -> errors.Unavailable:
         address = self.address
+        if status := re.search(r"status: (50\d)", details):
+            return errors.Unavailable(
+                f"the proxy at {address} reaches no daemon (HTTP {status[1]})"
+            )
         if not isinstance(address, UnixAddress):
             return errors.Unavailable(_diagnose(address, self.transport.credentials, details))
         problem = address.probe()

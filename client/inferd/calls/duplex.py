@@ -117,18 +117,22 @@ class Alarms:
 class AsyncioDuplex:
     def __init__(self, call: Any) -> None:
         self._call = call
+        self._sending: asyncio.Timeout | None = None
 
     def has_ended(self) -> bool:
         return bool(self._call.done())
 
     async def send(self, messages: Iterator[Any], timeout: float | None) -> None:
         try:
-            async with asyncio.timeout(timeout):
+            async with asyncio.timeout(timeout) as self._sending:
                 with suppress(grpc.RpcError, asyncio.InvalidStateError):
                     for message in messages:
                         await self._call.write(message)
         except TimeoutError:
-            raise errors.timed_out() from None
+            if not self._call.cancelled():
+                raise errors.timed_out() from None
+        finally:
+            self._sending = None
 
     async def receive(self, timeout: float | None) -> Any:
         try:
@@ -142,3 +146,7 @@ class AsyncioDuplex:
 
     def close(self) -> None:
         self._call.cancel()
+        if self._sending and not self._sending.expired():
+            self._sending.reschedule(
+                0
+            )  # grpc.aio never wakes a write that awaits the stream's start.

@@ -6,7 +6,6 @@ from contextlib import ExitStack, closing
 from typing import Any
 
 from inferd import errors
-from inferd.address import UnixAddress
 from inferd.calls.connection import Connection, time_left
 from inferd.calls.pool import Pool
 from inferd.v1 import inference_pb2
@@ -23,11 +22,14 @@ class Lanes(Pool[Lane]):
     def __init__(self, connection: Connection, device: str) -> None:
         super().__init__(connection)
         self._device = device
-        self._closed = not isinstance(connection.address, UnixAddress)
         self._paused_until = 0.0
 
     def may_open(self) -> bool:
-        return not self._closed and time.monotonic() >= self._paused_until
+        return (
+            self._connection.is_local
+            and not self._closed
+            and time.monotonic() >= self._paused_until
+        )
 
     def send(self, lane: Lane, request: Request, payload: Payload) -> bool:
         """Say whether it went. If not, the lane is gone."""

@@ -1,10 +1,11 @@
 """A session's steps, taken one at a time over its tether."""
 
+import asyncio
 import secrets
 import threading
 import weakref
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 
@@ -15,7 +16,7 @@ from inferd.calls import forks
 from inferd.calls.connection import Connection, deadline_after, time_left
 from inferd.calls.tethers import Result, Tether, open_tether
 from inferd.wire.codec import Payload
-from inferd.wire.frames import Action, Request, Step
+from inferd.wire.frames import Action, Failure, Request, Step
 
 _RELEASE_SECONDS = 0.1
 """How long a dropped handle waits for a call to take it along, before it goes by itself."""
@@ -39,7 +40,11 @@ class Line:
         forks.clients.add(self)
 
     async def take(self, step: Step, payload: Payload, deadline: float | None) -> Result:
-        await self._wait_turn(deadline)
+        released, step.release = step.release, []
+        try:
+            await self._wait_turn(deadline)
+        finally:
+            self._dropped.extend(released)  # No sooner, since calls ahead of it may use them.
         try:
             self._check_open()
             if not self._tether:
@@ -48,18 +53,19 @@ class Line:
                     lambda _: self._begin(step, payload, deadline), deadline
                 )
             step.release = [self._dropped.popleft() for _ in range(len(self._dropped))]
-            if isinstance(outcome := await self._continue(step, payload, deadline), errors.Error):
+            if isinstance(outcome := await self._continue(step, payload, deadline), Failure):
                 self._dropped.extend(step.release)  # The step may not have reached the engine.
-                raise outcome
+                raise errors.from_reason(outcome.reason, outcome.message)
             return outcome
         finally:
             self._pass_turn()
 
-    async def tell(self, action: Action, deadline: float | None) -> None:
-        """A step with nothing in it, which a session that has not begun or is over can skip."""
+    async def tell(self, action: Action, deadline: float | None, ids: Sequence[int] = ()) -> None:
+        """A step that at most releases, which a session that has not begun or is over can skip."""
         if self._tether and not self._end:
             with suppress(errors.StateLost):
-                await self.take(Step(action, Request("", {})), Payload(), deadline)
+                step = Step(action, Request("", {}), release=list(ids))
+                await self.take(step, Payload(), deadline)
 
     def drop(self, id: int) -> None:
         """Release a handle soon. It is called by finalizers, and so takes no lock."""
@@ -99,12 +105,13 @@ class Line:
         tether = self._opening = await open_tether(self._connection, step.request, deadline)
         try:
             self._check_open()
-            if isinstance(outcome := await tether.exchange(step, payload, deadline), errors.Error):
-                raise outcome
-        except BaseException:
+            if isinstance(outcome := await tether.exchange(step, payload, deadline), Failure):
+                raise errors.from_reason(outcome.reason, outcome.message)
+        except BaseException as failure:
             self._opening = None
             tether.close()
-            self._check_open()
+            if not _is_from_outside(failure):
+                self._check_open()
             raise
         self._tether, self._opening = tether, None
         self._finalizer = weakref.finalize(self, tether.close)
@@ -113,7 +120,7 @@ class Line:
 
     async def _continue(
         self, step: Step, payload: Payload, deadline: float | None
-    ) -> Result | errors.Error:
+    ) -> Result | Failure:
         assert self._tether
         try:
             try:
@@ -122,12 +129,14 @@ class Line:
             except grpc.RpcError as failure:
                 raise self._connection.translate(failure) from None
         except BaseException as failure:
-            self._check_open()
-            if isinstance(failure, errors.StateLost):
-                self._end = failure
+            if self._end:
+                if not _is_from_outside(failure):
+                    self._check_open()
+            elif isinstance(failure, errors.StateLost):
+                self._end = errors.StateLost(str(failure))  # With no traceback to hold the inputs.
             elif isinstance(failure, errors.Unavailable | errors.Cancelled):
                 self._end = errors.state_lost("the daemon has stopped, or cannot be reached")
-                raise self._end from None
+                self._check_open()
             else:  # Nobody knows whether the step was taken.
                 self._end = errors.state_lost("one of its calls was given up before its answer")
             raise
@@ -169,3 +178,10 @@ class Line:
                 self._waiting.popleft().set_result(None)
             else:
                 self._busy = False
+
+
+def _is_from_outside(failure: BaseException) -> bool:
+    """Ctrl-C, or the caller's task being cancelled. grpc.aio ends a closed stream's call alike."""
+    if isinstance(failure, asyncio.CancelledError):
+        return bool((task := asyncio.current_task()) and task.cancelling())
+    return not isinstance(failure, Exception)

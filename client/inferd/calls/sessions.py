@@ -15,7 +15,7 @@ from inferd.handle import Handle
 from inferd.types import Priority, SessionInfo
 from inferd.v1 import sessions_pb2
 from inferd.wire.codec import Payload, encode
-from inferd.wire.frames import Held, Request, Step
+from inferd.wire.frames import Held, Request, Step, Tensor
 from inferd.wire.messages import read
 
 
@@ -50,7 +50,8 @@ class Session:
         if `keep` or `outputs` names it.
         """
         deadline = deadline_after(timeout)
-        request, payload = prepare(model, self._held(inputs), outputs, version, priority)
+        inputs = dict(inputs) if isinstance(inputs, Mapping) else inputs  # To keep its handles.
+        request, payload = prepare(_named(model), self._held(inputs), outputs, version, priority)
         step = Step("infer", request, names(keep, "keep"))
         return self._handles((await self._line.take(step, payload, deadline))[0])
 
@@ -58,12 +59,13 @@ class Session:
         self, model: str, *, version: int | None = None, timeout: float | None = None
     ) -> int:
         """Pin a model's version now, and not when it is first run. Returns its number."""
-        request, payload = prepare(model, {}, None, version)
+        request, payload = prepare(_named(model), {}, None, version)
         return (await self._line.take(Step("pin", request), payload, deadline_after(timeout)))[1]
 
     async def upload(self, tensor: object, *, timeout: float | None = None) -> Handle:
         """Send a tensor once, for any number of calls."""
-        value = encode(tensor, payload := Payload())
+        if isinstance(value := encode(tensor, payload := Payload()), Tensor) and value.untyped:
+            raise InvalidArgument("upload a numpy array: no model says what type a list should be")
         step = Step("upload", Request("", {"": value}, payload.size))
         outputs, _ = await self._line.take(step, payload, deadline_after(timeout))
         return Handle(outputs[""], self.id, self._line.drop)
@@ -79,9 +81,8 @@ class Session:
         for handle in handles:
             if _checked(handle)._drop:
                 handle._within(self.id)
-        for handle in handles:
-            handle._release()
-        await self._line.tell("release", deadline_after(timeout))
+        ids = [handle._held.id for handle in handles if handle._disarm()]
+        await self._line.tell("release", deadline_after(timeout), ids)
 
     async def close(self) -> None:
         """Free all that it keeps, and let go of its versions."""
@@ -120,6 +121,12 @@ class SessionCalls(Base):
         method, request = self._connection.sessions.ListSessions, sessions_pb2.ListSessionsRequest()
         found: Iterable[Any] = (await self._call(method, request, timeout)).sessions
         return [read(each, SessionInfo) for each in found]
+
+
+def _named(model: str) -> str:
+    if isinstance(model, str) and not model:
+        raise InvalidArgument("give the model's name")
+    return model
 
 
 def _checked(handle: object) -> Handle:

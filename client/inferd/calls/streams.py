@@ -1,14 +1,15 @@
 """Calls by gRPC, on streams that stay open: opening one takes longer than a small model runs."""
 
+import time
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
+from weakref import WeakKeyDictionary
 
-import grpc
 import numpy as np
 
 from inferd import errors
-from inferd.calls.connection import Connection, time_left
+from inferd.calls.connection import Connection, time_left, was_cut_off
 from inferd.calls.duplex import Duplex
 from inferd.calls.pool import Pool
 from inferd.v1.inference_pb2 import StreamInferRequest
@@ -20,6 +21,9 @@ from inferd.wire.frames import Reply, Request
 T = TypeVar("T")
 Parts: TypeAlias = Callable[[], Iterator[Any]]
 
+_BALANCED_SECONDS = 2.0
+"""A balancer picks a daemon for each stream. One that lasted could be neither drained nor moved."""
+
 
 class Streams(Pool[Duplex]):
     """Of one RPC, whose calls are safe to repeat."""
@@ -27,6 +31,7 @@ class Streams(Pool[Duplex]):
     def __init__(self, connection: Connection, method: Any) -> None:
         super().__init__(connection)
         self._method = method
+        self._born = WeakKeyDictionary[Duplex, float]()
 
     async def exchange(
         self,
@@ -44,7 +49,7 @@ class Streams(Pool[Duplex]):
                 answer = await receive(stream, deadline)
             except BaseException as failure:
                 self.discard(stream)
-                if not _is_broken(failure):
+                if not was_cut_off(failure):
                     raise
                 self.discard_idle()  # It broke while idle, and so have they.
                 if may_be_stale:
@@ -57,7 +62,9 @@ class Streams(Pool[Duplex]):
 
     async def send(self, parts: Parts, deadline: float | None) -> Duplex:
         """If the stream fails, that shows when its answer is read."""
-        while (stream := self.take_idle() or await self.acquire(deadline)) and stream.has_ended():
+        while (stream := self.take_idle() or await self.acquire(deadline)) and self._is_spent(
+            stream
+        ):
             self.discard(stream)
         if stream is None:
             raise errors.FailedPrecondition("this client is closed")
@@ -70,7 +77,14 @@ class Streams(Pool[Duplex]):
 
     async def _open(self, deadline: float | None) -> Duplex:
         expect_chunks()
-        return self._connection.transport.duplex(self._method)
+        stream = self._connection.transport.duplex(self._method)
+        if self._connection.is_balanced:
+            self._born[stream] = time.monotonic()
+        return stream
+
+    def _is_spent(self, stream: Duplex) -> bool:
+        age = time.monotonic() - self._born[stream] if self._connection.is_balanced else 0
+        return age > _BALANCED_SECONDS or stream.has_ended()
 
 
 def call_parts(request: Request, payload: Payload, profile: bool = False) -> Parts:
@@ -104,13 +118,3 @@ async def receive_outputs(
         payload[received : received + len(chunk)] = chunk
         received += len(chunk)
     return decode_all(reply.outputs, payload)
-
-
-def _is_broken(failure: BaseException) -> bool:
-    away = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
-    # An error that the daemon itself gave has trailers.
-    return (
-        isinstance(failure, grpc.RpcError)
-        and failure.code() in away
-        and not failure.trailing_metadata()
-    )

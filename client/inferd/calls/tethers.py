@@ -5,7 +5,6 @@ from contextlib import suppress
 from typing import Any, Protocol, TypeAlias
 
 from inferd import errors
-from inferd.address import UnixAddress
 from inferd.calls.connection import Connection, time_left
 from inferd.calls.lanes import open_lane
 from inferd.calls.streams import receive_outputs, with_chunks
@@ -24,8 +23,8 @@ _ATTEMPTS = 5
 class Tether(Protocol):
     async def exchange(
         self, step: Step, payload: Payload, deadline: float | None
-    ) -> Result | errors.Error:
-        """An error that is returned leaves the session as it was. One that is raised ends it."""
+    ) -> Result | Failure:
+        """A failure leaves the session as it was. An error ends it."""
 
     def interrupt(self) -> None:
         """End an exchange that another thread or task is in."""
@@ -36,7 +35,7 @@ class Tether(Protocol):
 
 
 async def open_tether(connection: Connection, first: Request, deadline: float | None) -> Tether:
-    if isinstance(connection.address, UnixAddress):
+    if connection.is_local:
         device = await _place(connection, first, "", deadline)
         if lane := await open_lane(connection, device, deadline):
             return _ByLane(connection, lane, device)
@@ -49,7 +48,7 @@ class _ByLane:
 
     async def exchange(
         self, step: Step, payload: Payload, deadline: float | None
-    ) -> Result | errors.Error:
+    ) -> Result | Failure:
         lane = self._lane
         if payload.size:
             payload.write(lane.arena.reserve(0, payload.size))
@@ -67,12 +66,16 @@ class _ByLane:
                 lane.arena.trim(answer.payload_offset + answer.payload_size)
                 return outputs, answer.version
             if isinstance(answer, Failure):
-                return _survivable(errors.from_reason(answer.reason, answer.message))
+                if answer.reason == errors.StateLost.reason:
+                    raise errors.StateLost(answer.message)
+                return answer
             try:
                 await _place(self._connection, step.request, self._device, deadline)
             except errors.Error as error:
-                return error
-        return errors.Unavailable("the engine does not take up the session's call; see the log")
+                return Failure(error.reason, str(error))
+        return Failure(
+            errors.Unavailable.reason, "the engine does not take up the call; see the log"
+        )
 
     def interrupt(self) -> None:
         with suppress(OSError):
@@ -91,12 +94,12 @@ class _ByStream:
 
     async def exchange(
         self, step: Step, payload: Payload, deadline: float | None
-    ) -> Result | errors.Error:
+    ) -> Result | Failure:
         protos.fill_step((head := pb.RunSessionRequest()).head, step)
         await self._stream.send(with_chunks(head, payload), time_left(deadline))
         response = await self._stream.receive(time_left(deadline))
         if response.HasField("failure"):
-            return errors.from_reason(response.failure.reason, response.failure.message)
+            return Failure(response.failure.reason, response.failure.message)
         reply = protos.reply_from_proto(response.head)
         return await receive_outputs(reply, b"", self._stream, deadline), reply.version
 
@@ -107,12 +110,6 @@ class _ByStream:
 
     def close_in_child(self) -> None:
         """Ending the stream would reset the parent's."""
-
-
-def _survivable(error: errors.Error) -> errors.Error:
-    if isinstance(error, errors.StateLost):
-        raise error
-    return error
 
 
 async def _place(

@@ -30,13 +30,15 @@ class TraceCalls(Base):
         keep_inputs: bool = False,
         max_size: Size | None = None,
         cuda_gpu_trace: bool = False,
+        id: str | None = None,
         timeout: float | None = None,
     ) -> Capture:
         """Start tracing one model, several, or by default all. One capture runs at a time.
 
         It ends after `duration` or `runs`, if given, and keeps the newest requests that fit in
         `max_size`. `sample=N` records one request in N. `slower_than` records every request that
-        took so long, and times the operators of only one in `sample`, by default 100.
+        took so long, and times the operators of only one in `sample`, by default 100. `id` names
+        the trace, so that several daemons' can share one.
         """
         options = CaptureOptions(
             models=arguments.model_names(model),
@@ -48,7 +50,7 @@ class TraceCalls(Base):
             keep_inputs=keep_inputs,
             cuda_gpu_trace=cuda_gpu_trace,
         )
-        request = build(traces_pb2.StartTraceRequest, options=options)
+        request = build(traces_pb2.StartTraceRequest, options=options, id=id)
         response = await self._call_once(self._connection.traces.StartTrace, request, timeout)
         return read(response.capture, Capture)
 

@@ -127,7 +127,7 @@ def check_destination(path: Path | None, force: bool) -> None:
 def _latest_address(context: typer.Context, address: str | None) -> str | None:
     """Every level of a command takes `--address`, and hands it down to the next."""
     if address is not None:
-        usage(addresses.parse)(address)
+        usage(addresses.split)(address)
         context.meta["address"] = address
     return context.meta.get("address")
 
@@ -140,6 +140,16 @@ Address = Annotated[
         callback=_latest_address,
         help="unix:PATH or HOST:PORT. By default INFERD_ADDRESS, then the user's socket, "
         "then the system's.",
+    ),
+]
+Addresses = Annotated[
+    str | None,
+    typer.Option(
+        "--address",
+        metavar="ADDRESS",
+        callback=_latest_address,
+        help="unix:PATH or HOST:PORT, or a fleet of them with commas between. By default "
+        "INFERD_ADDRESS, then the user's socket, then the system's.",
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]

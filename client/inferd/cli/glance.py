@@ -1,5 +1,6 @@
 """The daemon at a glance. Scripts poll this, so it imports neither typer nor rich."""
 
+from inferd.address import fleet
 from inferd.cli import captures, output
 from inferd.client import connect
 from inferd.types import Engine, JobTotals, Status
@@ -7,6 +8,11 @@ from inferd.units import format_size
 
 
 def print_status(address: str | None, as_json: bool) -> None:
+    if several := fleet(address):
+        from inferd.cli.fleet import status
+
+        status(several, as_json)
+        return
     with connect(address) as client:
         daemon = client.status()
     if as_json:
@@ -20,6 +26,7 @@ def describe(daemon: Status) -> dict[str, str | list[str]]:
     uptime = output.since(daemon.start_time)
     return {
         "daemon": f"{state}, inferd {daemon.version}, pid {daemon.pid}, up {uptime}",
+        "balancer": f"this is one of its daemons, on {daemon.host}" if daemon.balanced else "",
         "address": list(daemon.addresses),
         "metrics": daemon.metrics_address and f"http://{daemon.metrics_address}/metrics",
         "engine": [_engine(engine) for engine in daemon.engines],

@@ -80,7 +80,7 @@ def _take_address(words: Sequence[str]) -> tuple[str | None, list[str]]:
             continue
         address = value if equals else next(remaining, "")
         try:
-            addresses.parse(address)
+            addresses.split(address)
         except InvalidArgument:
             others.append(word)
     return address, others

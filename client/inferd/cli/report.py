@@ -72,6 +72,8 @@ def _in_brief(report: Report, top: int) -> None:
     if facts := _facts(report):
         output.line()
         output.fields(facts)
+    if report.hosts:
+        report_tables.hosts(report.hosts)
     if report.sessions:
         report_tables.sessions(report.sessions)
     for finding in report.findings:

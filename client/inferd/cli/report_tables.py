@@ -8,7 +8,7 @@ from typing import Protocol
 from rich.text import Text
 
 from inferd.analysis.modules import module_of
-from inferd.analysis.report import ModuleTime, NodeTime, Report, Request, Sessions, Timed
+from inferd.analysis.report import HostTime, ModuleTime, NodeTime, Report, Request, Sessions, Timed
 from inferd.analysis.tabular import By
 from inferd.analysis.timings import Stats
 from inferd.cli import output
@@ -44,15 +44,43 @@ def requests(report: Report, top: int) -> None:
     _heading("Slowest requests", len(rows), report.runs)
     batch = [">BATCH"] if report.batches else []
     table(
-        ["~REQUEST", ">LATENCY", ">QUEUE", *batch, "~CALLER", "~INPUTS"],
+        [
+            "~REQUEST",
+            ">LATENCY",
+            ">QUEUE",
+            *batch,
+            "~HOST" if report.hosts else "~CALLER",
+            "~INPUTS",
+        ],
         (
             [
                 _within(row, row.request_id, report),
                 duration(row.latency_us),
                 duration(row.queue_us),
                 *(f"{row.batch_size:,}" for _ in batch),
-                row.caller or "-",
+                row.host or row.caller or "-",
                 _inputs(row.inputs) + (f" failed: {row.error}" if row.error else ""),
+            ]
+            for row in rows
+        ),
+    )
+
+
+def hosts(rows: Sequence[HostTime]) -> None:
+    _heading("Hosts, the slowest first", len(rows), len(rows))
+    table(
+        ["~HOST", ">RUNS", ">FAILED", ">P50", ">P99", ">QUEUE P50", ">VS OTHERS", "~DEVICE"],
+        (
+            [
+                row.address,
+                f"{row.runs:,}",
+                f"{row.failed_runs:,}",
+                *(
+                    duration(us) if row.latency.count else "-"
+                    for us in (row.latency.p50_us, row.latency.p99_us, row.queue.p50_us)
+                ),
+                f"{row.against_others:.2f}x" if row.against_others else "-",
+                row.device or "no trace",
             ]
             for row in rows
         ),

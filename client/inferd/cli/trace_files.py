@@ -5,8 +5,9 @@ from typing import Annotated
 
 import typer
 
+from inferd import address as addresses
 from inferd.analysis.trace import Trace
-from inferd.cli import output
+from inferd.cli import fleet, output
 from inferd.client import connect
 
 Html = Annotated[
@@ -19,6 +20,8 @@ def open_trace(id_or_file: str, address: str | None) -> Trace:
     """No id holds a dot or a slash, so a mistyped file is not looked for in a daemon."""
     if "/" in id_or_file or "." in id_or_file or Path(id_or_file).is_file():
         return Trace.open(id_or_file)
+    if several := addresses.fleet(address):
+        return fleet.open_trace(several, id_or_file)
     with connect(address) as client:
         return client.pull_trace(id_or_file)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from inferd.address import fleet
 from inferd.cli import captures, output
 from inferd.client import connect
 from inferd.errors import InvalidArgument
@@ -13,6 +14,11 @@ MOST = 2**32 - 1
 
 
 def start(address: str | None, as_json: bool = False, **options: Any) -> None:
+    if several := fleet(address):
+        from inferd.cli.fleet import start_trace
+
+        start_trace(several, as_json, **options)
+        return
     with connect(address) as client:
         capture = client.start_trace(**options)
     output.result(capture, f"Recording trace {capture.id} of {captures.scope(capture)}", as_json)

@@ -12,7 +12,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Status(_message.Message):
-    __slots__ = ("version", "pid", "start_time", "addresses", "ready", "engines", "models", "warm_models", "capture", "state_dir", "cache_dir", "jobs", "metrics_address")
+    __slots__ = ("version", "pid", "start_time", "addresses", "ready", "engines", "models", "warm_models", "capture", "state_dir", "cache_dir", "jobs", "metrics_address", "host", "boot_id", "balanced")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     START_TIME_FIELD_NUMBER: _ClassVar[int]
@@ -26,6 +26,9 @@ class Status(_message.Message):
     CACHE_DIR_FIELD_NUMBER: _ClassVar[int]
     JOBS_FIELD_NUMBER: _ClassVar[int]
     METRICS_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    BOOT_ID_FIELD_NUMBER: _ClassVar[int]
+    BALANCED_FIELD_NUMBER: _ClassVar[int]
     version: str
     pid: int
     start_time: _timestamp_pb2.Timestamp
@@ -39,7 +42,10 @@ class Status(_message.Message):
     cache_dir: str
     jobs: _jobs_pb2.JobTotals
     metrics_address: str
-    def __init__(self, version: _Optional[str] = ..., pid: _Optional[int] = ..., start_time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., addresses: _Optional[_Iterable[str]] = ..., ready: bool = ..., engines: _Optional[_Iterable[_Union[Engine, _Mapping]]] = ..., models: _Optional[int] = ..., warm_models: _Optional[int] = ..., capture: _Optional[_Union[_traces_pb2.Capture, _Mapping]] = ..., state_dir: _Optional[str] = ..., cache_dir: _Optional[str] = ..., jobs: _Optional[_Union[_jobs_pb2.JobTotals, _Mapping]] = ..., metrics_address: _Optional[str] = ...) -> None: ...
+    host: str
+    boot_id: str
+    balanced: bool
+    def __init__(self, version: _Optional[str] = ..., pid: _Optional[int] = ..., start_time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., addresses: _Optional[_Iterable[str]] = ..., ready: bool = ..., engines: _Optional[_Iterable[_Union[Engine, _Mapping]]] = ..., models: _Optional[int] = ..., warm_models: _Optional[int] = ..., capture: _Optional[_Union[_traces_pb2.Capture, _Mapping]] = ..., state_dir: _Optional[str] = ..., cache_dir: _Optional[str] = ..., jobs: _Optional[_Union[_jobs_pb2.JobTotals, _Mapping]] = ..., metrics_address: _Optional[str] = ..., host: _Optional[str] = ..., boot_id: _Optional[str] = ..., balanced: bool = ...) -> None: ...
 
 class Engine(_message.Message):
     __slots__ = ("device", "pid", "restarts", "runtime_version", "profiler", "memory_used", "memory_budget", "sessions", "session_size", "total_session_size")

@@ -67,10 +67,12 @@ class CaptureOptions(_message.Message):
     def __init__(self, models: _Optional[_Iterable[str]] = ..., max_size: _Optional[int] = ..., duration: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., runs: _Optional[int] = ..., sample: _Optional[int] = ..., slower_than: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., keep_inputs: bool = ..., cuda_gpu_trace: bool = ...) -> None: ...
 
 class StartTraceRequest(_message.Message):
-    __slots__ = ("options",)
+    __slots__ = ("options", "id")
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
     options: CaptureOptions
-    def __init__(self, options: _Optional[_Union[CaptureOptions, _Mapping]] = ...) -> None: ...
+    id: str
+    def __init__(self, options: _Optional[_Union[CaptureOptions, _Mapping]] = ..., id: _Optional[str] = ...) -> None: ...
 
 class StartTraceResponse(_message.Message):
     __slots__ = ("capture",)

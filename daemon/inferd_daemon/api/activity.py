@@ -43,7 +43,11 @@ class Activity:
             self._working += at_rest
             if timer:
                 timer.cancel()
-        if at_rest and self._stopping:
+        if at_rest:
+            self.check_open()
+
+    def check_open(self) -> None:
+        if self._stopping:
             raise Unavailable("the daemon is stopping")
 
     async def wind_down(self) -> None:

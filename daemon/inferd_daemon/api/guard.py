@@ -1,49 +1,62 @@
-"""Who may make which RPC. One that is not listed here is for administrators."""
+"""Who may make which RPC. One that is not listed here is for administrators, with no balancer."""
 
+import math
+import time
 from contextvars import ContextVar
 from typing import Any
 
-from inferd.errors import PermissionDenied
+from inferd.errors import FailedPrecondition, PermissionDenied, Unavailable
 from inferd_daemon.access import TRUSTED, Access, Principal
 
 caller: ContextVar[Principal] = ContextVar("caller")
 
-_FOR_INFERENCE = (
+BALANCER_HEADER = "x-inferd-balancer"
+
+_OIP = "/inference.GRPCInferenceService/"
+_FOR_ANY_DAEMON = (
     "/grpc.health.v1.Health/",
     "/grpc.reflection.v1alpha.ServerReflection/",
     "/inferd.v1.InferenceService/Infer",
     "/inferd.v1.InferenceService/StreamInfer",
-    "/inferd.v1.JobService/",
     "/inferd.v1.ModelService/GetModel",
     "/inferd.v1.ModelService/ListModels",
     "/inferd.v1.SessionService/RunSession",
     "/inferd.v1.StatusService/GetStatus",
-    *(
-        f"/inference.GRPCInferenceService/{method}"
-        for method in (
-            *("ServerLive", "ServerReady", "ServerMetadata", "RepositoryIndex"),
-            *("ModelReady", "ModelMetadata", "ModelConfig", "ModelStatistics"),
-            *("ModelInfer", "ModelStreamInfer"),
-        )
-    ),
+    *(_OIP + name for name in ("ServerLive", "ServerReady", "ServerMetadata", "RepositoryIndex")),
+    *(_OIP + name for name in ("ModelReady", "ModelMetadata", "ModelConfig")),
+    *(_OIP + name for name in ("ModelInfer", "ModelStreamInfer")),
 )
-"""Methods, and whole services."""
+"""The methods and whole services that mean the same at each daemon of a fleet."""
+_FOR_INFERENCE = (*_FOR_ANY_DAEMON, "/inferd.v1.JobService/", _OIP + "ModelStatistics")
 
 
 class Guard:
     def __init__(self, access: Access) -> None:
         self.access = access
+        self.has_models = False
+        """Whether the configured models are loaded."""
+        self.last_balanced = -math.inf
+        """When a load balancer last called, on the monotonic clock."""
 
     def admit(self, method: str, context: Any) -> None:
         """Find out who the caller is, and refuse it unless it may call the method."""
-        trusted = self.access.is_open or context.peer().startswith("unix:")
-        caller.set(TRUSTED if trusted else self._identify(context))
+        metadata = dict(context.invocation_metadata() or ())
+        balanced = BALANCER_HEADER in metadata
+        # A balancer on the Unix socket speaks for callers that could not open it.
+        trusted = self.access.is_open or (context.peer().startswith("unix:") and not balanced)
+        who = TRUSTED if trusted else self._identify(metadata.get("authorization"), context)
+        if balanced:
+            who, self.last_balanced = who._replace(is_balanced=True), time.monotonic()
+        caller.set(who)
         service, _, name = method.rpartition("/")
+        if method not in _FOR_ANY_DAEMON and f"{service}/" not in _FOR_ANY_DAEMON:
+            require_one_daemon(name)
         if method not in _FOR_INFERENCE and f"{service}/" not in _FOR_INFERENCE:
             require_admin(f"call {name}")
+        if balanced and not self.has_models and not service.startswith("/grpc."):
+            raise Unavailable("this daemon is still loading its models")
 
-    def _identify(self, context: Any) -> Principal:
-        header = dict(context.invocation_metadata() or ()).get("authorization")
+    def _identify(self, header: str | None, context: Any) -> Principal:
         scheme, _, token = (header or "").partition(" ")
         names = context.auth_context().get("x509_common_name") or [b""]
         return self.access.identify(
@@ -57,3 +70,16 @@ def require_admin(action: str) -> None:
         raise PermissionDenied(
             f"{who.name} may only run models; to {action} takes an administrator"
         )
+
+
+def require_one_daemon(what: str) -> None:
+    if caller.get().is_balanced:
+        raise FailedPrecondition(
+            f"{what} belongs to one daemon, as do all jobs, traces, loads and version numbers, but "
+            "this address is a load balancer's; connect to a daemon's own address"
+        )
+
+
+def check_version(version: int) -> None:
+    if version:
+        require_one_daemon(f"version {version}")

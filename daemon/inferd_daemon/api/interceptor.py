@@ -28,6 +28,8 @@ log = structlog.get_logger()
 request_id = ContextVar("request_id", default="")
 
 _ID_PREFIX = os.urandom(4).hex()
+_HEALTH_CHECK = "/grpc.health.v1.Health/Check"
+"""It may come with no message, since HAProxy's checks cannot send the zero bytes that frame one."""
 _MALFORMED = "the request is not a message of its type, or is nested too deep"
 
 
@@ -60,9 +62,11 @@ class Interceptor(grpc.aio.ServerInterceptor):
         name, start = method.rpartition("/")[2], time.perf_counter()
         try:
             # A stop does not wait for gRPC's own services, such as a health watch.
-            with nullcontext() if method.startswith("/grpc.") else self._activity.working():
+            if not (builtin := method.startswith("/grpc.")):
+                self._activity.check_open()
+            with nullcontext() if builtin else self._activity.working():
                 self._guard.admit(method, context)
-                answer = await _behave(handler, requests, context)
+                answer = await _behave(handler, method, requests, context)
         except grpc.aio.AbortError:
             raise
         except Exception as exception:
@@ -88,10 +92,12 @@ class Interceptor(grpc.aio.ServerInterceptor):
             await _abort(context, error)
 
 
-async def _behave(handler: Any, requests: Any, context: Any) -> Any:
+async def _behave(handler: Any, method: str, requests: Any, context: Any) -> Any:
     request = requests if handler.request_streaming else await context.read()
     if request is grpc.aio.EOF:
-        raise InvalidArgument("the call has no request")
+        if method != _HEALTH_CHECK:
+            raise InvalidArgument("the call has no request")
+        request = handler.request_deserializer(b"")
     kinds = (handler.unary_unary, handler.unary_stream, handler.stream_unary, handler.stream_stream)
     answer = next(filter(None, kinds))(request, context)
     if not inspect.isasyncgen(answer):

@@ -9,6 +9,7 @@ from inferd.types import Progress
 from inferd.v1 import models_pb2 as pb
 from inferd.v1 import models_pb2_grpc
 from inferd.wire.messages import build, read
+from inferd_daemon.api.guard import check_version
 from inferd_daemon.api.progress import with_progress
 from inferd_daemon.models.catalog import Catalog, Load, Update
 
@@ -27,6 +28,7 @@ class ModelService(models_pb2_grpc.ModelServiceServicer):
                 yield build(pb.LoadModelResponse, **{field: event})
 
     async def GetModel(self, request: pb.GetModelRequest, context: Any) -> pb.GetModelResponse:
+        check_version(request.version)
         return build(pb.GetModelResponse, model=self._catalog.get(request.name, request.version))
 
     async def ListModels(

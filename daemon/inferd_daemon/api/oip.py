@@ -18,7 +18,8 @@ from inferd_daemon.oip import descriptions, protocol_pb2_grpc, tensors
 from inferd_daemon.oip import protocol_pb2 as pb
 from inferd_daemon.parts import Parts
 
-_EXTENSIONS = ["classification", "model_configuration", "model_repository", "statistics"]
+_EXTENSIONS = ["classification", "model_configuration"]
+_OF_ONE_DAEMON = ["model_repository", "statistics"]
 _STREAM_WINDOW = 32
 _STREAM_INFER = "/inference.GRPCInferenceService/ModelStreamInfer"
 
@@ -35,7 +36,8 @@ class GRPCInferenceService(protocol_pb2_grpc.GRPCInferenceServiceServicer):
         return pb.ServerReadyResponse(ready=self._parts.ready)
 
     async def ServerMetadata(self, request: Any, context: Any) -> pb.ServerMetadataResponse:
-        return pb.ServerMetadataResponse(name="inferd", version=__version__, extensions=_EXTENSIONS)
+        extensions = _EXTENSIONS + ([] if caller.get().is_balanced else _OF_ONE_DAEMON)
+        return pb.ServerMetadataResponse(name="inferd", version=__version__, extensions=extensions)
 
     async def ModelReady(self, request: Any, context: Any) -> pb.ModelReadyResponse:
         try:

@@ -1,6 +1,7 @@
 """The gRPC server: its services, its addresses, its health and its end."""
 
 import asyncio
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -54,6 +55,9 @@ from inferd_daemon.oip import protocol_pb2_grpc
 from inferd_daemon.parts import Parts
 
 _LAST_WRITES_SECONDS = 0.5
+_BALANCER_MEMORY_SECONDS = 30.0
+_NOTICE_SECONDS = 3.0
+"""How long a daemon goes on as usual after failing its health check, for a balancer to see that."""
 
 
 class Server:
@@ -118,16 +122,24 @@ class Server:
     async def stop(self, grace: float) -> None:
         """Take no new calls, and give the running ones so many seconds, or until cancelled."""
         await self._health.enter_graceful_shutdown()
-        # gRPC itself would wait the whole time for an endless stream, such as a health watch.
-        stopping = asyncio.create_task(self._server.stop(grace + _LAST_WRITES_SECONDS))
+        stopping = None
         try:
-            await asyncio.sleep(0)
             with suppress(TimeoutError):
                 async with asyncio.timeout(grace):
+                    if time.monotonic() - self.guard.last_balanced < _BALANCER_MEMORY_SECONDS:
+                        # It must see this daemon as draining and not dead, so the port stays open.
+                        await asyncio.sleep(_NOTICE_SECONDS)
+                    else:
+                        # gRPC itself would wait the whole time for an endless stream, such as a
+                        # health watch.
+                        stop = self._server.stop(grace + _LAST_WRITES_SECONDS)
+                        stopping = asyncio.create_task(stop)
+                        await asyncio.sleep(0)
                     await self._activity.wind_down()
         finally:
             await self._server.stop(_LAST_WRITES_SECONDS)
-            await stopping
+            if stopping:
+                await stopping
 
     def _bind(self, address: Address) -> Address:
         try:

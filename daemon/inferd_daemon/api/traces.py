@@ -23,7 +23,8 @@ class TraceService(traces_pb2_grpc.TraceServiceServicer):
         options = read(request.options, CaptureOptions)
         for name in options.models:
             self._catalog.registration(name)
-        return build(pb.StartTraceResponse, capture=await self._recorder.start(options))
+        capture = await self._recorder.start(options, request.id)
+        return build(pb.StartTraceResponse, capture=capture)
 
     async def StopTrace(self, request: pb.StopTraceRequest, context: Any) -> pb.StopTraceResponse:
         return build(pb.StopTraceResponse, capture=await self._recorder.stop(request.id))

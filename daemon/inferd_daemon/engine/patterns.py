@@ -22,6 +22,7 @@ class Carry:
                 raise InvalidArgument(
                     f"cannot carry {output!r} to {feeds!r}: the two need as many `*` each"
                 )
+        self.rules = dict(rules)
         self._rules = [(_compile(output), feeds.split("*")) for output, feeds in rules.items()]
 
     def targets(self, outputs: Iterable[str]) -> dict[str, str]:
@@ -34,6 +35,12 @@ class Carry:
                         f"the session carries both {sources[target]!r} and {output!r} to {target!r}"
                     )
         return sources
+
+    def feeds(self, name: str) -> str | None:
+        """The rule, if any, that has an input of this name on its right."""
+        return next(
+            (f"{a!r} to {b!r}" for a, b in self.rules.items() if _compile(b).fullmatch(name)), None
+        )
 
     def _targets_of(self, output: str) -> Iterable[str]:
         for pattern, parts in self._rules:

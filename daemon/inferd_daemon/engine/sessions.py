@@ -90,7 +90,7 @@ class Sessions:
 
 class Session:
     def __init__(self, all: Sessions, id: str, caller: str, carry: Carry) -> None:
-        self._all, self.id, self._caller, self._carry = all, id, caller, carry
+        self._all, self.id, self._caller, self.carry = all, id, caller, carry
         self.tensors: dict[Key, Kept] = {}
         self.size = self.steps = 0
         self.interests = WeakKeyDictionary[Outlet, Interest | None]()
@@ -101,6 +101,7 @@ class Session:
         self._pins: dict[tuple[str, int], Resident] = {}
         """By name and version, as they were asked for and as they turned out."""
         self._holds: list[Resident] = []
+        self.have_run: set[Resident] = set()
         self._carried: dict[Resident, dict[str, str]] = {}
 
     def pin(self, name: str, version: int) -> Resident:
@@ -109,14 +110,20 @@ class Session:
             resident = self._all.models.acquire(name, version, hold=True)
             self._holds.append(resident)
             self._pins[name, version] = self._pins.setdefault((name, resident.version), resident)
+            self._pins.setdefault((name, 0), resident)
         return self._pins[name, version]
 
     def carried(self, resident: Resident) -> dict[str, str]:
         """Each input that an output of this version feeds, with that output."""
         if resident not in self._carried:
             outputs = resident.artifact.description.outputs
-            self._carried[resident] = self._carry.targets(spec.name for spec in outputs)
+            self._carried[resident] = self.carry.targets(spec.name for spec in outputs)
         return self._carried[resident]
+
+    def unclaimed(self) -> list[str]:
+        """The carried tensors that none of its models has an input for."""
+        inputs = {spec.name for each in self._holds for spec in each.artifact.description.inputs}
+        return [key for key in self.tensors if isinstance(key, str) and key not in inputs]
 
     def find(self, value: Value) -> Kept:
         if not isinstance(value, Held):

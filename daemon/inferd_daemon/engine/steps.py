@@ -36,6 +36,8 @@ class StepCall(Call):
                 taken[name] = self.session.find(value)
             else:
                 taken.pop(name, None)
+        if self._resident in self.session.have_run:
+            self._check_carry(signature.inputs.keys() - taken.keys() - request.inputs.keys())
         self._taken, self.feed = taken, signature.feed(request.inputs, payload, taken)
 
         self._carried = self.session.carried(self._resident)
@@ -69,6 +71,7 @@ class StepCall(Call):
 
     def commit(self) -> None:
         self.session.keep(self._made)
+        self.session.have_run.add(self._resident)
 
     def without_model(self) -> Failure:
         self.session.close()
@@ -81,6 +84,23 @@ class StepCall(Call):
     def inputs(self) -> dict[str, Value]:
         taken = {name: Held(0, kept.code, kept.shape) for name, kept in self._taken.items()}
         return self.request.inputs | taken
+
+    def _check_carry(self, unfed: set[str]) -> None:
+        """With a mistyped rule, an input that has a default would silently start afresh."""
+        for name in sorted(unfed):
+            if rule := self.session.carry.feeds(name):
+                cause = f"no output so far fits the rule that carries {rule}"
+            elif stray := [
+                n for n in self.session.unclaimed() if n in self.session.carried(self._resident)
+            ]:
+                cause = (
+                    f"the session carries an output to {stray[0]!r}, which none of its models takes"
+                )
+            else:
+                continue
+            raise InvalidArgument(
+                f"nothing feeds input {name!r} of model {self.request.model!r}: {cause}"
+            )
 
 
 def transfer(

@@ -47,6 +47,11 @@ class Resident:
         self.last_use_ns = 0
         self.departures = 0
 
+    def reprieve(self) -> None:
+        """It is wanted again, and so outlasts the sessions that hold it."""
+        if not self.is_damaged:
+            self.doomed = ""
+
 
 class Loader(Protocol):
     def load(self, resident: Resident, rehearse: bool) -> Runner: ...
@@ -91,11 +96,13 @@ class WarmCache:
                     after[version] = Resident(route.name, version, target.artifact, row)
             if route.current in after:
                 after[0] = after[route.current]
+                if after[0] is not before.get(0):
+                    after[0].reprieve()
             if route.versions:
                 self._routes[route.name], self._residents[route.name] = route, after
             for resident in set(before.values()) - set(after.values()):
-                if resident.version not in after:  # Its row may be given to another.
-                    resident.row = Row.scratch()
+                if resident.holds or resident.version not in after:
+                    resident.row = Row.scratch()  # Its own may be given to another version.
                 self._drain(resident, "replaced" if route.current else "removed")
             self._changed.notify_all()
 
@@ -116,6 +123,8 @@ class WarmCache:
                 self._changed.wait()
             resident.users += 1
             resident.holds += hold
+            if rehearse:  # Which only a load asks for.
+                resident.reprieve()
             if resident.runner:
                 return resident
             if not resident.loading:

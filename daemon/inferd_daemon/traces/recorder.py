@@ -1,6 +1,7 @@
 """`trace start` and `stop`: one capture at a time, which ends as a stored trace."""
 
 import asyncio
+import re
 import secrets
 from datetime import UTC, datetime
 from pathlib import Path
@@ -18,6 +19,7 @@ from inferd_daemon.traces.store import TraceStore
 log = structlog.get_logger()
 
 _SMALLEST = 4096
+_ID = re.compile("[A-Za-z0-9-]{0,64}")
 
 
 class Recorder:
@@ -51,14 +53,20 @@ class Recorder:
     def list(self) -> list[Capture]:
         return [self._describe(capture) for capture in self._store.captures()]
 
-    async def start(self, options: CaptureOptions) -> Capture:
+    async def start(self, options: CaptureOptions, id: str) -> Capture:
         _check(options)
+        if not _ID.fullmatch(id):
+            raise InvalidArgument(
+                f"a capture's id is up to 64 letters, digits and dashes: {id!r:.80}"
+            )
         if self._running:
             raise FailedPrecondition(
                 f"capture {self._running.id} is running, and only one runs at a time; "
                 "end it with `infer-ctl trace stop`"
             )
-        recording = self._recordings.prepare(self._store.folder)
+        if any(capture.id == id for capture in self._store.captures()):
+            raise FailedPrecondition(f"there is a trace {id} already")
+        recording = self._recordings.prepare(self._store.folder, id)
         options = self._recordings.bounded(options)
         recording.header = replace(
             recording.header, sample=options.sample or 1, slower_than=options.slower_than

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import secrets
 import shutil
 import socket
 import time
@@ -16,6 +15,7 @@ from msgspec.structs import replace
 
 from inferd.analysis.format import FORMAT_VERSION, Header
 from inferd.errors import EngineCrashed, FailedPrecondition, Internal
+from inferd.names import new_trace_id
 from inferd.types import CaptureOptions
 from inferd.version import __version__
 from inferd_daemon.ipc.commands import CaptureFull, FlushCapture, Notice, StartCapture
@@ -60,12 +60,12 @@ class Recordings(Observer):
         self._live: dict[str, tuple[Recording, StartCapture]] = {}
         engines.observers.append(self)
 
-    def prepare(self, parent: Path) -> Recording:
+    def prepare(self, parent: Path, id: str = "") -> Recording:
         """A new recording, with a folder of its own in `parent`."""
         now, hello = datetime.now(UTC), self._engines.first.hello
         header = Header(
             format_version=FORMAT_VERSION,
-            id=f"{now.astimezone():%Y%m%d-%H%M%S}-{secrets.token_hex(3)}",
+            id=id or new_trace_id(),
             start_time=now,
             host=socket.gethostname(),
             runs=0,

@@ -130,7 +130,7 @@ def _figures(report: Report) -> Iterator[Figure]:
 
 def _finding(finding: reports.Finding, name_model: bool) -> Finding:
     title = finding.kind.replace("_", " ").capitalize()
-    whole = "latency" if finding.kind == "queueing" else "time in operators"
+    whole = "time in operators" if finding.nodes else "latency"
     return Finding(
         title=f"{title} in {finding.model}, version {finding.version}" if name_model else title,
         stake=f"{_time(finding.at_stake_us)} at stake, {finding.share:.0%} of the {whole}",
@@ -144,6 +144,8 @@ def _finding(finding: reports.Finding, name_model: bool) -> Finding:
 def _facts(header: Header) -> Iterator[tuple[str, str]]:
     yield "Trace", header.id
     yield "Host", header.host
+    for host in header.hosts[:_LISTED]:
+        yield host.address, ", ".join(filter(None, (host.name, host.device, host.problem)))
     for name, fact in header.device.items():
         if isinstance(fact, str | int):
             yield (

@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 
 from inferd.analysis.page.charts import clipped
-from inferd.analysis.report import Report, Sessions, Timed
+from inferd.analysis.report import HostTime, Report, Sessions, Timed
 
 _ROWS = 1000
 
@@ -50,7 +50,7 @@ _COLUMNS = {
 
 def tables(report: Report) -> list[Table]:
     if not report.nodes:
-        return _of_sessions(report.sessions)
+        return [*_of_hosts(report.hosts), *_of_sessions(report.sessions)]
     owner = "model version " if len(report.versions) > 1 else ""
     spread = "min_us p10_us p50_us p90_us p99_us max_us"
     of_calls = "Percentiles are of single calls."
@@ -69,8 +69,20 @@ def tables(report: Report) -> list[Table]:
             f"{owner}node op_type share self_us calls p50_us p99_us macs parameters bytes_moved "
             "gflops",
         ),
+        *_of_hosts(report.hosts),
         *_of_sessions(report.sessions),
     ]
+
+
+def _of_hosts(hosts: Sequence[HostTime]) -> list[Table]:
+    columns = [Column("Host", "text"), Column("Against others", "rate"), Column("Runs", "count")]
+    columns += [Column(label, "time") for label in ("p50", "p99", "Queue p50")]
+    rows: list[list[str | float | None]] = [
+        [h.address, h.against_others, h.runs, h.latency.p50_us, h.latency.p99_us, h.queue.p50_us]
+        for h in hosts
+    ]
+    caption = "A host's latency is set against that of the others on the same work."
+    return [Table("Hosts", caption, columns, rows)] if hosts else []
 
 
 def _of_sessions(sessions: Sessions | None) -> list[Table]:

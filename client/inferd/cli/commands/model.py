@@ -5,7 +5,8 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
-from inferd.cli import flags, lazy, output
+from inferd import address as addresses
+from inferd.cli import flags, fleet, lazy, output
 from inferd.cli.model_flags import as_flags, model_options
 from inferd.cli.progress import showing_progress
 from inferd.cli.tables import Cell, table
@@ -56,10 +57,15 @@ def load(
     options: ModelOptions,
     pin: Pin = None,
     keep_alive: KeepAlive = None,
-    address: flags.Address = None,
+    address: flags.Addresses = None,
     as_json: flags.Json = False,
 ) -> None:
     """Serve a model, or a new version of one."""
+    if several := addresses.fleet(address):
+        fleet.load(
+            several, source, as_json, name=name, options=options, pin=pin, keep_alive=keep_alive
+        )
+        return
     with connect(address) as client, showing_progress() as progress:
         model = client.load(
             source, name, options=options, pin=pin, keep_alive=keep_alive, progress=progress

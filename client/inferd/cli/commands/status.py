@@ -8,7 +8,9 @@ from inferd.cli.glance import print_status
 app = typer.Typer()
 
 
-@app.command(epilog=flags.examples("infer-ctl status --address 127.0.0.1:7000"))
-def status(address: flags.Address = None, as_json: flags.Json = False) -> None:
-    """Show the daemon at a glance."""
+@app.command(
+    epilog=flags.examples("infer-ctl status", "infer-ctl status --address gpu1:7070,gpu2:7070")
+)
+def status(address: flags.Addresses = None, as_json: flags.Json = False) -> None:
+    """Show the daemon at a glance, or a fleet."""
     print_status(address, as_json)

@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
-from inferd.cli import captures, flags, lazy, output, trace_start
+from inferd import address as addresses
+from inferd.cli import captures, flags, fleet, lazy, output, trace_start
 from inferd.cli.completion import model_names
 from inferd.cli.report import View, print_report, report_view
 from inferd.cli.tables import Cell, table
@@ -87,7 +88,7 @@ def start(
             metavar="SIZE", parser=flags.size, help="Keep the newest runs that fit, such as 50MB."
         ),
     ] = None,
-    address: flags.Address = None,
+    address: flags.Addresses = None,
     as_json: flags.Json = False,
 ) -> None:
     """Start a capture. One runs at a time."""
@@ -117,11 +118,14 @@ def stop(
         Path | None, typer.Option("-o", metavar="FILE", help="Save the trace here too.")
     ] = None,
     force: flags.Force = False,
-    address: flags.Address = None,
+    address: flags.Addresses = None,
     as_json: flags.Json = False,
 ) -> None:
-    """End the capture, and store its trace."""
+    """End the capture, and store its trace. A fleet's is saved as one file."""
     flags.check_destination(destination, force)
+    if several := addresses.fleet(address):
+        fleet.stop_trace(several, destination, as_json)
+        return
     with connect(address) as client:
         capture = client.stop_trace()
         if capture.state == "failed":
@@ -166,17 +170,19 @@ def pull(
     id: TraceId,
     destination: Annotated[Path, typer.Option("-o", metavar="FILE", help="Where to save it.")],
     force: flags.Force = False,
-    address: flags.Address = None,
+    address: flags.Addresses = None,
     as_json: flags.Json = False,
 ) -> None:
     """Save a trace as a file, which Perfetto opens."""
     flags.check_destination(destination, force)
-    with connect(address) as client:
-        client.pull_trace(id, destination)
+    if several := addresses.fleet(address):
+        fleet.pull_trace(several, id, destination)
+    else:
+        with connect(address) as client:
+            client.pull_trace(id, destination)
+        output.note(f"Saved the trace to {destination}")
     if as_json:
         output.json({"id": id, "path": output.printable(str(destination))})
-    else:
-        output.note(f"Saved the trace to {destination}")
 
 
 @app.command(
@@ -194,7 +200,7 @@ def report(
     view: View,
     html: Html = None,
     force: flags.Force = False,
-    address: flags.Address = None,
+    address: flags.Addresses = None,
 ) -> None:
     """Show where the time went, and what to try."""
     flags.check_destination(html, force)

@@ -1,0 +1,167 @@
+"""The commands that take several addresses. Each daemon is asked at once, and fails by itself."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from threading import Thread
+from typing import Any, Generic, TypeVar
+
+from msgspec import Struct
+from rich.text import Text
+
+from inferd import sources
+from inferd.analysis.merging import merge
+from inferd.analysis.trace import Trace
+from inferd.cli import captures, output
+from inferd.cli.tables import Cell, table
+from inferd.client import Client, connect
+from inferd.errors import Error, Internal
+from inferd.names import new_trace_id
+from inferd.types import Capture, Model, Status
+from inferd.units import format_size
+
+T = TypeVar("T")
+
+_STATUS_SECONDS = 10.0
+
+
+class Answer(Struct, Generic[T]):
+    address: str
+    result: T | None = None
+    error: str = ""
+
+
+def status(addresses: Sequence[str], as_json: bool) -> None:
+    served: dict[str, dict[str, str]] = {}
+
+    def look(client: Client) -> Status:
+        models = client.models(timeout=_STATUS_SECONDS)
+        served[client.address] = {model.name: model.digest for model in models}
+        return client.status(timeout=_STATUS_SECONDS)
+
+    answers = _ask(addresses, look)
+    columns = "STATE HOST VERSION >UP ~DEVICES >MODELS >MEMORY >SESSIONS >JOBS TRACING"
+    _show(answers, columns, _status_row, as_json)
+    _compare_models({address: served[address] for address in addresses if address in served})
+    _check(answers)
+
+
+def load(addresses: Sequence[str], source: str, as_json: bool, **arguments: Any) -> None:
+    found = sources.resolve(source)  # Downloaded and hashed once.
+    answers = _ask(addresses, lambda client: client.load(found, **arguments))
+    _show(answers, "~MODEL >VERSION DEVICE COMPILED", _model_row, as_json)
+    _check(answers)
+
+
+def start_trace(addresses: Sequence[str], as_json: bool, **options: Any) -> None:
+    id = new_trace_id()
+    answers = _ask(addresses, lambda client: client.start_trace(id=id, **options))
+    _show(answers, "TRACE STATE ~MODELS", lambda c: [c.id, c.state, captures.scope(c)], as_json)
+    _check(answers)
+
+
+def stop_trace(addresses: Sequence[str], destination: Path | None, as_json: bool) -> None:
+    def stop(client: Client) -> Capture:
+        if (capture := client.stop_trace()).state == "failed":
+            raise Internal(f"trace {capture.id} stopped, but was not stored: {capture.problem}")
+        return capture
+
+    answers = _ask(addresses, stop)
+    _show(answers, "TRACE STATE ~RUNS", lambda c: [c.id, c.state, captures.runs(c)], as_json)
+    if destination and (ids := {each.address: each.result.id for each in answers if each.result}):
+        pulled = _ask(list(ids), lambda client: client.pull_trace(ids[client.address]))
+        by_address = {each.address: each for each in pulled}
+        _save([by_address.get(each.address, each) for each in answers], destination)
+    else:
+        _check(answers)
+
+
+def pull_trace(addresses: Sequence[str], id: str, destination: Path) -> None:
+    _save(_ask(addresses, lambda client: client.pull_trace(id)), destination)
+
+
+def open_trace(addresses: Sequence[str], id: str) -> Trace:
+    """It says itself which hosts it lacks."""
+    return _merged(_ask(addresses, lambda client: client.pull_trace(id)))
+
+
+def _ask(addresses: Sequence[str], work: Callable[[Client], T]) -> list[Answer[T]]:
+    """On threads that Ctrl-C does not wait for."""
+
+    def ask(address: str, answer: Future[Answer[T]]) -> None:
+        try:
+            with connect(address) as client:
+                answer.set_result(Answer(address, work(client)))
+        except Error as error:
+            answer.set_result(Answer(address, error=str(error)))
+        except Exception as error:
+            answer.set_exception(error)
+
+    answers = {address: Future[Answer[T]]() for address in addresses}
+    for pair in answers.items():
+        Thread(target=ask, args=pair, daemon=True).start()
+    return [answer.result() for answer in answers.values()]
+
+
+def _show(
+    answers: Sequence[Answer[T]], columns: str, row: Callable[[T], list[Cell]], as_json: bool
+) -> None:
+    if as_json:
+        return output.json(answers)
+    failed: list[Cell] = [Text("failed", "red"), *[""] * (len(columns.split()) - 1)]
+    rows = ([each.address, *(row(each.result) if each.result else failed)] for each in answers)
+    return table(["ADDRESS", *columns.split()], rows)
+
+
+def _check(answers: Sequence[Answer[Any]]) -> None:
+    if failures := [each for each in answers if each.error]:
+        for each in failures:
+            output.note(f"{each.address}: {each.error}")
+        raise Error(f"{len(failures)} of {len(answers)} daemons failed")
+
+
+def _merged(answers: Sequence[Answer[Any]]) -> Trace:
+    if all(each.error for each in answers):
+        _check(answers)
+    return merge({each.address: each.error or each.result or "" for each in answers})
+
+
+def _save(answers: Sequence[Answer[Any]], destination: Path) -> None:
+    trace = _merged(answers)
+    try:
+        trace.save(destination)
+    except Error as error:
+        retry = f"infer-ctl trace pull {trace.header.id} -o FILE"
+        raise type(error)(f"{error}; the trace is stored, so try `{retry}`") from error
+    output.note(f"Saved the trace to {destination}")
+    _check(answers)
+
+
+def _compare_models(served: dict[str, dict[str, str]]) -> None:
+    """Behind a balancer, a difference would show as answers or errors that come at random."""
+    for name in sorted({name for models in served.values() for name in models}):
+        usual, _ = Counter(each[name] for each in served.values() if name in each).most_common(1)[0]
+        if lacking := [address for address, models in served.items() if name not in models]:
+            output.note(f"Model {name} is missing on {', '.join(lacking)}")
+        if odd := [address for address, each in served.items() if each.get(name, usual) != usual]:
+            output.note(f"Model {name} has other content on {', '.join(odd)}")
+
+
+def _status_row(daemon: Status) -> list[Cell]:
+    return [
+        Text("ready", "green") if daemon.ready else Text("not ready", "yellow"),
+        daemon.host,
+        daemon.version,
+        output.since(daemon.start_time),
+        ", ".join(engine.device for engine in daemon.engines),
+        f"{daemon.models:,}",
+        format_size(sum(engine.memory_used for engine in daemon.engines)),
+        f"{sum(engine.sessions for engine in daemon.engines):,}",
+        f"{daemon.jobs.queued + daemon.jobs.running:,}",
+        "on" if daemon.capture else "off",
+    ]
+
+
+def _model_row(model: Model) -> list[Cell]:
+    return [model.name, str(model.version), model.device, "before" if model.cache_hit else "now"]

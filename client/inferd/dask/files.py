@@ -1,0 +1,92 @@
+"""A model over files, which the workers read."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import distributed
+
+from inferd.calls.uploads import OnProgress
+from inferd.client import Client
+from inferd.dask import machine
+from inferd.dask.parcel import Parcel
+from inferd.errors import Error, Unavailable
+from inferd.inputs.files import read_inputs
+from inferd.types import Model, Priority, Progress
+
+Location: TypeAlias = str | os.PathLike[str]
+Read: TypeAlias = Callable[[Any], Mapping[str, object]]
+Write: TypeAlias = Callable[[Any, dict[str, Any]], object]
+
+_TASKS_A_THREAD = 4
+_MOST_FILES_A_TASK = 64
+
+
+class Plan(NamedTuple):
+    parcel: Parcel
+    read: Read | None
+    write: Write | None
+    outputs: Sequence[str] | None
+    priority: Priority
+
+
+def map_files(
+    cluster: distributed.Client, plan: Plan, paths: Sequence[Location], progress: OnProgress
+) -> Iterator[Any]:
+    """Only so many tasks are out at once, so results do not pile up behind a slow reader."""
+
+    def window() -> int:
+        return _TASKS_A_THREAD * max(sum(cluster.nthreads().values()), 1)
+
+    size = min(max(len(paths) // (2 * (room := window())), 1), _MOST_FILES_A_TASK)
+    groups = (paths[start : start + size] for start in range(0, len(paths), size))
+    flights, done = deque[distributed.Future[Any]](), 0
+    try:
+        while True:
+            for group in islice(groups, max(room - len(flights), 0)):
+                flights.append(cluster.submit(_Task(plan, group), pure=False))
+            if not flights:
+                return
+            results, failure = flights.popleft().result()
+            progress(Progress("running", done := done + len(results), len(paths), "files"))
+            yield from results
+            if failure:
+                raise failure
+            room = window()
+    finally:
+        cluster.cancel(list(flights))
+
+
+class _Task:
+    """An object, so that Dask does not take a path for the key of another task."""
+
+    def __init__(self, plan: Plan, paths: Sequence[Location]) -> None:
+        self._plan, self._paths, self.__name__ = plan, paths, plan.parcel.name
+        self._results: list[object] = []
+
+    def __call__(self) -> tuple[list[object], Exception | None]:
+        """The results up to the first failure, and that."""
+        self._results = []
+        try:
+            machine.using(self._plan.parcel, self._run)
+        except Exception as failure:
+            path = str(self._paths[len(self._results)])
+            if isinstance(failure, Error) and not isinstance(failure, Unavailable):
+                return self._results, failure if path in str(failure) else type(failure)(
+                    f"{path}: {failure}"
+                )
+            failure.add_note(f"while mapping {path}")
+            return self._results, failure
+        return self._results, None
+
+    def _run(self, client: Client, model: Model) -> None:
+        plan, left = self._plan, self._paths[len(self._results) :]
+        read = plan.read or (lambda path: read_inputs(Path(path), model.inputs))
+        answers = client.infer_many(
+            model.name, map(read, left), outputs=plan.outputs, priority=plan.priority
+        )
+        for path, answer in zip(left, answers, strict=True):
+            self._results.append(plan.write(path, answer) if plan.write else answer)

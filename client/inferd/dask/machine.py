@@ -1,0 +1,122 @@
+"""What a worker does: find its machine's daemon or start one, and see that it has the model.
+
+The workers of a machine share one private daemon, which lives as long as the worker that started
+it. They agree through a lock file, which holds its address.
+"""
+
+import asyncio
+import fcntl
+import hashlib
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import TextIO, TypeVar
+
+from inferd import address
+from inferd.client import Client, connect
+from inferd.dask.parcel import Parcel
+from inferd.embedding import embedded
+from inferd.errors import Error, FailedPrecondition, NotFound, Unavailable
+from inferd.types import Model
+
+T = TypeVar("T")
+
+_ATTEMPTS = 4
+
+_lock = threading.Lock()
+_attached: dict[str, tuple[Client, Model]] = {}
+_started: list[tuple[Client, ExitStack]] = []
+
+
+def using(parcel: Parcel, work: Callable[[Client, Model], T]) -> T:
+    """The work is repeated if the daemon goes, as a private one does with its worker."""
+    for _ in range(_ATTEMPTS - 1):
+        attachment = None
+        try:
+            return work(*(attachment := _attach(parcel)))
+        except (Unavailable, NotFound) as error:
+            if isinstance(error, NotFound) and not (attachment and _lacks(*attachment)):
+                raise
+            with _lock:
+                if _attached.get(parcel.name) is attachment:
+                    _attached.pop(parcel.name, None)
+    return work(*_attach(parcel))
+
+
+def describe(parcel: Parcel) -> Model:
+    return using(parcel, lambda _, model: model)
+
+
+def forget(parcel: Parcel) -> None:
+    """Take the model off this machine's daemon."""
+    with _lock:
+        if attachment := _attached.pop(parcel.name, None):
+            with attachment[0] as client, suppress(Error):
+                client.remove(parcel.name)
+
+
+def stop_unused() -> None:
+    """Stop the private daemons of this worker that have no model left."""
+    with _lock:
+        for client, stack in list(_started):
+            with suppress(Unavailable):
+                if client.models(timeout=5):
+                    continue
+            _started.remove((client, stack))
+            stack.close()
+
+
+async def off_the_loop(work: Callable[..., None], *arguments: object) -> None:
+    """`Client.run` would call it on the worker's event loop, which must go on beating."""
+    await asyncio.to_thread(work, *arguments)
+
+
+def _attach(parcel: Parcel) -> tuple[Client, Model]:
+    with _lock:
+        if parcel.name not in _attached:
+            with _turn(parcel) as note:
+                client = _connect(parcel, note)
+                try:
+                    model = client.load(parcel.source(), parcel.name, options=parcel.options)
+                except BaseException:
+                    client.close()
+                    raise
+            _attached[parcel.name] = client, model
+        return _attached[parcel.name]
+
+
+def _connect(parcel: Parcel, note: TextIO) -> Client:
+    try:
+        return connect()
+    except Unavailable:
+        if os.environ.get("INFERD_ADDRESS"):
+            raise
+    if shared := note.read():
+        with suppress(Unavailable):
+            return connect(shared, reconnect_timeout=0)
+    stack = ExitStack()
+    _started.append((private := stack.enter_context(embedded(**parcel.settings)), stack))
+    note.truncate(0)
+    note.write(private.address)
+    return connect(private.address, reconnect_timeout=0)
+
+
+def _lacks(client: Client, model: Model) -> bool:
+    """Otherwise it is a file of the caller's that was not found."""
+    with suppress(Unavailable):
+        return all(each.name != model.name for each in client.models())
+    return True
+
+
+@contextmanager
+def _turn(parcel: Parcel) -> Iterator[TextIO]:
+    """One worker of a machine at a time, so that the others find the model there."""
+    (folder := address.user_socket().parent).mkdir(0o750, parents=True, exist_ok=True)
+    if not address.is_own(folder):
+        raise FailedPrecondition(f"{folder} belongs to another user; set XDG_RUNTIME_DIR")
+    settings = hashlib.sha256(repr(sorted(parcel.settings.items())).encode()).hexdigest()[:12]
+    with (folder / f"dask-{settings}.lock").open("a+") as note:
+        fcntl.flock(note, fcntl.LOCK_EX)
+        note.seek(0)
+        yield note

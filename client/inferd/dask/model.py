@@ -1,0 +1,122 @@
+"""A model that a Dask cluster can run."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, Self
+
+import dask.array as da
+import distributed
+
+from inferd import sources, types
+from inferd.calls import arguments
+from inferd.calls.uploads import OnProgress, ignore
+from inferd.dask import arrays, files, machine
+from inferd.dask.parcel import Parcel
+from inferd.errors import FailedPrecondition, InvalidArgument
+from inferd.types import ModelOptions, Priority
+
+
+class Model:
+    """Made by `load`. Closing it takes it off the scheduler and off every daemon."""
+
+    def __init__(self, cluster: distributed.Client, parcel: Parcel, first: types.Model) -> None:
+        self._cluster, self._parcel, self._first, self._closed = cluster, parcel, first, False
+        self.name, self.inputs, self.outputs = parcel.name, first.inputs, first.outputs
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def map_array(
+        self,
+        inputs: Any,
+        *,
+        outputs: Sequence[str] | None = None,
+        batch_size: int | None = None,
+        priority: Priority = "low",
+    ) -> dict[str, da.Array]:
+        """A lazy Dask array for each output, with a row for each row of the inputs.
+
+        `inputs` is a dict of arrays by name, or the one array of a model with one input.
+        """
+        self._check_open()
+        if not isinstance(inputs, Mapping):
+            if len(required := [spec.name for spec in self.inputs if spec.required]) != 1:
+                raise InvalidArgument(f"give a dict of arrays, for {', '.join(required)}")
+            inputs = {required[0]: inputs}
+        if batch_size is None:
+            batch_size = arrays.batch_size_for(self._first, list(inputs))
+        elif type(batch_size) is not int or batch_size < 1:
+            raise InvalidArgument(f"a batch_size is a number from 1, not {batch_size!r}")
+        plan = arrays.Plan(self._parcel, tuple(inputs), outputs, batch_size, priority)
+        return arrays.map_rows(self._cluster, plan, list(arrays.as_arrays(inputs).values()))
+
+    def map_files(
+        self,
+        paths: Iterable[files.Location],
+        *,
+        read: files.Read | None = None,
+        write: files.Write | None = None,
+        outputs: Sequence[str] | None = None,
+        priority: Priority = "low",
+        progress: OnProgress | None = None,
+    ) -> Iterator[Any]:
+        """Yield each file's outputs, in order, or else what `write(path, outputs)` returns.
+
+        `read(path)` gives one call's inputs. By default a file is read as `infer-ctl run --inputs`
+        does. Both functions run on the workers. A failure is raised in its file's place.
+        """
+        self._check_open()
+        if isinstance(paths, str | os.PathLike):
+            raise InvalidArgument(
+                "give a list of files, such as sorted(Path(folder).glob('*.npz'))"
+            )
+        plan = files.Plan(self._parcel, read, write, outputs, priority)
+        return files.map_files(self._cluster, plan, list(paths), progress or ignore)
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            _withdraw(self._cluster, self._parcel)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise FailedPrecondition("this model is closed")
+
+
+def load(
+    source: sources.ModelSource,
+    *,
+    device: str | None = None,
+    options: ModelOptions | Mapping[str, Any] | None = None,
+    settings: Mapping[str, object] | None = None,
+) -> Model:
+    """Hand a model to the current `distributed.Client`'s cluster, and load it on one machine.
+
+    The others load it when they first need it. `settings` are those of a private daemon, for a
+    machine that runs none.
+    """
+    try:
+        cluster = distributed.get_client()
+    except ValueError:
+        raise FailedPrecondition("there is no cluster; make a distributed.Client first") from None
+    chosen = arguments.model_options(options, device)
+    parcel = Parcel.post(cluster, sources.resolve(source), chosen, settings or {})
+    try:
+        first = cluster.submit(partial(machine.describe, parcel), pure=False).result()
+    except BaseException:
+        _withdraw(cluster, parcel)
+        raise
+    return Model(cluster, parcel, first)
+
+
+def _withdraw(cluster: distributed.Client, parcel: Parcel) -> None:
+    if cluster.status == "running":
+        with suppress(OSError):
+            parcel.withdraw(cluster)
+            cluster.run(machine.off_the_loop, machine.forget, parcel, on_error="ignore")
+            cluster.run(machine.off_the_loop, machine.stop_unused, on_error="ignore")
