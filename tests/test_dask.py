@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -12,7 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import clusters
 import inferd
 import small_models
-from harness import is_running, wait_until
+from harness import environment, is_running, wait_until
 from processes import children
 
 X = np.random.default_rng(0).standard_normal((1000, 64), dtype=np.float32)
@@ -180,3 +182,13 @@ def test_a_private_daemon_stops_with_its_last_model(cluster):
     with inferd.dask.load(MODEL, settings={"memory_budget": "1GB"}):
         (own,) = private_daemons(cluster).keys() - before
     assert not is_running(own)
+
+
+def test_the_manuals_program_runs(cluster, tmp_path):
+    page = (Path(__file__).parents[1] / "docs/dask.md").read_text()
+    (tmp_path / "bulk.py").write_text(page.partition("```python script")[2].partition("```")[0])
+    (tmp_path / "model.onnx").write_bytes(small_models.relu())
+    with tempfile.TemporaryDirectory(prefix="dask-") as folder:
+        command, variables = [sys.executable, "bulk.py"], environment(XDG_RUNTIME_DIR=folder)
+        printed = subprocess.check_output(command, cwd=tmp_path, env=variables, text=True)
+    assert printed.endswith("(10000, 4)\n[[1. 1. 1. 1.]]\n")
