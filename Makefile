@@ -15,6 +15,8 @@ WHEEL_VENV := .venv-gpu-wheel
 # atheris, which only `make fuzz` needs.
 FUZZ_VENV := .venv-fuzz
 FUZZ_SECONDS ?= 20
+# Each dependency at the lowest version that pyproject.toml admits.
+LOWEST_VENV := .venv-lowest
 # PyTorch and Optimum, which only the export of Whisper needs.
 EXPORT_VENV := .venv-export
 
@@ -24,7 +26,7 @@ LENGTHY := $(patsubst %,tests/test_%.py,balancer crashes dask doctor examples fa
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: soak soak-short fuzz whisper bench-sessions bench-scaling
+.PHONY: test-lowest soak soak-short fuzz whisper bench-sessions bench-scaling
 .PHONY: demo install-cuda test test-lengthy test-slow test-providers test-gpu test-packaging test-systemd lavapipe
 .PHONY: lint protos check-protos bench bench-caches bench-jobs bench-tracing clean
 
@@ -44,6 +46,9 @@ test: $(VENV)/.dev
 test-lengthy: $(VENV)/.dev
 	$(USUAL_TESTS) $(LENGTHY)
 	$(BIN)/pytest tests/test_fuzz_targets.py
+
+test-lowest: $(LOWEST_VENV)/.installed
+	$(subst $(BIN),$(LOWEST_VENV)/bin,$(USUAL_TESTS))
 
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest -m slow
@@ -126,6 +131,13 @@ $(WHEEL_VENV)/.installed: pyproject.toml deploy/install-cuda.sh
 	$(PYTHON) -m venv $(WHEEL_VENV)
 	$(WHEEL_VENV)/bin/pip install --quiet --disable-pip-version-check --editable .
 	deploy/install-cuda.sh $(WHEEL_VENV)/bin/python --no-libraries
+	touch $@
+
+$(LOWEST_VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(LOWEST_VENV)
+	grep -oP '"\K[\w-]+(\[[\w,]+\])?>=[\d.]+' $< | sed -E 's/(\[.*\])?>=/==/' > $(@D)/lowest.txt
+	$(LOWEST_VENV)/bin/pip install --quiet --disable-pip-version-check --constraint $(@D)/lowest.txt \
+		--editable ".[dev]"
 	touch $@
 
 $(FUZZ_VENV)/.installed: pyproject.toml
