@@ -9,10 +9,8 @@ import socket
 import subprocess
 import sys
 import tempfile
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import inferd
@@ -42,26 +40,6 @@ def is_running(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
     except (FileNotFoundError, ProcessLookupError):
         return False
-
-
-@contextmanager
-def traffic(*calls):
-    """Repeat each call on a thread of its own. Yields their results so far; a failure is raised."""
-    results, stop = [[] for _ in calls], threading.Event()
-
-    def repeat(call, answers):
-        while not stop.is_set():
-            answers.append(call())
-
-    with ThreadPoolExecutor(len(calls)) as pool:
-        callers = [pool.submit(repeat, *pair) for pair in zip(calls, results, strict=True)]
-        try:
-            wait_until(lambda: all(results) or any(caller.done() for caller in callers))
-            yield results
-        finally:
-            stop.set()
-            for caller in callers:
-                caller.result()
 
 
 def memory_of(pid):

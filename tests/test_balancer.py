@@ -15,9 +15,10 @@ from numpy.testing import assert_array_equal
 import balancer
 import inferd
 import small_models
-from harness import traffic, wait_until
+from harness import wait_until
 from inferd.v1 import inference_pb2, inference_pb2_grpc
 from processes import paused
+from traffic import traffic
 
 X = {"x": np.zeros(3, np.float32)}
 
@@ -160,8 +161,7 @@ def test_a_drained_daemon_gets_no_more_calls_and_a_silent_one_loses_none(fleet, 
         await_calls(silent)
         with paused(silent.process.pid):
             wait_until(lambda: fleet.states()[1] == "DOWN")
-            goals = [len(each) + 20 for each in answers]
-            wait_until(lambda: all(len(a) > goal for a, goal in zip(answers, goals, strict=True)))
+            answers.advance(20)
         fleet.tell("set server inferd/gpu1 state ready")
         await_calls(drained)
 

@@ -11,8 +11,9 @@ import pytest
 import made_traces
 import small_models
 from command_line import InProcess
-from harness import Daemon, traffic, wait_until
+from harness import Daemon, wait_until
 from traced import contains, spans
+from traffic import traffic
 
 SIZE, CALLERS = 1024, 8
 

@@ -14,7 +14,7 @@ from command_line import InProcess
 from harness import Daemon, memory_of, wait_until
 from inferd.wire import codec
 from traced import assert_well_formed, spans
-from traffic import Traffic, X
+from traffic import X, relu_traffic
 
 NODES = 2000
 
@@ -26,7 +26,7 @@ def chain():
 
 @pytest.fixture(scope="module", params=["run", "session"])
 def daemon(request):
-    with closing(Daemon(profiler=request.param, trace_max_size="8MB")) as own:
+    with closing(Daemon(profiler=request.param, max_trace_size="8MB")) as own:
         client = own.start().connect()
         client.load(small_models.relu(), "relu")
         client.load(small_models.matmul(4), "matmul")
@@ -89,7 +89,7 @@ def test_a_capture_ends_by_itself_after_its_duration(client):
 
 
 def test_a_capture_ends_by_itself_after_exactly_so_many_runs(daemon, client):
-    with Traffic("relu", client, client, daemon.connect("grpc")):
+    with relu_traffic("relu", client, client, daemon.connect("grpc")):
         capture = client.start_trace(runs=7)
         wait_until(lambda: client.status().capture is None)
     trace = client.pull_trace(capture.id)

@@ -14,8 +14,9 @@ import pytest
 
 import inferd
 import small_models
-from harness import Daemon, memory_of, traffic, wait_until
+from harness import Daemon, memory_of, wait_until
 from small_models import FATAL
+from traffic import traffic
 
 FINE = {"a": [6], "b": [3]}
 SLOW = [pytest.mark.slow, pytest.mark.timeout(900)]

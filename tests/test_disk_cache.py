@@ -14,7 +14,8 @@ import inferd
 import other_machine
 import small_models
 from command_line import InProcess
-from harness import Daemon, traffic, wait_until
+from harness import Daemon, wait_until
+from traffic import traffic
 
 SIZE = 128
 FEED = {"x": np.ones((1, SIZE), np.float32)}

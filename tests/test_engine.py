@@ -12,7 +12,7 @@ import inferd
 import small_models
 from harness import Daemon, is_running, wait_until
 from processes import children, paused
-from traffic import Traffic, X
+from traffic import X, relu_traffic
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +33,7 @@ def kill_engine(daemon):
 
 def test_no_caller_fails_when_the_engine_is_killed_under_load(daemon):
     restarts = daemon.status().engines[0].restarts
-    with Traffic("relu", *map(daemon.connect, ["lane", "grpc"] * 2)) as traffic:
+    with relu_traffic("relu", *map(daemon.connect, ["lane", "grpc"] * 2)) as traffic:
         for _ in range(2):
             pid = kill_engine(daemon)
             traffic.advance()
@@ -70,7 +70,7 @@ def test_while_the_engine_is_down_the_daemon_is_not_ready_and_timeouts_hold(daem
 def test_a_request_that_kills_the_engine_fails_alone(daemon, path):
     client = daemon.connect(path)
     # Large answers keep the bystanders in the engine for long after their runs.
-    with Traffic("relu", *map(daemon.connect, ["lane", "grpc"] * 2), rows=500_000) as traffic:
+    with relu_traffic("relu", *map(daemon.connect, ["lane", "grpc"] * 2), rows=500_000) as traffic:
         with pytest.raises(inferd.EngineCrashed, match="call to model 'divide' killed the engine"):
             client.infer("divide", small_models.FATAL, timeout=60)
         traffic.advance(1)

@@ -14,7 +14,7 @@ import inferd
 import small_models
 from harness import wait_until
 from processes import children, paused
-from traffic import Traffic, X
+from traffic import X, relu_traffic
 
 ROW = {"x": np.ones((1, 32), np.float32)}
 
@@ -208,7 +208,7 @@ def test_a_load_in_progress_stalls_no_call_to_another_model(daemon, client, name
             pauses.enter_context(paused(compiler))
         load = pool.submit(client.load, model, f"{name}-slow", progress=stages.append)
         wait_until(lambda: any(step.stage == "waiting for the compiler" for step in stages))
-        with Traffic(name, client, daemon.connect("grpc")):
+        with relu_traffic(name, client, daemon.connect("grpc")):
             client.unload(name)
             client.infer(name, X)
         assert not load.done()
@@ -226,7 +226,7 @@ def test_after_an_unload_the_next_call_loads_it_again(either_client, name):
 
 def test_unloading_under_load_fails_no_call(daemon, client, name):
     client.load(small_models.relu(), name)
-    with Traffic(name, client, client, daemon.connect("grpc")) as traffic:
+    with relu_traffic(name, client, client, daemon.connect("grpc")) as traffic:
         for _ in range(10):
             client.unload(name)
             traffic.advance(1)

@@ -17,7 +17,8 @@ import inferd
 import small_models
 from command_line import InProcess, on_terminal
 from fake_gpus import NOT_SUPPORTED, FakeGpus
-from harness import BIN, Daemon, environment, traffic, wait_until
+from harness import BIN, Daemon, environment, wait_until
+from traffic import traffic
 
 X = {"x": [[1, 2, 3, 4]]}
 

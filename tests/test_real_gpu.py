@@ -9,8 +9,9 @@ import pytest
 
 import inferd
 import small_models
-from harness import Daemon, traffic, wait_until
+from harness import Daemon, wait_until
 from traced import spans
+from traffic import traffic
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(900)]
 

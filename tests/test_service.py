@@ -13,8 +13,9 @@ import pytest
 
 import inferd
 import small_models
-from harness import BIN, Daemon, environment, traffic, wait_until
+from harness import BIN, Daemon, environment, wait_until
 from inferd_daemon import checkup, configuration
+from traffic import traffic
 
 
 class Manager:

@@ -207,12 +207,12 @@ def test_a_session_whose_weights_are_damaged_is_lost_and_others_go_on(daemon, cl
 
 def test_idle_sessions_end_and_those_without_a_lane_go_by_grpc(start_daemon):
     for settings, paths in ({}, ["lane", "grpc"]), ({"max_lanes": 0}, ["lane"]):
-        daemon = start_daemon(session_idle_time="500ms", **settings)
+        daemon = start_daemon(session_timeout="500ms", **settings)
         sessions = [daemon.connect(path).session() for path in paths]
         handles = [session.upload(X) for session in sessions]
         wait_until(lambda daemon=daemon: not daemon.status().engines[0].sessions)
         for session, handle in zip(sessions, handles, strict=True):
-            with pytest.raises(inferd.StateLost, match="session_idle_time of 500 ms"):
+            with pytest.raises(inferd.StateLost, match="session_timeout of 500 ms"):
                 session.read(handle)
 
 

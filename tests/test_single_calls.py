@@ -6,7 +6,7 @@ import pytest
 import inferd
 import small_models
 from command_line import InProcess
-from harness import traffic
+from traffic import traffic
 
 ROW = {"x": np.array([[1, -2, 3, -4]], np.float32)}
 

@@ -18,7 +18,7 @@ import small_models
 from harness import Daemon, wait_until
 from processes import children, paused
 from traced import assert_well_formed, contains, model_events, spans
-from traffic import Traffic, X
+from traffic import X, relu_traffic
 
 
 @pytest.fixture(scope="module", params=["run", "session"])
@@ -109,7 +109,7 @@ def test_spans_lie_where_the_callers_own_clock_puts_them(client):
 
 def test_tracing_under_load_needs_no_reload_and_fails_no_request(daemon, client):
     engine, ids, seen = daemon.engine_pid, [], set()
-    with Traffic("relu", client, client, daemon.connect("grpc")) as traffic:
+    with relu_traffic("relu", client, client, daemon.connect("grpc")) as traffic:
         for _ in range(4):
             with client.trace() as capture:
                 traffic.advance(10)

@@ -9,8 +9,9 @@ import pytest
 import inferd
 import small_models
 from command_line import InProcess
-from harness import Daemon, traffic, wait_until
+from harness import Daemon, wait_until
 from inferd import ModelOptions
+from traffic import traffic
 
 X = {"x": np.random.default_rng(0).standard_normal((1, 64), np.float32)}
 QUICK = {"duration": "40ms"}

@@ -7,7 +7,8 @@ import pytest
 
 import inferd
 import small_models
-from harness import traffic, wait_until
+from harness import wait_until
+from traffic import traffic
 
 ZERO = {"x": np.zeros(1, np.float32)}
 

@@ -9,7 +9,8 @@ import pytest
 
 import inferd
 import small_models
-from harness import Daemon, memory_of, traffic, wait_until
+from harness import Daemon, memory_of, wait_until
+from traffic import traffic
 
 SIZE = 1024  # 4 MB of weights, which count for about 8.7 MB: they are stored prepacked too.
 FEED = {"x": np.ones((1, SIZE), np.float32)}

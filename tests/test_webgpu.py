@@ -11,8 +11,9 @@ import inferd
 import small_models
 from command_line import InProcess
 from decoders import CARRY
-from harness import Daemon, traffic, wait_until
+from harness import Daemon, wait_until
 from traced import spans
+from traffic import traffic
 
 ROW = np.array([[-1, 0, 1, 2]], np.float32)
 MIXED = small_models.model("""(float[N,2,2] x) => (float[N] y) {

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from inferd.address import Address, TcpAddress
 from inferd.errors import InvalidArgument
+from inferd.files import decode_text
 
 Location: TypeAlias = str | os.PathLike[str]
 
@@ -60,9 +61,7 @@ def read_bytes(path: Location) -> bytes:
 
 
 def read_secret(path: Path) -> str:
-    data = read_bytes(path)
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    return data.decode(encoding, "replace").strip()
+    return decode_text(read_bytes(path), "replace").strip()
 
 
 def _tls_from_environment() -> Tls | bool | None:

@@ -1,5 +1,6 @@
-"""Writing a file so that nobody ever sees half of it."""
+"""Writing a file so that nobody sees half of it, and reading text however it was saved."""
 
+import json
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,3 +32,8 @@ def saving(path: Path) -> Iterator[Path]:
             yield partial
     except OSError as error:
         raise InvalidArgument(f"cannot write {path}: {error.strerror}") from error
+
+
+def decode_text(data: bytes, errors: str = "strict") -> str:
+    """UTF-8 or UTF-16, with or without a byte-order mark, as editors on any system save it."""
+    return data.decode(json.detect_encoding(data), errors).lstrip("\N{BYTE ORDER MARK}")

@@ -16,6 +16,7 @@ from inferd_daemon.access import Access
 from inferd_daemon.api.tls import server_credentials
 from inferd_daemon.config_file import ConfigFile
 from inferd_daemon.models.options import check_options
+from inferd_daemon.oip import repository
 from inferd_daemon.settings import Settings
 
 _CREDENTIALS = ("tls_cert", "tls_key", "tls_client_ca", "token_file")
@@ -63,6 +64,8 @@ def check(settings: Settings, config: Path | None, *, sources: bool = False) -> 
         _require(folder := settings.model_repository)
         if folder and not folder.is_dir():
             raise InvalidArgument(f"{folder} is not a folder, such as one with NAME/1/model.onnx")
+        for model in repository.folders(folder) if sources else ():
+            repository.read(model)
     return access
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from inferd.errors import InvalidArgument
+from inferd.files import decode_text
 
 _HEADER = re.compile(r"\s*\[\[?([^\]]+)\]")
 _KEY = re.compile(r"""\s*((?:[\w.\s-]|"[^"]*"|'[^']*')+)=""")
@@ -18,9 +19,7 @@ class ConfigFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            data = path.read_bytes()
-            wide = data[:2] in (b"\xff\xfe", b"\xfe\xff")
-            self._text = data.decode("utf-16" if wide else "utf-8-sig")
+            self._text = decode_text(path.read_bytes())
             self.table = tomllib.loads(self._text)
         except OSError as error:
             raise InvalidArgument(f"cannot read {path}: {error.strerror}") from None

@@ -26,14 +26,17 @@ A flag beats a variable, which beats the file."""
 _PLACEHOLDERS = {
     "listen": "ADDRESS",
     "device": "DEVICE",
-    "dir": "DIR",
-    "size": "SIZE",
-    "budget": "SIZE",
-    "admins": "NAME",
     "metrics": "HOST:PORT",
-    "repository": "DIR",
     "insecure": "BOOL",
-} | dict.fromkeys(["file", "cert", "key", "ca"], "FILE")
+    "profiler": "KIND",
+    "level": "LEVEL",
+    "admins": "NAME",
+    **dict.fromkeys(["dir", "repository"], "DIR"),
+    **dict.fromkeys(["size", "budget"], "SIZE"),
+    **dict.fromkeys(["alive", "time", "timeout", "retention"], "TIME"),
+    **dict.fromkeys(["file", "cert", "key", "ca"], "FILE"),
+}
+"""By a setting's last word. The rest are counts."""
 
 
 def main() -> None:
@@ -88,7 +91,7 @@ def _parser() -> argparse.ArgumentParser:
             action="append" if settings.is_repeatable(name) else "store",
             nargs="?" if settings.is_switch(name) else None,
             const="true" if settings.is_switch(name) else None,
-            metavar=_PLACEHOLDERS.get(name.rpartition("_")[2], "VALUE"),
+            metavar=_PLACEHOLDERS.get(name.rpartition("_")[2], "N"),
             help=description,
         )
     parser.add_argument("--lifeline", type=int, help=argparse.SUPPRESS)  # See inferd.embedded.

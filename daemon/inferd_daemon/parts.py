@@ -71,7 +71,7 @@ class Parts:
         self.journal = Journal(state.database, settings.history_retention)
         engines.observers.append(self.journal)
 
-        self._recordings = recordings = Recordings(engines, writers, int(settings.trace_max_size))
+        self._recordings = recordings = Recordings(engines, writers, int(settings.max_trace_size))
         self.traces = TraceStore(
             Table(state.database, "traces", Stored),
             state.folder / "traces",
@@ -144,7 +144,7 @@ class Parts:
         self.settings = settings
         self.engines.reconfigure(partial(_engine_settings, settings, self._counters))
         self.journal.retention = settings.history_retention
-        self._recordings.max_size = int(settings.trace_max_size)
+        self._recordings.max_size = int(settings.max_trace_size)
         self.traces.retention = settings.trace_retention
         self.traces.max_size = settings.trace_store_size
         self.blobs.max_size, self.cache.max_size = settings.max_model_size, int(settings.cache_size)
@@ -237,7 +237,7 @@ def _engine_settings(
         max_sessions=settings.max_sessions,
         max_session_size=int(settings.max_session_size),
         total_session_size=int(settings.total_session_size),
-        session_idle_time=float(settings.session_idle_time),
+        session_timeout=float(settings.session_timeout),
         log_level=settings.log_level,
         profiler=settings.profiler,
         providers=settings.providers,

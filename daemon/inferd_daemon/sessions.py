@@ -25,7 +25,7 @@ class Sessions:
 
     @property
     def idle_time(self) -> float:
-        return self._engines.first.settings.session_idle_time
+        return self._engines.first.settings.session_timeout
 
     async def place(self, model: str, version: int, device: str) -> Engine:
         """The engine for a session that uses a model, and may have a device already."""

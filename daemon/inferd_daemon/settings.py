@@ -108,7 +108,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     total_session_size: Annotated[Size, _help("the most that a device's sessions keep")] = Size(
         4 * 10**9
     )
-    session_idle_time: Annotated[Seconds, _help("end a session idle for so long; 0 is never")] = (
+    session_timeout: Annotated[Seconds, _help("end a session idle for so long; 0 is never")] = (
         Seconds(300)
     )
     max_crashes: Annotated[
@@ -124,7 +124,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     profile_dir: Annotated[
         Path | None, _help("trace from start-up, and write a file for each model here")
     ] = None
-    trace_max_size: Annotated[Size, _help("a capture keeps the newest runs that fit")] = Size(
+    max_trace_size: Annotated[Size, _help("a capture keeps the newest runs that fit")] = Size(
         256 * 10**6
     )
     trace_retention: Annotated[Seconds, _help("delete traces so old; 0 is never")] = Seconds(

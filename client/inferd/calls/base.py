@@ -4,7 +4,8 @@ from typing import Any
 
 from inferd import sources
 from inferd.calls.connection import Connection, deadline_after
-from inferd.calls.uploads import OnProgress, upload_missing
+from inferd.calls.progress import OnProgress
+from inferd.calls.uploads import upload_missing
 
 
 class Base:

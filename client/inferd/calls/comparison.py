@@ -17,7 +17,7 @@ from inferd.calls.arguments import Duration, Size
 from inferd.calls.connection import deadline_after, time_left
 from inferd.calls.inference import InferenceCalls
 from inferd.calls.intermediates import IntermediateCalls, over, patterns
-from inferd.calls.uploads import OnProgress, ignore
+from inferd.calls.progress import OnProgress, ignore
 from inferd.types import File, Model, ModelOptions, Progress
 from inferd.units import parse_duration, parse_size
 from inferd.v1 import intermediates_pb2, models_pb2

@@ -11,7 +11,7 @@ from inferd import sources
 from inferd.calls import arguments, downloads
 from inferd.calls.arguments import Size
 from inferd.calls.base import Base
-from inferd.calls.uploads import OnProgress, ignore
+from inferd.calls.progress import OnProgress, ignore
 from inferd.errors import InvalidArgument
 from inferd.types import (
     CacheEntry,

@@ -1,7 +1,6 @@
 """The gRPC side of a client: stubs, deadlines, reconnection and the translation of errors."""
 
 import asyncio
-import re
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import aclosing, contextmanager
@@ -10,9 +9,9 @@ from typing import Any, TypeVar
 import grpc
 
 from inferd import errors
-from inferd.address import SYSTEM_SOCKET, Address, TcpAddress, UnixAddress, boot_id, user_socket
+from inferd.address import Address, UnixAddress, boot_id
+from inferd.calls import failures
 from inferd.calls.transport import Transport
-from inferd.credentials import Credentials
 from inferd.v1 import (
     blobs_pb2_grpc,
     cache_pb2_grpc,
@@ -35,12 +34,6 @@ T = TypeVar("T")
 
 CONNECT_SECONDS = 10.0
 _RETRY_SECONDS = 0.05
-_DETAILS = "grpc-status-details-bin"
-_CUT_OFF = tuple(grpc.StatusCode[n] for n in ("UNAVAILABLE", "CANCELLED", "INTERNAL", "UNKNOWN"))
-"""The last two are how a proxy's reset of a stream shows, and its end with no status."""
-_BY_CODE: dict[str, type[errors.Error]] = {
-    kind.code: kind for kind in errors.Error.__subclasses__() if kind.__module__ == errors.__name__
-}
 
 
 def deadline_after(timeout: float | None) -> float | None:
@@ -54,14 +47,6 @@ def deadline_after(timeout: float | None) -> float | None:
 
 def time_left(deadline: float | None) -> float | None:
     return None if deadline is None else max(deadline - time.monotonic(), 0.0)
-
-
-def was_cut_off(failure: Any) -> bool:
-    """Whether the way to the daemon broke. An error that the daemon itself gave has details."""
-    if not (isinstance(failure, grpc.RpcError) and failure.code() in _CUT_OFF):
-        return False
-    trailers: Any = failure.trailing_metadata() or ()
-    return all(key != _DETAILS for key, _ in trailers)
 
 
 class Connection:
@@ -96,9 +81,9 @@ class Connection:
                 answer = await self.transport.call(self.status.GetStatus, request, CONNECT_SECONDS)
         except grpc.RpcError as failure:
             await self.close()
-            error = self.translate(failure)
-            timed_out = isinstance(error, errors.DeadlineExceeded)
-            raise (self._unreachable() if timed_out else error) from None
+            if isinstance(error := self.translate(failure), errors.DeadlineExceeded):
+                error = failures.unreachable(self.address, self.transport.credentials)
+            raise error from None
         self.is_balanced, theirs = answer.status.balanced, answer.status.boot_id
         if isinstance(self.address, UnixAddress) and not self.is_balanced:
             self.is_local = theirs in ("", ours := boot_id()) or not ours
@@ -173,54 +158,5 @@ class Connection:
                     raise
         raise errors.FailedPrecondition(self._closed_because) from None
 
-    def translate(self, failure: Any) -> errors.Error:
-        from google.rpc import error_details_pb2, status_pb2
-
-        for key, value in failure.trailing_metadata() or ():
-            if key == _DETAILS:
-                status, info = status_pb2.Status.FromString(value), error_details_pb2.ErrorInfo()
-                if any(detail.Unpack(info) for detail in status.details):
-                    return errors.from_reason(info.reason, status.message)
-        if was_cut_off(failure) and failure.code() != grpc.StatusCode.CANCELLED:
-            return self._unreachable(failure.details() or "")
-        if failure.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-            return errors.timed_out()
-        return _BY_CODE.get(failure.code().name, errors.Error)(failure.details())
-
-    def _unreachable(self, details: str = "") -> errors.Unavailable:
-        address = self.address
-        if status := re.search(r"status: (50\d)", details):
-            return errors.Unavailable(
-                f"the proxy at {address} reaches no daemon (HTTP {status[1]})"
-            )
-        if not isinstance(address, UnixAddress):
-            return errors.Unavailable(_diagnose(address, self.transport.credentials, details))
-        problem = address.probe()
-        if problem is None:
-            return errors.Unavailable(f"the daemon at {address.path} does not answer")
-        if isinstance(problem, PermissionError):
-            return errors.Unavailable(
-                f"no permission to open {address.path}; only its owner and its group may"
-            )
-        usual = address.path in (SYSTEM_SOCKET, user_socket())
-        how = "`inferd`" if usual else f"`inferd --listen {address}`"
-        if address.path == SYSTEM_SOCKET:
-            how = f"`systemctl start inferd` or {how}"
-        return errors.Unavailable(f"no daemon at {address.path}; start one with {how}")
-
-
-def _diagnose(address: TcpAddress, credentials: Credentials, details: str) -> str:
-    """gRPC tells one failure to connect from another only in its text."""
-    cause = details.rpartition("last error: ")[2]
-    if not re.search(
-        "handshake|Socket closed|reset by peer|Broken pipe|verif|TLS|SSL", cause, re.I
-    ):
-        return f"no daemon answers at {address}; start one with `inferd --listen {address}`"
-    if not credentials.tls:
-        return f"{address} hung up; if the daemon there uses TLS, set INFERD_CA or INFERD_TLS=1"
-    if re.search("verif|WRONG_VERSION", cause, re.I):
-        return f"cannot agree on TLS with {address}: {cause}"
-    return (
-        f"{address} hung up; the daemon there may use no TLS, or want a client certificate "
-        "(INFERD_CLIENT_CERT and INFERD_CLIENT_KEY) from its own authority"
-    )
+    def translate(self, failure: grpc.RpcError) -> errors.Error:
+        return failures.translate(failure, self.address, self.transport.credentials)

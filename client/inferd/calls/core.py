@@ -26,8 +26,8 @@ class Calls(ComparisonCalls, TuningCalls, JobCalls, CompilerCalls, TraceCalls, S
 
     async def close(self) -> None:
         """Close the connection, its lanes and its sessions."""
-        for line in list(self._lines):
-            line.abandon(FailedPrecondition("this client is closed"))
+        for steps in list(self._sessions):
+            steps.abandon(FailedPrecondition("this client is closed"))
         await self._connection.close()
         for paths in self._paths:
             paths.close()

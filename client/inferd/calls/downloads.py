@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
 from inferd import names, sources
-from inferd.calls.uploads import OnProgress
+from inferd.calls.progress import OnProgress, follow
 from inferd.errors import FailedPrecondition, Internal
 from inferd.files import saving
 from inferd.types import CompiledModel, Progress
 from inferd.v1 import compiler_pb2
-from inferd.wire.messages import read
 
 Destination: TypeAlias = Callable[[str, ExitStack], AbstractContextManager[BinaryIO]]
 """Opens one of the files by its name. What it leaves on the stack ends once all have arrived."""
@@ -48,9 +47,7 @@ async def receive(
     progress: OnProgress,
     events: AsyncGenerator[compiler_pb2.CompileModelResponse],
 ) -> CompiledModel:
-    while (event := await _next(events)).HasField("progress"):
-        progress(read(event.progress, Progress))
-    compiled = read(event.compiled, CompiledModel)
+    compiled = await follow(CompiledModel, progress, events)
     done, total = 0, sum(file.size for file in compiled.files)
     with ExitStack() as stack:
         for file in compiled.files:

@@ -15,15 +15,15 @@ from inferd.calls import arguments
 from inferd.calls.arguments import Size
 from inferd.calls.connection import deadline_after
 from inferd.calls.models import ModelCalls
+from inferd.calls.progress import OnProgress, follow, ignore
 from inferd.calls.requests import prepare
 from inferd.calls.streams import with_chunks
-from inferd.calls.uploads import OnProgress, ignore
 from inferd.types import File, Model, ModelOptions, Progress
 from inferd.units import parse_size
 from inferd.v1 import intermediates_pb2 as pb
 from inferd.wire import codec, dtypes, protos
 from inferd.wire.frames import Span, Tensor
-from inferd.wire.messages import build, read
+from inferd.wire.messages import build
 
 DEFAULT_LIMIT = "256MB"
 
@@ -119,13 +119,7 @@ def over(served: Model | None, options: ModelOptions | Mapping[str, Any] | None)
 async def _receive(
     progress: OnProgress, events: AsyncGenerator[pb.GetIntermediatesResponse]
 ) -> Intermediates:
-    async for event in events:
-        if event.HasField("survey"):
-            survey = read(event.survey, Survey)
-            break
-        progress(read(event.progress, Progress))
-    else:
-        raise errors.Internal("the daemon ended the call without describing the tensors")
+    survey = await follow(Survey, progress, events)
     saved = [tensor for tensor in survey.tensors if tensor.fate == "saved"]
     total = max((tensor.offset + tensor.size for tensor in saved), default=0)
     with tempfile.TemporaryFile() as file:

@@ -1,17 +1,18 @@
 """The calls that load models and manage them."""
 
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from inferd import errors, names, sources
 from inferd.calls import arguments
 from inferd.calls.arguments import Duration
 from inferd.calls.base import Base
-from inferd.calls.uploads import OnProgress, ignore, upload_missing
+from inferd.calls.progress import OnProgress, follow, ignore
+from inferd.calls.uploads import upload_missing
 from inferd.types import (
     Model,
     ModelOptions,
-    Progress,
 )
 from inferd.v1 import models_pb2
 from inferd.wire.messages import build, read
@@ -113,12 +114,5 @@ class ModelCalls(Base):
     async def _load(
         self, request: models_pb2.LoadModelRequest, progress: OnProgress, deadline: float | None
     ) -> Model:
-        async def follow(events: AsyncGenerator[models_pb2.LoadModelResponse]) -> Model:
-            async for event in events:
-                if event.HasField("model"):
-                    return read(event.model, Model)
-                progress(read(event.progress, Progress))
-            raise errors.Internal("the daemon ended the load without a model")
-
-        method = self._connection.models.LoadModel
-        return await self._connection.stream(method, lambda: request, follow, deadline)
+        method, receive = self._connection.models.LoadModel, partial(follow, Model, progress)
+        return await self._connection.stream(method, lambda: request, receive, deadline)

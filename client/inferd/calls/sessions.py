@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from inferd.calls.base import Base
 from inferd.calls.connection import Connection, deadline_after
-from inferd.calls.line import Line
 from inferd.calls.requests import names, prepare
+from inferd.calls.steps import Steps
 from inferd.errors import InvalidArgument
 from inferd.handle import Handle
 from inferd.types import Priority, SessionInfo
@@ -22,9 +22,9 @@ from inferd.wire.messages import read
 class Session:
     """Made by `Client.session`. It takes one call at a time, and others wait their turn."""
 
-    def __init__(self, line: Line) -> None:
-        self._line = line
-        self.id = line.id
+    def __init__(self, steps: Steps) -> None:
+        self._steps = steps
+        self.id = steps.id
         """What traces and `infer-ctl top` call it."""
 
     async def __aenter__(self) -> Self:
@@ -53,27 +53,27 @@ class Session:
         inputs = dict(inputs) if isinstance(inputs, Mapping) else inputs  # To keep its handles.
         request, payload = prepare(_named(model), self._held(inputs), outputs, version, priority)
         step = Step("infer", request, names(keep, "keep"))
-        return self._handles((await self._line.take(step, payload, deadline))[0])
+        return self._handles((await self._steps.take(step, payload, deadline))[0])
 
     async def pin(
         self, model: str, *, version: int | None = None, timeout: float | None = None
     ) -> int:
         """Pin a model's version now, and not when it is first run. Returns its number."""
         request, payload = prepare(_named(model), {}, None, version)
-        return (await self._line.take(Step("pin", request), payload, deadline_after(timeout)))[1]
+        return (await self._steps.take(Step("pin", request), payload, deadline_after(timeout)))[1]
 
     async def upload(self, tensor: object, *, timeout: float | None = None) -> Handle:
         """Send a tensor once, for any number of calls."""
         if isinstance(value := encode(tensor, payload := Payload()), Tensor) and value.untyped:
             raise InvalidArgument("upload a numpy array: no model says what type a list should be")
         step = Step("upload", Request("", {"": value}, payload.size))
-        outputs, _ = await self._line.take(step, payload, deadline_after(timeout))
-        return Handle(outputs[""], self.id, self._line.drop)
+        outputs, _ = await self._steps.take(step, payload, deadline_after(timeout))
+        return Handle(outputs[""], self.id, self._steps.drop)
 
     async def read(self, handle: Handle, *, timeout: float | None = None) -> NDArray[Any]:
         """A copy of the tensor behind a handle."""
         step = Step("read", Request("", {"": _checked(handle)._within(self.id)}))
-        outputs, _ = await self._line.take(step, Payload(), deadline_after(timeout))
+        outputs, _ = await self._steps.take(step, Payload(), deadline_after(timeout))
         return outputs[""]  # type: ignore[no-any-return]
 
     async def release(self, *handles: Handle, timeout: float | None = None) -> None:
@@ -82,11 +82,11 @@ class Session:
             if _checked(handle)._drop:
                 handle._within(self.id)
         ids = [handle._held.id for handle in handles if handle._disarm()]
-        await self._line.tell("release", deadline_after(timeout), ids)
+        await self._steps.tell("release", deadline_after(timeout), ids)
 
     async def close(self) -> None:
         """Free all that it keeps, and let go of its versions."""
-        await self._line.close()
+        await self._steps.close()
 
     def _held(self, inputs: Mapping[str, object]) -> Mapping[str, object]:
         if not isinstance(inputs, Mapping):
@@ -96,14 +96,14 @@ class Session:
     def _handles(self, outputs: dict[str, Any]) -> dict[str, Any]:
         for name, value in outputs.items():
             if type(value) is Held:
-                outputs[name] = Handle(value, self.id, self._line.drop)
+                outputs[name] = Handle(value, self.id, self._steps.drop)
         return outputs
 
 
 class SessionCalls(Base):
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection)
-        self._lines = weakref.WeakSet[Line]()
+        self._sessions = weakref.WeakSet[Steps]()
 
     def session(self, carry: Mapping[str, str] | None = None) -> Session:
         """State in the engine that lasts from call to call. Its first call opens it.
@@ -113,8 +113,8 @@ class SessionCalls(Base):
         if not isinstance(carry := carry or {}, Mapping):
             raise InvalidArgument(f"carry is a dict from output to input, not {carry!r:.40}")
         rules = zip(names(carry, "carry"), names(carry.values(), "carry"), strict=True)
-        self._lines.add(line := Line(self._connection, dict(rules)))
-        return Session(line)
+        self._sessions.add(steps := Steps(self._connection, dict(rules)))
+        return Session(steps)
 
     async def sessions(self, *, timeout: float | None = None) -> list[SessionInfo]:
         """The open sessions of every caller."""

@@ -9,8 +9,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from inferd import errors
-from inferd.calls.connection import Connection, time_left, was_cut_off
+from inferd.calls.connection import Connection, time_left
 from inferd.calls.duplex import Duplex
+from inferd.calls.failures import was_cut_off
 from inferd.calls.pool import Pool
 from inferd.v1.inference_pb2 import StreamInferRequest
 from inferd.wire import protos

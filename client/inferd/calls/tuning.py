@@ -1,16 +1,16 @@
 """The calls that tune a model."""
 
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import Mapping
 from functools import partial
 
 from inferd import errors
 from inferd.calls.arguments import Duration
 from inferd.calls.connection import deadline_after
 from inferd.calls.models import ModelCalls
+from inferd.calls.progress import OnProgress, follow, ignore
 from inferd.calls.requests import prepare
 from inferd.calls.streams import with_chunks
-from inferd.calls.uploads import OnProgress, ignore
-from inferd.types import Goal, Model, Progress, TuneOptions, TuneReport
+from inferd.types import Goal, Model, TuneOptions, TuneReport
 from inferd.units import parse_duration
 from inferd.v1 import tuning_pb2 as pb
 from inferd.wire import protos
@@ -40,16 +40,9 @@ class TuningCalls(ModelCalls):
         request, payload = prepare(name, inputs, None, None)
         protos.fill_request((head := build(pb.TuneHead, options=options)).call, request)
         parts = partial(with_chunks, pb.TuneModelRequest(head=head), payload)
-
-        async def follow(events: AsyncGenerator[pb.TuneModelResponse]) -> TuneReport:
-            async for event in events:
-                if event.HasField("report"):
-                    return read(event.report, TuneReport)
-                (progress or ignore)(read(event.progress, Progress))
-            raise errors.Internal("the daemon ended the tuning without a report")
-
+        receive = partial(follow, TuneReport, progress or ignore)
         method = self._connection.tuning.TuneModel
-        return await self._connection.stream(method, parts, follow, deadline_after(timeout))
+        return await self._connection.stream(method, parts, receive, deadline_after(timeout))
 
     async def reset_tuning(self, name: str, *, timeout: float | None = None) -> Model:
         """Serve a model as it was before any tuning."""

@@ -1,20 +1,14 @@
 """Sending a model's files, unless the daemon has them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from typing import TypeAlias
 
 from inferd.calls.connection import Connection
+from inferd.calls.progress import OnProgress
 from inferd.sources import LocalFile
 from inferd.types import Progress
 from inferd.v1 import blobs_pb2
 from inferd.wire.codec import CHUNK_SIZE
-
-OnProgress: TypeAlias = Callable[[Progress], object]
-
-
-def ignore(progress: Progress) -> None:
-    pass
 
 
 async def upload_missing(

@@ -12,7 +12,7 @@ import distributed
 import numpy as np
 from numpy.typing import NDArray
 
-from inferd.calls.uploads import OnProgress
+from inferd.calls.progress import OnProgress
 from inferd.client import Client
 from inferd.dask import machine
 from inferd.dask.parcel import Parcel

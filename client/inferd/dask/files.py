@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import distributed
 
-from inferd.calls.uploads import OnProgress
+from inferd.calls.progress import OnProgress
 from inferd.client import Client
 from inferd.dask import machine
 from inferd.dask.parcel import Parcel

@@ -11,7 +11,7 @@ import distributed
 
 from inferd import sources, types
 from inferd.calls import arguments
-from inferd.calls.uploads import OnProgress, ignore
+from inferd.calls.progress import OnProgress, ignore
 from inferd.dask import arrays, files, machine
 from inferd.dask.parcel import Parcel
 from inferd.errors import FailedPrecondition, InvalidArgument

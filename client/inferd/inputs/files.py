@@ -83,10 +83,9 @@ def _format(path: Path, data: bytes, specs: Sequence[ValueSpec]) -> _Format:
 
 def _decode(data: bytes) -> str:
     """Bytes that are not UTF-8 do no harm in a header, so only a string that has them fails."""
-    encoding = json.detect_encoding(data)  # By the byte-order mark, or else the pattern of zeros.
-    errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
+    errors = "surrogateescape" if json.detect_encoding(data).startswith("utf-8") else "strict"
     try:
-        return data.decode(encoding, errors).lstrip("\N{BYTE ORDER MARK}").removesuffix("\x1a")
+        return decode_text(data, errors).removesuffix("\x1a")
     except UnicodeError:
         raise InvalidArgument("it is not text in UTF-8 or UTF-16") from None
 

@@ -18,23 +18,30 @@ class LastingStreams:
     """Those that carry one call after another, for as long as their client likes."""
 
     def __init__(self, activity: Activity, guard: Guard) -> None:
-        self._activity, self._guard = activity, guard
+        self.activity, self._guard = activity, guard
 
-    async def calls(
-        self, parts: AsyncIterator[Any], method: str, context: Any, *, in_session: bool = False
+    async def messages(
+        self, messages: AsyncIterator[Any], method: str, context: Any, *, in_session: bool = False
     ) -> AsyncIterator[Any]:
-        """The first message of each. A stop does not wait for the next, unless in a session."""
+        """One for each call. A stop does not wait for the next, unless in a session."""
         stream_id, access = request_id.get(), self._guard.access
         for number in itertools.count():
-            with self._activity.resting(SESSION_PAUSE_SECONDS if in_session and number else 0):
-                part = await anext(parts, None)
-            if part is None:
+            with self.activity.resting(SESSION_PAUSE_SECONDS if in_session and number else 0):
+                message = await anext(messages, None)
+            if message is None:
                 return
-            if part.WhichOneof("part") in (None, "chunk"):
-                raise InvalidArgument("a call must begin with a head, and have no chunks to spare")
             request_id.set(f"{stream_id}.{number}" if number else stream_id)
             if access is not (access := self._guard.access):  # Its token may have been revoked.
                 self._guard.admit(method, context)
+            yield message
+
+    async def heads(
+        self, parts: AsyncIterator[Any], method: str, context: Any, *, in_session: bool = False
+    ) -> AsyncIterator[Any]:
+        """The same, where each call is a head and then chunks."""
+        async for part in self.messages(parts, method, context, in_session=in_session):
+            if part.WhichOneof("part") in (None, "chunk"):
+                raise InvalidArgument("a call must begin with a head, and have no chunks to spare")
             yield part
 
 

@@ -35,7 +35,7 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
     async def StreamInfer(
         self, parts: AsyncIterator[pb.StreamInferRequest], context: Any
     ) -> AsyncIterator[pb.StreamInferResponse]:
-        async for part in self._streams.calls(parts := aiter(parts), _STREAM_INFER, context):
+        async for part in self._streams.heads(parts := aiter(parts), _STREAM_INFER, context):
             chunks = chunks_in(parts, part.head.payload_size)
             async with self._run(part.head, context, chunks) as (reply, payload):
                 protos.fill_reply((response := pb.StreamInferResponse()).head, reply)

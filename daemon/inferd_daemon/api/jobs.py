@@ -34,7 +34,7 @@ class JobService(jobs_pb2_grpc.JobServiceServicer):
     async def StreamJobs(
         self, parts: AsyncIterator[pb.StreamJobsRequest], context: Any
     ) -> AsyncIterator[pb.StreamJobsResponse]:
-        async for part in self._streams.calls(parts := aiter(parts), _STREAM_JOBS, context):
+        async for part in self._streams.heads(parts := aiter(parts), _STREAM_JOBS, context):
             if part.HasField("submit"):
                 job = await self._submit(
                     part.submit, chunks_in(parts, part.submit.call.payload_size)

@@ -9,8 +9,8 @@ from inferd.errors import DeadlineExceeded, Error, InvalidArgument
 from inferd.types import Model
 from inferd.version import __version__
 from inferd.wire.codec import Payload
-from inferd_daemon.api.activity import Activity
-from inferd_daemon.api.guard import Guard, caller
+from inferd_daemon.api.chunked import LastingStreams
+from inferd_daemon.api.guard import caller
 from inferd_daemon.api.interceptor import request_id
 from inferd_daemon.ipc.limits import MAX_ID
 from inferd_daemon.ipc.outcomes import explain
@@ -25,8 +25,8 @@ _STREAM_INFER = "/inference.GRPCInferenceService/ModelStreamInfer"
 
 
 class GRPCInferenceService(protocol_pb2_grpc.GRPCInferenceServiceServicer):
-    def __init__(self, parts: Parts, activity: Activity, guard: Guard) -> None:
-        self._parts, self._activity, self._guard = parts, activity, guard
+    def __init__(self, parts: Parts, streams: LastingStreams) -> None:
+        self._parts, self._streams = parts, streams
         self._control = parts.repository
 
     async def ServerLive(self, request: Any, context: Any) -> pb.ServerLiveResponse:
@@ -85,11 +85,11 @@ class GRPCInferenceService(protocol_pb2_grpc.GRPCInferenceServiceServicer):
         self, messages: AsyncIterator[pb.ModelInferRequest], context: Any
     ) -> None:
         """Calls run side by side, and are answered in order. One that fails ends only itself."""
-        room, access = asyncio.Semaphore(_STREAM_WINDOW), self._guard.access
+        room = asyncio.Semaphore(_STREAM_WINDOW - 1)
 
         async def answer(message: pb.ModelInferRequest, before: asyncio.Task[None] | None) -> None:
             try:
-                with self._activity.working():
+                with self._streams.activity.working():
                     response = await self._answer_in_stream(message, context)
                     if before:
                         await before
@@ -99,16 +99,11 @@ class GRPCInferenceService(protocol_pb2_grpc.GRPCInferenceServiceServicer):
                 if before:
                     before.cancel()
 
-        last, messages = None, aiter(messages)
+        last = None
         try:
-            while await room.acquire():
-                with self._activity.resting():
-                    message = await anext(messages, None)
-                if message is None:
-                    break
-                if access is not (access := self._guard.access):
-                    self._guard.admit(_STREAM_INFER, context)
+            async for message in self._streams.messages(aiter(messages), _STREAM_INFER, context):
                 last = asyncio.create_task(answer(message, last))
+                await room.acquire()
         except Error:
             if last:  # Those that were taken up are still answered.
                 await last

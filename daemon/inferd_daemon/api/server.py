@@ -97,7 +97,7 @@ class Server:
         for stubs, servicer in servicers:
             getattr(stubs, f"add_{type(servicer).__name__}Servicer_to_server")(servicer, server)
         self._names = [f"inferd.v1.{type(servicer).__name__}" for _, servicer in servicers]
-        oip = GRPCInferenceService(parts, activity, self.guard)
+        oip = GRPCInferenceService(parts, streams)
         protocol_pb2_grpc.add_GRPCInferenceServiceServicer_to_server(oip, server)
         self._names.append("inference.GRPCInferenceService")
         self._health = health.aio.HealthServicer()

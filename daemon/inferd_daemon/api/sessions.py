@@ -27,7 +27,7 @@ class SessionService(sessions_pb2_grpc.SessionServiceServicer):
     async def RunSession(
         self, parts: AsyncIterator[pb.RunSessionRequest], context: Any
     ) -> AsyncIterator[pb.RunSessionResponse]:
-        heads = self._streams.calls(parts := aiter(parts), _RUN_SESSION, context, in_session=True)
+        heads = self._streams.heads(parts := aiter(parts), _RUN_SESSION, context, in_session=True)
         with closing(Relay(self._sessions)) as relay:
             while part := await self._next(heads):
                 chunks = chunks_in(parts, part.head.call.payload_size)

@@ -20,12 +20,13 @@ from inferd_daemon.engine.isolation import IsolatedLoader
 from inferd_daemon.engine.loading import Loader
 from inferd_daemon.engine.outlets import Outlet
 from inferd_daemon.engine.recovery import Recovery
+from inferd_daemon.engine.resident import Absent
 from inferd_daemon.engine.scheduler import Scheduler
 from inferd_daemon.engine.service import Service
 from inferd_daemon.engine.sessions import Sessions
 from inferd_daemon.engine.shrinking import Shrinker
 from inferd_daemon.engine.tracer import Tracer
-from inferd_daemon.engine.warm import Absent, WarmCache
+from inferd_daemon.engine.warm import WarmCache
 from inferd_daemon.ipc import commands
 from inferd_daemon.ipc.channel import Channel
 from inferd_daemon.ipc.commands import Command, EngineSettings, Hello, Order

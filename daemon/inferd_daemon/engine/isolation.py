@@ -5,9 +5,10 @@ import time
 from collections.abc import Callable
 from contextlib import nullcontext
 
+from inferd_daemon.engine.resident import Resident
 from inferd_daemon.engine.runner import Runner
 from inferd_daemon.engine.scheduler import Scheduler
-from inferd_daemon.engine.warm import Loader, Resident
+from inferd_daemon.engine.warm import Loader
 from inferd_daemon.ipc.commands import LoadBegan
 
 _WARY_SECONDS = 30.0

@@ -11,9 +11,9 @@ from inferd.errors import Error, LoadFailed
 from inferd.inputs.random import random_inputs
 from inferd_daemon.engine import small_types
 from inferd_daemon.engine.recovery import Recovery
+from inferd_daemon.engine.resident import Absent, Resident
 from inferd_daemon.engine.runner import Runner
 from inferd_daemon.engine.tracer import Tracer
-from inferd_daemon.engine.warm import Absent, Resident
 from inferd_daemon.ipc.records import ModelEvent
 
 log = structlog.get_logger()

@@ -12,10 +12,11 @@ from inferd.wire.frames import Failure, NotHere, Reply, Request, RunningAlone, S
 from inferd.wire.lane import REQUESTS, SPIN_SECONDS, Lane
 from inferd_daemon.engine.call import Call, Caller
 from inferd_daemon.engine.dispatch import Dispatcher
+from inferd_daemon.engine.resident import Absent, Resident
 from inferd_daemon.engine.sessions import Session, Sessions
 from inferd_daemon.engine.steps import StepCall, transfer
 from inferd_daemon.engine.tracer import Tracer
-from inferd_daemon.engine.warm import Absent, Resident, WarmCache
+from inferd_daemon.engine.warm import WarmCache
 from inferd_daemon.ipc.limits import SESSION_PAUSE_SECONDS, check_request_size, idled
 from inferd_daemon.ipc.outcomes import explain
 
@@ -91,7 +92,7 @@ class Service:
         """Wait for a session's next step. One that idled is told so, in advance of that step."""
         if session.is_over:
             return False
-        session.idle_since, limit = time.monotonic(), self._sessions.settings.session_idle_time
+        session.idle_since, limit = time.monotonic(), self._sessions.settings.session_timeout
         if lane.wait(limit or None):
             session.idle_since = None
             return True

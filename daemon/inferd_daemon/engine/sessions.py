@@ -20,7 +20,8 @@ from inferd_daemon import memory
 from inferd_daemon.engine.kept import Kept
 from inferd_daemon.engine.outlets import Outlet
 from inferd_daemon.engine.patterns import Carry
-from inferd_daemon.engine.warm import Resident, WarmCache
+from inferd_daemon.engine.resident import Resident
+from inferd_daemon.engine.warm import WarmCache
 from inferd_daemon.engine.watch import new_id
 from inferd_daemon.ipc.commands import EngineSettings
 from inferd_daemon.ipc.counters import SessionTotals

@@ -9,8 +9,8 @@ from inferd.wire.frames import Failure, Held, Step, Value
 from inferd_daemon.engine import patterns
 from inferd_daemon.engine.call import Call, Caller
 from inferd_daemon.engine.kept import Kept
+from inferd_daemon.engine.resident import Resident
 from inferd_daemon.engine.sessions import Key, Session, new_handle
-from inferd_daemon.engine.warm import Resident
 
 
 class StepCall(Call):

@@ -48,7 +48,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     max_sessions: int
     max_session_size: int
     total_session_size: int
-    session_idle_time: float
+    session_timeout: float
     log_level: str
     profiler: str
     providers: dict[str, PluginSettings]

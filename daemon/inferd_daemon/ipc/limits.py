@@ -42,4 +42,4 @@ def overloaded(model: str, priority: str, max_queue: int) -> Overloaded:
 
 
 def idled(limit: float) -> StateLost:
-    return state_lost(f"it was idle for the daemon's session_idle_time of {format_duration(limit)}")
+    return state_lost(f"it was idle for the daemon's session_timeout of {format_duration(limit)}")

@@ -118,11 +118,15 @@ class Store:
 
     async def remove(self, wanted: JobFilter, owner: str | None, age: float = 0.0) -> int:
         """A few at a time, so that submits get in between."""
+
+        def delete_files(removed: asyncio.Future[tuple[int, list[str]]]) -> None:
+            self.bodies.delete([] if removed.exception() else removed.result()[1])
+
         total, count = 0, _REMOVED_AT_ONCE
         step = partial(ledger.remove, wanted, owner, time.time() - age, _REMOVED_AT_ONCE)
         while count == _REMOVED_AT_ONCE:
-            count, files = await self.commits.make(step)
-            self.bodies.delete(files)
+            (removed := self.commits.make(step)).add_done_callback(delete_files)
+            count, _ = await asyncio.shield(removed)
             total += count
         if total:
             await self.commits.shrink()

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from google.protobuf import text_format
 
 from inferd.errors import LoadFailed
+from inferd.files import decode_text
 from inferd.types import ModelOptions
 from inferd_daemon.oip import protocol_pb2 as pb
 from inferd_daemon.oip.descriptions import BACKEND, PLATFORM
@@ -62,7 +63,7 @@ def read(folder: Path) -> Entry:
 
 def _config(path: Path) -> tuple[pb.ModelConfig, list[str]]:
     try:
-        text = path.read_text("utf-8-sig") if path.exists() else ""
+        text = decode_text(path.read_bytes()) if path.exists() else ""
         # Python's parser skips an unknown list only if it has the colon that others do without.
         text = _BARE_LIST.sub(lambda found: found[1] or ":" + found[2].removeprefix(" "), text)
         config = text_format.Parse(text, pb.ModelConfig(), allow_unknown_field=True)

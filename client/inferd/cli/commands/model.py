@@ -225,6 +225,8 @@ def _compiled(model: Model) -> str:
         return "ahead of time"
     if model.uncompiled_reason:
         return f"no, it is served from source: {model.uncompiled_reason}"
+    if model.state == "cold" and not model.cache_hit:
+        return "at an earlier load"
     return "found in the cache" if model.cache_hit else "afresh, at its latest load"
 
 

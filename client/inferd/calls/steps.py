@@ -24,7 +24,7 @@ _CLOSE_SECONDS = 5.0
 _CLOSED = "this session is closed"
 
 
-class Line:
+class Steps:
     def __init__(self, connection: Connection, carry: Mapping[str, str]) -> None:
         self._connection, self._carry = connection, dict(carry)
         self.id = secrets.token_hex(6)
