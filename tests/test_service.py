@@ -123,6 +123,14 @@ def test_lines_have_priorities_only_on_the_way_to_the_journal(start_daemon):
     assert {line[:4] for line in lines if '"ready"' in line} == {"<6>{"}
 
 
+def test_checking_the_config_reads_the_repository_too(tmp_path):
+    (tmp_path / "models/m/1").mkdir(parents=True)
+    (tmp_path / "models/m/config.pbtxt").write_text('backend: "pytorch"', "utf-16")
+    done = check_config(tmp_path, 'model_repository = "models"')
+    assert done.returncode == 2
+    assert "is a model for 'pytorch'" in done.stderr
+
+
 def check_config(tmp_path, text):
     (tmp_path / "inferd.toml").write_text(text)
     command = [BIN / "inferd", "--config", "inferd.toml", "--check-config"]

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from inferd.errors import InvalidArgument, NotFound
+from inferd.files import decode_text
 from inferd.inputs import csv_files, json_files, numpy_files
 from inferd.inputs.declared import is_tensor, reading
 from inferd.types import ValueSpec
