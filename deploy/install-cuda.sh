@@ -31,7 +31,7 @@ if ! version inferd >/dev/null; then
 fi
 
 # Download first: if that fails, nothing has been removed.
-pip install --quiet "onnxruntime-gpu$extras>=1.31.1" 'cuda-bindings>=13,<14' 'nvtx>=0.2'
+pip install --quiet "onnxruntime-gpu$extras>=1.31.1" 'cuda-bindings>=13,<14' 'nvtx>=0.2.11'
 if version onnxruntime >/dev/null || ! works 2>/dev/null; then
     wanted=$(version onnxruntime-gpu)
     wheels=$(mktemp -d)

@@ -24,8 +24,10 @@ import inferd
 import small_models
 from harness import Daemon, environment, infer_ctl, is_running, wait_until
 from inferd.address import UnixAddress
+from inferd.calls import transport
 from inferd.v1 import models_pb2, models_pb2_grpc
 from inferd_daemon import sockets
+from inferd_daemon.databases import Schema
 from processes import children, cpu_seconds, paused
 
 SERVING = health_pb2.HealthCheckResponse.SERVING
@@ -256,3 +258,20 @@ def test_a_state_folder_that_cannot_be_made_is_explained(unstarted):
 
 def test_a_wrong_flag_is_a_usage_error(unstarted):
     assert "--memory-budget: 'lots' is not a size" in refusal(unstarted, 2, memory_budget="lots")
+
+
+def test_a_call_to_a_daemon_that_falls_silent_ends_with_no_timeout_of_its_own(
+    start_daemon, monkeypatch
+):
+    quick = [(name, min(value, 1000)) for name, value in transport._TCP_OPTIONS]
+    monkeypatch.setattr(transport, "_TCP_OPTIONS", quick)
+    daemon = start_daemon()
+    client = inferd.connect(daemon.tcp_address, reconnect_timeout=0)
+    with client, paused(daemon.process.pid), pytest.raises(inferd.Unavailable):
+        client.models()
+
+
+def test_an_sqlite_that_is_too_old_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr("sqlite3.sqlite_version_info", (3, 34, 1))
+    with pytest.raises(inferd.FailedPrecondition, match=r"needs SQLite 3\.35"):
+        Schema("any.db", []).open(tmp_path)

@@ -256,3 +256,13 @@ def test_cuda_without_its_provider_fails_and_names_what_is_missing(start_daemon,
     model = client.load(small_models.add(1), "m")
     assert model.device == "cpu"
     assert missing in model.placement
+
+
+def test_an_upload_that_one_model_moved_to_the_gpu_serves_another(machine, name):
+    _, _, client = machine
+    client.load(small_models.add(2), name, device="cuda:0")
+    with client.session() as session:
+        session.pin("cuda0")
+        x = session.upload(X["x"])
+        assert [session.infer(each, {"x": x})["y"][0] for each in ("cuda0", name)] == [2, 3]
+    client.remove(name)

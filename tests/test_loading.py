@@ -13,6 +13,7 @@ import pytest
 import inferd
 import small_models
 from harness import wait_until
+from inferd import hub
 from processes import children, paused
 from traffic import X, relu_traffic
 
@@ -259,3 +260,11 @@ def test_models_are_remembered_across_a_restart_with_no_source_and_no_cache(star
     (after,) = client.models()
     assert (after.name, after.digest, after.inputs) == ("kept", before.digest, before.inputs)
     assert_serves(client, "kept", model)
+
+
+@pytest.mark.parametrize(
+    ("written", "revision"),
+    [("", None), ("@v1", "v1"), ("@refs/pr/1", "refs/pr/1"), ("@a%2Fb", "a/b")],
+)
+def test_a_revision_on_the_hub_may_have_slashes(written, revision):
+    assert hub.locate(f"hf://a/b{written}/onnx/m.onnx") == ("a/b", revision, "onnx/m.onnx")

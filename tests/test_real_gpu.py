@@ -7,6 +7,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+import decoders
 import inferd
 import small_models
 from harness import Daemon, wait_until
@@ -91,3 +92,15 @@ def test_a_call_too_large_for_the_gpu_evicts_fails_and_leaves_the_engine_up(daem
     wait_until(lambda: client.model("idle").state == "cold")
     assert client.infer(name, {"x": x, "size": np.array([8])})["y"] == 8
     assert daemon.engine_pid == pid
+
+
+def test_a_session_keeps_its_cache_on_the_gpu_and_an_upload_serves_two_models(client, name):
+    pair = decoders.load(client, name, device="cuda:0")
+    client.load(decoders.encoder(), f"{name}-again", device="cuda:0")
+    with client.session(decoders.CARRY) as session:
+        found = list(decoders.decode(session, pair, 3))
+        feed = {"audio": session.upload(decoders.AUDIO)}
+        first, again = (session.infer(each, feed)["memory"] for each in (pair[0], f"{name}-again"))
+        np.testing.assert_array_equal(session.read(feed["audio"]), decoders.AUDIO)
+    np.testing.assert_array_equal(first, again)
+    np.testing.assert_allclose(found, decoders.expected(3), atol=0.2)  # It uses TF32.

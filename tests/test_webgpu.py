@@ -214,3 +214,24 @@ def test_handles_on_the_gpu_can_be_read_and_serve_only_there(either_client, name
     with client.session() as session:
         session.pin(f"{name}-cpu")
         assert np.array_equal(session.infer(f"{name}-cpu", {"x": session.upload(x)})["y"], x + 1)
+
+
+def test_a_graph_whose_first_run_is_told_to_stop_is_captured_whole(
+    start_daemon, software_vulkan, tmp_path
+):
+    (
+        tmp_path / "sitecustomize.py"
+    ).write_text("""if "inferd_daemon.engine" in __import__("sys").orig_argv:
+    from inferd_daemon.engine.binding import Captured
+
+    def run(self, names, feed, options, real=Captured.run):
+        options.terminate = not vars(self).setdefault("seen", [])
+        self.seen.append(names)
+        return real(self, names, feed, options)
+
+    Captured.run = run
+""")
+    client = start_daemon(env=software_vulkan | {"PYTHONPATH": tmp_path}, device="webgpu").connect()
+    source = small_models.model("(float[4] x) => (float[4] y) { a = Neg(x) y = Add(a, a) }")
+    client.load(source, "m", options={"cuda_graph": True})
+    assert client.infer("m", {"x": [1, 2, 3, 4]})["y"].tolist() == [-2, -4, -6, -8]

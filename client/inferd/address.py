@@ -61,6 +61,8 @@ def parse(text: str) -> Address:
             raise InvalidArgument(f"{text!r} is in the home folder of no known user") from None
         except UnicodeError:
             raise InvalidArgument(f"{text!r} is not in UTF-8, as gRPC needs it to be") from None
+        if re.search("%[0-9A-Fa-f]{2}", str(path)):
+            raise InvalidArgument(f"{text!r} has a %, which gRPC would take for an escape")
         if len(bytes(path)) > MAX_SOCKET_PATH:
             raise InvalidArgument(
                 f"the socket path {path} is longer than the {MAX_SOCKET_PATH} bytes Linux allows"

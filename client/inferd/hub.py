@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from inferd.errors import InvalidArgument, NotFound, Unavailable
 
 SCHEME = "hf://"
+_ADDRESS = r"([^/@]+/[^/@]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?/(.*[^/])"
 
 
 class HubFile(NamedTuple):
@@ -26,14 +28,14 @@ class HubFile(NamedTuple):
 
 
 def locate(url: str) -> HubFile:
-    """Read `hf://OWNER/REPO[@REVISION]/FILE`."""
-    match = re.fullmatch(r"([^/@]+/[^/@]+)(?:@([^/]+))?/(.*[^/])", url.removeprefix(SCHEME))
+    """Read `hf://OWNER/REPO[@REVISION]/FILE`, with revisions as the hub's library writes them."""
+    match = re.fullmatch(_ADDRESS, url.removeprefix(SCHEME))
     if not match:
         raise InvalidArgument(
             f"{url!r} does not name a file; write hf://OWNER/REPO/FILE, "
             "such as hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
         )
-    return HubFile(match[1], match[2], match[3])
+    return HubFile(match[1], match[2] and unquote(match[2]), match[3])
 
 
 @contextmanager
@@ -55,7 +57,12 @@ def _translated(url: str) -> Iterator[None]:
         raise InvalidArgument(f"{url} is not a valid address on the hub: {error}") from error
     except Exception as error:  # Its HTTP library's errors come through, and that library changes.
         cause = error.__cause__ or error
-        if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404:
+        status = isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code
+        if status in (401, 403):
+            raise NotFound(
+                f"the hub refuses {url} with HTTP {status}; check the name, or run `hf auth login`"
+            ) from error
+        if status == 404:
             raise NotFound(f"the hub has no file {url}") from error  # A mirror says no more.
         reason = str(cause).strip().partition("\n")[0]
         raise Unavailable(f"cannot download {url}: {reason}") from error

@@ -16,6 +16,11 @@ class Schema(NamedTuple):
 
     def check(self, folder: Path) -> None:
         """Refuse a file of a newer format, and leave it as it is."""
+        if sqlite3.sqlite_version_info < (3, 35):  # For RETURNING.
+            raise FailedPrecondition(
+                f"the daemon needs SQLite 3.35 or later, and this Python has "
+                f"{sqlite3.sqlite_version}; use a Python that brings its own, as uv's does"
+            )
         if not (path := folder / self.file).exists():
             return
         try:

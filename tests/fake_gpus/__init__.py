@@ -11,6 +11,7 @@ HERE = Path(__file__).parent
 NOT_SUPPORTED, UNKNOWN_ERROR = 3, 999
 _LIBRARIES = {
     "cuda.c": "libcuda.so.1",
+    "cudnn.c": "libcudnn.so.9",
     "nvml.c": "libnvidia-ml.so.1",
     "tensorrt.c": "libnvinfer.so.10",
 }

@@ -30,6 +30,13 @@ _CHANNEL_OPTIONS = [
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.enable_http_proxy", 0),
 ]
+_TCP_OPTIONS = [
+    # A machine that vanishes closes nothing, and a call with no timeout would wait for ever.
+    ("grpc.keepalive_time_ms", 30_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
 
 
 class Transport(Protocol):
@@ -175,11 +182,12 @@ def _open_channel(api: Any, target: str, credentials: Credentials) -> tuple[Any,
     claim_grpc()
     token, tls = credentials
     metadata = (("authorization", f"Bearer {token}"),) if token else None
+    options = _CHANNEL_OPTIONS + ([] if target.startswith("unix:") else _TCP_OPTIONS)
     if not tls:
-        return api.insecure_channel(target, _CHANNEL_OPTIONS), metadata
+        return api.insecure_channel(target, options), metadata
     files = (read_bytes(path) if path else None for path in (tls.ca, tls.key, tls.cert))
     secure = grpc.ssl_channel_credentials(*files)
-    return api.secure_channel(target, secure, _CHANNEL_OPTIONS), metadata
+    return api.secure_channel(target, secure, options), metadata
 
 
 @contextmanager

@@ -71,6 +71,8 @@ class Server:
             options=[
                 ("grpc.max_receive_message_length", message_limit),
                 ("grpc.max_send_message_length", -1),
+                # Or it would hang up on clients for their pings during a long call.
+                ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
                 ("grpc.so_reuseport", 0),  # Or a second daemon could take half of the calls.
             ],
         )

@@ -55,11 +55,14 @@ def _read(nvml: Any, handle: Any, own_pids: Container[int]) -> GpuReading:
     power = ask(nvml.nvmlDeviceGetPowerUsage, of=board)
     limit = ask(nvml.nvmlDeviceGetEnforcedPowerLimit, of=board)
     reasons = ask(nvml.nvmlDeviceGetCurrentClocksEventReasons, of=board) or 0
+    # New drivers alone have the first, and CUDA 14 is to drop the second.
+    sensors = (getattr(nvml, f"nvmlDeviceGetTemperature{end}", None) for end in ("V", ""))
+    heat = (ask(sensor, nvml.NVML_TEMPERATURE_GPU, of=board) for sensor in sensors if sensor)
     return GpuReading(
         memory_used=memory and memory.used,
         memory_free=memory and memory.free,
         load_percent=load and load.gpu,
-        temperature_celsius=ask(nvml.nvmlDeviceGetTemperature, nvml.NVML_TEMPERATURE_GPU, of=board),
+        temperature_celsius=next(filter(None, heat), None),
         power_watts=power and power / 1000,
         power_limit_watts=limit and limit / 1000,
         throttling=tuple(name for bit, name in _THROTTLING.items() if reasons & bit),

@@ -1,5 +1,6 @@
 """Running on an accelerator through IOBinding, with buffers that stay on the device."""
 
+import itertools
 import traceback
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
@@ -34,7 +35,11 @@ def run_unbound(session: onnxruntime.InferenceSession, device: str, *arguments: 
 
 
 class _Buffers:
-    """For one run at a time."""
+    """For one run at a time.
+
+    Copies and runs return when they are done. A binding's own `synchronize_inputs` would also wait
+    for every other run on the device, and hold the GIL meanwhile.
+    """
 
     def __init__(self, session: onnxruntime.InferenceSession, device: str) -> None:
         self._session, self._device = session, device
@@ -68,7 +73,6 @@ class _Buffers:
                 binding.bind_ortvalue_input(name, OrtValue.ortvalue_from_numpy(array))
         if not self._outputs_are_fixed:
             self._bind_outputs(outputs, fixed)
-        binding.synchronize_inputs()
         self._session.run_with_iobinding(binding, options)
         values = list(binding.copy_outputs_to_cpu())
         if not fixed:
@@ -88,9 +92,7 @@ class _Buffers:
             binding.bind_ortvalue_input(name, self._place(name, value))
         for name in names:
             binding.bind_output(name, self._device if name in keep else "cpu", 0)
-        binding.synchronize_inputs()
         self._session.run_with_iobinding(binding, options)
-        binding.synchronize_outputs()
         # Indexing gives values that outlive the binding, and `get_outputs` mere references into it.
         bound = binding.get_outputs_as_ortvaluevector()
         values = [OrtValue(bound[index]) for index in range(len(names))]
@@ -103,7 +105,9 @@ class _Buffers:
             if not (name in self.on_device and array.size):
                 return OrtValue.ortvalue_from_numpy(array)
             (buffer := self._allocate(array.shape, array.dtype)).update_inplace(array)
-            value.move(buffer)
+            value.move(
+                OrtValue(buffer._get_c_value())
+            )  # As it came, only this model could bind it.
         return value.value
 
     def _upload(self, name: str, array: NDArray[Any]) -> None:
@@ -185,7 +189,9 @@ class Captured(exclusion.Owner):
         self.device = device
         self._buffers, self._outputs = _Buffers(session, device), list(description.outputs)
         self._thread = ThreadPoolExecutor(1, "graph")  # It ends when this object goes.
-        self._access = exclusion.capturing  # The first run that succeeds is the one that captures.
+        self._access = exclusion.capturing  # Until a run succeeds.
+        self._graph_ids = itertools.count()
+        self._options = self._new_options()
         for spec in description.inputs:
             if spec.name not in self._buffers.on_device:
                 raise LoadFailed(
@@ -196,12 +202,26 @@ class Captured(exclusion.Owner):
     def run(
         self, names: list[str], feed: dict[str, Any], options: onnxruntime.RunOptions
     ) -> list[Any]:
-        results = self._thread.submit(self._run, feed, options).result()
+        results = self._thread.submit(self._run, feed).result()
         values = dict(zip((spec.name for spec in self._outputs), results, strict=True))
         return [values[name] for name in names]
 
-    def _run(self, feed: dict[str, Any], options: onnxruntime.RunOptions) -> list[Any]:
-        with self._access(self.device):
-            values = self._buffers.run(self._outputs, feed, options, fixed=True)
+    def _run(self, feed: dict[str, Any]) -> list[Any]:
+        try:
+            with self._access(self.device):
+                values = self._buffers.run(self._outputs, feed, self._options, fixed=True)
+        except Exception:
+            if self._access is exclusion.capturing:
+                self._options = self._new_options()
+            raise
         self._access = exclusion.using
         return values
+
+    def _new_options(self) -> onnxruntime.RunOptions:
+        """onnxruntime keeps the graph of a run that was cut short, and would replay that part.
+
+        So no caller's options can stop a run, and after a failure another graph is begun.
+        """
+        options = onnxruntime.RunOptions()
+        options.add_run_config_entry("gpu_graph_id", str(next(self._graph_ids)))
+        return options

@@ -1,5 +1,6 @@
 """The device that an engine owns for its whole life."""
 
+import ctypes
 import os
 import re
 import sys
@@ -75,6 +76,7 @@ class _Cuda(Device):
             raise FailedPrecondition(", and ".join(problems))
         _check_driver_version(self.gpu)
         _try_out(provider)
+        _check_cudnn()
         free = self.context.free_memory()
         self.name = self.gpu.name
         self.usual_budget = int(free * _SHARE_OF_FREE)
@@ -124,6 +126,16 @@ def _check_driver_version(gpu: GpuFacts) -> None:
             f"the NVIDIA driver supports CUDA {gpu.cuda_version}, and onnxruntime-gpu needs "
             f"{needed}; upgrade the driver"
         )
+
+
+def _check_cudnn() -> None:
+    """The provider starts without it, and then fails each model that has a convolution."""
+    try:
+        ctypes.CDLL(library := "libcudnn.so.9")
+    except OSError:
+        raise FailedPrecondition(
+            f"the library {library} is missing; {cuda.HOW_TO_INSTALL}"
+        ) from None
 
 
 def _try_out(provider: Provider) -> None:

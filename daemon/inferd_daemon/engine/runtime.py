@@ -28,6 +28,8 @@ _GRAPH_OPTIONS = {
     "tensorrt": {"trt_cuda_graph_enable": "True"},
     "webgpu": {"enableGraphCapture": "1"},
 }
+_TAKEN = "busy or unavailable"
+"""The end of CUDA's words for cudaErrorDevicesUnavailable."""
 _OUT_OF_MEMORY = re.compile(
     r"Failed to allocate|bad_alloc|out.of.(device.)?memory|_ALLOC_FAILED|"
     r"Available memory of \d+ is smaller",
@@ -101,6 +103,11 @@ def reason(error: Exception) -> str:
     # A place is a file, a line and then a function, with or without its signature.
     signature = r"(?:[\w:<>,*&\[\] ]+?\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with .*?\])?|\w+) "
     text = re.sub(rf"\S+\.(?:cc|h|cpp|cu):\d+ {signature}", "", text)
+    if _TAKEN in text:
+        text += (
+            " (a GPU in exclusive mode has no room for the compiler's process beside the engine's; "
+            "run `nvidia-smi -c DEFAULT`, or use MPS)"
+        )
     return " ".join(text.split())
 
 
