@@ -7,7 +7,7 @@ import msgspec
 from inferd_daemon.devices import cpu
 
 real = cpu.query
-cpu.query = lambda: msgspec.structs.replace(real(), features=(*real().features, "avx1024"))
+cpu.query = lambda: msgspec.structs.replace(real(), features=(*real().features, "a_feature_of_no_known_family"))
 """
 
 _OTHER_RUNTIME = """

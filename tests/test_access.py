@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import grpc
@@ -16,7 +17,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 
 import inferd
 import small_models
-from harness import Daemon, infer_ctl
+from harness import Daemon, infer_ctl, wait_until
 from inferd import credentials
 from inferd.address import parse
 from inferd.v1 import inference_pb2, inference_pb2_grpc
@@ -115,6 +116,24 @@ def test_an_inference_token_runs_models_but_cannot_trace_a_call(connect):
             client.profile("m", X)
         with pytest.raises(inferd.PermissionDenied):
             client.load(small_models.matmul(1024), "large")
+
+
+def test_an_inference_token_cannot_hold_up_others_by_calling_itself_a_suspect(daemon, files):
+    """A suspect would wait until it could run alone, and so for ever."""
+    admin = daemon.connect()
+    admin.load(small_models.counter(), "endless")
+    tensor = {"data_type": "DATA_TYPE_FLOAT32", "shape": [1, 4], "data": bytes(16)}
+    call = inference_pb2.InferRequest(model="m", inputs={"x": {"tensor": tensor}}, suspect=True)
+    secure = grpc.ssl_channel_credentials((files / "ca.pem").read_bytes())
+    with ThreadPoolExecutor(1) as pool, grpc.secure_channel(daemon.tcp_address, secure) as channel:
+        with admin.session() as session:
+            pool.submit(session.infer, "endless", {"n": 2**62})
+            wait_until(lambda: any(each.steps for each in admin.sessions()))
+            stub, token = inference_pb2_grpc.InferenceServiceStub(channel), TOKENS["web"]
+            assert stub.Infer(
+                call, timeout=20, metadata=[("authorization", f"Bearer {token}")]
+            ).outputs
+    admin.remove("endless")
 
 
 def test_the_administrators_token_does_everything_but_get_a_lane(daemon, files, connect):

@@ -37,14 +37,14 @@ def client(fleet):
         yield connected
 
 
-def hits(daemon):
+def calls_to(daemon):
     with inferd.connect(daemon.address) as direct:
-        return direct.model("add").hits
+        return direct.model("add").calls
 
 
 def await_calls(daemon):
-    before = hits(daemon)
-    wait_until(lambda: hits(daemon) > before + 5)
+    before = calls_to(daemon)
+    wait_until(lambda: calls_to(daemon) > before + 5)
 
 
 def caller(client, size=3):
@@ -148,14 +148,19 @@ def test_a_daemon_that_stops_is_drained_and_its_busy_session_ends_whole(fleet, c
 
 def test_a_drained_daemon_gets_no_more_calls_and_a_silent_one_loses_none(fleet, client):
     drained, silent, _ = fleet.daemons
-    with traffic(*[caller(client)] * 4) as answers:
+
+    def with_a_new_client():
+        with fleet.connect() as own:
+            caller(own)()
+
+    with traffic(*[caller(client)] * 2, *[with_a_new_client] * 3) as answers:
         await_calls(drained)
         fleet.tell("set server inferd/gpu1 state drain")
 
         def is_left_alone():
-            before, goal = hits(drained), len(answers[0]) + 200
+            before, goal = calls_to(drained), len(answers[0]) + 200
             wait_until(lambda: len(answers[0]) > goal)
-            return hits(drained) == before and fleet.states("scur")[0] == "0"
+            return calls_to(drained) == before and fleet.states("scur")[0] == "0"
 
         wait_until(is_left_alone)
         await_calls(silent)
@@ -174,6 +179,21 @@ def test_the_health_check_drains_a_daemon_that_answers_but_has_no_engine(fleet, 
     wait_until(lambda: fleet.states()[2] == "NOLB")
     moved.rename(scratch)
     wait_until(lambda: fleet.states()[2] == "UP")
+
+
+def test_a_daemon_that_lacks_a_configured_model_is_drained_until_it_has_it(fleet, client):
+    daemon, model = fleet.daemons[0], fleet.folder / "add.onnx"
+    daemon.stop()
+    shutil.rmtree(daemon.state_dir)
+    model.rename(moved := model.with_suffix(".moved"))
+    with traffic(caller(client)):
+        assert "add" in daemon.start().status().failed_models
+        assert "not loaded  add: there is no file" in daemon.ctl("status").stdout
+        wait_until(lambda: fleet.states()[0] == "NOLB")
+        moved.rename(model)
+        daemon.process.send_signal(signal.SIGHUP)
+        wait_until(lambda: fleet.states()[0] == "UP")
+        await_calls(daemon)
 
 
 def test_with_no_daemon_left_the_error_names_the_proxy(fleet, client):

@@ -21,7 +21,7 @@ def test_each_row_has_consistent_figures_that_leave_out_the_warm_up(ctl, client,
     for row in report["results"]:
         assert row["min_us"] <= row["p50_us"] <= row["p90_us"] <= row["p99_us"] <= row["max_us"]
         assert row["throughput"] == pytest.approx(row["calls"] / 0.3, abs=0.01)
-    assert 0 < sum(row["calls"] for row in report["results"]) < client.model(name).hits - 4
+    assert 0 < sum(row["calls"] for row in report["results"]) < client.model(name).calls - 4
 
 
 def test_the_table_names_the_inputs_and_the_percentiles(ctl, client, name):

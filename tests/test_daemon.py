@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import shutil
 import signal
 import socket
 import sqlite3
@@ -11,6 +12,7 @@ import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import grpc
 import numpy as np
@@ -21,6 +23,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 
 import inferd
+import inferd_daemon
 import small_models
 from harness import Daemon, environment, infer_ctl, is_running, wait_until
 from inferd.address import UnixAddress
@@ -275,3 +278,18 @@ def test_an_sqlite_that_is_too_old_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr("sqlite3.sqlite_version_info", (3, 34, 1))
     with pytest.raises(inferd.FailedPrecondition, match=r"needs SQLite 3\.35"):
         Schema("any.db", []).open(tmp_path)
+
+
+def test_an_upgrade_under_a_running_daemon_is_named_once_it_needs_a_new_child(
+    start_daemon, tmp_path
+):
+    package = shutil.copytree(Path(inferd_daemon.__file__).parent, tmp_path / "inferd_daemon")
+    daemon = start_daemon(env={"PYTHONPATH": tmp_path})
+    daemon.connect().load(small_models.add(1), "m")
+    with (package / "ipc/commands.py").open("a") as file:
+        file.write("# A newer release.\n")
+    os.kill(daemon.engine_pid, signal.SIGKILL)
+    wait_until(lambda: "was upgraded" in daemon.ctl("status").stdout)
+    with pytest.raises(inferd.Unavailable, match="restart the daemon"):
+        inferd.connect(daemon.address, reconnect_timeout=0).infer("m", {"x": [1]})
+    assert daemon.restart().connect().infer("m", {"x": [1]})["y"] == 2

@@ -65,7 +65,7 @@ def test_an_array_gives_the_local_results_in_order_from_one_daemon_and_one_fetch
     assert (outputs["y"].shape, outputs["y"].dtype) == (X.shape, np.float32)
     found = inferd.dask.gather(outputs, progress=seen.append)
     assert_allclose(found["y"], small_models.in_process(MODEL, {"x": X})["y"], atol=1e-4)
-    assert (len(seen), seen[-1]) == (15, inferd.Progress("running", 1000, 1000, "rows"))
+    assert (len(seen), seen[-1]) == (15, inferd.Progress("running", 15, 15, "chunks"))
     assert all(cluster.run(lambda: bool(inferd.dask.machine._attached)).values())
     assert len(private_daemons(cluster)) == fetches(cluster, model) == 1
 
@@ -73,7 +73,10 @@ def test_an_array_gives_the_local_results_in_order_from_one_daemon_and_one_fetch
 def test_nothing_of_the_cluster_listens_beyond_loopback(cluster, model, optional):
     own = optional("psutil").Process()
     sockets = (each for process in (own, *own.children(True)) for each in process.net_connections())
-    assert {each.laddr.ip for each in sockets if each.status == "LISTEN"} == {"127.0.0.1"}
+    listening = {
+        each.laddr.ip.removeprefix("::ffff:") for each in sockets if each.status == "LISTEN"
+    }
+    assert listening == {"127.0.0.1"}
 
 
 def test_several_inputs_and_outputs_and_a_fixed_batch(cluster, da):
@@ -158,6 +161,7 @@ def test_killing_the_worker_that_owns_the_daemon_half_way_changes_no_result(
         )
         found = np.concatenate([each["y"] for each in answers])
     assert_allclose(found, small_models.in_process(MODEL, {"x": X})["y"], atol=1e-4)
+    assert killed
     wait_until(lambda: not is_running(daemon) and len(cluster.nthreads()) == 2)
 
 
@@ -167,7 +171,8 @@ def test_workers_use_their_machines_daemon_and_leave_nothing_on_it(cluster, star
     try:
         with inferd.dask.load(small_models.add(1)) as model:
             assert_array_equal(model.map_array(X[:, 0])["y"].compute(), X[:, 0] + 1)
-            assert daemon.connect().model(model.name).hits
+            assert daemon.connect().model(model.name).calls
+            cluster.run(lambda: inferd.dask.machine._attached.clear())  # As in a new worker.
     finally:
         cluster.run(lambda: os.environ.update(INFERD_ADDRESS=""))
     assert not daemon.connect().models()
@@ -175,6 +180,20 @@ def test_workers_use_their_machines_daemon_and_leave_nothing_on_it(cluster, star
         lambda dask_scheduler: [*dask_scheduler.extensions["variables"].variables]
     )
     assert not any(model.name in key for key in held)
+
+
+def test_chunks_are_cut_to_suit_the_model_and_the_cluster_and_need_an_open_model(cluster, da):
+    with inferd.dask.load(
+        small_models.model("(float[4] x) => (float[4] y) { y = Neg(x) }")
+    ) as model:
+        late = model.map_array(da.from_array(X[:24, 0], 10))["y"]
+        assert late.chunks == ((8, 12, 4),)
+        assert_array_equal(late.compute(), -X[:24, 0])
+        assert model.map_array(X[:64, 0])["y"].chunks == ((8,) * 8,)
+        with pytest.raises(inferd.InvalidArgument, match="takes 4 rows a call"):
+            model.map_array(X[:6, 0])
+    with pytest.raises(inferd.FailedPrecondition, match="inside its `with` block"):
+        (late + 1).compute()
 
 
 def test_a_private_daemon_stops_with_its_last_model(cluster):

@@ -11,7 +11,7 @@ import trustme
 
 import inferd
 from harness import BIN, environment
-from inferd.calls import connection
+from inferd.calls import failures
 from inferd_daemon import configuration, settings
 
 DEPLOY = Path(__file__).parents[1] / "deploy"
@@ -60,6 +60,6 @@ def test_the_sample_passes_the_check_with_everything_switched_on(tmp_path):
 
 
 def test_a_missing_system_daemon_is_to_be_started_by_systemctl(tmp_path, monkeypatch):
-    monkeypatch.setattr(connection, "SYSTEM_SOCKET", tmp_path / "s")
+    monkeypatch.setattr(failures, "SYSTEM_SOCKET", tmp_path / "s")
     with pytest.raises(inferd.Unavailable, match="with `systemctl start inferd` or `inferd`"):
         inferd.connect(f"unix:{tmp_path}/s")

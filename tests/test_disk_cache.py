@@ -175,6 +175,13 @@ def test_a_cache_from_another_machine_is_not_used(daemon, start_daemon, tmp_path
     assert not other.connect().load(model.source, "m").cache_hit
 
 
+def test_the_administrators_provider_options_are_part_of_the_key(daemon, start_daemon):
+    daemon.connect().load(source := small_models.add(303), "optioned")
+    config = '[providers.cpu]\noptions = { use_arena = "0" }'
+    other = start_daemon(config=config, cache_dir=daemon.cache_dir)
+    assert not other.connect().load(source, "m").cache_hit
+
+
 def test_two_daemons_share_a_cache(daemon, start_daemon):
     clients = [daemon.connect(), start_daemon(cache_dir=daemon.cache_dir).connect()]
     clients[0].load(first := small_models.add(301), "first")

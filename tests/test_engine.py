@@ -46,12 +46,12 @@ def test_warm_models_come_back_unasked_even_if_the_next_engine_dies_too(daemon, 
     client.load(small_models.add(1), "idle")
     client.unload("idle")
     client.infer("relu", X)
-    hits = client.model("relu").hits
+    hits = client.model("relu").calls
     kill_engine(daemon)
     kill_engine(daemon)
     wait_until(lambda: client.model("relu").state == client.model("divide").state == "warm")
     assert client.model("idle").state == "cold"
-    assert client.model("relu").hits == hits
+    assert client.model("relu").calls == hits
 
 
 def test_while_the_engine_is_down_the_daemon_is_not_ready_and_timeouts_hold(daemon, client):

@@ -87,7 +87,7 @@ def test_a_host_that_is_down_is_named_and_the_others_answer(
         printed = ctl(*words, status=1)
         assert re.search(rf"^{down} +failed$", printed.out, re.M)
         assert printed.out.count("failed") == 1
-        assert f"{down}: no daemon answers" in printed.err
+        assert f"no daemon answers at {down}" in printed.err
         assert "1 of 3 daemons failed" in printed.err
     for daemon in daemons:
         daemon.connect().infer("relu", {"x": np.ones((1, 4), np.float32)})
@@ -160,3 +160,9 @@ def test_hosts_are_lined_up_by_their_clocks():
     parts = {n: made_traces.trace([run({"a/Add": 1})], start_time=at) for n, at in starts.items()}
     requests = [each for each in merge(parts).events if each.cat == "request"]
     assert [(each.args.host, each.ts) for each in requests] == [("a", 0), ("b", 10**6)]
+
+
+def test_a_part_that_is_left_from_an_earlier_capture_is_named():
+    old = made_traces.trace([], id="old", start_time=datetime(2025, 1, 1, tzinfo=UTC))
+    header = merge({"a": old, "b": made_traces.trace([], id="new")}).header
+    assert (header.id, header.problem) == ("new", "a: its part is from an earlier capture, old")

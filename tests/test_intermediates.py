@@ -50,7 +50,7 @@ def test_every_inner_tensor_comes_back_under_its_own_name(either_client, name):
     assert found.values["root"].flags.owndata
     assert (found.tensors[1].node, found.tensors[1].op_type) == ("take_log", "Log")
     assert (found.first_nan, found.first_inf) == (None, None)
-    assert either_client.model(name).hits == 0
+    assert either_client.model(name).calls == 0
 
 
 def test_a_source_runs_without_being_served_or_cached(client):

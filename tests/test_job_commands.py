@@ -144,3 +144,19 @@ def test_a_folder_that_cannot_be_worked_through_is_refused_at_once(ctl, tmp_path
     assert "same output file" in ctl("submit", "m", "in", "-o", "out", status=1).err
     assert "is a file" in ctl("submit", "m", "in", "-o", "in/a.csv", status=1).err
     assert "choose another -o" in ctl("submit", "m", "in", "-o", "in", status=1).err
+
+
+def test_mistakes_are_refused_before_any_job_is_made(ctl, client, tmp_path):
+    source = "(float[N] x) => (seq(float[N]) y) { y = SequenceConstruct(x) }"
+    client.load(small_models.model(source), "listy")
+    (folder := tmp_path / "in").mkdir()
+    (folder / "a.json").write_text("[1]")
+    for path, destination in (folder, "out"), (folder / "a.json", "out.npz"):
+        assert (
+            ".json holds"
+            in ctl("submit", "listy", path, "-o", tmp_path / destination, status=1).err
+        )
+    assert not client.jobs(model="listy")
+    for command in "wait", "cancel", "list", "remove":
+        assert "there is no model 'typo'" in ctl(command, "--model", "typo", status=1).err
+    assert ctl.json("submit", "listy", "--input", "x=1,2.5", "--wait") == {"y": [[1, 2.5]]}

@@ -6,6 +6,7 @@ import signal
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import grpc
 import numpy as np
@@ -15,6 +16,9 @@ import inferd
 import small_models
 from harness import Daemon, wait_until
 from inferd.v1 import jobs_pb2, jobs_pb2_grpc
+from inferd_daemon.jobs import ledger
+from inferd_daemon.jobs.bodies import Bodies, Head
+from inferd_daemon.payloads import chunks_of
 from small_models import FATAL
 
 FOREVER = {"n": 2**62}
@@ -251,3 +255,15 @@ def test_a_full_disk_refuses_new_work_keeps_the_old_and_recovers(small_disk, sta
     endless.cancel()
     assert behind.result(30)["total"] == 5
     assert client.submit("plus-one", {"x": [1]}).result(30)["y"] == 2
+
+
+def test_commits_and_large_inputs_are_flushed_to_the_disk(tmp_path, monkeypatch):
+    """No kill shows a missing flush; only a power cut would."""
+    with closing(ledger.SCHEMA.open(tmp_path)) as database:
+        assert database.execute("PRAGMA synchronous").fetchone() == (2,)  # FULL
+    flushed, folder = [], tmp_path / "jobs"
+    monkeypatch.setattr(
+        "os.fsync", lambda fd: flushed.append(Path(f"/proc/self/fd/{fd}").resolve())
+    )
+    body = asyncio.run(Bodies(folder).write(Head({}, LARGE.nbytes), chunks_of(LARGE.tobytes())))
+    assert flushed == [folder / body.file, folder]

@@ -1,11 +1,13 @@
 """Getting a model to the daemon, and what the daemon then remembers."""
 
+import hashlib
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import grpc
 import numpy as np
 import onnx
 import pytest
@@ -14,6 +16,7 @@ import inferd
 import small_models
 from harness import wait_until
 from inferd import hub
+from inferd.v1 import blobs_pb2, blobs_pb2_grpc
 from processes import children, paused
 from traffic import X, relu_traffic
 
@@ -268,3 +271,13 @@ def test_models_are_remembered_across_a_restart_with_no_source_and_no_cache(star
 )
 def test_a_revision_on_the_hub_may_have_slashes(written, revision):
     assert hub.locate(f"hf://a/b{written}/onnx/m.onnx") == ("a/b", revision, "onnx/m.onnx")
+
+
+def test_an_upload_that_does_not_match_its_digest_is_refused(daemon):
+    head = blobs_pb2.UploadBlobRequest(digest=hashlib.sha256(b"right").hexdigest(), size=5)
+    with grpc.insecure_channel(daemon.address) as channel:
+        blobs = blobs_pb2_grpc.BlobServiceStub(channel)
+        with pytest.raises(grpc.RpcError):
+            blobs.UploadBlob(iter([head, blobs_pb2.UploadBlobRequest(chunk=b"wrong")]))
+        asked = blobs_pb2.FindMissingBlobsRequest(digests=[head.digest])
+        assert blobs.FindMissingBlobs(asked).digests == [head.digest]

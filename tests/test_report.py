@@ -8,6 +8,7 @@ import sys
 
 import msgspec
 import numpy as np
+import onnx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -257,3 +258,19 @@ def test_a_million_events_are_reported_in_under_a_gigabyte(tmp_path):
     text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert re.search(r"\nMatMul +997,000 ", text)
     assert int(text.split()[-1]) * 1024 < 10**9
+
+
+def test_modules_come_from_pytorchs_scopes_and_add_up_to_a_depth(client, name):
+    graph = """(float[1,8,4,4] x) => (float[1,8,4,4] y) {
+        conv = Conv(x, w) relu_1 = Relu(conv) y = Sin(relu_1) }"""
+    proto = onnx.load_from_string(
+        small_models.model(graph, {"w": np.ones((8, 8, 1, 1), np.float32)})
+    )
+    for node, last in zip(proto.graph.node, ("a.0", "a.0", "a.1"), strict=True):
+        scopes = ["", "net", f"net.{last}", node.output[0]]
+        node.metadata_props.add(key="pkg.torch.onnx.name_scopes", value=str(scopes))
+    client.load(proto.SerializeToString(), name)
+    _, trace = client.profile(name, {"x": np.ones((1, 8, 4, 4)).tolist()})
+    assert {row.module for row in trace.report().modules} == {"/net/a.0", "/net/a.1"}
+    assert [(row.module, row.share) for row in trace.report(depth=1).modules] == [("/net", 1)]
+    assert trace.report().slowest[0].inputs == "x=float32[1,8,4,4]"

@@ -56,7 +56,7 @@ def test_a_session_keeps_its_version_through_a_swap_an_unload_and_a_removal(eith
         client.remove(name)
         client.load(small_models.add(3), name)
         assert session.infer(name, {"x": X})["y"][0] == 1
-        assert (client.infer(name, {"x": X})["y"][0], client.model(name).hits) == (3, 1)
+        assert (client.infer(name, {"x": X})["y"][0], client.model(name).calls) == (3, 1)
     client.remove(name)
     wait_until(lambda: memory_used(client) == before)
 

@@ -243,7 +243,7 @@ def test_status_top_and_usage_show_sessions(start_daemon):
         view = daemon.ctl("top", "--interval", "50ms").stdout
         assert re.search(rf"{session.id} +\S+ \(\d+\) +cpu +add:1 +1 +1(.0)? MB", view)
         assert "when its sessions end" in daemon.ctl("model", "unload", "add").stdout
-    assert (client.status().engines[0].sessions, client.model("add").hits) == (0, 1)
+    assert (client.status().engines[0].sessions, client.model("add").calls) == (0, 1)
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,10 @@ import inferd
 from inferd.v1 import inference_pb2, models_pb2
 from inferd.wire import casting, codec, dtypes, messages, protos
 from inferd.wire.arena import Arena
-from inferd.wire.frames import Request
+from inferd.wire.frames import Request, Span, Tensor
 from inferd.wire.lane import REQUESTS
+from inferd_daemon.engine.signature import Signature
+from inferd_daemon.ipc.artifacts import Description
 
 NUMERIC = [name for name in dtypes.CODES if name != "string"]
 SHAPES = arrays.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=4) | st.just((70, 61))
@@ -126,3 +128,18 @@ def test_options_survive_their_message():
 def test_a_field_of_the_wrong_type_or_range_is_an_invalid_argument(fields):
     with pytest.raises(inferd.InvalidArgument):
         messages.build(models_pb2.LoadModelRequest, **fields)
+
+
+def test_a_span_that_runs_past_its_payload_is_refused_though_the_rest_would_fit():
+    tensor = Tensor(dtypes.CODES["uint8"], (64,), Span(0, 65))
+    with pytest.raises(inferd.InvalidArgument, match="outside a payload of 64"):
+        codec.view(tensor, memoryview(bytes(64)))
+
+
+@pytest.mark.parametrize(("dtype", "is_shared"), [("int64", False), ("float32", True)])
+def test_indices_are_copied_out_of_a_callers_memory_before_a_run(dtype, is_shared):
+    description = Description(inputs=(inferd.ValueSpec("x", dtype),), outputs=(), memory=0)
+    memory = np.zeros(5000, dtype)
+    tensor = Tensor(dtypes.CODES[dtype], memory.shape, Span(0, memory.nbytes))
+    feed = Signature("m", description).feed({"x": tensor}, memory.view(np.uint8).data)
+    assert np.shares_memory(feed["x"], memory) == is_shared

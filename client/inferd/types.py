@@ -138,7 +138,7 @@ class Model(Struct, frozen=True, kw_only=True):
     digest: str
     size: int
     memory: int
-    hits: int
+    calls: int
     errors: int
     last_use_time: datetime | None = None
     pinned: bool
@@ -320,6 +320,7 @@ class Engine(Struct, frozen=True, kw_only=True):
     sessions: int = 0
     session_size: int = 0
     total_session_size: int = 0
+    problem: str = ""
 
 
 class Status(Struct, frozen=True, kw_only=True):
@@ -341,3 +342,4 @@ class Status(Struct, frozen=True, kw_only=True):
     host: str = ""
     boot_id: str = ""
     balanced: bool = False
+    failed_models: dict[str, str] = {}

@@ -16,7 +16,6 @@ from inferd_daemon.access import Access
 from inferd_daemon.api.tls import server_credentials
 from inferd_daemon.config_file import ConfigFile
 from inferd_daemon.models.options import check_options
-from inferd_daemon.oip import repository
 from inferd_daemon.settings import Settings
 
 _CREDENTIALS = ("tls_cert", "tls_key", "tls_client_ca", "token_file")
@@ -64,8 +63,11 @@ def check(settings: Settings, config: Path | None, *, sources: bool = False) -> 
         _require(folder := settings.model_repository)
         if folder and not folder.is_dir():
             raise InvalidArgument(f"{folder} is not a folder, such as one with NAME/1/model.onnx")
-        for model in repository.folders(folder) if sources else ():
-            repository.read(model)
+        if folder and sources:
+            from inferd_daemon.oip import repository  # Whose protos clash with tritonclient's.
+
+            for model in repository.folders(folder):
+                repository.read(model)
     return access
 
 

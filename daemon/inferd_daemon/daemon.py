@@ -114,7 +114,7 @@ class _Changes(Observer):
 
 async def _get_ready(parts: Parts, server: Server, lifeline: socket.socket | None) -> None:
     await parts.preloader.preload(parts.settings)
-    parts.preloaded = server.guard.has_models = True
+    parts.preloaded = True
     await server.set_ready(parts.ready)
     log.info("ready", version=__version__, addresses=[str(each) for each in parts.addresses])
     if lifeline:

@@ -10,6 +10,7 @@ from pathlib import Path
 import uvloop
 
 from inferd import Error, InvalidArgument, __version__
+from inferd.units import format_duration, format_size
 from inferd_daemon import checkup, configuration, logs, settings
 from inferd_daemon.daemon import serve
 from inferd_daemon.reloading import Source
@@ -92,8 +93,19 @@ def _parser() -> argparse.ArgumentParser:
             nargs="?" if settings.is_switch(name) else None,
             const="true" if settings.is_switch(name) else None,
             metavar=_PLACEHOLDERS.get(name.rpartition("_")[2], "N"),
-            help=description,
+            help=description + _usual(name),
         )
     parser.add_argument("--lifeline", type=int, help=argparse.SUPPRESS)  # See inferd.embedded.
     parser.add_argument("--temporary", help=argparse.SUPPRESS)
     return parser
+
+
+def _usual(name: str) -> str:
+    match value := getattr(settings.Settings(), name):
+        case settings.Size():
+            return f" (default: {format_size(value)})"
+        case settings.Seconds():
+            return f" (default: {format_duration(value) if value else 0})"
+        case tuple([first]):
+            return f" (default: {first})".replace("%", "%%")
+    return f" (default: {value})".replace("%", "%%") if value else ""

@@ -82,6 +82,7 @@ int cuGetProcAddress_v2(const char *name, void **found, int version, long flags,
     OFFER(cuCtxSetCurrent); OFFER(cuDeviceGetName); OFFER(cuDeviceGetAttribute);
     OFFER(cuCtxGetExecAffinity); OFFER(cuMemGetInfo); OFFER(cuStreamQuery);
     OFFER(cuProfilerStart); OFFER(cuProfilerStop);
+    if (!strcmp(name, "cuGetProcAddress")) *found = cuGetProcAddress_v2;
     if (status) *status = !*found;
     return 0;
 }

@@ -13,7 +13,7 @@ from inferd.analysis.cost import Cost, node_cost, parse_tensors
 from inferd.analysis.edges import Edges
 from inferd.analysis.format import TracedModel
 from inferd.analysis.graph import Graph, Node
-from inferd.analysis.modules import module_of, node_modules
+from inferd.analysis.modules import module_of, node_modules, up_to
 from inferd.analysis.report import ModuleTime, NodeTime, OperatorTime, Timed, timed
 from inferd.analysis.timings import Integers, percentiles
 
@@ -51,9 +51,9 @@ class Breakdown:
             ]
         )
 
-    def modules(self) -> list[ModuleTime]:
+    def modules(self, depth: int | None) -> list[ModuleTime]:
         columns, rows = self._columns, []
-        keys = [(row.model, row.version, row.module) for row in self._by_site]
+        keys = [(row.model, row.version, up_to(row.module, depth)) for row in self._by_site]
         for key, events in self._grouped(keys):
             _, run = np.unique(columns.call[events], return_inverse=True)
             per_run = np.bincount(run, columns.self_us[events])

@@ -25,6 +25,8 @@ class Node(Struct, frozen=True, omit_defaults=True):
     attributes: dict[str, Attribute] = {}
     """The short ones: no tensors, and no long lists or strings."""
     subgraphs: tuple["Graph", ...] = ()
+    module: str = ""
+    """Where the exporter has said so in another way than by the name."""
 
 
 class Graph(Struct, frozen=True):

@@ -21,6 +21,7 @@ def merge(parts: Mapping[str, Trace | str]) -> Trace:
     traces = {address: part for address, part in parts.items() if isinstance(part, Trace)}
     headers = [trace.header for trace in traces.values()]
     start, pids = min(header.start_time for header in headers), count(1, _PIDS_APART)
+    newest = max(headers, key=lambda header: header.start_time)
     models: dict[bytes, TracedModel] = {}
     hosts, file, encode = [], io.BytesIO(), msgspec.json.Encoder().encode
     file.write(b'{"traceEvents":[')
@@ -30,13 +31,14 @@ def merge(parts: Mapping[str, Trace | str]) -> Trace:
             hosts.append(Host(address, problem=part))
             continue
         numbers = _renumber(part.header, models)
-        hosts.append(_host(address, part.header, numbers))
+        hosts.append(_host(address, part.header, numbers, newest.id))
         for event in _moved(part, address, start, pids, numbers):
             file.write(separator + encode(event))
             separator = b",\n"
     problems = [f"{host.address}: {host.problem}" for host in hosts if host.problem]
     header = replace(
         headers[0],
+        id=newest.id,
         start_time=start,
         host=f"{len(hosts)} hosts",
         runs=sum(header.runs for header in headers),
@@ -63,10 +65,12 @@ def _renumber(header: Header, models: dict[bytes, TracedModel]) -> dict[Version,
     return numbers
 
 
-def _host(address: str, header: Header, numbers: Mapping[Version, int]) -> Host:
+def _host(address: str, header: Header, numbers: Mapping[Version, int], id: str) -> Host:
     devices = [facts.get("name", "") for facts in header.accelerators.values() or [header.device]]
     changed = {f"{n}:{new}": f"{n}:{own}" for (n, own), new in numbers.items() if new != own}
     problem = header.problem or ("" if header.complete else "it was still being recorded")
+    if header.id != id:
+        problem = f"its part is from an earlier capture, {header.id}"
     return Host(address, header.host, ", ".join(dict.fromkeys(devices)), problem, changed)
 
 

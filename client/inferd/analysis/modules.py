@@ -19,6 +19,13 @@ def module_of(node_name: str) -> str:
     return "/".join(levels[:-1]) or ("/" if len(levels) > 1 else "")
 
 
+def up_to(module: str, depth: int | None) -> str:
+    """The module that holds this one and is at most so many levels deep."""
+    return (
+        module if depth is None else "/".join(module.split("/")[: depth + module.startswith("/")])
+    )
+
+
 def node_modules(graph: Graph) -> dict[str, str]:
     """The module of every node, subgraphs included, by the node's name.
 
@@ -36,4 +43,4 @@ def node_modules(graph: Graph) -> dict[str, str]:
 
 
 def _named(node: Node) -> str:
-    return next(filter(None, map(module_of, (node.name, *node.outputs))), "")
+    return node.module or next(filter(None, map(module_of, (node.name, *node.outputs))), "")

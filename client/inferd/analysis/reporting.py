@@ -25,7 +25,7 @@ _Item = TypeVar("_Item", Call, NodeTime)
 _SLOWEST = 10
 
 
-def build_report(header: Header, events: Iterable[Event]) -> Report:
+def build_report(header: Header, events: Iterable[Event], depth: int | None = None) -> Report:
     columns = read_columns(events)
     calls, answered = columns.calls, _answered(columns.calls)
     profiled = [calls[index] for index in np.unique(columns.call)]
@@ -83,7 +83,7 @@ def build_report(header: Header, events: Iterable[Event]) -> Report:
         hosts=hosts,
         sessions=sessions.summarise(calls),
         operators=breakdown.operators(),
-        modules=breakdown.modules(),
+        modules=breakdown.modules(depth),
         nodes=nodes,
         slowest=[*map(_request, nlargest(_SLOWEST, requests, lambda call: call.latency_us or 0))],
         latencies_us=latencies,

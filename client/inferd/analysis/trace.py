@@ -40,6 +40,7 @@ class Trace:
 
     def __init__(self, data: bytes, path: Path | None = None) -> None:
         self._data = data
+        self._reports: dict[int | None, Report] = {}
         self.path = path
         """The file that it was read from or last saved to, if any."""
 
@@ -71,9 +72,16 @@ class Trace:
         with self._reading():
             yield from map(_decode_event, self._outline[1])
 
-    def report(self) -> Report:
-        """Where the time went."""
-        return self._report
+    def report(self, depth: int | None = None) -> Report:
+        """Where the time went. With `depth`, modules of so many levels take in those below them."""
+        from inferd.analysis.reporting import build_report  # Most programs never need it.
+
+        if depth is not None and not (isinstance(depth, int) and depth > 0):
+            raise InvalidArgument(f"a depth is a number from 1, not {depth!r}")
+        if depth not in self._reports:
+            with self._reading():
+                self._reports[depth] = build_report(self.header, self.iter_events(), depth)
+        return self._reports[depth]
 
     def to_dataframe(self, by: tabular.By = "node") -> "pandas.DataFrame":
         """A table of the report, with a row for each node, operator type, module or step."""
@@ -98,13 +106,6 @@ class Trace:
             with saving(Path(path)) as partial:
                 partial.write_text(page, "utf-8")
         return page
-
-    @cached_property
-    def _report(self) -> Report:
-        from inferd.analysis.reporting import build_report  # Most programs never need it.
-
-        with self._reading():
-            return build_report(self.header, self.iter_events())
 
     @cached_property
     def _outline(self) -> tuple[Header, list[Raw]]:

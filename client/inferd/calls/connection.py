@@ -34,6 +34,8 @@ T = TypeVar("T")
 
 CONNECT_SECONDS = 10.0
 _RETRY_SECONDS = 0.05
+_OPENING_ATTEMPTS = 4
+"""A balancer may have chosen a daemon that was just going."""
 
 
 def deadline_after(timeout: float | None) -> float | None:
@@ -76,14 +78,21 @@ class Connection:
     async def open(self) -> None:
         """Fail at once if no daemon is there: only one that was seen before is waited for."""
         request = status_pb2.GetStatusRequest()
-        try:
-            with self.while_open():
-                answer = await self.transport.call(self.status.GetStatus, request, CONNECT_SECONDS)
-        except grpc.RpcError as failure:
+        for attempts_left in reversed(range(_OPENING_ATTEMPTS)):
+            try:
+                with self.while_open():
+                    answer = await self.transport.call(
+                        self.status.GetStatus, request, CONNECT_SECONDS
+                    )
+                break
+            except grpc.RpcError as failure:
+                error = self.translate(failure)
+                if attempts_left and failures.may_pass(failure, error):
+                    continue
             await self.close()
-            if isinstance(error := self.translate(failure), errors.DeadlineExceeded):
-                error = failures.unreachable(self.address, self.transport.credentials)
-            raise error from None
+            if isinstance(error, errors.DeadlineExceeded):
+                error = errors.Unavailable(f"the daemon at {self.address} does not answer")
+            raise error
         self.is_balanced, theirs = answer.status.balanced, answer.status.boot_id
         if isinstance(self.address, UnixAddress) and not self.is_balanced:
             self.is_local = theirs in ("", ours := boot_id()) or not ours

@@ -9,6 +9,7 @@ from inferd import errors
 from inferd.address import SYSTEM_SOCKET, Address, TcpAddress, UnixAddress, user_socket
 from inferd.credentials import Credentials
 
+_NOT_CONNECTED = "failed to connect"
 _DETAILS = "grpc-status-details-bin"
 _CUT_OFF = tuple(grpc.StatusCode[n] for n in ("UNAVAILABLE", "CANCELLED", "INTERNAL", "UNKNOWN"))
 """The last two are how a proxy's reset of a stream shows, and its end with no status."""
@@ -25,6 +26,12 @@ def was_cut_off(failure: Any) -> bool:
     return all(key != _DETAILS for key, _ in trailers)
 
 
+def may_pass(failure: Any, error: errors.Error) -> bool:
+    """Whether something was there, and another call might reach a daemon behind it."""
+    away = isinstance(error, errors.Unavailable | errors.Cancelled)
+    return away and _NOT_CONNECTED not in (failure.details() or "").lower()
+
+
 def translate(failure: Any, address: Address, credentials: Credentials) -> errors.Error:
     from google.rpc import error_details_pb2, status_pb2
 
@@ -34,15 +41,17 @@ def translate(failure: Any, address: Address, credentials: Credentials) -> error
             if any(detail.Unpack(info) for detail in status.details):
                 return errors.from_reason(info.reason, status.message)
     if was_cut_off(failure) and failure.code() != grpc.StatusCode.CANCELLED:
-        return unreachable(address, credentials, failure.details() or "")
+        return _unreachable(address, credentials, failure.details() or "")
     if failure.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
         return errors.timed_out()
+    if failure.code() == grpc.StatusCode.UNIMPLEMENTED:
+        return errors.FailedPrecondition(
+            f"the server at {address} lacks this call; if it is an older inferd, upgrade it"
+        )
     return _BY_CODE.get(failure.code().name, errors.Error)(failure.details())
 
 
-def unreachable(
-    address: Address, credentials: Credentials, details: str = ""
-) -> errors.Unavailable:
+def _unreachable(address: Address, credentials: Credentials, details: str) -> errors.Unavailable:
     if status := re.search(r"status: (50\d)", details):
         return errors.Unavailable(f"the proxy at {address} reaches no daemon (HTTP {status[1]})")
     if not isinstance(address, UnixAddress):
@@ -64,6 +73,8 @@ def unreachable(
 def _diagnose(address: TcpAddress, credentials: Credentials, details: str) -> str:
     """gRPC tells one failure to connect from another only in its text."""
     cause = details.rpartition("last error: ")[2]
+    if re.search("RST_STREAM|ping timeout|keepalive", cause, re.I):
+        return f"the call to {address} was cut off: {cause}"
     if not re.search(
         "handshake|Socket closed|reset by peer|Broken pipe|verif|TLS|SSL", cause, re.I
     ):

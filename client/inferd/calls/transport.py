@@ -9,6 +9,7 @@ from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Protocol, TypeVar
+from weakref import WeakSet
 
 import grpc
 
@@ -131,6 +132,7 @@ class AsyncioTransport:
         self.channel, self._metadata = _open_channel(grpc.aio, target, credentials)
         self.credentials = credentials
         self._loop = asyncio.get_event_loop()
+        self._streams = WeakSet[AsyncioDuplex]()
         self._background: set[asyncio.Task[None]] = set()
 
     async def call(self, method: Any, request: Any, timeout: float | None) -> Any:
@@ -147,7 +149,8 @@ class AsyncioTransport:
                 call.cancel()
 
     def duplex(self, method: Any) -> Duplex:
-        return AsyncioDuplex(_keep_status(method(metadata=self._metadata)))
+        self._streams.add(stream := AsyncioDuplex(_keep_status(method(metadata=self._metadata))))
+        return stream
 
     async def wait_for_frame(self, lane: Lane, timeout: float | None) -> bool:
         with suppress(TimeoutError):
@@ -174,6 +177,8 @@ class AsyncioTransport:
         await asyncio.sleep(seconds)
 
     async def close(self) -> None:
+        for stream in list(self._streams):  # Some releases of grpc.aio overlook them.
+            stream.close()
         await self.channel.close(None)
 
 

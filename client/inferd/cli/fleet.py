@@ -117,7 +117,9 @@ def _show(
 def _check(answers: Sequence[Answer[Any]]) -> None:
     if failures := [each for each in answers if each.error]:
         for each in failures:
-            output.note(f"{each.address}: {each.error}")
+            output.note(
+                each.error if each.address in each.error else f"{each.address}: {each.error}"
+            )
         raise Error(f"{len(failures)} of {len(answers)} daemons failed")
 
 
@@ -136,6 +138,8 @@ def _save(answers: Sequence[Answer[Any]], destination: Path) -> None:
         raise type(error)(f"{error}; the trace is stored, so try `{retry}`") from error
     output.note(f"Saved the trace to {destination}")
     _check(answers)
+    if trace.header.problem:
+        output.note(f"It is incomplete: {trace.header.problem}")
 
 
 def _compare_models(served: dict[str, dict[str, str]]) -> None:
@@ -149,8 +153,9 @@ def _compare_models(served: dict[str, dict[str, str]]) -> None:
 
 
 def _status_row(daemon: Status) -> list[Cell]:
+    state = "a model failed" if daemon.failed_models else "ready" if daemon.ready else "not ready"
     return [
-        Text("ready", "green") if daemon.ready else Text("not ready", "yellow"),
+        Text(state, "green" if state == "ready" else "yellow"),
         daemon.host,
         daemon.version,
         output.since(daemon.start_time),

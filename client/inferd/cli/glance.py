@@ -32,6 +32,7 @@ def describe(daemon: Status) -> dict[str, str | list[str]]:
         "engine": [_engine(engine) for engine in daemon.engines],
         "memory": [_memory(engine) for engine in daemon.engines],
         "models": f"{daemon.models:,} ({daemon.warm_models:,} warm)",
+        "not loaded": [f"{name}: {why}" for name, why in daemon.failed_models.items()],
         "sessions": _sessions(daemon.engines),
         "jobs": _jobs(daemon.jobs),
         "tracing": captures.recording(daemon.capture) if daemon.capture else "off",
@@ -57,7 +58,9 @@ def _engine(engine: Engine) -> str:
     process = f"pid {engine.pid}" if engine.pid else "restarting"
     restarts = output.count(engine.restarts, "restart")
     runtime = f"onnxruntime {engine.runtime_version}, {engine.profiler} profiler"
-    return f"{engine.device}, {runtime}, {process}, {restarts}"
+    return f"{engine.device}, {runtime}, {process}, {restarts}" + (
+        f": {engine.problem}" if engine.problem else ""
+    )
 
 
 def _memory(engine: Engine) -> str:

@@ -1,6 +1,9 @@
 """The flags that say what a model is run on. Use as `@bundles(inputs=input_sources)`."""
 
 import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,8 +13,8 @@ from typer import Option
 from inferd.analysis import replay
 from inferd.analysis.trace import Trace
 from inferd.cli import flags
-from inferd.errors import InvalidArgument
-from inferd.inputs.files import read_input, read_inputs
+from inferd.errors import InvalidArgument, RunFailed
+from inferd.inputs.files import read_input, read_inputs, read_typed
 from inferd.inputs.random import random_inputs
 from inferd.types import Model
 
@@ -20,6 +23,8 @@ class InputSources(Struct, frozen=True):
     """Where a call's inputs come from. They can be read once the model's signature is known."""
 
     files: dict[str, Path]
+    values: dict[str, str]
+    """Numbers that were typed in place of a file."""
     file_of_all: Path | None
     request_id: str | None
     random: bool
@@ -28,12 +33,13 @@ class InputSources(Struct, frozen=True):
 
     def read(self, model: Model) -> dict[str, Any]:
         specs = {spec.name: spec for spec in model.inputs}
-        if unknown := [name for name in self.files if name not in specs]:
+        if unknown := [name for name in (*self.files, *self.values) if name not in specs]:
             raise InvalidArgument(
                 f"model {model.name!r} has no input {unknown[0]!r}; it takes {_signature(model)}"
             )
         given = self._from_one_file(model)
         given |= {name: read_input(path, specs[name]) for name, path in self.files.items()}
+        given |= {name: read_typed(text, specs[name]) for name, text in self.values.items()}
         if self.random:
             return random_inputs(model.inputs, sizes=self.sizes, given=given, seed=self.seed)
         if missing := [name for name, spec in specs.items() if spec.required and name not in given]:
@@ -42,6 +48,17 @@ class InputSources(Struct, frozen=True):
                 "give --input NAME=FILE, --inputs FILE or --random"
             )
         return given
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except RunFailed as error:
+            if self.random:
+                raise RunFailed(
+                    f"{error}. The inputs were random; give real ones with --inputs"
+                ) from None
+            raise
 
     def _from_one_file(self, model: Model) -> dict[str, Any]:
         path = self.file_of_all
@@ -58,7 +75,8 @@ def input_sources(
         Option(
             "--input",
             metavar="NAME=FILE",
-            help="One input, from a .npy, .npz, .pb, .json or .csv file. Repeatable.",
+            help="One input, from a .npy, .npz, .pb, .json or .csv file, or as numbers such as "
+            "1,2.5. Repeatable.",
         ),
     ] = None,
     file_of_all: Annotated[
@@ -89,8 +107,10 @@ def input_sources(
         ),
     ] = None,
 ) -> InputSources:
+    given = flags.pairs("--input NAME=FILE", files, _file_or_numbers)
     return InputSources(
-        files=flags.pairs("--input NAME=FILE", files, _file),
+        files={name: each for name, each in given.items() if isinstance(each, Path)},
+        values={name: each for name, each in given.items() if isinstance(each, str)},
         file_of_all=file_of_all,
         request_id=request_id,
         random=random or seed is not None or bool(sizes),
@@ -99,9 +119,11 @@ def input_sources(
     )
 
 
-def _file(text: str) -> Path:
+def _file_or_numbers(text: str) -> Path | str:
     if not text:
         raise InvalidArgument("name a file after the '='")
+    if re.fullmatch(r"[-+.,\[\] eE]*\d[-+.,\[\] eE\d]*", text) and not os.path.exists(text):  # noqa: PTH110
+        return text
     return Path(os.path.expanduser(text))  # noqa: PTH111 - a shell leaves NAME=~/file as it is
 
 

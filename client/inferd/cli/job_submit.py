@@ -17,6 +17,7 @@ from inferd.cli.outputs import check_destination, print_outputs
 from inferd.cli.progress import showing_progress
 from inferd.client import connect
 from inferd.errors import Error, NotFound
+from inferd.inputs.saving import check_format
 from inferd.types import Priority, Progress
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None)
@@ -41,13 +42,17 @@ def submit(
     name: flags.ModelName,
     source: Annotated[
         Path | None,
-        typer.Argument(metavar="[FOLDER]", help="Submit a job for each input file in it."),
+        typer.Argument(
+            metavar="PATH", help="A folder with a file for each job, or the file of one."
+        ),
     ] = None,
     *,
     inputs: InputSources,
     wanted: flags.Outputs = None,
     version: flags.Version = None,
-    priority: Annotated[Priority, typer.Option(help="Calls are normal by default.")] = "low",
+    priority: Annotated[
+        Priority, typer.Option(help="Its turn among the calls, which are normal unless they say.")
+    ] = "low",
     key: Annotated[
         str | None,
         typer.Option("--key", metavar="KEY", help="A second submit with it finds the same job."),
@@ -61,9 +66,12 @@ def submit(
         typer.Option("-o", metavar="PATH", help="Wait, and save to this file, or to this folder."),
     ] = None,
     format_: Annotated[
-        Literal["npz", "npy", "json", "csv", "pb"],
-        typer.Option("--format", help="That of the files in a folder of outputs."),
-    ] = "npz",
+        Literal["npz", "npy", "json", "csv", "pb"] | None,
+        typer.Option(
+            "--format", help="The format of the files in a folder of outputs; by default npz."
+        ),
+    ] = None,
+    timeout: flags.Timeout = None,
     force: flags.Force = False,
     address: flags.Address = None,
     as_json: flags.Json = False,
@@ -74,6 +82,10 @@ def submit(
     if (path := source or inputs.file_of_all) and _is_a_folder_of_jobs(path):
         if key:
             raise typer.BadParameter("each file in a folder gets a key of its own; leave out --key")
+        if timeout is not None:
+            raise typer.BadParameter(
+                "--timeout is for one job; use `job wait --group` for a folder"
+            )
         order = Order(
             folder=path,
             shared=replace(inputs, file_of_all=None),
@@ -82,20 +94,24 @@ def submit(
             group=group,
             wait=wait or bool(destination),
             destination=destination,
-            format=format_,
+            format=format_ or "npz",
             force=force,
         )
         return _submit_folder(name, version, order, address, as_json)
+    if format_:
+        raise typer.BadParameter("--format is for a folder; a file's suffix gives its format")
     check_destination(destination, force)
     with connect(address) as client:
-        feed = replace(inputs, file_of_all=path).read(client.model(name, version=version))
+        feed = replace(inputs, file_of_all=path).read(model := client.model(name, version=version))
+        if destination:
+            check_format(destination.suffix, model.outputs, wanted)
         job = client.submit(
             name, feed, outputs=wanted, version=version, priority=priority, key=key, group=group
         )
         if not (wait or destination):
             return output.result(job, job.id, as_json)
         output.note(f"Submitted job {job.id}")
-        return print_outputs(job.result(), destination, as_json)
+        return print_outputs(job.result(timeout), destination, as_json)
 
 
 def _is_a_folder_of_jobs(path: Path) -> bool:
@@ -109,7 +125,10 @@ def _submit_folder(
     name: str, version: int | None, order: Order, address: str | None, as_json: bool
 ) -> None:
     with connect(address) as client:
-        work = FolderRun(client, client.model(name, version=version), order)
+        model = client.model(name, version=version)
+        if order.destination:
+            check_format(f".{order.format}", model.outputs, order.outputs)
+        work = FolderRun(client, model, order)
         if work.ignored:
             output.note(f"Leaving out {output.count(work.ignored, 'file')} of other kinds")
         try:

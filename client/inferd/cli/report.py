@@ -22,6 +22,7 @@ _WIDEST = 100
 class View(Struct, frozen=True):
     by: tabular.By | None
     top: int
+    depth: int | None
     as_csv: bool
     as_json: bool
 
@@ -39,6 +40,10 @@ def report_view(
             "JSON and CSV have them all.",
         ),
     ] = None,
+    depth: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="Add up the modules below this many levels."),
+    ] = None,
     as_csv: Annotated[
         bool, typer.Option("--csv", help="Print the table of --by as CSV; by default the nodes.")
     ] = False,
@@ -46,7 +51,8 @@ def report_view(
 ) -> View:
     if as_csv and as_json:
         raise typer.BadParameter("--csv and --json exclude each other")
-    return View(by, (_TOP_OF_ONE_TABLE if by else _TOP) if top is None else top, as_csv, as_json)
+    rows = (_TOP_OF_ONE_TABLE if by else _TOP) if top is None else top
+    return View(by, rows, depth, as_csv, as_json)
 
 
 def print_report(report: Report, view: View) -> None:

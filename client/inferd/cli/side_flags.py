@@ -22,7 +22,7 @@ def _changes(
         list[str] | None, Option(metavar="KEY=VALUE", help="An option of its provider. Repeatable.")
     ] = None,
     threads: Annotated[
-        int | None, Option(metavar="N", min=0, max=4096, help="Its threads for one run.")
+        int | None, Option(metavar="N", min=0, max=1024, help="Its threads for one run.")
     ] = None,
     optimization: Annotated[
         Optimization | None, Option(metavar="LEVEL", help="none, basic, extended or all.")

@@ -32,7 +32,9 @@ def tune(
     goal: Annotated[Goal, typer.Option(help="What to make best.")] = "latency",
     concurrency: Annotated[
         int | None,
-        typer.Option(metavar="N", min=1, help="The callers to tune throughput for."),
+        typer.Option(
+            "--concurrency", "-c", metavar="N", min=1, help="The callers to tune throughput for."
+        ),
     ] = None,
     duration: Annotated[
         float | None,

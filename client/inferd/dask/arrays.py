@@ -3,7 +3,7 @@
 import itertools
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ import distributed
 import numpy as np
 from numpy.typing import NDArray
 
-from inferd.calls.progress import OnProgress
+from inferd.calls.progress import OnProgress, ignore
 from inferd.client import Client
 from inferd.dask import machine
 from inferd.dask.parcel import Parcel
@@ -22,6 +22,7 @@ from inferd.types import Model, Priority, Progress, format_shape
 Rows = dict[str, NDArray[Any]]
 
 _USUAL_BATCH = 32
+_CHUNKS_A_THREAD = 4
 
 
 class Plan(NamedTuple):
@@ -32,15 +33,19 @@ class Plan(NamedTuple):
     priority: Priority
 
 
-def batch_size_for(model: Model, inputs: Sequence[str]) -> int:
-    """Rows go together only where that is shown not to change their answers."""
+def fixed_batch(model: Model, inputs: Iterable[str]) -> int:
+    """Zero if the first dimension is free."""
     firsts = (spec.shape[0] for spec in model.inputs if spec.shape and spec.name in inputs)
-    fixed = next((size for size in firsts if isinstance(size, int)), 0)
-    return fixed or (_USUAL_BATCH if model.batching.enabled else 1)
+    return next((size for size in firsts if isinstance(size, int)), 0)
 
 
-def as_arrays(inputs: Mapping[str, Any]) -> dict[str, da.Array]:
-    """Each with all of a row in one chunk, and the rows in the same chunks."""
+def usual_batch(model: Model) -> int:
+    """Rows go together only where that is shown not to change their answers."""
+    return _USUAL_BATCH if model.batching.enabled else 1
+
+
+def as_arrays(inputs: Mapping[str, Any], multiple: int, threads: int) -> list[da.Array]:
+    """Each with all of a row in one chunk, and in the same chunks of a `multiple` of rows."""
     arrays = {name: da.asarray(value) for name, value in inputs.items()}
     lengths = {array.shape[0] if array.ndim else 0 for array in arrays.values()}
     if any(math.isnan(size) for array in arrays.values() for size in array.shape):
@@ -48,8 +53,17 @@ def as_arrays(inputs: Mapping[str, Any]) -> dict[str, da.Array]:
     if len(lengths) != 1 or 0 in lengths:
         shapes = ", ".join(f"{name} is {format_shape(a.shape)}" for name, a in arrays.items())
         raise InvalidArgument(f"the inputs need as many rows each, and at least one: {shapes}")
-    rows = tuple(filter(None, max((array.chunks[0] for array in arrays.values()), key=len)))
-    return {name: array.rechunk((rows, *array.shape[1:])) for name, array in arrays.items()}
+    if (length := lengths.pop()) % multiple:
+        raise InvalidArgument(
+            f"the model takes {multiple} rows a call, which {length} are not a multiple of"
+        )
+    chunks = max((array.chunks[0] for array in arrays.values()), key=len)
+    ends: Iterable[int] = itertools.accumulate(chunks)
+    if not any(isinstance(value, da.Array) for value in inputs.values()):
+        ends = range(0, length, min(max(length // (_CHUNKS_A_THREAD * threads), 1), max(chunks)))
+    edges = sorted({0, length, *(end - end % multiple for end in ends)})
+    rows = tuple(end - start for start, end in itertools.pairwise(edges))
+    return [array.rechunk((rows, *array.shape[1:])) for array in arrays.values()]
 
 
 def map_rows(
@@ -76,15 +90,16 @@ def gather(
     outputs: Mapping[str, da.Array], *, progress: OnProgress | None = None
 ) -> dict[str, NDArray[Any]]:
     """Compute the arrays of `map_array` in one pass, and bring them here."""
+    if not isinstance(outputs, Mapping):
+        raise InvalidArgument("give a dict of Dask arrays, such as the one from map_array")
     cluster = distributed.get_client()
-    first, *others = cluster.persist(list(outputs.values()))
-    rows, done = first.chunks[0], 0
-    for future in distributed.as_completed(distributed.futures_of(first), raise_errors=False):
+    started = cluster.persist(list(outputs.values()))
+    futures = distributed.futures_of(started)
+    for done, future in enumerate(distributed.as_completed(futures, raise_errors=False), 1):
         if future.status == "error":
             future.result()
-        if progress:
-            progress(Progress("running", done := done + rows[future.key[1]], sum(rows), "rows"))
-    return dict(zip(outputs, da.compute(first, *others, scheduler=cluster), strict=True))
+        (progress or ignore)(Progress("running", done, len(futures), "chunks"))
+    return dict(zip(outputs, da.compute(*started, scheduler=cluster), strict=True))
 
 
 def _run_blocks(plan: Plan, arrays: Sequence[da.Array], shapes: Any) -> da.Array:

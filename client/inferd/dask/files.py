@@ -43,7 +43,8 @@ def map_files(
 
     size = min(max(len(paths) // (2 * (room := window())), 1), _MOST_FILES_A_TASK)
     groups = (paths[start : start + size] for start in range(0, len(paths), size))
-    flights, done = deque[distributed.Future[Any]](), 0
+    flights: deque[distributed.Future[Any]] = deque()
+    done = 0
     try:
         while True:
             for group in islice(groups, max(room - len(flights), 0)):

@@ -49,10 +49,11 @@ def describe(parcel: Parcel) -> Model:
 
 
 def forget(parcel: Parcel) -> None:
-    """Take the model off this machine's daemon."""
-    with _lock:
-        if attachment := _attached.pop(parcel.name, None):
-            with attachment[0] as client, suppress(Error):
+    """Take the model off this machine's daemon, whichever worker put it there."""
+    with _lock, _turn(parcel) as note, suppress(Error):
+        attachment = _attached.pop(parcel.name, None)
+        if client := attachment[0] if attachment else _find(note):
+            with client:
                 client.remove(parcel.name)
 
 
@@ -73,10 +74,13 @@ async def off_the_loop(work: Callable[..., None], *arguments: object) -> None:
 
 
 def _attach(parcel: Parcel) -> tuple[Client, Model]:
+    if attachment := _attached.get(parcel.name):
+        return attachment
+    parcel.check_open()
     with _lock:
         if parcel.name not in _attached:
             with _turn(parcel) as note:
-                client = _connect(parcel, note)
+                client = _find(note) or _start(parcel, note)
                 try:
                     model = client.load(parcel.source(), parcel.name, options=parcel.options)
                 except BaseException:
@@ -86,15 +90,19 @@ def _attach(parcel: Parcel) -> tuple[Client, Model]:
         return _attached[parcel.name]
 
 
-def _connect(parcel: Parcel, note: TextIO) -> Client:
+def _find(note: TextIO) -> Client | None:
+    """The machine's daemon, or else the private one that the note names."""
     try:
         return connect()
     except Unavailable:
         if os.environ.get("INFERD_ADDRESS"):
             raise
-    if shared := note.read():
-        with suppress(Unavailable):
-            return connect(shared, reconnect_timeout=0)
+    with suppress(Unavailable):
+        return connect(shared, reconnect_timeout=0) if (shared := note.read()) else None
+    return None
+
+
+def _start(parcel: Parcel, note: TextIO) -> Client:
     stack = ExitStack()
     _started.append((private := stack.enter_context(embedded(**parcel.settings)), stack))
     note.truncate(0)

@@ -48,12 +48,14 @@ class Model:
             if len(required := [spec.name for spec in self.inputs if spec.required]) != 1:
                 raise InvalidArgument(f"give a dict of arrays, for {', '.join(required)}")
             inputs = {required[0]: inputs}
+        fixed = arrays.fixed_batch(self._first, inputs)
         if batch_size is None:
-            batch_size = arrays.batch_size_for(self._first, list(inputs))
+            batch_size = fixed or arrays.usual_batch(self._first)
         elif type(batch_size) is not int or batch_size < 1:
             raise InvalidArgument(f"a batch_size is a number from 1, not {batch_size!r}")
         plan = arrays.Plan(self._parcel, tuple(inputs), outputs, batch_size, priority)
-        return arrays.map_rows(self._cluster, plan, list(arrays.as_arrays(inputs).values()))
+        threads = max(sum(self._cluster.nthreads().values()), 1)
+        return arrays.map_rows(self._cluster, plan, arrays.as_arrays(inputs, fixed or 1, threads))
 
     def map_files(
         self,

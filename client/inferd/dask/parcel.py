@@ -17,7 +17,8 @@ from inferd.sources import LocalFile, Source
 from inferd.types import File, ModelOptions
 
 _PART_SIZE = 32 << 20
-_LISTED_SECONDS = 30
+_PATIENCE_SECONDS = 5
+_CLOSED = "the model has been closed; compute its results inside its `with` block"
 
 
 class Parcel(NamedTuple):
@@ -44,7 +45,13 @@ class Parcel(NamedTuple):
             with local.open() as file:
                 for part in parcel._parts(cluster, local.file):
                     part.set(file.read(_PART_SIZE))
+        cluster.set_metadata(["inferd", name], True)
         return parcel
+
+    def check_open(self) -> None:
+        """On a worker."""
+        if not distributed.get_client().get_metadata(["inferd", self.name], False):
+            raise FailedPrecondition(_CLOSED)
 
     def source(self) -> Source:
         """On a worker. Nothing is fetched until a file is opened."""
@@ -53,6 +60,7 @@ class Parcel(NamedTuple):
         return Source(self.description, self.name, files)
 
     def withdraw(self, cluster: distributed.Client) -> None:
+        cluster.set_metadata(["inferd", self.name], False)
         for file in self.files:
             for part in self._parts(cluster, file):
                 part.delete()
@@ -77,9 +85,7 @@ class _Download(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         while not (size := self._current.readinto(buffer)) and (part := next(self._parts, None)):
             try:
-                self._current = io.BytesIO(part.get(timeout=_LISTED_SECONDS))
+                self._current = io.BytesIO(part.get(timeout=_PATIENCE_SECONDS))
             except TimeoutError:
-                raise FailedPrecondition(
-                    "the model has been closed; compute its results inside its `with` block"
-                ) from None
+                raise FailedPrecondition(_CLOSED) from None
         return size

@@ -124,6 +124,8 @@ def dumps(arrays: Mapping[str, NDArray[Any]]) -> str:
     header: list[str] = []
     blocks: list[NDArray[Any]] = []
     for name, array in arrays.items():
+        if array.ndim > 2 and sum(size != 1 for size in array.shape[1:]) <= 1:
+            array = array.reshape(len(array), -1) if array.size else array
         if array.ndim > 2 or not array.size:
             raise InvalidArgument(
                 f"a table cannot show the {format_shape(array.shape)} of {name!r}"

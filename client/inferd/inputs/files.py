@@ -33,6 +33,11 @@ def read_input(path: Path, spec: ValueSpec) -> Any:
         return _one(data, _format(path, data, [spec]), spec)
 
 
+def read_typed(text: str, spec: ValueSpec) -> Any:
+    """The same, from numbers as they are typed: `1,2.5` or `[[1],[2]]`."""
+    return _one(text.encode(), "json" if "[" in text else "table", spec)
+
+
 def read_inputs(path: Path, specs: Sequence[ValueSpec]) -> dict[str, Any]:
     """The inputs that a file or a folder of ONNX test data holds, which need not be all."""
     if path.is_dir():

@@ -77,9 +77,18 @@ def dumps(name: str, value: Any) -> bytes:
         elif isinstance(value, list):
             proto = numpy_helper.from_list(value, name)
         elif isinstance(value, dict):
-            proto = numpy_helper.from_dict({k: np.asarray(v) for k, v in value.items()}, name)
+            proto = _map(name, value)
         else:
             proto = numpy_helper.from_array(value, name)
         return proto.SerializeToString()
     except (ValueError, TypeError, EncodeError) as error:
         raise InvalidArgument(f"ONNX cannot store {name!r} ({error})") from error
+
+
+def _map(name: str, value: dict[Any, Any]) -> MapProto:
+    """Up to 1.22 at least, onnx's `from_dict` takes a string key for the name of a dtype."""
+    items = numpy_helper.from_list([np.asarray(item) for item in value.values()])
+    if all(isinstance(key, str) for key in value):
+        keys = [key.encode() for key in value]
+        return MapProto(name=name, key_type=TensorProto.STRING, string_keys=keys, values=items)
+    return MapProto(name=name, key_type=TensorProto.INT64, keys=list(value), values=items)

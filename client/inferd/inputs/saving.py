@@ -1,6 +1,6 @@
 """A model's outputs as a file that gives the same values back."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -11,8 +11,9 @@ from inferd.errors import InvalidArgument
 from inferd.files import saving
 from inferd.inputs import csv_files, json_files, numpy_files
 from inferd.inputs.json_files import to_jsonable
+from inferd.types import ValueSpec
 
-__all__ = ["check_output_path", "to_jsonable", "write_outputs"]
+__all__ = ["check_format", "check_output_path", "to_jsonable", "write_outputs"]
 
 
 def check_output_path(path: Path) -> None:
@@ -32,10 +33,26 @@ def write_outputs(outputs: Mapping[str, Any], path: Path) -> None:
         try:
             _WRITERS[path.suffix.lower()](file, outputs)
         except InvalidArgument as error:
-            raise InvalidArgument(
-                f"cannot write {path}: {error}; .npz holds any number of tensors, "
-                "and .json holds sequences and maps too"
-            ) from error
+            tensors = all(isinstance(value, np.ndarray) for value in outputs.values())
+            raise InvalidArgument(f"cannot write {path}: {error}; {_advice(tensors)}") from error
+
+
+def check_format(suffix: str, specs: Sequence[ValueSpec], wanted: Sequence[str] | None) -> None:
+    """Refuse a format that cannot hold a model's outputs, before the model is run."""
+    specs = [spec for spec in specs if not wanted or spec.name in wanted]
+    others = [spec for spec in specs if spec.type.startswith(("sequence", "map"))]
+    if others and suffix.lower() in (".npz", ".npy", ".csv"):
+        problem = f"holds only tensors, and output {others[0].name!r} is {others[0].type}"
+    elif len(specs) > 1 and suffix.lower() in (".npy", ".pb"):
+        problem = f"holds one value, and the outputs are {', '.join(each.name for each in specs)}"
+    else:
+        return
+    raise InvalidArgument(f"{suffix} {problem}; {_advice(not others)}")
+
+
+def _advice(tensors: bool) -> str:
+    formats = ".npz holds any number of tensors" if tensors else ".json holds sequences and maps"
+    return f"{formats}, and --output picks some of the outputs"
 
 
 def _npz(file: IO[bytes], outputs: Mapping[str, Any]) -> None:

@@ -58,7 +58,7 @@ OPTIMIZATION_EXTENDED: Optimization
 OPTIMIZATION_ALL: Optimization
 
 class Model(_message.Message):
-    __slots__ = ("name", "version", "state", "device", "inputs", "outputs", "cache_hit", "source", "digest", "size", "memory", "hits", "errors", "last_use_time", "pinned", "keep_alive", "options", "uncompiled_reason", "versions", "placement", "provider", "cpu_nodes", "batching", "precompiled", "tuning", "set_aside")
+    __slots__ = ("name", "version", "state", "device", "inputs", "outputs", "cache_hit", "source", "digest", "size", "memory", "calls", "errors", "last_use_time", "pinned", "keep_alive", "options", "uncompiled_reason", "versions", "placement", "provider", "cpu_nodes", "batching", "precompiled", "tuning", "set_aside")
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
@@ -70,7 +70,7 @@ class Model(_message.Message):
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     MEMORY_FIELD_NUMBER: _ClassVar[int]
-    HITS_FIELD_NUMBER: _ClassVar[int]
+    CALLS_FIELD_NUMBER: _ClassVar[int]
     ERRORS_FIELD_NUMBER: _ClassVar[int]
     LAST_USE_TIME_FIELD_NUMBER: _ClassVar[int]
     PINNED_FIELD_NUMBER: _ClassVar[int]
@@ -96,7 +96,7 @@ class Model(_message.Message):
     digest: str
     size: int
     memory: int
-    hits: int
+    calls: int
     errors: int
     last_use_time: _timestamp_pb2.Timestamp
     pinned: bool
@@ -111,7 +111,7 @@ class Model(_message.Message):
     precompiled: bool
     tuning: Tuning
     set_aside: str
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., state: _Optional[_Union[ModelState, str]] = ..., device: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[_values_pb2.ValueSpec, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[_values_pb2.ValueSpec, _Mapping]]] = ..., cache_hit: bool = ..., source: _Optional[str] = ..., digest: _Optional[str] = ..., size: _Optional[int] = ..., memory: _Optional[int] = ..., hits: _Optional[int] = ..., errors: _Optional[int] = ..., last_use_time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., pinned: bool = ..., keep_alive: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., options: _Optional[_Union[ModelOptions, _Mapping]] = ..., uncompiled_reason: _Optional[str] = ..., versions: _Optional[_Iterable[_Union[ModelVersion, _Mapping]]] = ..., placement: _Optional[str] = ..., provider: _Optional[str] = ..., cpu_nodes: _Optional[_Iterable[str]] = ..., batching: _Optional[_Union[Batching, _Mapping]] = ..., precompiled: bool = ..., tuning: _Optional[_Union[Tuning, _Mapping]] = ..., set_aside: _Optional[str] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., state: _Optional[_Union[ModelState, str]] = ..., device: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[_values_pb2.ValueSpec, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[_values_pb2.ValueSpec, _Mapping]]] = ..., cache_hit: bool = ..., source: _Optional[str] = ..., digest: _Optional[str] = ..., size: _Optional[int] = ..., memory: _Optional[int] = ..., calls: _Optional[int] = ..., errors: _Optional[int] = ..., last_use_time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., pinned: bool = ..., keep_alive: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., options: _Optional[_Union[ModelOptions, _Mapping]] = ..., uncompiled_reason: _Optional[str] = ..., versions: _Optional[_Iterable[_Union[ModelVersion, _Mapping]]] = ..., placement: _Optional[str] = ..., provider: _Optional[str] = ..., cpu_nodes: _Optional[_Iterable[str]] = ..., batching: _Optional[_Union[Batching, _Mapping]] = ..., precompiled: bool = ..., tuning: _Optional[_Union[Tuning, _Mapping]] = ..., set_aside: _Optional[str] = ...) -> None: ...
 
 class Tuning(_message.Message):
     __slots__ = ("goal", "options", "speed")

@@ -12,7 +12,14 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Status(_message.Message):
-    __slots__ = ("version", "pid", "start_time", "addresses", "ready", "engines", "models", "warm_models", "capture", "state_dir", "cache_dir", "jobs", "metrics_address", "host", "boot_id", "balanced")
+    __slots__ = ("version", "pid", "start_time", "addresses", "ready", "engines", "models", "warm_models", "capture", "state_dir", "cache_dir", "jobs", "metrics_address", "host", "boot_id", "balanced", "failed_models")
+    class FailedModelsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     VERSION_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     START_TIME_FIELD_NUMBER: _ClassVar[int]
@@ -29,6 +36,7 @@ class Status(_message.Message):
     HOST_FIELD_NUMBER: _ClassVar[int]
     BOOT_ID_FIELD_NUMBER: _ClassVar[int]
     BALANCED_FIELD_NUMBER: _ClassVar[int]
+    FAILED_MODELS_FIELD_NUMBER: _ClassVar[int]
     version: str
     pid: int
     start_time: _timestamp_pb2.Timestamp
@@ -45,10 +53,11 @@ class Status(_message.Message):
     host: str
     boot_id: str
     balanced: bool
-    def __init__(self, version: _Optional[str] = ..., pid: _Optional[int] = ..., start_time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., addresses: _Optional[_Iterable[str]] = ..., ready: bool = ..., engines: _Optional[_Iterable[_Union[Engine, _Mapping]]] = ..., models: _Optional[int] = ..., warm_models: _Optional[int] = ..., capture: _Optional[_Union[_traces_pb2.Capture, _Mapping]] = ..., state_dir: _Optional[str] = ..., cache_dir: _Optional[str] = ..., jobs: _Optional[_Union[_jobs_pb2.JobTotals, _Mapping]] = ..., metrics_address: _Optional[str] = ..., host: _Optional[str] = ..., boot_id: _Optional[str] = ..., balanced: bool = ...) -> None: ...
+    failed_models: _containers.ScalarMap[str, str]
+    def __init__(self, version: _Optional[str] = ..., pid: _Optional[int] = ..., start_time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., addresses: _Optional[_Iterable[str]] = ..., ready: bool = ..., engines: _Optional[_Iterable[_Union[Engine, _Mapping]]] = ..., models: _Optional[int] = ..., warm_models: _Optional[int] = ..., capture: _Optional[_Union[_traces_pb2.Capture, _Mapping]] = ..., state_dir: _Optional[str] = ..., cache_dir: _Optional[str] = ..., jobs: _Optional[_Union[_jobs_pb2.JobTotals, _Mapping]] = ..., metrics_address: _Optional[str] = ..., host: _Optional[str] = ..., boot_id: _Optional[str] = ..., balanced: bool = ..., failed_models: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Engine(_message.Message):
-    __slots__ = ("device", "pid", "restarts", "runtime_version", "profiler", "memory_used", "memory_budget", "sessions", "session_size", "total_session_size")
+    __slots__ = ("device", "pid", "restarts", "runtime_version", "profiler", "memory_used", "memory_budget", "sessions", "session_size", "total_session_size", "problem")
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     RESTARTS_FIELD_NUMBER: _ClassVar[int]
@@ -59,6 +68,7 @@ class Engine(_message.Message):
     SESSIONS_FIELD_NUMBER: _ClassVar[int]
     SESSION_SIZE_FIELD_NUMBER: _ClassVar[int]
     TOTAL_SESSION_SIZE_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
     device: str
     pid: int
     restarts: int
@@ -69,7 +79,8 @@ class Engine(_message.Message):
     sessions: int
     session_size: int
     total_session_size: int
-    def __init__(self, device: _Optional[str] = ..., pid: _Optional[int] = ..., restarts: _Optional[int] = ..., runtime_version: _Optional[str] = ..., profiler: _Optional[str] = ..., memory_used: _Optional[int] = ..., memory_budget: _Optional[int] = ..., sessions: _Optional[int] = ..., session_size: _Optional[int] = ..., total_session_size: _Optional[int] = ...) -> None: ...
+    problem: str
+    def __init__(self, device: _Optional[str] = ..., pid: _Optional[int] = ..., restarts: _Optional[int] = ..., runtime_version: _Optional[str] = ..., profiler: _Optional[str] = ..., memory_used: _Optional[int] = ..., memory_budget: _Optional[int] = ..., sessions: _Optional[int] = ..., session_size: _Optional[int] = ..., total_session_size: _Optional[int] = ..., problem: _Optional[str] = ...) -> None: ...
 
 class GetStatusRequest(_message.Message):
     __slots__ = ()

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
@@ -31,10 +32,8 @@ _FOR_INFERENCE = (*_FOR_ANY_DAEMON, "/inferd.v1.JobService/", _OIP + "ModelStati
 
 
 class Guard:
-    def __init__(self, access: Access) -> None:
-        self.access = access
-        self.has_models = False
-        """Whether the configured models are loaded."""
+    def __init__(self, access: Access, why_unfit: Callable[[], str]) -> None:
+        self.access, self._why_unfit = access, why_unfit
         self.last_balanced = -math.inf
         """When a load balancer last called, on the monotonic clock."""
 
@@ -53,8 +52,8 @@ class Guard:
             require_one_daemon(name)
         if method not in _FOR_INFERENCE and f"{service}/" not in _FOR_INFERENCE:
             require_admin(f"call {name}")
-        if balanced and not self.has_models and not service.startswith("/grpc."):
-            raise Unavailable("this daemon is still loading its models")
+        if balanced and (reason := self._why_unfit()):
+            raise Unavailable(f"this daemon takes no calls from a balancer, since {reason}")
 
     def _identify(self, header: str | None, context: Any) -> Principal:
         scheme, _, token = (header or "").partition(" ")

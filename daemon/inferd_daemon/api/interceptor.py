@@ -81,7 +81,7 @@ class Interceptor(grpc.aio.ServerInterceptor):
         malformed = isinstance(exception, DecodeError)
         error = InvalidArgument(_MALFORMED) if malformed else explain(exception)
         self._totals["rpc_error", error.reason] += 1
-        log.info(
+        (log.debug if method == "Check" else log.info)(  # A balancer asks every second.
             "call failed",
             method=method,
             request_id=request_id.get(),

@@ -10,7 +10,7 @@ from inferd.types import Model
 from inferd.version import __version__
 from inferd.wire.codec import Payload
 from inferd_daemon.api.chunked import LastingStreams
-from inferd_daemon.api.guard import caller
+from inferd_daemon.api.guard import caller, check_version
 from inferd_daemon.api.interceptor import request_id
 from inferd_daemon.ipc.limits import MAX_ID
 from inferd_daemon.ipc.outcomes import explain
@@ -70,7 +70,7 @@ class GRPCInferenceService(protocol_pb2_grpc.GRPCInferenceServiceServicer):
         request, payload = tensors.to_request(message)
         request.request_id = message.id[:MAX_ID] or request_id.get()
         request.peer = caller.get().name or context.peer()
-        self._control.check_offered(request.model)
+        self._check(request.model, request.version)
         run = self._parts.inference.run(request, _chunks(payload), profile=False)
         try:
             async with (
@@ -146,8 +146,13 @@ class GRPCInferenceService(protocol_pb2_grpc.GRPCInferenceServiceServicer):
         return self._parts.settings.model_repository
 
     def _model(self, request: Any) -> Model:
-        self._control.check_offered(request.name)
-        return self._parts.catalog.get(request.name, tensors.version_number(request.version))
+        self._check(request.name, version := tensors.version_number(request.version))
+        return self._parts.catalog.get(request.name, version)
+
+    def _check(self, name: str, version: int) -> None:
+        self._control.check_offered(name)
+        if not self._parts.preloader.numbers_versions(name):
+            check_version(version)
 
     async def _answer_in_stream(
         self, message: pb.ModelInferRequest, context: Any

@@ -62,7 +62,8 @@ _NOTICE_SECONDS = 3.0
 
 class Server:
     def __init__(self, parts: Parts, access: Access) -> None:
-        self.guard, self._tls = Guard(access), server_credentials(parts.settings)
+        self.guard = Guard(access, parts.preloader.why_unfit)
+        self._tls = server_credentials(parts.settings)
         expect_chunks()
         self._activity = activity = Activity()
         message_limit = min(parts.settings.max_request_size + MESSAGE_ALLOWANCE, 2**31 - 1)

@@ -9,7 +9,9 @@ import msgspec
 from msgspec.structs import replace
 from onnx import ModelProto
 
+from inferd.analysis.graph import Graph
 from inferd.analysis.onnx_graph import from_onnx, name_nodes
+from inferd.analysis.scopes import read_scopes, with_scopes
 from inferd.errors import Error, LoadFailed, ResourceExhausted
 from inferd.inputs.random import random_inputs
 from inferd.units import format_size
@@ -40,11 +42,15 @@ def build(task: Build, on_stage: OnStage) -> Built:
     if task.recipe.options.cuda_graph:
         assignment.check_flow_for_graph(source)
     objection = screening.graph_objection(source.graph)
+    scopes = read_scopes(source.graph)
     del source  # Its weights may take gigabytes.
     built = _build(task, declared, graph, is_final, on_stage)
     batching = screening.screen(objection, built.description, task.recipe)
     precompiled = task.source.precompiled or is_final
     description = replace(built.description, batching=batching, precompiled=precompiled)
+    if scopes:
+        plain = msgspec.json.decode(gzip.decompress(built.graph), type=Graph)
+        built = replace(built, graph=_packed(with_scopes(plain, scopes)))
     return replace(built, description=description)
 
 
@@ -189,4 +195,8 @@ def _why_not_saved(error: Exception, task: Build) -> str:
 
 
 def _summary(model: ModelProto) -> bytes:
-    return gzip.compress(msgspec.json.encode(from_onnx(model.graph)), compresslevel=3, mtime=0)
+    return _packed(from_onnx(model.graph))
+
+
+def _packed(graph: Graph) -> bytes:
+    return gzip.compress(msgspec.json.encode(graph), compresslevel=3, mtime=0)

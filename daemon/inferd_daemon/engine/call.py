@@ -5,6 +5,7 @@ from time import monotonic_ns
 from typing import TYPE_CHECKING, Any
 
 import onnxruntime
+from msgspec.structs import replace
 
 from inferd.errors import Error
 from inferd.wire.codec import Payload
@@ -89,8 +90,12 @@ class Call:
         return NotHere()
 
     def inputs(self) -> dict[str, Value]:
-        """For a trace."""
-        return self.request.inputs
+        """For a trace, where a list should have the type that it was converted to."""
+        inputs, taken = self.request.inputs.copy(), self.runner.signature.inputs
+        for name, value in inputs.items():
+            if type(value) is Tensor and value.untyped and name in taken:
+                inputs[name] = replace(value, dtype=taken[name].code or value.dtype)
+        return inputs
 
     def input_size(self) -> int:
         """The bytes in its tensors: a cheap stand-in for their shapes."""

@@ -83,7 +83,7 @@ class StepCall(Call):
 
     def inputs(self) -> dict[str, Value]:
         taken = {name: Held(0, kept.code, kept.shape) for name, kept in self._taken.items()}
-        return self.request.inputs | taken
+        return super().inputs() | taken
 
     def _check_carry(self, unfed: set[str]) -> None:
         """With a mistyped rule, an input that has a default would silently start afresh."""

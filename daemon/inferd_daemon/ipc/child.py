@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import hashlib
 import os
 import signal
 import socket
@@ -13,11 +14,22 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple, Self
 
+from inferd import version
+from inferd.errors import Unavailable
 from inferd_daemon import logs
 from inferd_daemon.ipc.channel import AsyncChannel, Channel
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
+
+
+def _messages_on_disk() -> list[bytes]:
+    """The code that a daemon and its children must agree on. A child reads it anew."""
+    files = [Path(version.__file__), *sorted(Path(__file__).parent.glob("*.py"))]
+    return [hashlib.sha256(file.read_bytes()).digest() for file in files if file.exists()]
+
+
+_MESSAGES = _messages_on_disk()
 
 
 class Nursery(NamedTuple):
@@ -38,6 +50,8 @@ class Child:
     @classmethod
     async def start(cls, module: str, nursery: Nursery, fds: Sequence[int] = ()) -> Self:
         """Run a module, whose first act is to call `join_parent`."""
+        if _messages_on_disk() != _MESSAGES:
+            raise Unavailable("inferd was upgraded under the running daemon; restart the daemon")
         ours, theirs = socket.socketpair()
         with theirs:
             arguments = [str(theirs.fileno()), str(os.getpid()), nursery.log_level]
@@ -61,10 +75,15 @@ class Child:
     def kill(self) -> None:
         self._process.kill()
 
-    async def end(self) -> str:
-        """Kill it, unless it has ended already, and say how it ended."""
+    async def end(self, patience: float = 0) -> str:
+        """Kill it, unless it ends by itself within so many seconds, and say how it ended."""
         self.channel.close()
-        self.kill()
+        try:
+            if patience:
+                with suppress(subprocess.TimeoutExpired):
+                    await asyncio.to_thread(self._process.wait, patience)
+        finally:
+            self.kill()
         status = await asyncio.shield(asyncio.to_thread(self._process.wait))
         if status >= 0:
             return f"exited with status {status}"

@@ -34,6 +34,21 @@ class Preloader(Observer):
         self._from_repository: dict[str, list[Load]] = {}
         self.failures: dict[str, str] = {}
         """Why each model that failed to preload did."""
+        self._failed_at_start: set[str] | None = None
+
+    def why_unfit(self) -> str:
+        """Why a balancer should not send this daemon calls, if it should not.
+
+        A model that only a reload failed to add does not count: that would drain a whole fleet.
+        """
+        if self._failed_at_start is None:
+            return "it is still loading its models"
+        lacking = sorted(name for name in self._failed_at_start if name not in self._catalog)
+        return f"it could not load {', '.join(lacking)}" if lacking else ""
+
+    def numbers_versions(self, name: str) -> bool:
+        """Whether a repository's folders do, and so alike on every daemon."""
+        return name in self._from_repository
 
     async def preload(self, settings: Settings) -> None:
         """Load the models of the config file and the repository, and those that are pinned.
@@ -51,6 +66,8 @@ class Preloader(Observer):
         for model in self._catalog.list():
             if model.pinned:
                 await self._warm(model.name, model.version, rehearse=True)
+        failed, before = set(self.failures), self._failed_at_start
+        self._failed_at_start = failed if before is None else failed & before
 
     async def load_from_repository(self, folder: Path, *, only_if_changed: bool = False) -> None:
         """Its versions keep their folders' numbers, and the highest becomes the current one."""

@@ -164,7 +164,7 @@ class Routes(Observer):
             digest=version.digest,
             size=sum(file.size for file in version.files),
             memory=description.memory,
-            hits=served.past_calls + sum(count.calls for count in counts),
+            calls=served.past_calls + sum(count.calls for count in counts),
             errors=served.past_errors + sum(count.errors for count in counts),
             last_use_time=datetime.fromtimestamp(last_use, UTC) if last_use_ns else None,
             pinned=registration.pinned,

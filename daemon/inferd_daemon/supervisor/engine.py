@@ -59,6 +59,7 @@ class Engine:
         self.restarts = 0
         self.problem = ""
         """Why it has failed to start again, as on a GPU that is lost. It keeps trying."""
+        self._is_outdated = False
         self.memory_used = 0
         self.compilers, self._observers = compilers, observers
         self.compiling = asyncio.Lock()
@@ -101,11 +102,15 @@ class Engine:
         try:
             async with asyncio.timeout(_PATIENCE_SECONDS):
                 while self._process is None:
+                    if self._is_outdated:
+                        raise Unavailable(self.problem)
                     if self.problem and self.device != "cpu":
                         raise FailedPrecondition(f"cannot use {self.device}: {self.problem}")
                     await self._up.wait()
         except TimeoutError:
-            raise Unavailable(f"the {self.device} engine does not start; see the log") from None
+            raise Unavailable(
+                f"the {self.device} engine does not start: {self.problem or 'see the log'}"
+            ) from None
         return await self._process.ask(command, result)
 
     async def ask_again(self, command: Command, result: Any = None) -> Any:
@@ -152,7 +157,7 @@ class Engine:
                 settings = replace(self.settings, after_crash=True)
                 return await EngineProcess.start(settings, self._nursery)
             except (Error, OSError) as error:
-                self.problem = str(error)
+                self.problem, self._is_outdated = str(error), isinstance(error, Unavailable)
                 self._up.set()  # Those who wait look again.
                 self._up.clear()
                 log.error("cannot start the engine", device=self.device, reason=self.problem)
@@ -160,6 +165,7 @@ class Engine:
 
     def _adopt(self, process: EngineProcess) -> None:
         self._process, self.hello, self.problem = process, process.hello, ""
+        self._is_outdated = False
         log.info(
             "engine started", device=self.device, pid=process.pid, profiler=self.hello.profiler
         )

@@ -28,7 +28,7 @@ class EngineProcess:
             child.channel.send(settings)
             return cls(child, (await child.channel.receive(Outcome)).unwrap(Hello))
         except EOFError:
-            raise EngineCrashed(f"the engine {await child.end()} as it started") from None
+            raise EngineCrashed(f"the engine {await child.end(patience=2)} as it started") from None
         except BaseException:
             await child.end()
             raise

@@ -72,7 +72,7 @@ def write(task: WriteTrace, on_stage: OnStage) -> Written:
 
 def _problem(folders: list[Path], lost_profiles: int) -> str:
     if not folders:
-        return "its records were deleted from the daemon's state_dir"
+        return "no engine was running, or its records were deleted from the daemon's state_dir"
     if lost_profiles:
         return (
             f"the operators of {lost_profiles} of its runs were larger than its max_size, "

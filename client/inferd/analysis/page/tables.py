@@ -78,7 +78,11 @@ def _of_hosts(hosts: Sequence[HostTime]) -> list[Table]:
     columns = [Column("Host", "text"), Column("Against others", "rate"), Column("Runs", "count")]
     columns += [Column(label, "time") for label in ("p50", "p99", "Queue p50")]
     rows: list[list[str | float | None]] = [
-        [h.address, h.against_others, h.runs, h.latency.p50_us, h.latency.p99_us, h.queue.p50_us]
+        [h.address, h.against_others, h.runs]
+        + [
+            us if h.latency.count else None
+            for us in (h.latency.p50_us, h.latency.p99_us, h.queue.p50_us)
+        ]
         for h in hosts
     ]
     caption = "A host's latency is set against that of the others on the same work."

@@ -52,7 +52,7 @@ def bench(
         float,
         typer.Option(metavar="TIME", parser=flags.duration, help="How long it runs before that."),
     ] = 1,
-    priority: Annotated[Priority, typer.Option(help="That of the calls.")] = "normal",
+    priority: Annotated[Priority, typer.Option(help="The priority of the calls.")] = "normal",
     inputs: InputSources,
     address: flags.Address = None,
     as_json: flags.Json = False,

@@ -47,7 +47,7 @@ def compile_(
     address: flags.Address = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Compile a model for the daemon's machine, into a file that `model load` takes.
+    """Compile a model into a file. It is for the daemon's machine, and `model load` takes it.
 
     With no daemon running, it compiles for this machine. `-` is standard input or output.
     """

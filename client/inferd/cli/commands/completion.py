@@ -28,7 +28,7 @@ def print_script(
     address: flags.Address = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Print the script that makes a shell complete commands, flags and models."""
+    """Print a shell's script for completion. It completes commands, flags and models."""
     script = get_completion_script(
         prog_name="infer-ctl", complete_var=completion.VARIABLE, shell=shell
     )

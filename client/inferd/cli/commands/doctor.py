@@ -33,7 +33,7 @@ Devices = Annotated[
 def doctor(
     device: Devices = None, address: flags.Address = None, as_json: flags.Json = False
 ) -> None:
-    """Check the install, the socket, the disk and each device, and say what to fix.
+    """Find what to fix. It checks the install, the socket, the disk and each device.
 
     With no daemon running, it starts a private one. It exits with 1 if it finds a problem.
     """

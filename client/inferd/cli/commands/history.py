@@ -36,7 +36,7 @@ def history(
     name: Annotated[
         str | None,
         typer.Argument(
-            metavar="[NAME]", help="One model; by default all.", autocompletion=model_names
+            metavar="NAME", help="One model; by default all.", autocompletion=model_names
         ),
     ] = None,
     since: Annotated[
@@ -52,7 +52,7 @@ def history(
     address: flags.Address = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Show latency minute by minute, beside swaps, evictions and restarts. It needs no capture."""
+    """Show latency minute by minute. Swaps, evictions and restarts stand beside it."""
     with connect(address) as client:
         found = client.history(name, since=since, step=step)
     rows = [(each.start_time, _period(each)) for each in found.periods]

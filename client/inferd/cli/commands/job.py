@@ -27,7 +27,7 @@ app = flags.group(
 lazy.add_commands(app, submit="inferd.cli.job_submit")
 
 Id = Annotated[str, typer.Argument(metavar="ID", help="The job's id.")]
-Ids = Annotated[list[str] | None, typer.Argument(metavar="[ID]...", help="The jobs' ids.")]
+Ids = Annotated[list[str] | None, typer.Argument(metavar="ID", help="The jobs' ids.")]
 OfModel = Annotated[
     str | None,
     typer.Option("--model", metavar="NAME", help="This model's jobs.", autocompletion=model_names),
@@ -53,6 +53,7 @@ def list_(
         jobs = client.jobs(
             model=model, state=state, group=group, limit=limit + 1 if limit else None
         )
+        _check_model(client, model, bool(jobs))
     shown = jobs[: limit or None]
     if as_json:
         output.json(shown)
@@ -159,6 +160,7 @@ def remove(
     with connect(address) as client:
         chosen: list[str | None] = [*ids] if ids else [None]
         count = sum(client.remove_jobs(id, model=model, state=state, group=group) for id in chosen)
+        _check_model(client, model, bool(count))
     output.result({"count": count}, f"Removed {output.count(count, 'job')}", as_json)
 
 
@@ -172,14 +174,21 @@ def _choose(
 ) -> list[Job]:
     """Oldest first, unless they are named."""
     _check_choice(ids, bool(model or group or every))
-    return (
-        [*map(client.job, ids)] if ids else client.jobs(model=model, group=group, limit=None)[::-1]
-    )
+    if ids:
+        return [*map(client.job, ids)]
+    _check_model(client, model, bool(jobs := client.jobs(model=model, group=group, limit=None)))
+    return jobs[::-1]
+
+
+def _check_model(client: Client, model: str | None, has_jobs: bool) -> None:
+    """A misspelt name must not pass for one with no jobs. A removed model may still have some."""
+    if model and not has_jobs:
+        client.model(model)
 
 
 def _report(jobs: list[Job], as_json: bool, as_one: bool) -> None:
     if as_one:
-        return output.result(jobs[0], f"Job {jobs[0].id}: {jobs[0].state}", as_json)
+        return output.result(jobs, f"Job {jobs[0].id}: {jobs[0].state}", as_json)
     counts = Counter(job.state for job in jobs)
     summary = ", ".join(f"{count:,} {state}" for state, count in counts.items())
     return output.result(jobs, summary or "There are no such jobs.", as_json)

@@ -85,21 +85,28 @@ def list_(address: flags.Address = None, as_json: flags.Json = False) -> None:
     if as_json:
         output.json(models)
     elif models:
-        columns = ["~NAME", ">VERSION", "STATE", "DEVICE", ">MEMORY", ">HITS", "LAST USE"]
+        columns = ["~NAME", ">VERSION", "STATE", "DEVICE", ">MEMORY", ">CALLS", "LAST USE"]
         table(columns, map(_row, models))
     else:
         output.note("There are no models; load one with `infer-ctl model load SOURCE`.")
 
 
 @app.command(epilog=flags.examples("infer-ctl model show minilm"))
-def show(name: flags.ModelName, address: flags.Address = None, as_json: flags.Json = False) -> None:
+def show(
+    name: flags.ModelName,
+    version: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Show this version, not the current one.")
+    ] = None,
+    address: flags.Address = None,
+    as_json: flags.Json = False,
+) -> None:
     """Show a model's signature, options and versions."""
     with connect(address) as client:
-        model = client.model(name)
+        model = client.model(name, version=version)
     if as_json:
         output.json(model)
         return
-    calls = f"{output.count(model.hits, 'hit')}, {output.count(model.errors, 'error')}"
+    calls = f"{output.count(model.calls, 'call')}, {output.count(model.errors, 'error')}"
     output.heading(f"{model.name}, version {model.version}")
     output.fields(
         {
@@ -122,7 +129,9 @@ def show(name: flags.ModelName, address: flags.Address = None, as_json: flags.Js
         ["VERSION", "LOADED", "DIGEST", "~SOURCE"],
         (
             [
-                f"{each.version} (current)" if each.version == model.version else str(each.version),
+                f"{each.version} ({'shown' if version else 'current'})"
+                if each.version == model.version
+                else str(each.version),
                 output.local_time(each.create_time),
                 each.digest[:12],
                 each.source,
@@ -203,7 +212,7 @@ def _row(model: Model) -> list[Cell]:
         Text("set aside", "red") if model.set_aside else Text(state, _STATE_STYLES[model.state]),
         model.device,
         format_size(model.memory) if model.state == "warm" else "-",
-        f"{model.hits:,}",
+        f"{model.calls:,}",
         _last_use(model),
     ]
 

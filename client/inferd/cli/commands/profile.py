@@ -54,7 +54,7 @@ def profile(
     # `--set` goes to the compiler or to the inputs: a fixed dimension no longer has its name.
     inputs = replace(inputs, random=True, sizes={} if fixed else inputs.sizes)
     options = replace(options, dimensions=options.dimensions if fixed else {})
-    with embedded() as client, showing_progress() as progress:
+    with embedded() as client, showing_progress() as progress, inputs.explaining():
         model = client.load(source, options=options, progress=progress)
         feed = inputs.read(model)
         progress(Progress("warming up"))
@@ -67,7 +67,7 @@ def profile(
         trace = client.pull_trace(capture.id, destination)
     if feed and not view.as_json:
         output.note("Inputs: " + ", ".join(f"{key} {describe(each)}" for key, each in feed.items()))
-    print_report(trace.report(), view)
+    print_report(trace.report(view.depth), view)
     save_page(trace, html)
     if destination:
         output.note(f"Saved the trace to {destination}")

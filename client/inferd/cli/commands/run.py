@@ -7,7 +7,7 @@ from inferd.cli.input_flags import InputSources, input_sources
 from inferd.cli.outputs import as_jsonable, check_destination, print_outputs
 from inferd.cli.progress import showing_progress
 from inferd.client import connect
-from inferd.inputs.saving import write_outputs
+from inferd.inputs.saving import check_format, write_outputs
 
 app = typer.Typer()
 
@@ -39,8 +39,10 @@ def run(
         flags.check_destination(dump.path, force)
         if destination and destination.resolve() == dump.path.resolve():
             raise typer.BadParameter("-o and --dump-intermediates name the same file")
-    with connect(address) as client:
-        feed = inputs.read(client.model(name, version=version, timeout=timeout))
+    with connect(address) as client, inputs.explaining():
+        feed = inputs.read(model := client.model(name, version=version, timeout=timeout))
+        if destination:
+            check_format(destination.suffix, model.outputs, wanted)
         outputs = client.infer(name, feed, outputs=wanted or None, version=version, timeout=timeout)
         if dump:
             with showing_progress() as progress:

@@ -64,7 +64,7 @@ def start(
             metavar="N",
             min=1,
             max=trace_start.MOST,
-            help="Profile one call in N; 100 with --slower-than.",
+            help="Record one call in N; with --slower-than, profile one in N, or in 100.",
         ),
     ] = None,
     slower_than: Annotated[
@@ -205,7 +205,7 @@ def report(
     """Show where the time went, and what to try."""
     flags.check_destination(html, force)
     opened = open_trace(trace, address)
-    print_report(opened.report(), view)
+    print_report(opened.report(view.depth), view)
     save_page(opened, html)
 
 
