@@ -22,7 +22,7 @@ EXPORT_VENV := .venv-export
 
 USUAL_TESTS := $(BIN)/pytest -m "not (slow or providers or gpu or packaging or systemd)" \
 	--numprocesses 2 --dist loadfile
-LENGTHY := $(patsubst %,tests/test_%.py,balancer crashes dask doctor examples fake_gpus tuning)
+LENGTHY := $(patsubst %,tests/test_%.py,balancer crashes dask doctor examples fake_gpus session_lives tuning webgpu)
 
 export ORT_DISABLE_TELEMETRY := 1
 

@@ -7,7 +7,7 @@ import msgspec
 from inferd_daemon.devices import cpu
 
 real = cpu.query
-cpu.query = lambda: msgspec.structs.replace(real(), features=(*real().features, "a_feature_of_no_known_family"))
+cpu.query = lambda: msgspec.structs.replace(real(), features=(*real().features, {!r}))
 """
 
 _OTHER_RUNTIME = """
@@ -20,7 +20,8 @@ onnxruntime.__version__ = "9.9.9"
 
 
 def environment(folder, difference):
-    """Variables for a daemon. `difference` is "cpu" or "runtime"."""
-    code = {"cpu": _OTHER_CPU, "runtime": _OTHER_RUNTIME}[difference]
+    """Variables for a daemon. `difference` is "runtime", "cpu", or "flag" for a lesser feature."""
+    cpus = {"cpu": _OTHER_CPU.format("avx1024"), "flag": _OTHER_CPU.format("quirk")}
+    code = cpus.get(difference, _OTHER_RUNTIME)
     (folder / "sitecustomize.py").write_text(code)
     return {"PYTHONPATH": os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")])}

@@ -125,14 +125,12 @@ def test_an_inference_token_cannot_hold_up_others_by_calling_itself_a_suspect(da
     tensor = {"data_type": "DATA_TYPE_FLOAT32", "shape": [1, 4], "data": bytes(16)}
     call = inference_pb2.InferRequest(model="m", inputs={"x": {"tensor": tensor}}, suspect=True)
     secure = grpc.ssl_channel_credentials((files / "ca.pem").read_bytes())
-    with ThreadPoolExecutor(1) as pool, grpc.secure_channel(daemon.tcp_address, secure) as channel:
-        with admin.session() as session:
-            pool.submit(session.infer, "endless", {"n": 2**62})
-            wait_until(lambda: any(each.steps for each in admin.sessions()))
-            stub, token = inference_pb2_grpc.InferenceServiceStub(channel), TOKENS["web"]
-            assert stub.Infer(
-                call, timeout=20, metadata=[("authorization", f"Bearer {token}")]
-            ).outputs
+    channel = grpc.secure_channel(daemon.tcp_address, secure)
+    with channel, ThreadPoolExecutor(1) as pool, admin.session() as session:
+        pool.submit(session.infer, "endless", {"n": 2**62})
+        wait_until(lambda: any(each.steps for each in admin.sessions()))
+        stub, token = inference_pb2_grpc.InferenceServiceStub(channel), TOKENS["web"]
+        assert stub.Infer(call, timeout=20, metadata=[("authorization", f"Bearer {token}")]).outputs
     admin.remove("endless")
 
 

@@ -165,7 +165,7 @@ def test_a_cache_that_cannot_be_made_fails_no_load(start_daemon, tmp_path):
     )
 
 
-@pytest.mark.parametrize("difference", ["cpu", "runtime"])
+@pytest.mark.parametrize("difference", ["cpu", "flag", "runtime"])
 def test_a_cache_from_another_machine_is_not_used(daemon, start_daemon, tmp_path, name, difference):
     model = Loaded(daemon, name)
     other = start_daemon(

@@ -172,3 +172,10 @@ def test_every_rpc_is_listed_under_its_service():
 
 def test_every_model_option_is_listed():
     assert set(inferd.ModelOptions.__struct_fields__) <= rows(DOCS / "models.md").keys()
+
+
+def test_the_files_that_the_architecture_names_exist():
+    for row in re.findall(r"^\|.*‖.*$", (DOCS / "architecture.md").read_text(), re.M):
+        homes = ROOT / "client/inferd", ROOT / "daemon/inferd_daemon"
+        for name in re.findall(r"`(.*?)`", row):
+            assert any((home / name).exists() for home in homes), name
