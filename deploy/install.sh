@@ -5,6 +5,7 @@
 # the config. So a failure before then changes nothing, and a running daemon keeps its own files.
 set -eu
 umask 022
+unset PYTHONPATH # The service will not have it, so nothing there may count as installed.
 
 usage() {
     cat <<END

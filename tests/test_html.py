@@ -5,6 +5,7 @@ import pytest
 
 import quantized_models
 from command_line import InProcess
+from inferd.analysis.merging import merge
 from made_traces import run, saved, trace
 
 NODES = {"/encoder/a/MatMul": 9000, "/encoder/b/Softmax": 800, "/head/Add": 70}
@@ -137,3 +138,18 @@ def test_the_command_replaces_a_page_only_with_force(capsys, tmp_path):
     assert page.read_text() == "mine"
     assert ctl.json(*words, "--force")["runs"] == 1
     assert page.read_text().startswith("<!doctype html>")
+
+
+def test_a_fleets_hosts_and_the_steps_of_sessions_have_tables(show):
+    def host(factor):
+        nodes = {name: us * factor for name, us in NODES.items()}
+        return trace([run(nodes, session_id=f"s{factor}", step=n + 1) for n in range(5)])
+
+    page = show(merge({"quick": host(1), "down": "no answer", "slow": host(2)}))
+    for label, rows in (
+        ("Hosts", ["slow", "quick", "down"]),
+        ("Sessions", ["m"]),
+        ("Steps", [*"12345"]),
+    ):
+        press(page, label)
+        assert first_column(page) == rows

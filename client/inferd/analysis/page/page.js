@@ -343,7 +343,7 @@ function cell({ kind }, value, largestShare, operator) {
 
 function drawTable(
   table,
-  by = table.columns.findIndex((column) => column.kind === "share"),
+  by = table.columns.findIndex((column) => ["share", "rate"].includes(column.kind)),
   descending = true,
 ) {
   const { columns } = table;
