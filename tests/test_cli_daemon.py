@@ -194,3 +194,13 @@ def test_a_trace_is_stopped_listed_pulled_reported_and_removed(ctl, capture):
 def test_stop_leaves_the_capture_running_if_it_could_not_save_it(ctl, capture, path):
     assert path in ctl("trace", "stop", "-o", path, status=1).err
     assert ctl.json("trace", "status")["id"] == capture
+
+
+def test_a_failure_is_put_down_to_random_inputs_only_if_some_were(daemon, client, name):
+    source = "(float[N] x, int64[2] s) => (float[A,B] y) { y = Reshape(x, s) }"
+    client.load(small_models.model(source), name)
+    typed = "run", name, "--random", "--input", "s=3,1000"
+    assert "The values of x were random" in daemon.ctl(*typed, status=1).stderr
+    assert "random" not in daemon.ctl(*typed, "--input", "x=1,nan", status=1).stderr.replace(
+        name, ""
+    )

@@ -12,6 +12,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import grpc
 import numpy as np
 import pytest
 
@@ -323,3 +324,12 @@ def test_the_client_installs_and_works_alone(daemon, tmp_path):
     ).splitlines()
     assert answer == "[3.]"
     assert "only its client is installed" in advice
+
+
+def test_a_server_that_lacks_a_call_is_said_to_need_an_upgrade():
+    server = grpc.server(ThreadPoolExecutor(1))
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    with pytest.raises(inferd.FailedPrecondition, match="if it is an older inferd, upgrade it"):
+        inferd.connect(f"127.0.0.1:{port}")
+    server.stop(0).wait()

@@ -51,7 +51,7 @@ def commands(page):
     for block in blocks(page, "sh", "console"):
         prompt = r"\$ " if block.info == "console" else ""
         lines = block.content.replace("\\\n", " ")
-        for line in re.findall(rf"^{prompt} *infer-ctl (.*)", lines, re.MULTILINE):
+        for line in re.findall(rf"^{prompt} *(?:\w+=\S+ )?infer-ctl (.*)", lines, re.MULTILINE):
             yield shlex.split(re.split(r" [<>|&]", line)[0], comments=True)
 
 

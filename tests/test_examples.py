@@ -70,3 +70,11 @@ def test_whisper_hears_what_piper_says_and_what_onnxruntime_hears(optional):
     assert said.lower().startswith("the next train to the airport leaves in")
     assert "gives the same" in said
     assert "Time in 1 session" in said
+
+
+def test_the_readmes_first_commands_run(start_daemon, minilm, tmp_path):
+    block = (EXAMPLES.parent / "README.md").read_text().split("```")[1]
+    daemon, commands = start_daemon(), re.findall("^infer-ctl (.*)", block, re.M)
+    *_, report = (daemon.ctl(*command.split(), cwd=tmp_path).stdout for command in commands)
+    assert "1 run of minilm" in report
+    assert "MatMul" in report

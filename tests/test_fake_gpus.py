@@ -1,7 +1,9 @@
 """The CUDA side of the daemon, with the real pynvml and cuda-bindings on a fake driver."""
 
+import ctypes.util
 import os
 import re
+import shutil
 from contextlib import closing
 
 import numpy as np
@@ -266,3 +268,11 @@ def test_an_upload_that_one_model_moved_to_the_gpu_serves_another(machine, name)
         x = session.upload(X["x"])
         assert [session.infer(each, {"x": x})["y"][0] for each in ("cuda0", name)] == [2, 3]
     client.remove(name)
+
+
+def test_a_gpu_is_not_used_without_cudnn(start_daemon, fake_driver, tmp_path, gpus):
+    if ctypes.util.find_library("cudnn"):
+        pytest.skip("the system has cuDNN")
+    libraries = shutil.copytree(fake_driver, tmp_path / "lib", ignore=lambda *_: ["libcudnn.so.9"])
+    daemon = start_daemon(env=gpus.env | {"LD_LIBRARY_PATH": libraries})
+    assert "libcudnn.so.9 is missing" in devices(daemon.connect())["cuda:0"].problem

@@ -126,10 +126,13 @@ def test_a_model_comes_from_the_hub(client, download):
     client.remove(model.name)
 
 
-def test_a_file_that_a_mirror_of_the_hub_lacks_is_not_found(daemon, tmp_path):
+@pytest.mark.parametrize(("status", "words"), [(404, "has no file"), (403, "refuses")])
+def test_a_file_that_a_mirror_of_the_hub_does_not_give_is_not_found(
+    daemon, tmp_path, status, words
+):
     class Empty(BaseHTTPRequestHandler):
         def do_HEAD(self):
-            self.send_error(404)
+            self.send_error(status)
 
     with HTTPServer(("127.0.0.1", 0), Empty) as mirror:
         threading.Thread(target=mirror.serve_forever, args=(0.01,), daemon=True).start()
@@ -137,7 +140,7 @@ def test_a_file_that_a_mirror_of_the_hub_lacks_is_not_found(daemon, tmp_path):
         failed = daemon.ctl("model", "load", "hf://owner/repository/m.onnx", env=env, status=1)
         mirror.shutdown()
 
-    assert "the hub has no file hf://owner/repository/m.onnx" in failed.stderr
+    assert f"the hub {words} hf://owner/repository/m.onnx" in failed.stderr
 
 
 def test_offline_a_cached_hub_model_loads_with_its_external_data(daemon, client, tmp_path, name):

@@ -260,17 +260,20 @@ def test_a_million_events_are_reported_in_under_a_gigabyte(tmp_path):
     assert int(text.split()[-1]) * 1024 < 10**9
 
 
-def test_modules_come_from_pytorchs_scopes_and_add_up_to_a_depth(client, name):
+def test_modules_come_from_pytorchs_scopes_and_add_up_to_a_depth(client, name, tmp_path, capsys):
     graph = """(float[1,8,4,4] x) => (float[1,8,4,4] y) {
         conv = Conv(x, w) relu_1 = Relu(conv) y = Sin(relu_1) }"""
     proto = onnx.load_from_string(
         small_models.model(graph, {"w": np.ones((8, 8, 1, 1), np.float32)})
     )
-    for node, last in zip(proto.graph.node, ("a.0", "a.0", "a.1"), strict=True):
-        scopes = ["", "net", f"net.{last}", node.output[0]]
+    paths = ["a.0", "a.0.conv"], ["a.0", "a.0.act"], ["a.1"]
+    for node, path in zip(proto.graph.node, paths, strict=True):
+        scopes = ["", "net", *(f"net.{each}" for each in path), node.output[0]]
         node.metadata_props.add(key="pkg.torch.onnx.name_scopes", value=str(scopes))
     client.load(proto.SerializeToString(), name)
     _, trace = client.profile(name, {"x": np.ones((1, 8, 4, 4)).tolist()})
     assert {row.module for row in trace.report().modules} == {"/net/a.0", "/net/a.1"}
-    assert [(row.module, row.share) for row in trace.report(depth=1).modules] == [("/net", 1)]
+    trace.save(path := tmp_path / "trace.json")
+    (whole,) = InProcess(capsys).json("trace", "report", path, "--depth", 1)["modules"]
+    assert (whole["module"], whole["share"]) == ("/net", 1)
     assert trace.report().slowest[0].inputs == "x=float32[1,8,4,4]"

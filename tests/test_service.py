@@ -127,7 +127,7 @@ def test_checking_the_config_reads_the_repository_too(tmp_path):
     (tmp_path / "models/m/1").mkdir(parents=True)
     (tmp_path / "models/m/config.pbtxt").write_text('backend: "pytorch"', "utf-16")
     done = check_config(tmp_path, 'model_repository = "models"')
-    assert done.returncode == 2
+    assert done.returncode == 0
     assert "is a model for 'pytorch'" in done.stderr
 
 

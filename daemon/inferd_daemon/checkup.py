@@ -63,12 +63,18 @@ def check(settings: Settings, config: Path | None, *, sources: bool = False) -> 
         _require(folder := settings.model_repository)
         if folder and not folder.is_dir():
             raise InvalidArgument(f"{folder} is not a folder, such as one with NAME/1/model.onnx")
-        if folder and sources:
-            from inferd_daemon.oip import repository  # Whose protos clash with tritonclient's.
-
-            for model in repository.folders(folder):
-                repository.read(model)
     return access
+
+
+def refusals(settings: Settings) -> Iterator[str]:
+    """Why models of the repository would be left out. The daemon serves the others."""
+    from inferd_daemon.oip import repository  # Whose protos clash with tritonclient's.
+
+    for folder in repository.folders(settings.model_repository):
+        try:
+            repository.read(folder)
+        except (Error, OSError) as error:
+            yield str(error)
 
 
 def metrics_address(settings: Settings) -> address.TcpAddress | None:

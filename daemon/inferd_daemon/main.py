@@ -10,7 +10,6 @@ from pathlib import Path
 import uvloop
 
 from inferd import Error, InvalidArgument, __version__
-from inferd.units import format_duration, format_size
 from inferd_daemon import checkup, configuration, logs, settings
 from inferd_daemon.daemon import serve
 from inferd_daemon.reloading import Source
@@ -50,6 +49,8 @@ def main() -> None:
         chosen = configuration.load(*source)
         if arguments.check_config:
             checkup.check(chosen, arguments.config, sources=True)
+            for refusal in checkup.refusals(chosen):
+                print(f"inferd: warning: {refusal}", file=sys.stderr)
             print(f"{arguments.config or 'With no config file, the settings'}: no mistake found")
             return
         logs.configure(chosen.log_level, "daemon")
@@ -101,11 +102,12 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _usual(name: str) -> str:
-    match value := getattr(settings.Settings(), name):
-        case settings.Size():
-            return f" (default: {format_size(value)})"
-        case settings.Seconds():
-            return f" (default: {format_duration(value) if value else 0})"
-        case tuple([first]):
-            return f" (default: {first})".replace("%", "%%")
-    return f" (default: {value})".replace("%", "%%") if value else ""
+    """A setting's default, as it would be written."""
+    value, units = getattr(settings.Settings(), name), dict[str, int]()
+    if isinstance(value, settings.Size):
+        units = {"GiB": 2**30, "GB": 10**9, "MB": 10**6}
+    elif isinstance(value, settings.Seconds):
+        units = {"d": 86400, "m": 60, "s": 1}
+    whole = (f"{value // size:.0f}{unit}" for unit, size in units.items() if not value % size)
+    text = next(whole, ", ".join(value) if isinstance(value, tuple) else value)
+    return f" (default: {text})".replace("%", "%%") if value else ""

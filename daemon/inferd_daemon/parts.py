@@ -166,7 +166,9 @@ class Parts:
             pid=os.getpid(),
             host=socket.gethostname(),
             boot_id=boot_id(),
-            failed_models=self.preloader.failures,
+            failed_models={
+                n: why for n, why in self.preloader.failures.items() if n not in self.catalog
+            },
             start_time=self.start_time,
             addresses=tuple(map(str, self.addresses)),
             ready=self.ready,

@@ -33,6 +33,8 @@ def kept_inputs(
         requests = [event for event in requests if event.args.request_id == request_id]
         if not requests:
             raise NotFound(f"the trace has no request {request_id!r}")
+    if not requests:
+        raise NotFound("the trace has no calls; none came, or none was slow enough to be kept")
     requests = [event for event in requests if event.args.model == model] or requests
     kept = [event for event in requests if event.args.feed]
     if not kept:

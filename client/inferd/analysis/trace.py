@@ -83,9 +83,11 @@ class Trace:
                 self._reports[depth] = build_report(self.header, self.iter_events(), depth)
         return self._reports[depth]
 
-    def to_dataframe(self, by: tabular.By = "node") -> "pandas.DataFrame":
+    def to_dataframe(
+        self, by: tabular.By = "node", *, depth: int | None = None
+    ) -> "pandas.DataFrame":
         """A table of the report, with a row for each node, operator type, module or step."""
-        return tabular.to_dataframe(self.report(), by)
+        return tabular.to_dataframe(self.report(depth), by)
 
     def diff(self, other: "Trace", *, drift: float = 0.05) -> "Diff":
         """What got slower or faster from this trace to the other.
@@ -97,11 +99,13 @@ class Trace:
         before, after = (Measured(each.header, each.iter_events()) for each in (self, other))
         return compare(before, after, drift)
 
-    def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
+    def to_html(
+        self, path: str | os.PathLike[str] | None = None, *, depth: int | None = None
+    ) -> str:
         """The report as one page that needs no network, which is also saved if there is a path."""
         from inferd.analysis.page import render
 
-        page = render(self.header, self.report(), self.iter_events)
+        page = render(self.header, self.report(depth), self.iter_events)
         if path is not None:
             with saving(Path(path)) as partial:
                 partial.write_text(page, "utf-8")

@@ -18,6 +18,9 @@ from inferd.inputs.files import read_input, read_inputs, read_typed
 from inferd.inputs.random import random_inputs
 from inferd.types import Model
 
+_NUMBER = r"[\[ ]*[-+]?(?:[\d.]+(?:e[-+]?\d+)?|nan|inf)[\] ]*"
+_NUMBERS = re.compile(f"{_NUMBER}(?:,{_NUMBER})*", re.IGNORECASE)
+
 
 class InputSources(Struct, frozen=True):
     """Where a call's inputs come from. They can be read once the model's signature is known."""
@@ -50,15 +53,21 @@ class InputSources(Struct, frozen=True):
         return given
 
     @contextmanager
-    def explaining(self) -> Iterator[None]:
+    def explaining(self, model: Model) -> Iterator[None]:
+        """A model may fail on inputs that were made up."""
         try:
             yield
         except RunFailed as error:
-            if self.random:
-                raise RunFailed(
-                    f"{error}. The inputs were random; give real ones with --inputs"
-                ) from None
-            raise
+            given = (
+                {*self.files, *self.values, *self._from_one_file(model)} if self.random else None
+            )
+            if given is None or not (
+                names := [s.name for s in model.inputs if s.required and s.name not in given]
+            ):
+                raise
+            raise RunFailed(
+                f"{error}. The values of {', '.join(names)} were random; give real ones"
+            ) from None
 
     def _from_one_file(self, model: Model) -> dict[str, Any]:
         path = self.file_of_all
@@ -122,7 +131,7 @@ def input_sources(
 def _file_or_numbers(text: str) -> Path | str:
     if not text:
         raise InvalidArgument("name a file after the '='")
-    if re.fullmatch(r"[-+.,\[\] eE]*\d[-+.,\[\] eE\d]*", text) and not os.path.exists(text):  # noqa: PTH110
+    if _NUMBERS.fullmatch(text) and not os.path.exists(text):  # noqa: PTH110
         return text
     return Path(os.path.expanduser(text))  # noqa: PTH111 - a shell leaves NAME=~/file as it is
 

@@ -26,7 +26,7 @@ def open_trace(id_or_file: str, address: str | None) -> Trace:
         return client.pull_trace(id_or_file)
 
 
-def save_page(trace: Trace, path: Path | None) -> None:
+def save_page(trace: Trace, path: Path | None, depth: int | None) -> None:
     if path:
-        trace.to_html(path)
+        trace.to_html(path, depth=depth)
         output.note(f"Saved the page to {path}")

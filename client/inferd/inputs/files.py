@@ -35,7 +35,8 @@ def read_input(path: Path, spec: ValueSpec) -> Any:
 
 def read_typed(text: str, spec: ValueSpec) -> Any:
     """The same, from numbers as they are typed: `1,2.5` or `[[1],[2]]`."""
-    return _one(text.encode(), "json" if "[" in text else "table", spec)
+    with _naming(text):
+        return _one(text.encode(), "json" if "[" in text else "table", spec)
 
 
 def read_inputs(path: Path, specs: Sequence[ValueSpec]) -> dict[str, Any]:
@@ -56,7 +57,7 @@ def read_inputs(path: Path, specs: Sequence[ValueSpec]) -> dict[str, Any]:
 
 
 @contextmanager
-def _naming(path: Path) -> Iterator[None]:
+def _naming(path: Path | str) -> Iterator[None]:
     try:
         yield
     except InvalidArgument as error:

@@ -39,7 +39,8 @@ class Preloader(Observer):
     def why_unfit(self) -> str:
         """Why a balancer should not send this daemon calls, if it should not.
 
-        A model that only a reload failed to add does not count: that would drain a whole fleet.
+        A model that only a reload failed to add does not count, nor one that a repository has for
+        another backend: either would drain a whole fleet.
         """
         if self._failed_at_start is None:
             return "it is still loading its models"
@@ -66,7 +67,7 @@ class Preloader(Observer):
         for model in self._catalog.list():
             if model.pinned:
                 await self._warm(model.name, model.version, rehearse=True)
-        failed, before = set(self.failures), self._failed_at_start
+        failed, before = self.failures.keys() & settings.models, self._failed_at_start
         self._failed_at_start = failed if before is None else failed & before
 
     async def load_from_repository(self, folder: Path, *, only_if_changed: bool = False) -> None:

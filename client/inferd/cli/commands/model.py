@@ -102,7 +102,7 @@ def show(
 ) -> None:
     """Show a model's signature, options and versions."""
     with connect(address) as client:
-        model = client.model(name, version=version)
+        model, current = client.model(name, version=version), client.model(name).version
     if as_json:
         output.json(model)
         return
@@ -129,9 +129,7 @@ def show(
         ["VERSION", "LOADED", "DIGEST", "~SOURCE"],
         (
             [
-                f"{each.version} ({'shown' if version else 'current'})"
-                if each.version == model.version
-                else str(each.version),
+                f"{each.version} (current)" if each.version == current else str(each.version),
                 output.local_time(each.create_time),
                 each.digest[:12],
                 each.source,

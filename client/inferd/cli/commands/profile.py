@@ -54,12 +54,13 @@ def profile(
     # `--set` goes to the compiler or to the inputs: a fixed dimension no longer has its name.
     inputs = replace(inputs, random=True, sizes={} if fixed else inputs.sizes)
     options = replace(options, dimensions=options.dimensions if fixed else {})
-    with embedded() as client, showing_progress() as progress, inputs.explaining():
+    with embedded() as client, showing_progress() as progress:
         model = client.load(source, options=options, progress=progress)
         feed = inputs.read(model)
         progress(Progress("warming up"))
-        for _ in range(_WARMUP_RUNS):
-            client.infer(model.name, feed)
+        with inputs.explaining(model):
+            for _ in range(_WARMUP_RUNS):
+                client.infer(model.name, feed)
         progress(Progress("tracing"))
         with client.trace() as capture:
             for _ in range(runs):
@@ -68,6 +69,6 @@ def profile(
     if feed and not view.as_json:
         output.note("Inputs: " + ", ".join(f"{key} {describe(each)}" for key, each in feed.items()))
     print_report(trace.report(view.depth), view)
-    save_page(trace, html)
+    save_page(trace, html, view.depth)
     if destination:
         output.note(f"Saved the trace to {destination}")

@@ -39,11 +39,14 @@ def run(
         flags.check_destination(dump.path, force)
         if destination and destination.resolve() == dump.path.resolve():
             raise typer.BadParameter("-o and --dump-intermediates name the same file")
-    with connect(address) as client, inputs.explaining():
+    with connect(address) as client:
         feed = inputs.read(model := client.model(name, version=version, timeout=timeout))
         if destination:
             check_format(destination.suffix, model.outputs, wanted)
-        outputs = client.infer(name, feed, outputs=wanted or None, version=version, timeout=timeout)
+        with inputs.explaining(model):
+            outputs = client.infer(
+                name, feed, outputs=wanted or None, version=version, timeout=timeout
+            )
         if dump:
             with showing_progress() as progress:
                 found = client.intermediates(

@@ -206,7 +206,7 @@ def report(
     flags.check_destination(html, force)
     opened = open_trace(trace, address)
     print_report(opened.report(view.depth), view)
-    save_page(opened, html)
+    save_page(opened, html, view.depth)
 
 
 @app.command(epilog=flags.examples("infer-ctl trace remove ID"))
