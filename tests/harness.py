@@ -42,6 +42,12 @@ def is_running(pid):
         return False
 
 
+def find(folder, pattern):
+    """As `rglob`, which fails if a folder vanishes while it looks."""
+    found = (Path(at, name) for at, *kinds in os.walk(folder) for names in kinds for name in names)
+    return [path for path in found if path.match(pattern)]
+
+
 def memory_of(pid):
     """The bytes of a process that are in RAM."""
     return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")

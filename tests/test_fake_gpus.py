@@ -12,7 +12,7 @@ import pytest
 import inferd
 import small_models
 from fake_gpus import NOT_SUPPORTED, UNKNOWN_ERROR, FakeGpus, uuid
-from harness import Daemon, wait_until
+from harness import Daemon, find, wait_until
 from inferd.devices import GpuProcess
 
 X = {"x": np.array([1, 2], np.float32)}
@@ -117,16 +117,16 @@ def test_tensorrt_builds_an_engine_once_and_never_writes_to_its_cache_entry(mach
     options = {"provider": "tensorrt", "device": "cuda:0"}
     model = client.load(small_models.add(1), "trt", options=options)
     assert (model.provider, model.uncompiled_reason) == ("tensorrt", "")
-    (kept,) = daemon.cache_dir.rglob("*.engine")
+    (kept,) = find(daemon.cache_dir, "*.engine")
     written = kept.stat().st_mtime_ns
     client.unload("trt")
     assert answers(client, "trt")
     assert len(gpus.noted(1, "engines")) == 1
     assert kept.stat().st_mtime_ns == written
 
-    assert len(list(daemon.state_dir.rglob("*.engine"))) == 1
+    assert len(find(daemon.state_dir, "*.engine")) == 1
     client.remove("trt")
-    wait_until(lambda: not list(daemon.state_dir.rglob("*.engine")))
+    wait_until(lambda: not find(daemon.state_dir, "*.engine"))
 
 
 def test_a_trace_has_each_gpus_facts_and_counters(machine):

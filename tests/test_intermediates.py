@@ -10,7 +10,7 @@ import pytest
 import inferd
 import quantized_models
 from command_line import InProcess
-from harness import is_running, wait_until
+from harness import find, is_running, wait_until
 from processes import children
 from small_models import FATAL, counter, divide, in_process, matmul, model
 
@@ -202,7 +202,7 @@ def test_cancelling_ends_the_run(daemon):
 
     workers = asyncio.run(give_up())
     wait_until(lambda: not any(map(is_running, workers)))
-    wait_until(lambda: not list(daemon.state_dir.rglob("stages")))
+    wait_until(lambda: not find(daemon.state_dir, "stages"))
 
 
 def test_the_command_saves_and_says_what_it_found(ctl, client, name, tmp_path):

@@ -272,7 +272,8 @@ def test_modules_come_from_pytorchs_scopes_and_add_up_to_a_depth(client, name, t
         node.metadata_props.add(key="pkg.torch.onnx.name_scopes", value=str(scopes))
     client.load(proto.SerializeToString(), name)
     _, trace = client.profile(name, {"x": np.ones((1, 8, 4, 4)).tolist()})
-    assert {row.module for row in trace.report().modules} == {"/net/a.0", "/net/a.1"}
+    modules = {row.op_type.removeprefix("Fused"): row.module for row in trace.report().nodes}
+    assert (modules["Conv"], modules["Sin"]) == ("/net/a.0", "/net/a.1")
     trace.save(path := tmp_path / "trace.json")
     (whole,) = InProcess(capsys).json("trace", "report", path, "--depth", 1)["modules"]
     assert (whole["module"], whole["share"]) == ("/net", 1)

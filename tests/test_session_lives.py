@@ -14,7 +14,7 @@ from numpy.testing import assert_array_equal
 
 import inferd
 import small_models
-from harness import Daemon, wait_until
+from harness import Daemon, find, wait_until
 
 X = np.zeros(3, np.float32)
 MB = np.zeros(10**6, np.uint8)
@@ -192,9 +192,9 @@ def test_after_an_engine_restart_the_state_is_lost_and_a_new_session_works(daemo
 
 
 def test_a_session_whose_weights_are_damaged_is_lost_and_others_go_on(daemon, client, name):
-    before, feed = set(daemon.cache_dir.rglob("*")), {"x": np.ones((1, 256), np.float32)}
+    before, feed = set(find(daemon.cache_dir, "*")), {"x": np.ones((1, 256), np.float32)}
     client.load(small_models.matmul(256), name)
-    files = [path for path in set(daemon.cache_dir.rglob("*")) - before if path.is_file()]
+    files = [path for path in set(find(daemon.cache_dir, "*")) - before if path.is_file()]
     with client.session() as session, client.session() as idle:
         idle.pin(name)
         right = session.infer(name, feed)["y"]

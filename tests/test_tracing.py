@@ -15,7 +15,7 @@ import pytest
 
 import inferd
 import small_models
-from harness import Daemon, wait_until
+from harness import Daemon, find, wait_until
 from processes import children, paused
 from traced import assert_well_formed, contains, model_events, spans
 from traffic import X, relu_traffic
@@ -224,7 +224,7 @@ def test_traces_are_listed_until_they_are_removed(daemon, client):
     assert (listed.id, listed.state, listed.runs) == (capture.id, "complete", 2)
     assert listed.options.models == ("relu",)
     assert listed.start_time < listed.end_time
-    (file,) = daemon.state_dir.rglob(f"*{capture.id}*")
+    (file,) = find(daemon.state_dir, f"*{capture.id}*")
     assert listed.size == file.stat().st_size
     client.remove_trace(capture.id)
     assert capture.id not in [each.id for each in client.traces()]
