@@ -32,7 +32,7 @@ class LastingStreams:
                 return
             request_id.set(f"{stream_id}.{number}" if number else stream_id)
             if access is not (access := self._guard.access):  # Its token may have been revoked.
-                self._guard.admit(method, context)
+                self._guard.admit(method, dict(context.invocation_metadata() or ()), context)
             yield message
 
     async def heads(

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any
 
@@ -14,7 +14,7 @@ caller: ContextVar[Principal] = ContextVar("caller")
 BALANCER_HEADER = "x-inferd-balancer"
 
 _OIP = "/inference.GRPCInferenceService/"
-_FOR_ANY_DAEMON = (
+_FOR_ANY_DAEMON = {
     "/grpc.health.v1.Health/",
     "/grpc.reflection.v1alpha.ServerReflection/",
     "/inferd.v1.InferenceService/Infer",
@@ -26,9 +26,9 @@ _FOR_ANY_DAEMON = (
     *(_OIP + name for name in ("ServerLive", "ServerReady", "ServerMetadata", "RepositoryIndex")),
     *(_OIP + name for name in ("ModelReady", "ModelMetadata", "ModelConfig")),
     *(_OIP + name for name in ("ModelInfer", "ModelStreamInfer")),
-)
+}
 """The methods and whole services that mean the same at each daemon of a fleet."""
-_FOR_INFERENCE = (*_FOR_ANY_DAEMON, "/inferd.v1.JobService/", _OIP + "ModelStatistics")
+_FOR_INFERENCE = {*_FOR_ANY_DAEMON, "/inferd.v1.JobService/", _OIP + "ModelStatistics"}
 
 
 class Guard:
@@ -37,9 +37,8 @@ class Guard:
         self.last_balanced = -math.inf
         """When a load balancer last called, on the monotonic clock."""
 
-    def admit(self, method: str, context: Any) -> None:
+    def admit(self, method: str, metadata: Mapping[str, Any], context: Any) -> None:
         """Find out who the caller is, and refuse it unless it may call the method."""
-        metadata = dict(context.invocation_metadata() or ())
         balanced = BALANCER_HEADER in metadata
         # A balancer on the Unix socket speaks for callers that could not open it.
         trusted = self.access.is_open or (context.peer().startswith("unix:") and not balanced)

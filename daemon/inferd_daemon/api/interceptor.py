@@ -45,18 +45,20 @@ class Interceptor(grpc.aio.ServerInterceptor):
         handler, method = await continuation(handler_call_details), handler_call_details.method
         if handler is None:
             return None
-        given = dict(handler_call_details.invocation_metadata or ()).get("x-request-id", "")
-        id = given[:MAX_ID] or f"{_ID_PREFIX}-{next(self._numbers)}"
+        metadata = dict(handler_call_details.invocation_metadata or ())
+        id = metadata.get("x-request-id", "")[:MAX_ID] or f"{_ID_PREFIX}-{next(self._numbers)}"
 
         make = (
             grpc.stream_stream_rpc_method_handler
             if handler.response_streaming
             else grpc.stream_unary_rpc_method_handler
         )
-        serve = partial(self._serve, handler, method, id)
+        serve = partial(self._serve, handler, method, id, metadata)
         return make(serve, handler.request_deserializer, handler.response_serializer)
 
-    async def _serve(self, handler: Any, method: str, id: str, requests: Any, context: Any) -> Any:
+    async def _serve(
+        self, handler: Any, method: str, id: str, metadata: Any, requests: Any, context: Any
+    ) -> Any:
         request_id.set(id)
         structlog.contextvars.bind_contextvars(request_id=id)
         name, start = method.rpartition("/")[2], time.perf_counter()
@@ -65,7 +67,7 @@ class Interceptor(grpc.aio.ServerInterceptor):
             if not (builtin := method.startswith("/grpc.")):
                 self._activity.check_open()
             with nullcontext() if builtin else self._activity.working():
-                self._guard.admit(method, context)
+                self._guard.admit(method, metadata, context)
                 answer = await _behave(handler, method, requests, context)
         except grpc.aio.AbortError:
             raise

@@ -151,7 +151,7 @@ class GRPCInferenceService(protocol_pb2_grpc.GRPCInferenceServiceServicer):
 
     def _check(self, name: str, version: int) -> None:
         self._control.check_offered(name)
-        if not self._parts.preloader.numbers_versions(name):
+        if version and not self._parts.preloader.numbers_versions(name):
             check_version(version)
 
     async def _answer_in_stream(
