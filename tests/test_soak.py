@@ -64,7 +64,7 @@ FAULTS = {
     "leaked session": (
         """
         from inferd_daemon.engine.sessions import Sessions
-        after(2, Sessions, 'forget', lambda *_: None)
+        Sessions.forget = lambda *_: None
         """,
         "pass",
     ),
