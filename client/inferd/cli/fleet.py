@@ -13,12 +13,12 @@ from rich.text import Text
 from inferd import sources
 from inferd.analysis.merging import merge
 from inferd.analysis.trace import Trace
-from inferd.cli import captures, output
+from inferd.cli import captures, output, trace_stop
 from inferd.cli.tables import Cell, table
 from inferd.client import Client, connect
-from inferd.errors import Error, Internal
+from inferd.errors import Error
 from inferd.names import new_trace_id
-from inferd.types import Capture, Model, Status
+from inferd.types import Model, Status
 from inferd.units import format_size
 
 T = TypeVar("T")
@@ -62,12 +62,7 @@ def start_trace(addresses: Sequence[str], as_json: bool, **options: Any) -> None
 
 
 def stop_trace(addresses: Sequence[str], destination: Path | None, as_json: bool) -> None:
-    def stop(client: Client) -> Capture:
-        if (capture := client.stop_trace()).state == "failed":
-            raise Internal(f"trace {capture.id} stopped, but was not stored: {capture.problem}")
-        return capture
-
-    answers = _ask(addresses, stop)
+    answers = _ask(addresses, trace_stop.stop)
     _show(answers, "TRACE STATE ~RUNS", lambda c: [c.id, c.state, captures.runs(c)], as_json)
     if destination and (ids := {each.address: each.result.id for each in answers if each.result}):
         pulled = _ask(list(ids), lambda client: client.pull_trace(ids[client.address]))
@@ -131,11 +126,8 @@ def _merged(answers: Sequence[Answer[Any]]) -> Trace:
 
 def _save(answers: Sequence[Answer[Any]], destination: Path) -> None:
     trace = _merged(answers)
-    try:
+    with trace_stop.saving(trace.header.id):
         trace.save(destination)
-    except Error as error:
-        retry = f"infer-ctl trace pull {trace.header.id} -o FILE"
-        raise type(error)(f"{error}; the trace is stored, so try `{retry}`") from error
     output.note(f"Saved the trace to {destination}")
     _check(answers)
     if trace.header.problem:

@@ -7,13 +7,12 @@ import typer
 from rich.text import Text
 
 from inferd import address as addresses
-from inferd.cli import captures, flags, fleet, lazy, output, trace_start
+from inferd.cli import captures, flags, fleet, lazy, output, trace_start, trace_stop
 from inferd.cli.completion import model_names
 from inferd.cli.report import View, print_report, report_view
 from inferd.cli.tables import Cell, table
 from inferd.cli.trace_files import Html, open_trace, save_page
 from inferd.client import connect
-from inferd.errors import Error, Internal
 from inferd.types import Capture
 from inferd.units import format_duration, format_size
 
@@ -127,15 +126,10 @@ def stop(
         fleet.stop_trace(several, destination, as_json)
         return
     with connect(address) as client:
-        capture = client.stop_trace()
-        if capture.state == "failed":
-            raise Internal(f"trace {capture.id} stopped, but was not stored: {capture.problem}")
+        capture = trace_stop.stop(client)
         if destination:
-            try:
+            with trace_stop.saving(capture.id):
                 client.pull_trace(capture.id, destination)
-            except Error as error:
-                retry = f"infer-ctl trace pull {capture.id} -o FILE"
-                raise type(error)(f"{error}; the trace is stored, so try `{retry}`") from error
     output.result(capture, f"Stopped trace {capture.id}: {captures.runs(capture)}", as_json)
     if capture.problem:
         output.note(f"It is {capture.state}: {capture.problem}")
