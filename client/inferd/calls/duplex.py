@@ -146,7 +146,6 @@ class AsyncioDuplex:
 
     def close(self) -> None:
         self._call.cancel()
+        # grpc.aio never wakes a write that awaits the stream's start.
         if self._sending and not self._sending.expired():
-            self._sending.reschedule(
-                0
-            )  # grpc.aio never wakes a write that awaits the stream's start.
+            self._sending.reschedule(0)

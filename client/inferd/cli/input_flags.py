@@ -58,12 +58,11 @@ class InputSources(Struct, frozen=True):
         try:
             yield
         except RunFailed as error:
-            given = (
-                {*self.files, *self.values, *self._from_one_file(model)} if self.random else None
-            )
-            if given is None or not (
-                names := [s.name for s in model.inputs if s.required and s.name not in given]
-            ):
+            if not self.random:
+                raise
+            given = {*self.files, *self.values, *self._from_one_file(model)}
+            names = [spec.name for spec in model.inputs if spec.required and spec.name not in given]
+            if not names:
                 raise
             raise RunFailed(
                 f"{error}. The values of {', '.join(names)} were random; give real ones"

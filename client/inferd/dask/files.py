@@ -76,9 +76,8 @@ class _Task:
         except Exception as failure:
             path = str(self._paths[len(self._results)])
             if isinstance(failure, Error) and not isinstance(failure, Unavailable):
-                return self._results, failure if path in str(failure) else type(failure)(
-                    f"{path}: {failure}"
-                )
+                named = failure if path in str(failure) else type(failure)(f"{path}: {failure}")
+                return self._results, named
             failure.add_note(f"while mapping {path}")
             return self._results, failure
         return self._results, None

@@ -105,9 +105,8 @@ class _Buffers:
             if not (name in self.on_device and array.size):
                 return OrtValue.ortvalue_from_numpy(array)
             (buffer := self._allocate(array.shape, array.dtype)).update_inplace(array)
-            value.move(
-                OrtValue(buffer._get_c_value())
-            )  # As it came, only this model could bind it.
+            # As it came, only this model could bind it.
+            value.move(OrtValue(buffer._get_c_value()))
         return value.value
 
     def _upload(self, name: str, array: NDArray[Any]) -> None:

@@ -102,7 +102,8 @@ def show(
 ) -> None:
     """Show a model's signature, options and versions."""
     with connect(address) as client:
-        model, current = client.model(name, version=version), client.model(name).version
+        model = client.model(name, version=version)
+        current = client.model(name).version if version else model.version
     if as_json:
         output.json(model)
         return
