@@ -75,6 +75,8 @@ class Batching(Struct, frozen=True):
 
     enabled: bool = False
     reason: str = ""
+    any_shape: bool = False
+    """If not, calls are joined only at shapes that have been proved one by one."""
 
 
 class Tuning(Struct, frozen=True):
@@ -153,6 +155,11 @@ class Model(Struct, frozen=True, kw_only=True):
     batching: Batching
     tuning: Tuning | None = None
     set_aside: str = ""
+    metadata: dict[str, str] = {}
+    producer: str = ""
+    graph_name: str = ""
+    domain: str = ""
+    description: str = ""
 
 
 class Machine(Struct, frozen=True):

@@ -75,6 +75,7 @@ async def serve(settings: Settings, source: Source, lifeline: socket.socket | No
                 group.create_task(follow_the_settings()),
                 group.create_task(_report_health(parts, server)),
                 group.create_task(parts.preloader.restore()),
+                group.create_task(parts.prover.run()),
                 group.create_task(parts.journal.run()),
                 group.create_task(parts.job_runner.run()),
                 group.create_task(parts.jobs.expire()),

@@ -30,6 +30,7 @@ from inferd_daemon.models.exports import Exporter
 from inferd_daemon.models.inspections import Inspector
 from inferd_daemon.models.leftovers import Leftovers
 from inferd_daemon.models.preloading import Preloader
+from inferd_daemon.models.proofs import Prover
 from inferd_daemon.models.recipes import Planner
 from inferd_daemon.models.registry import Registration
 from inferd_daemon.models.repository import Repository
@@ -115,6 +116,8 @@ class Parts:
             state.scratch,
             settings.max_request_size,
         )
+        self.prover = Prover(self.catalog, self.routes, builder)
+        engines.observers.append(self.prover)
         self.preloader = Preloader(self.catalog, self.blobs, self.routes, warmer)
         engines.observers.append(self.preloader)
         self.repository = Repository(self.catalog, self.preloader, warmer)

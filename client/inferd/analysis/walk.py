@@ -21,9 +21,16 @@ def nodes(top: Iterable[NodeProto]) -> Iterator[NodeProto]:
             yield from nodes(graph.node)
 
 
+def every_node(model: ModelProto) -> Iterator[NodeProto]:
+    """Those of its graph, its functions and all their subgraphs."""
+    yield from nodes(model.graph.node)
+    for function in model.functions:
+        yield from nodes(function.node)
+
+
 def tensors(model: ModelProto) -> Iterator[TensorProto]:
     """Every tensor stored in a model, wherever it hides."""
-    every = [*nodes(model.graph.node), *(n for f in model.functions for n in nodes(f.node))]
+    every = list(every_node(model))
     graphs = [model.graph, *(graph for node in every for graph in subgraphs(node))]
     sparse = [tensor for graph in graphs for tensor in graph.sparse_initializer]
     attributes = [attribute for node in every for attribute in node.attribute]
@@ -46,7 +53,7 @@ def side_files(model: ModelProto) -> list[str]:
         for entry in tensor.external_data
         if entry.key == "location"
     ]
-    for node in nodes(model.graph.node):
+    for node in every_node(model):
         if node.op_type == "EPContext":
             attributes = {attribute.name: attribute for attribute in node.attribute}
             beside = "embed_mode" in attributes and attributes["embed_mode"].i == 0

@@ -41,7 +41,7 @@ def fixed_batch(model: Model, inputs: Iterable[str]) -> int:
 
 def usual_batch(model: Model) -> int:
     """Rows go together only where that is shown not to change their answers."""
-    return _USUAL_BATCH if model.batching.enabled else 1
+    return _USUAL_BATCH if model.batching.any_shape else 1
 
 
 def as_arrays(inputs: Mapping[str, Any], multiple: int, threads: int) -> list[da.Array]:

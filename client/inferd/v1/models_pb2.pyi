@@ -58,7 +58,14 @@ OPTIMIZATION_EXTENDED: Optimization
 OPTIMIZATION_ALL: Optimization
 
 class Model(_message.Message):
-    __slots__ = ("name", "version", "state", "device", "inputs", "outputs", "cache_hit", "source", "digest", "size", "memory", "calls", "errors", "last_use_time", "pinned", "keep_alive", "options", "uncompiled_reason", "versions", "placement", "provider", "cpu_nodes", "batching", "precompiled", "tuning", "set_aside")
+    __slots__ = ("name", "version", "state", "device", "inputs", "outputs", "cache_hit", "source", "digest", "size", "memory", "calls", "errors", "last_use_time", "pinned", "keep_alive", "options", "uncompiled_reason", "versions", "placement", "provider", "cpu_nodes", "batching", "precompiled", "tuning", "set_aside", "metadata", "producer", "graph_name", "domain", "description")
+    class MetadataEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
@@ -85,6 +92,11 @@ class Model(_message.Message):
     PRECOMPILED_FIELD_NUMBER: _ClassVar[int]
     TUNING_FIELD_NUMBER: _ClassVar[int]
     SET_ASIDE_FIELD_NUMBER: _ClassVar[int]
+    METADATA_FIELD_NUMBER: _ClassVar[int]
+    PRODUCER_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_NAME_FIELD_NUMBER: _ClassVar[int]
+    DOMAIN_FIELD_NUMBER: _ClassVar[int]
+    DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: int
     state: ModelState
@@ -111,7 +123,12 @@ class Model(_message.Message):
     precompiled: bool
     tuning: Tuning
     set_aside: str
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., state: _Optional[_Union[ModelState, str]] = ..., device: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[_values_pb2.ValueSpec, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[_values_pb2.ValueSpec, _Mapping]]] = ..., cache_hit: bool = ..., source: _Optional[str] = ..., digest: _Optional[str] = ..., size: _Optional[int] = ..., memory: _Optional[int] = ..., calls: _Optional[int] = ..., errors: _Optional[int] = ..., last_use_time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., pinned: bool = ..., keep_alive: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., options: _Optional[_Union[ModelOptions, _Mapping]] = ..., uncompiled_reason: _Optional[str] = ..., versions: _Optional[_Iterable[_Union[ModelVersion, _Mapping]]] = ..., placement: _Optional[str] = ..., provider: _Optional[str] = ..., cpu_nodes: _Optional[_Iterable[str]] = ..., batching: _Optional[_Union[Batching, _Mapping]] = ..., precompiled: bool = ..., tuning: _Optional[_Union[Tuning, _Mapping]] = ..., set_aside: _Optional[str] = ...) -> None: ...
+    metadata: _containers.ScalarMap[str, str]
+    producer: str
+    graph_name: str
+    domain: str
+    description: str
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., state: _Optional[_Union[ModelState, str]] = ..., device: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[_values_pb2.ValueSpec, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[_values_pb2.ValueSpec, _Mapping]]] = ..., cache_hit: bool = ..., source: _Optional[str] = ..., digest: _Optional[str] = ..., size: _Optional[int] = ..., memory: _Optional[int] = ..., calls: _Optional[int] = ..., errors: _Optional[int] = ..., last_use_time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., pinned: bool = ..., keep_alive: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., options: _Optional[_Union[ModelOptions, _Mapping]] = ..., uncompiled_reason: _Optional[str] = ..., versions: _Optional[_Iterable[_Union[ModelVersion, _Mapping]]] = ..., placement: _Optional[str] = ..., provider: _Optional[str] = ..., cpu_nodes: _Optional[_Iterable[str]] = ..., batching: _Optional[_Union[Batching, _Mapping]] = ..., precompiled: bool = ..., tuning: _Optional[_Union[Tuning, _Mapping]] = ..., set_aside: _Optional[str] = ..., metadata: _Optional[_Mapping[str, str]] = ..., producer: _Optional[str] = ..., graph_name: _Optional[str] = ..., domain: _Optional[str] = ..., description: _Optional[str] = ...) -> None: ...
 
 class Tuning(_message.Message):
     __slots__ = ("goal", "options", "speed")
@@ -124,12 +141,14 @@ class Tuning(_message.Message):
     def __init__(self, goal: _Optional[_Union[Goal, str]] = ..., options: _Optional[_Union[ModelOptions, _Mapping]] = ..., speed: _Optional[float] = ...) -> None: ...
 
 class Batching(_message.Message):
-    __slots__ = ("enabled", "reason")
+    __slots__ = ("enabled", "reason", "any_shape")
     ENABLED_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
+    ANY_SHAPE_FIELD_NUMBER: _ClassVar[int]
     enabled: bool
     reason: str
-    def __init__(self, enabled: bool = ..., reason: _Optional[str] = ...) -> None: ...
+    any_shape: bool
+    def __init__(self, enabled: bool = ..., reason: _Optional[str] = ..., any_shape: bool = ...) -> None: ...
 
 class ModelVersion(_message.Message):
     __slots__ = ("version", "digest", "source", "create_time")

@@ -1,10 +1,10 @@
 from inferd_daemon import memory
-from inferd_daemon.compiler.batching.verdict import judge
+from inferd_daemon.compiler.batching.verdict import judge, objection
 from inferd_daemon.compiler.build import build
 from inferd_daemon.compiler.export import export
 from inferd_daemon.compiler.survey import survey
 from inferd_daemon.compiler.tuning.search import tune
-from inferd_daemon.ipc.tasks import Build, Export, Inspect, Probe, Task, Tune
+from inferd_daemon.ipc.tasks import Build, Export, Inspect, Probe, Prove, Task, Tune
 from inferd_daemon.ipc.workers import OnStage, work
 
 
@@ -15,6 +15,8 @@ def perform(task: Task, on_stage: OnStage) -> object:
                 return build(task, on_stage)
             case Probe():
                 return judge(task)
+            case Prove():
+                return objection(task)
             case Export():
                 return export(task, on_stage)
             case Inspect():

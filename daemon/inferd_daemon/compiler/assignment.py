@@ -33,7 +33,7 @@ def nodes_left_on_cpu(session: onnxruntime.InferenceSession, provider: Provider)
 
 
 def check_flow_for_graph(model: ModelProto) -> None:
-    for node in model.graph.node:
+    for node in walk.every_node(model):
         if any(walk.subgraphs(node)):
             raise LoadFailed(f"a CUDA graph cannot hold control flow, such as this {node.op_type}")
 

@@ -4,24 +4,25 @@ import gzip
 import shutil
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 from onnx import ModelProto
 
-from inferd.analysis.graph import Graph
-from inferd.analysis.onnx_graph import from_onnx, name_nodes
-from inferd.analysis.scopes import read_scopes, with_scopes
+from inferd.analysis import walk
+from inferd.analysis.onnx_graph import from_onnx
+from inferd.analysis.scopes import Scope, read_scopes, with_scopes
 from inferd.errors import Error, LoadFailed, ResourceExhausted
 from inferd.inputs.random import random_inputs
 from inferd.units import format_size
 from inferd_daemon import disk, memory
 from inferd_daemon.compiler import assignment, reading, saving
 from inferd_daemon.compiler.batching import screening
-from inferd_daemon.compiler.signatures import Declared, check_warmup_shapes
+from inferd_daemon.compiler.signatures import Declared, Interface, check_warmup_shapes
 from inferd_daemon.devices import cuda
 from inferd_daemon.engine import runtime, tensorrt
-from inferd_daemon.ipc.artifacts import Description
+from inferd_daemon.ipc.artifacts import Description, Metadata
 from inferd_daemon.ipc.tasks import MODEL_FILE, Build, Built
 from inferd_daemon.ipc.workers import OnStage
 
@@ -35,37 +36,60 @@ class _NotSaved(Exception):
     """The message says why."""
 
 
+class _Original(NamedTuple):
+    """What is kept of the source, whose weights may take gigabytes."""
+
+    declared: Declared
+    interface: Interface
+    graph: bytes
+    has_context: bool
+    objection: str
+    """To batching."""
+    scopes: dict[str, Scope]
+    metadata: Metadata
+    is_seeded: bool
+
+
 def build(task: Build, on_stage: OnStage) -> Built:
     """Save the model compiled, and prove that it loads; or failing that, that its source does."""
-    source = reading.read_source(task.source, task.recipe)
-    declared, graph, is_final = Declared.of(source), _summary(source), reading.has_context(source)
-    if task.recipe.options.cuda_graph:
-        assignment.check_flow_for_graph(source)
-    objection = screening.graph_objection(source.graph)
-    scopes = read_scopes(source.graph)
-    del source  # Its weights may take gigabytes.
-    built = _build(task, declared, graph, is_final, on_stage)
-    batching = screening.screen(objection, built.description, task.recipe)
-    precompiled = task.source.precompiled or is_final
-    description = replace(built.description, batching=batching, precompiled=precompiled)
-    if scopes:
-        plain = msgspec.json.decode(gzip.decompress(built.graph), type=Graph)
-        built = replace(built, graph=_packed(with_scopes(plain, scopes)))
+    original = _read(task)
+    built = _build(task, original, on_stage)
+    description = replace(
+        built.description,
+        batching=screening.screen(original.objection, built.description, task.recipe),
+        precompiled=task.source.precompiled or original.has_context,
+        metadata=original.metadata,
+        is_seeded=original.is_seeded,
+    )
     return replace(built, description=description)
 
 
-def _build(
-    task: Build, declared: Declared, graph: bytes, is_final: bool, on_stage: OnStage
-) -> Built:
-    reason = ""
-    if not is_final:
+def _read(task: Build) -> _Original:
+    model = reading.read_source(task.source, task.recipe)
+    if task.recipe.options.cuda_graph:
+        assignment.check_flow_for_graph(model)
+    scopes = read_scopes(model.graph)
+    random = filter(reading.draws_random_numbers, walk.every_node(model))
+    return _Original(
+        declared=Declared.of(model),
+        interface=Interface.of(model, task.recipe.options),
+        graph=_summary(model, scopes),
+        has_context=reading.has_context(model),
+        objection=screening.graph_objection(model),
+        scopes=scopes,
+        metadata=reading.metadata(model),
+        is_seeded=any(each.name == "seed" for node in random for each in node.attribute),
+    )
+
+
+def _build(task: Build, original: _Original, on_stage: OnStage) -> Built:
+    reason, provider = "", task.recipe.provider.name
+    if not original.has_context:
         try:
             on_stage("compiling")
-            if task.recipe.provider.name == "tensorrt":
-                return _build_for_tensorrt(task, declared, graph)
-            return _build_saved(
-                task, declared, on_stage, prepack=task.recipe.provider.name == "cpu"
-            )
+            if provider == "tensorrt":
+                return _build_for_tensorrt(task, original)
+            return _build_saved(task, original, on_stage, prepack=provider == "cpu")
         except Error:
             raise
         except Exception as error:
@@ -77,21 +101,21 @@ def _build(
     on_stage("checking")
     files = _source_files(task)
     try:
-        description = _describe(task, declared, files)
+        description = _describe(task, original, files)
     except Error:
         raise
     except Exception as error:
         complaint = reading.complaint(error, task.source)
         kind = ResourceExhausted if runtime.is_out_of_memory(error) else LoadFailed
         raise kind(f"onnxruntime cannot load {task.source.label}: {complaint}") from None
-    return Built(replace(description, uncompiled_reason=reason), graph, {})
+    return Built(replace(description, uncompiled_reason=reason), original.graph, {})
 
 
-def _build_saved(task: Build, declared: Declared, on_stage: OnStage, *, prepack: bool) -> Built:
+def _build_saved(task: Build, original: _Original, on_stage: OnStage, *, prepack: bool) -> Built:
     try:
-        files, graph = _save(task, prepack=prepack)
+        files, graph = _save(task, original, prepack=prepack)
         on_stage("checking")
-        return Built(_describe(task, declared, files), graph, _seal(task, files))
+        return Built(_describe(task, original, files), graph, _seal(task, files))
     except (Error, _NotSaved):
         raise
     except Exception:
@@ -100,10 +124,10 @@ def _build_saved(task: Build, declared: Declared, on_stage: OnStage, *, prepack:
     # Prepacked, the weights of some kernels, such as QLinearConv's for int8, are written cut short.
     for file in Path(task.folder).iterdir():
         file.unlink()
-    return _build_saved(task, declared, on_stage, prepack=False)
+    return _build_saved(task, original, on_stage, prepack=False)
 
 
-def _save(task: Build, *, prepack: bool) -> tuple[list[Path], bytes]:
+def _save(task: Build, original: _Original, *, prepack: bool) -> tuple[list[Path], bytes]:
     """The files, with the ONNX file first, and the summary of the graph."""
     if not task.folder:
         raise _NotSaved("the cache's folder cannot be written")
@@ -113,27 +137,24 @@ def _save(task: Build, *, prepack: bool) -> tuple[list[Path], bytes]:
         saving.save_compiled(source, recipe, path, _MAPPED_FROM, embed=embed)
     else:
         saving.save_optimized(source, recipe, path, _MAPPED_FROM, prepack=prepack)
-    model = reading.read_graph(path)
-    if not reading.has_context(model):  # A provider finds its code by its nodes' names.
-        name_nodes(model.graph)
-        path.write_bytes(model.SerializeToString())
+    model = saving.tidy(path, original.interface)
     files = [path, *(file for file in path.parent.rglob("*") if file.is_file() and file != path)]
     if (size := sum(file.stat().st_size for file in files)) > task.max_size:
         raise _NotSaved(
             f"compiled, it takes {format_size(size)}, "
             f"and cache_size is {format_size(task.max_size)}"
         )
-    return files, _summary(model)
+    return files, _summary(model, original.scopes)
 
 
-def _build_for_tensorrt(task: Build, declared: Declared, graph: bytes) -> Built:
+def _build_for_tensorrt(task: Build, original: _Original) -> Built:
     """It builds an engine only once it knows the shapes, so run the model and keep its caches."""
     if not task.folder:
         raise _NotSaved("the cache's folder cannot be written")
     (folder := Path(task.folder, tensorrt.FOLDER)).mkdir()
     caching = replace(task, recipe=tensorrt.caching_in(task.recipe, folder))
-    description = _describe(caching, declared, _source_files(task), run=True)
-    return Built(description, graph, _seal(task, list(folder.iterdir())))
+    description = _describe(caching, original, _source_files(task), run=True)
+    return Built(description, original.graph, _seal(task, list(folder.iterdir())))
 
 
 def _source_files(task: Build) -> list[Path]:
@@ -142,7 +163,7 @@ def _source_files(task: Build) -> list[Path]:
 
 
 def _describe(
-    task: Build, declared: Declared, files: list[Path], *, run: bool = False
+    task: Build, original: _Original, files: list[Path], *, run: bool = False
 ) -> Description:
     """Load the model as an engine will, and see what that takes. The ONNX file is the first."""
     recipe, path = task.recipe, str(files[0])
@@ -153,7 +174,9 @@ def _describe(
     on_gpu = recipe.provider.device == "cuda"
     before = _memory_taken(on_gpu)
     session = runtime.open_session(path, recipe, options)
-    inputs = declared.inputs(session)
+    if path != task.source.path and (difference := original.interface.difference(session)):
+        raise _NotSaved(difference)
+    inputs = original.declared.inputs(session)
     check_warmup_shapes(recipe.options, inputs)
     if run:
         with suppress(Exception):  # As in any warm-up, the model may not like made-up inputs.
@@ -161,7 +184,7 @@ def _describe(
     added, stored = _memory_taken(on_gpu) - before, sum(file.stat().st_size for file in files)
     description = Description(
         inputs=inputs,
-        outputs=declared.outputs(session),
+        outputs=original.declared.outputs(session),
         # A GPU's figure includes other processes, which may have freed memory meanwhile.
         memory=max(added, stored, _SESSION_SIZE) if on_gpu else stored + max(added, _SESSION_SIZE),
         session_memory=max(added, _SESSION_SIZE),
@@ -194,9 +217,6 @@ def _why_not_saved(error: Exception, task: Build) -> str:
     return reading.complaint(error, task.source).replace(f"{folder}/", "")
 
 
-def _summary(model: ModelProto) -> bytes:
-    return _packed(from_onnx(model.graph))
-
-
-def _packed(graph: Graph) -> bytes:
+def _summary(model: ModelProto, scopes: dict[str, Scope]) -> bytes:
+    graph = with_scopes(from_onnx(model.graph), scopes) if scopes else from_onnx(model.graph)
     return gzip.compress(msgspec.json.encode(graph), compresslevel=3, mtime=0)

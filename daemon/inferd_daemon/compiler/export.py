@@ -4,9 +4,9 @@ from pathlib import Path
 
 from inferd import names
 from inferd.analysis import walk
-from inferd.analysis.onnx_graph import name_nodes
 from inferd.errors import Error, InvalidArgument, LoadFailed
 from inferd_daemon.compiler import assignment, reading, saving
+from inferd_daemon.compiler.signatures import Interface
 from inferd_daemon.engine import runtime
 from inferd_daemon.ipc.tasks import Export
 from inferd_daemon.ipc.workers import OnStage
@@ -17,8 +17,11 @@ _NOTHING_EXTERNAL = 1 << 62
 def export(task: Export, on_stage: OnStage) -> list[str]:
     """Write the files, prove that they load, and give the names of the side files."""
     source, recipe, path = task.source, task.recipe, Path(task.path)
-    if reading.has_context(reading.read_source(source, recipe)):
+    original = reading.read_source(source, recipe)
+    if reading.has_context(original):
         raise InvalidArgument(f"{source.label} is compiled already; compile its source instead")
+    interface = Interface.of(original, recipe.options)
+    del original  # Its weights may take gigabytes.
     # With no threshold at all, onnxruntime would go on pointing at the source's external data.
     threshold = _NOTHING_EXTERNAL if task.external_threshold is None else task.external_threshold
     try:
@@ -28,14 +31,13 @@ def export(task: Export, on_stage: OnStage) -> list[str]:
         else:
             saving.save_optimized(source, recipe, path, threshold, prepack=False)
         on_stage("checking")
-        model = reading.read_graph(path)
-        if not reading.has_context(model):
-            name_nodes(model.graph)
-            path.write_bytes(model.SerializeToString())
+        model = saving.tidy(path, interface)
         options = runtime.session_options(recipe, optimized=True)
         options.add_session_config_entry(assignment.RECORD_ASSIGNMENT, "1")
         session = runtime.open_session(task.path, recipe, options)
         assignment.nodes_left_on_cpu(session, recipe.provider)  # Refuses what a load would.
+        if difference := interface.difference(session):
+            raise LoadFailed(f"cannot compile {source.label}: {difference}; load it as it is")
     except Error:
         raise
     except Exception as error:

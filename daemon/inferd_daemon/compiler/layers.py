@@ -28,7 +28,7 @@ def reads(node: NodeProto) -> list[str]:
     """A node's inputs, and what its subgraphs take from around it."""
     found = list(node.input)
     for graph in walk.subgraphs(node):
-        own = {value.name for value in graph.input} | _weights(graph)
+        own = {value.name for value in graph.input} | weights(graph)
         own.update(name for inner in graph.node for name in inner.output)
         used = [name for inner in graph.node for name in reads(inner)]
         found += [name for name in (*used, *(v.name for v in graph.output)) if name not in own]
@@ -58,10 +58,10 @@ def in_order(graph: GraphProto) -> list[NodeProto]:
 
 def inner_tensors(graph: GraphProto, nodes: Sequence[NodeProto]) -> list[Layer]:
     """Every output of a node, but for those that only spell out a weight."""
-    weights, layers = _weights(graph), []
+    fixed, layers = weights(graph), []
     for node in nodes:
-        if node.op_type in ("Constant", "DequantizeLinear") and weights.issuperset(reads(node)):
-            weights.update(node.output)
+        if node.op_type in ("Constant", "DequantizeLinear") and fixed.issuperset(reads(node)):
+            fixed.update(node.output)
         else:
             layers += [Layer(name, node, name) for name in node.output if name]
     return layers
@@ -108,6 +108,6 @@ def _near(text: str, names: list[str]) -> list[str]:
     return difflib.get_close_matches(text, names)
 
 
-def _weights(graph: GraphProto) -> set[str]:
+def weights(graph: GraphProto) -> set[str]:
     sparse = (tensor.values for tensor in graph.sparse_initializer)
     return {tensor.name for tensor in (*graph.initializer, *sparse)}

@@ -2,28 +2,28 @@
 
 import re
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from google.protobuf.message import DecodeError
-from onnx import ModelProto
+from onnx import ModelProto, NodeProto
 
 from inferd import names
 from inferd.analysis import walk
 from inferd.errors import InvalidArgument, LoadFailed
 from inferd_daemon.engine import runtime
-from inferd_daemon.ipc.artifacts import Recipe
-from inferd_daemon.ipc.tasks import Source
+from inferd_daemon.ipc.artifacts import Metadata, Recipe
+from inferd_daemon.ipc.tasks import MODEL_FILE, Source
 
 _LFS_POINTER = b"version https://git-lfs"
-_ORT_MAGIC = b"ORTM"
+_RANDOM = ("Random", "Bernoulli", "Multinomial")
 
 
 def read_source(source: Source, recipe: Recipe) -> ModelProto:
     """Parse it, and refuse it if onnxruntime would open a file that was not sent with it."""
-    data = Path(source.path).read_bytes()
-    if data.startswith(_LFS_POINTER):
+    if runtime.is_ort_format(source.path):
+        data = _converted(source, recipe)
+    elif (data := Path(source.path).read_bytes()).startswith(_LFS_POINTER):
         raise LoadFailed(f"{source.label} is a Git LFS pointer, not a model; run `git lfs pull`")
-    if data[4:8] == _ORT_MAGIC:
-        raise LoadFailed(f"{source.label} is in the ORT format; load the .onnx file it came from")
     try:
         model = ModelProto.FromString(data)
     except DecodeError:
@@ -44,7 +44,24 @@ def read_graph(path: Path) -> ModelProto:
 
 def has_context(model: ModelProto) -> bool:
     """Whether it holds a provider's compiled code, which cannot be compiled again."""
-    return any(node.op_type == "EPContext" for node in model.graph.node)
+    return any(node.op_type == "EPContext" for node in walk.every_node(model))
+
+
+def draws_random_numbers(node: NodeProto) -> bool:
+    """Dropout does if its third input switches training on."""
+    return node.op_type.startswith(_RANDOM) or (node.op_type == "Dropout" and any(node.input[2:]))
+
+
+def metadata(model: ModelProto) -> Metadata:
+    return Metadata(
+        {_text(entry.key): _text(entry.value) for entry in model.metadata_props},
+        *map(_text, (model.producer_name, model.graph.name, model.domain, model.doc_string)),
+    )
+
+
+def _text(field: str | bytes) -> str:
+    """Protobuf gives bytes for a string that is not UTF-8."""
+    return field if isinstance(field, str) else field.decode(errors="replace")
 
 
 def complaint(error: Exception, source: Source) -> str:
@@ -53,6 +70,20 @@ def complaint(error: Exception, source: Source) -> str:
         rf"Load model from {re.escape(source.path)} (failed:)?", "", runtime.reason(error)
     )
     return text.replace(source.path, source.label).replace(f"{Path(source.path).parent}/", "")
+
+
+def _converted(source: Source, recipe: Recipe) -> bytes:
+    """A model in the ORT format, as ONNX. Only onnxruntime reads that format."""
+    recipe = runtime.on_cpu(recipe)
+    options = runtime.session_options(recipe, optimized=True)
+    with TemporaryDirectory(dir=Path.cwd()) as folder:
+        options.optimized_model_filepath = str(path := Path(folder, MODEL_FILE))
+        try:
+            runtime.open_session(source.path, recipe, options)
+        except Exception as error:
+            reason = complaint(error, source)
+            raise LoadFailed(f"onnxruntime cannot load {source.label}: {reason}") from None
+        return path.read_bytes()
 
 
 def _check_dimensions(model: ModelProto, recipe: Recipe) -> None:

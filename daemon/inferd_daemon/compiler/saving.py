@@ -3,7 +3,11 @@
 from pathlib import Path
 
 import onnxruntime
+from onnx import GraphProto, ModelProto
 
+from inferd.analysis.onnx_graph import name_nodes
+from inferd_daemon.compiler import layers, reading
+from inferd_daemon.compiler.signatures import Interface
 from inferd_daemon.engine import providers, runtime
 from inferd_daemon.ipc.artifacts import Recipe
 from inferd_daemon.ipc.tasks import Source
@@ -48,6 +52,24 @@ def save_compiled(
         external_initializers_size_threshold=external_threshold or 0,
         graph_optimization_level=runtime.LEVELS[recipe.options.optimization],  # Default: none.
     ).compile_to_file(str(path))
+
+
+def tidy(path: Path, interface: Interface) -> ModelProto:
+    """Put right what onnxruntime saved, and give its graph."""
+    model = reading.read_graph(path)
+    if not reading.has_context(model):  # A provider finds its code by its nodes' names.
+        name_nodes(model.graph)
+        _drop_stale_inputs(model.graph, interface)
+        path.write_bytes(model.SerializeToString())
+    return model
+
+
+def _drop_stale_inputs(graph: GraphProto, interface: Interface) -> None:
+    """Before IR version 4 each weight is listed as an input, and stays so if it is merged away."""
+    used = {spec.name for spec in interface.inputs} | layers.weights(graph)
+    used.update(name for node in graph.node for name in layers.reads(node))
+    for value in [value for value in graph.input if value.name not in used]:
+        graph.input.remove(value)
 
 
 def _data_file(path: Path) -> Path:

@@ -5,11 +5,17 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple, Self
 
 import onnxruntime
-from onnx import ModelProto, NodeProto
+from onnx import ModelProto, NodeProto, TypeProto
 
+from inferd.analysis import walk
 from inferd.analysis.onnx_graph import shape_of
 from inferd.errors import InvalidArgument, LoadFailed
 from inferd.types import ModelOptions, Shape, ValueSpec, format_shape
+from inferd.wire import dtypes
+from inferd_daemon.compiler import layers
+
+FREE_INITIALIZERS = 4
+"""The first IR version in which an initializer need not be an input, and is a default if it is."""
 
 _RENAMED = {
     "float": "float32",
@@ -62,6 +68,35 @@ class Declared(NamedTuple):
         )
 
 
+class Interface(NamedTuple):
+    """What a source takes and gives, and so what any compiled form of it must."""
+
+    inputs: tuple[ValueSpec, ...]
+    outputs: tuple[str, ...]
+
+    @classmethod
+    def of(cls, model: ModelProto, options: ModelOptions) -> Self:
+        fixed: dict[Any, int] = options.dimensions
+        weights, inputs = layers.weights(model.graph), []
+        for value in model.graph.input:
+            if value.name not in weights or model.ir_version >= FREE_INITIALIZERS:
+                shape = shape_of(value.type)
+                shape = shape and tuple(fixed.get(size, size) for size in shape)
+                inputs.append(
+                    ValueSpec(value.name, _type_name(value.type), shape, value.name in weights)
+                )
+        return cls(tuple(inputs), tuple(value.name for value in model.graph.output))
+
+    def difference(self, session: onnxruntime.InferenceSession) -> str:
+        """How a session of a compiled form departs from this, if it does."""
+        found = Declared({spec.name: spec.shape for spec in self.inputs}, {}).inputs(session)
+        if odd := set(found) ^ set(self.inputs):
+            return f"onnxruntime's compiled form changes input {min(s.name for s in odd)!r}"
+        if tuple(output.name for output in session.get_outputs()) != self.outputs:
+            return "onnxruntime's compiled form has other outputs"
+        return ""
+
+
 def check_warmup_shapes(options: ModelOptions, inputs: tuple[ValueSpec, ...]) -> None:
     specs = {spec.name: spec for spec in inputs}
     for name, shape in options.warmup_shapes.items():
@@ -89,14 +124,27 @@ def _type(argument: Any) -> str:
     return re.sub(r"\w+", lambda word: _RENAMED.get(word[0], word[0]), bare)
 
 
+def _type_name(kind: TypeProto) -> str:
+    match kind.WhichOneof("value"):
+        case "sequence_type":
+            return f"sequence({_type_name(kind.sequence_type.elem_type)})"
+        case "optional_type":
+            return f"optional({_type_name(kind.optional_type.elem_type)})"
+        case "map_type":
+            key = dtypes.NAMES.get(kind.map_type.key_type)
+            return f"map({key},{_type_name(kind.map_type.value_type)})"
+    return dtypes.NAMES.get(kind.tensor_type.elem_type, "unknown")
+
+
 def _index_limits(model: ModelProto) -> dict[str, int]:
     """For each input that indexes a table, such as token ids, the rows of the smallest one."""
-    graph = model.graph
-    shapes = {value.name: shape_of(value.type) for value in (*graph.input, *graph.value_info)}
-    shapes |= {tensor.name: tuple(tensor.dims) for tensor in graph.initializer}
-    origins = {value.name: value.name for value in graph.input}
+    nodes, shapes = list(walk.nodes(model.graph.node)), dict[str, Shape | None]()
+    for graph in (model.graph, *(inner for node in nodes for inner in walk.subgraphs(node))):
+        shapes |= {value.name: shape_of(value.type) for value in (*graph.input, *graph.value_info)}
+        shapes |= {tensor.name: tuple(tensor.dims) for tensor in graph.initializer}
+    origins = {value.name: value.name for value in model.graph.input}
     limits: dict[str, int] = {}
-    for node in graph.node:
+    for node in nodes:
         if not node.input or not node.output:
             continue
         if node.op_type in _KEEP_VALUES and node.input[0] in origins:

@@ -18,7 +18,7 @@ from inferd.types import ValueSpec
 from inferd.wire import dtypes
 from inferd_daemon.compiler import reading
 from inferd_daemon.compiler.layers import reads
-from inferd_daemon.compiler.signatures import Declared
+from inferd_daemon.compiler.signatures import FREE_INITIALIZERS, Declared
 from inferd_daemon.engine import runtime, small_types
 from inferd_daemon.ipc.artifacts import Recipe
 
@@ -26,8 +26,6 @@ _STAGE_BYTES = 256 << 20
 _FIRST_NODES, _MOST_NODES = 4, 32
 _REPEATED = ("Constant", "DequantizeLinear")
 """Each stage that reads such a node's output gets the node, so integer kernels can still fuse."""
-_FREE_INITIALIZERS = 4
-"""The first IR version in which an initializer need not be an input."""
 
 
 class Stages:
@@ -137,7 +135,7 @@ class Stages:
             self._live[name] = None  # An optional input that the call left out.
         stored = [name for name in read if name not in self._live]
         stage = ModelProto(
-            ir_version=max(source.ir_version, _FREE_INITIALIZERS),
+            ir_version=max(source.ir_version, FREE_INITIALIZERS),
             opset_import=source.opset_import,
             functions=source.functions,
             metadata_props=source.metadata_props,

@@ -8,10 +8,9 @@ from typing import IO, Any
 import msgspec
 import numpy as np
 import onnxruntime
-from onnx import GraphProto, TypeProto
 
 from inferd.analysis.intermediates import Fate, InnerTensor, Kind, NonFinite, Selection, Survey
-from inferd.analysis.onnx_graph import name_nodes, shape_of
+from inferd.analysis.onnx_graph import name_nodes
 from inferd.errors import Error, ResourceExhausted, RunFailed
 from inferd.types import ValueSpec
 from inferd.wire import codec, dtypes
@@ -19,6 +18,7 @@ from inferd.wire.frames import Tensor, Value
 from inferd_daemon.compiler import layers, reading
 from inferd_daemon.compiler.float_view import as_float
 from inferd_daemon.compiler.layers import Layer
+from inferd_daemon.compiler.signatures import Interface
 from inferd_daemon.compiler.stages import Stages
 from inferd_daemon.engine.signature import Signature
 from inferd_daemon.ipc.artifacts import Description
@@ -44,7 +44,10 @@ def survey(task: Inspect, on_stage: OnStage) -> Survey:
         nodes, found = as_float(graph, nodes, found)
     chosen = layers.choose(found, task.selection, graph)
     payload = _mapped(Path(task.payload))
-    feed = _signature(task, graph).feed(task.inputs, payload)
+    # From the graph alone, since no session ever holds the whole model here.
+    inputs = Interface.of(model, task.recipe.options).inputs
+    signature = Signature(task.model, Description(inputs=inputs, outputs=(), memory=0))
+    feed = signature.feed(task.inputs, payload)
     on_stage("running")
     stages = Stages(model, nodes, {layer.carrier for layer in found}, task.recipe, _workplace(task))
     with Path(task.saved).open("wb") as file:
@@ -134,29 +137,6 @@ def _non_finite(name: str, value: Any, node: str = "", op_type: str = "") -> Ite
 def _readable(fed: Any, sent: Value, payload: memoryview) -> Any:
     """An input as numpy can read it, which those of the small types are not once they are fed."""
     return codec.decode(sent, payload) if isinstance(fed, onnxruntime.OrtValue) else fed
-
-
-def _signature(task: Inspect, graph: GraphProto) -> Signature:
-    """From the graph alone, since no session ever holds the whole model here."""
-    fixed: dict[Any, int] = task.recipe.options.dimensions
-    weights, specs = {tensor.name for tensor in graph.initializer}, []
-    for value in graph.input:
-        shape = shape_of(value.type)
-        shape = shape and tuple(fixed.get(size, size) for size in shape)
-        specs.append(ValueSpec(value.name, _type_name(value.type), shape, value.name in weights))
-    return Signature(task.model, Description(inputs=tuple(specs), outputs=(), memory=0))
-
-
-def _type_name(kind: TypeProto) -> str:
-    match kind.WhichOneof("value"):
-        case "sequence_type":
-            return f"sequence({_type_name(kind.sequence_type.elem_type)})"
-        case "optional_type":
-            return f"optional({_type_name(kind.optional_type.elem_type)})"
-        case "map_type":
-            key = dtypes.NAMES.get(kind.map_type.key_type)
-            return f"map({key},{_type_name(kind.map_type.value_type)})"
-    return dtypes.NAMES.get(kind.tensor_type.elem_type, "unknown")
 
 
 def _mapped(path: Path) -> memoryview:

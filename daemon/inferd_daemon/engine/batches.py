@@ -18,7 +18,8 @@ def likeness(call: Call) -> tuple[object, int]:
     rows = {len(array) for array in arrays}
     if len(rows) != 1 or 0 in rows:
         return None, 0
-    return ([(name, array.shape[1:]) for name, array in call.feed.items()], call.names), rows.pop()
+    shapes = tuple([array.shape[1:] for array in arrays])
+    return ((shapes, call.names), rows.pop()) if runner.shapes.allow(shapes) else (None, 0)
 
 
 def join(calls: list[Call]) -> dict[str, Any]:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 class Caller:
     """The far end of a lane."""
 
-    __slots__ = ("call", "gone", "lane", "name", "options", "session", "wake")
+    __slots__ = ("call", "gone", "lane", "name", "options", "session", "unswept_ns", "wake")
 
     def __init__(self, name: str, lane: Lane | None = None) -> None:
         self.name, self.lane = name, lane
@@ -33,6 +33,8 @@ class Caller:
         """The one that is waiting or running."""
         self.options = onnxruntime.RunOptions()
         """For its ordinary runs."""
+        self.unswept_ns = 0
+        """How long its thread has run models since the profiler last swept up."""
         self.wake = queue.SimpleQueue[bool]()
         """True ends its call's wait, and False only asks it to look at the queue."""
 

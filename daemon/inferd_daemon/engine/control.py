@@ -79,7 +79,7 @@ class Engine:
         self._service = Service(
             self._models,
             self._sessions,
-            Dispatcher(scheduler, recovery.is_worth_retrying),
+            Dispatcher(scheduler, recovery.is_worth_retrying, self._tracer.profiler.sweep),
             self._tracer,
             settings.max_request_size,
             device.cpu.cores,
@@ -179,6 +179,8 @@ class Engine:
             overruns.check(self._scheduler, self._settings.max_run_time, self._send)
             self._models.tidy()
             self._models.open_narrow_sessions()
+            for wanted in self._models.exchange_proofs():
+                self._send(wanted)
             shrinker.tidy()
 
     def _send(self, message: object) -> None:

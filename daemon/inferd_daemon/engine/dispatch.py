@@ -13,12 +13,20 @@ from inferd_daemon.engine.scheduler import Scheduler
 from inferd_daemon.engine.watch import new_id, probe
 from inferd_daemon.ipc.records import Batch
 
+_SWEEP_NS = 250_000_000
+"""How long a thread may run models before it has the profiler sweep up after them."""
+
 
 class Dispatcher:
     """A call may come back with its turn still running. Once it is answered, `dismiss` it."""
 
-    def __init__(self, scheduler: Scheduler, is_worth_retrying: Callable[[Error], bool]) -> None:
-        self._scheduler, self._is_worth_retrying = scheduler, is_worth_retrying
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        is_worth_retrying: Callable[[Error], bool],
+        sweep: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._scheduler, self._is_worth_retrying, self._sweep = scheduler, is_worth_retrying, sweep
 
     def run(self, call: Call) -> list[Any]:
         """The outputs. The calls of a batch that fails run again singly, each to its own end."""
@@ -62,12 +70,16 @@ class Dispatcher:
 
     def _run(self, turn: Turn, feed: dict[str, Any]) -> list[Any]:
         calls, runner = turn.calls, turn.runner
-        first = calls[0]
-        if (first.watch or len(calls) > 1) and (
-            profiled := probe(calls, runner is not first.runner)
-        ):
+        caller = (first := calls[0]).caller
+        profiled = (first.watch or len(calls) > 1) and probe(calls, runner is not first.runner)
+        if profiled:
             runner = profiled.twin or runner
             turn.use(profiled.options)
+        # A profiled run would sweep too, but count the time as its first operator's.
+        if caller.unswept_ns > (0 if profiled else _SWEEP_NS):
+            caller.unswept_ns = 0
+            with suppress(Exception):
+                self._sweep()
         start_ns = monotonic_ns()
         try:
             try:
@@ -79,5 +91,7 @@ class Dispatcher:
                 return runner.run(first.names, feed, turn.options, first.keep)
         finally:
             run_ns = start_ns, monotonic_ns()
+            if not profiled:
+                caller.unswept_ns += run_ns[1] - start_ns
             for call in calls:
                 call.turn_ns, call.run_ns = turn.start_ns, run_ns

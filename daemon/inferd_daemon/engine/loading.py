@@ -52,6 +52,7 @@ class Loader:
             if artifact.is_intact():
                 raise
             raise Absent from None  # The cache was deleted just now.
+        self._tracer.profiler.prime(runner)
         event = ModelEvent(
             kind="load",
             model=name,
@@ -68,10 +69,10 @@ def _rehearse(runner: Runner, resident: Resident) -> Error | None:
     """Run once on made-up inputs, so that the first caller finds the weights and buffers ready.
 
     It stops when a real call is waiting, or if it goes on too long. A failure means only that the
-    model did not like the inputs.
+    model did not like the inputs. A seeded model is left alone: its first draw is its caller's.
     """
     description = resident.artifact.description
-    if any(map(small_types.is_small, description.inputs)):
+    if description.is_seeded or any(map(small_types.is_small, description.inputs)):
         return None
     options, finished = onnxruntime.RunOptions(), threading.Event()
 

@@ -39,6 +39,8 @@ class Pacing:
             and self._cores > 1
             and not (options.threads or options.parallel_runs or description.uncompiled_reason)
         )
+        if description.is_seeded:  # Its runs take the numbers of one sequence, in turn.
+            self.run_singly()
         self.wants_narrow = self.has_narrow = False
         self.calls = 0
         """Those that wait or run."""
@@ -48,6 +50,10 @@ class Pacing:
         """The time that its runs have had, on the scheduler's clock."""
         self.recent: deque[tuple[int, int, int, bool]] = deque(maxlen=64)
         """The last unprofiled runs: bytes of input, calls, nanoseconds, and whether narrow."""
+
+    def run_singly(self) -> None:
+        """Allow one run at a time, on one session."""
+        self._parallel_runs, self._may_narrow = 1, False
 
     def arrive(self) -> None:
         self.calls += 1

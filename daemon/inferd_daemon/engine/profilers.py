@@ -7,12 +7,13 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import onnxruntime
 import structlog
 
 from inferd.errors import LoadFailed
+from inferd_daemon.devices.cpu import usable_cores
 from inferd_daemon.engine import exclusion, run_profiling
 from inferd_daemon.engine.outlets import Outlet
 from inferd_daemon.engine.runner import Runner
@@ -35,10 +36,21 @@ class Probe(NamedTuple):
     """Takes the run's start and end."""
 
 
-class Profiler(Protocol):
+class Profiler:
     name: str
 
-    def prepare(self, runner: Runner, outlets: list[Outlet]) -> Probe: ...
+    def can_time(self, artifact: Artifact) -> bool:
+        """A CUDA graph's replay runs no operators."""
+        return not artifact.recipe.options.cuda_graph
+
+    def prime(self, runner: Runner) -> None:
+        """Make a model that has not run yet safe to profile at any moment."""
+
+    def sweep(self) -> None:
+        """Free what this thread's unprofiled runs have left behind."""
+
+    def prepare(self, runner: Runner, outlets: list[Outlet]) -> Probe:
+        raise NotImplementedError
 
     def flush(self, runner: Runner | None = None) -> None:
         """Deliver the operators of the runs so far: of one model, or by default of all."""
@@ -56,10 +68,25 @@ def choose(setting: str) -> Profiler:
     return SessionProfiler()
 
 
-class RunProfiler:
+class RunProfiler(Profiler):
     """Sets a flag on the run itself."""
 
     name = "run"
+
+    def prime(self, runner: Runner) -> None:
+        artifact = runner.artifact
+        if (artifact.recipe.options.threads or usable_cores()) == 1 or not self.can_time(artifact):
+            return  # It has no thread pool, or is never profiled.
+        if artifact.description.is_seeded:
+            return  # It has one run at a time, and this one might draw a number.
+        with exclusion.using(runner.device):
+            is_primed = run_profiling.prime(runner.session)
+        if not is_primed:
+            log.info("the model's calls will run one at a time", model=runner.name)
+            runner.pacing.run_singly()
+
+    def sweep(self) -> None:
+        run_profiling.sweep()
 
     def prepare(self, runner: Runner, outlets: list[Outlet]) -> Probe:
         folder, options = _new_folder(), onnxruntime.RunOptions()
@@ -70,9 +97,6 @@ class RunProfiler:
             return Profile(start_ns, _collect(folder, limit))
 
         return Probe(None, options, finish)
-
-    def flush(self, runner: Runner | None = None) -> None:
-        pass
 
 
 class ProfiledSession:
@@ -107,7 +131,7 @@ class _Twin(ProfiledSession):
         self.retired = False
 
 
-class SessionProfiler:
+class SessionProfiler(Profiler):
     """Runs traced calls on a second session of the model, and replaces that before it grows large.
 
     How much a run writes depends on the graph and its loops, so each twin may run for as long as
@@ -121,6 +145,10 @@ class SessionProfiler:
         self._allowances: dict[str, tuple[int, int]] = {}
         self._lock = threading.Lock()
         self._opening = threading.Lock()
+
+    def can_time(self, artifact: Artifact) -> bool:
+        """A second session would start a seeded model's sequence again."""
+        return super().can_time(artifact) and not artifact.description.is_seeded
 
     def prepare(self, runner: Runner, outlets: list[Outlet]) -> Probe:
         with self._opening:

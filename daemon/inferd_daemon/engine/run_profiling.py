@@ -2,6 +2,9 @@
 
 This calls the wheel's shared library on an object that the wheel's Python module made. Upstream
 does not support mixing the two, so `works` proves it in a throwaway process first.
+
+A session's first profiled operator also switches its thread pool's profiling on, for good. That
+has two ill effects, for which there are `prime` and `sweep`.
 """
 
 import ctypes
@@ -9,6 +12,7 @@ import json
 import os
 import signal
 import tempfile
+import threading
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -23,6 +27,8 @@ _GET_RUN_TAG = 45
 _ENABLE_PROFILING = 415
 
 _PROBE_SECONDS = 20
+_PRIMING_SECONDS = 1.0
+"""A model that needs no input could run for ever."""
 NEGATE = bytes.fromhex(  # A model: (float x) => (float y) { y = Neg(x) }
     "080a3a2c0a0d0a017812017922034e65673a001201675a0b0a017812060a0408011200"
     "620b0a017912060a040801120042040a001015"
@@ -35,6 +41,46 @@ def enable(options: onnxruntime.RunOptions, prefix: str) -> None:
         options.enable_profiling, options.profile_file_prefix = True, prefix
     elif _function(_ENABLE_PROFILING)(_pointer(options), os.fsencode(prefix)):
         raise OSError("onnxruntime refused to profile a run")
+
+
+def prime(session: onnxruntime.InferenceSession) -> bool:
+    """Switch the pool's profiling on before any other run. Say whether that is sure to have worked.
+
+    A run that is under way when it comes on fails, or kills the process. This run is given no
+    inputs, so it fails at the first operator that needs one, and costs next to nothing.
+    """
+    options = _discarding_options()
+    timer = threading.Timer(_PRIMING_SECONDS, setattr, (options, "terminate", True))
+    timer.start()
+    try:  # The Python wrapper would refuse the run for its missing inputs.
+        getattr(session, "_sess", session).run([o.name for o in session.get_outputs()], {}, options)
+    except Exception as error:
+        return "returned while running" in str(error)
+    finally:
+        timer.cancel()
+    return True
+
+
+def sweep() -> None:
+    """Empty this thread's log of parallel loops, which only a profiled operator does.
+
+    Each unprofiled run of a primed session adds 8 bytes a loop to it.
+    """
+    _sweeper().run(None, {"x": np.array(1, np.float32)}, _discarding_options())
+
+
+@cache
+def _sweeper() -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 2  # With one, it would have no pool.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return onnxruntime.InferenceSession(NEGATE, options, ["CPUExecutionProvider"])
+
+
+def _discarding_options() -> onnxruntime.RunOptions:
+    """For a profiled run that writes no file, since it has no folder."""
+    enable(options := onnxruntime.RunOptions(), f"{os.devnull}/discarded")
+    return options
 
 
 def works() -> bool:

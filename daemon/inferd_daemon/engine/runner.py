@@ -14,6 +14,7 @@ from inferd_daemon.engine import binding, exclusion, runtime, small_types
 from inferd_daemon.engine.kept import Kept
 from inferd_daemon.engine.mapped import mapped_files
 from inferd_daemon.engine.pacing import Pacing
+from inferd_daemon.engine.proved_shapes import ProvedShapes
 from inferd_daemon.engine.signature import Signature
 from inferd_daemon.ipc.artifacts import Artifact
 
@@ -42,7 +43,7 @@ class Runner(exclusion.Owner):
                 self._run = self._bound.run
         elif device != "cpu":
             self._run = partial(binding.run_unbound, self.session, device)
-        self.pacing = Pacing(artifact)
+        self.pacing, self.shapes = Pacing(artifact), ProvedShapes(artifact)
         self.narrow: Runner | None = None
         """The same model with one thread, once `pacing` has wanted it."""
         self._small_outputs = {

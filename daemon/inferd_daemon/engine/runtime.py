@@ -3,8 +3,10 @@
 import re
 import shutil
 import weakref
+from pathlib import Path
 
 import onnxruntime
+from msgspec.structs import replace
 
 from inferd.errors import Error, LoadFailed, ResourceExhausted
 from inferd_daemon.devices.cpu import usable_cores
@@ -67,10 +69,24 @@ def open_session(
 ) -> onnxruntime.InferenceSession:
     provider = recipe.provider
     built_in = None if provider.library else providers.built_in(provider, provider_options(recipe))
+    if isinstance(path, str):  # onnxruntime would go by the file's name, which is not its owner's.
+        kind = "ORT" if is_ort_format(path) else "ONNX"
+        options.add_session_config_entry("session.load_model_format", kind)
     session = onnxruntime.InferenceSession(path, options, built_in, enable_fallback=False)
     if provider.runtime_name not in session.get_providers():  # It falls back whatever it is told.
         raise LoadFailed(f"onnxruntime could not start provider {provider.name!r}")
     return session
+
+
+def is_ort_format(path: str) -> bool:
+    with Path(path).open("rb") as file:
+        return file.read(8)[4:] == b"ORTM"
+
+
+def on_cpu(recipe: Recipe) -> Recipe:
+    """For a session that only shows what a graph is or does."""
+    options = replace(recipe.options, config={}, provider_options={}, cuda_graph=False)
+    return replace(recipe, options=options, provider=providers.find("cpu", {}))
 
 
 def load(artifact: Artifact, profile_prefix: str = "") -> onnxruntime.InferenceSession:

@@ -18,7 +18,7 @@ from inferd_daemon import memory
 from inferd_daemon.engine.resident import Absent, Resident
 from inferd_daemon.engine.runner import Runner
 from inferd_daemon.ipc.artifacts import Artifact
-from inferd_daemon.ipc.commands import Route, StateChanged
+from inferd_daemon.ipc.commands import ProofWanted, Route, StateChanged
 from inferd_daemon.ipc.counters import Counters, Row
 from inferd_daemon.ipc.outcomes import explain
 
@@ -60,7 +60,7 @@ class WarmCache:
             after = {}
             for version, target in route.versions.items():
                 if (kept := before.get(version)) and _is_same(kept.artifact, target.artifact):
-                    after[version] = kept
+                    after[version], kept.artifact = kept, target.artifact  # It may have new proofs.
                 else:
                     row = self._counters.row(target.row)
                     after[version] = Resident(route.name, version, target.artifact, row)
@@ -175,11 +175,16 @@ class WarmCache:
 
     def open_narrow_sessions(self) -> None:
         """Open the narrow sessions that are wanted, where the budget has room to spare."""
-        with self._lock:
-            warm = [(each, each.runner) for each in self._in_memory if each.runner]
-        for resident, runner in warm:
+        for resident, runner in self._warm():
             if runner.pacing.wants_narrow and not runner.narrow and self._grow(resident, runner):
                 runner.open_narrow()
+
+    def exchange_proofs(self) -> Iterator[ProofWanted]:
+        """Tell each warm version which shapes are proved, and give those that it wants."""
+        for resident, runner in self._warm():
+            runner.shapes.proved = frozenset(resident.artifact.description.proved_shapes)
+            for shapes in runner.shapes.take_wanted():
+                yield ProofWanted(resident.name, resident.version, shapes)
 
     def last_used_between(self, start_ns: int, end_ns: int) -> list[Runner]:
         with self._lock:
@@ -199,6 +204,10 @@ class WarmCache:
                 if resident.runner and not resident.users and self._has_expired(resident):
                     self._drain(resident, "idle")
         self._give_back()
+
+    def _warm(self) -> list[tuple[Resident, Runner]]:
+        with self._lock:
+            return [(each, each.runner) for each in self._in_memory if each.runner]
 
     def _load(self, resident: Resident, rehearse: bool) -> None:
         """Called with the lock, which it lets go of meanwhile."""

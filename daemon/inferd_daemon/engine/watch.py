@@ -40,7 +40,7 @@ def probe(calls: list[Call], narrow: bool) -> Probe | None:
     runner = calls[0].runner
     try:
         prepared = watches[0].profiler.prepare(runner, list(outlets))
-    except (Error, OSError) as error:
+    except Exception as error:
         log.error("cannot profile a run", model=runner.name, reason=str(error))
         return None
     run = _ProfiledRun(
@@ -84,7 +84,7 @@ class Watch:
         self._call, self._interests, self.profiler = call, interests, profiler
         self._runner = runner = call.runner
         self.wanting_operators = [outlet for outlet, interest in interests if interest.operators]
-        if runner.artifact.recipe.options.cuda_graph:  # A replay runs no operators.
+        if not profiler.can_time(runner.artifact):
             self.wanting_operators = []
         self.run: _ProfiledRun | None = None
         self._feed = b""
@@ -105,8 +105,14 @@ class Watch:
     def before_answer(self, payload: memoryview) -> None:
         """Once it has its answer, the caller may write over its inputs."""
         self._answer_ns = time.monotonic_ns()
-        for end_mark in self._end_marks:
-            end_mark()
+        try:
+            for end_mark in self._end_marks:
+                end_mark()
+            self._keep_inputs(payload)
+        except Exception:
+            log.exception("cannot keep a call's inputs", model=self._runner.name)
+
+    def _keep_inputs(self, payload: memoryview) -> None:
         elapsed = self._answer_ns - self._call.arrival_ns
         for outlet, interest in self._interests:
             # A session's call could not be replayed without the tensors that it keeps.

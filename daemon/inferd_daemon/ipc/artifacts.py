@@ -1,12 +1,15 @@
 """A compiled model, as the compiler, the cache and the engine all know it."""
 
 import os
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from inferd.types import Batching, ModelOptions, ValueSpec
+
+RowShapes: TypeAlias = tuple[tuple[int, ...], ...]
+"""The shape of one row of each required input, in the model's order."""
 
 
 class Provider(Struct, frozen=True):
@@ -54,6 +57,16 @@ def tuned(own: ModelOptions, added: ModelOptions) -> ModelOptions:
     )
 
 
+class Metadata(Struct, frozen=True):
+    """What a model's author wrote about it."""
+
+    properties: dict[str, str] = {}
+    producer: str = ""
+    graph_name: str = ""
+    domain: str = ""
+    description: str = ""
+
+
 class Description(Struct, frozen=True, kw_only=True):
     """What the compiler learned about a model."""
 
@@ -67,6 +80,11 @@ class Description(Struct, frozen=True, kw_only=True):
     precompiled: bool = False
     cpu_nodes: tuple[str, ...] = ()
     batching: Batching = Batching()
+    proved_shapes: tuple[RowShapes, ...] = ()
+    """Where batching is not for any shape, those that it is for."""
+    metadata: Metadata = Metadata()
+    is_seeded: bool = False
+    """Whether it draws random numbers from a seed, so that each run moves a sequence on."""
 
 
 class Stamp(NamedTuple):

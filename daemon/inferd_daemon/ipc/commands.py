@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from inferd.devices import CpuFacts, GpuFacts
 from inferd.types import CaptureOptions, ModelState
-from inferd_daemon.ipc.artifacts import Artifact
+from inferd_daemon.ipc.artifacts import Artifact, RowShapes
 from inferd_daemon.ipc.records import ModelEvent
 
 
@@ -222,4 +222,12 @@ class Stuck(_Message, frozen=True):
     version: int
 
 
-Notice: TypeAlias = StateChanged | CaptureFull | LoadBegan | Stuck
+class ProofWanted(_Message, frozen=True):
+    """Calls of these shapes wait, and run singly until a `Route` says that they may be joined."""
+
+    name: str
+    version: int
+    shapes: RowShapes
+
+
+Notice: TypeAlias = StateChanged | CaptureFull | LoadBegan | Stuck | ProofWanted

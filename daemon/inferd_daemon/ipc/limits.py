@@ -5,6 +5,8 @@ from inferd.units import format_duration, format_size
 from inferd.wire.codec import inline_size
 from inferd.wire.frames import Request
 
+MAX_PROOFS = 64
+"""The most shapes of one version for which batching is proved one by one."""
 USUAL_MAX_BATCH = 32
 """The most rows in a batch, for a model with no `max_batch`."""
 MESSAGE_ALLOWANCE = 4 << 20

@@ -7,7 +7,7 @@ from msgspec import Struct
 from inferd.analysis.intermediates import Selection
 from inferd.types import TuneOptions
 from inferd.wire.frames import Value
-from inferd_daemon.ipc.artifacts import Artifact, Description, Recipe
+from inferd_daemon.ipc.artifacts import Artifact, Description, Recipe, RowShapes
 
 MODEL_FILE = "model.onnx"
 
@@ -51,6 +51,15 @@ class Probe(Struct, frozen=True, tag=True):
     optimized: bool
 
 
+class Prove(Struct, frozen=True, tag=True):
+    """Find out whether calls of some shapes may be batched. The result says why not, if not."""
+
+    source: Source
+    recipe: Recipe
+    description: Description
+    shapes: RowShapes
+
+
 class Export(Struct, frozen=True, tag=True):
     """Compile a model into files for a client."""
 
@@ -91,4 +100,4 @@ class Tune(Struct, frozen=True, tag=True):
     options: TuneOptions
 
 
-Task: TypeAlias = Build | Probe | Export | Inspect | Tune
+Task: TypeAlias = Build | Probe | Prove | Export | Inspect | Tune

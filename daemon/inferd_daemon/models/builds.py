@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
@@ -11,8 +12,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from inferd.errors import LoadFailed
-from inferd.types import Batching
-from inferd_daemon.ipc.artifacts import Artifact
+from inferd.types import Batching, File
+from inferd_daemon.ipc.artifacts import Artifact, Description
 from inferd_daemon.ipc.tasks import MODEL_FILE, Build, Built, Probe, Source
 from inferd_daemon.ipc.workers import OnStage, WorkerDied
 from inferd_daemon.models.blobs import Blobs, content_digest
@@ -71,10 +72,9 @@ class Builder:
                     with suppress(asyncio.CancelledError):
                         await asyncio.wait([shared.task])
 
-    async def stage(self, plan: Plan) -> Source:
-        path = await asyncio.to_thread(self._blobs.stage, plan.files)
-        side_files = tuple(file.name for file in plan.files[1:])
-        return Source(str(path), plan.files[0].name, side_files, plan.precompiled)
+    async def stage(self, files: Sequence[File], precompiled: bool) -> Source:
+        path = await asyncio.to_thread(self._blobs.stage, files)
+        return Source(str(path), files[0].name, tuple(file.name for file in files[1:]), precompiled)
 
     async def compile(self, plan: Plan, task: Struct, result: Any, on_stage: OnStage) -> Any:
         label = plan.files[0].name
@@ -105,7 +105,7 @@ class Builder:
     async def _build(
         self, plan: Plan, origin: str, on_stage: OnStage
     ) -> tuple[Built, Found | None]:
-        source = await self.stage(plan)
+        source = await self.stage(plan.files, plan.precompiled)
         for _ in range(_ATTEMPTS):
             with self._cache.workspace() as folder:
                 task = Build(source, plan.recipe, str(folder or ""), self._cache.max_size)
@@ -130,17 +130,22 @@ class Builder:
         probe = Probe(task.source, task.recipe, built.description, path, saved or plan.precompiled)
         on_stage("checking")
         try:
-            batching = await run_compiler(plan, probe, Batching, on_stage)
+            description = await run_compiler(plan, probe, Description, on_stage)
         except WorkerDied as death:
             batching = Batching(False, f"the process that probed it with made-up rows {death}")
-        return replace(built, description=replace(built.description, batching=batching))
+            description = replace(built.description, batching=batching)
+        return replace(built, description=description)
 
     async def _artifact(self, plan: Plan, built: Built, found: Found | None) -> Artifact:
         cached = found if MODEL_FILE in built.checksums else None
+        if cached:
+            path = str(cached.folder / MODEL_FILE)
+        else:
+            path = (await self.stage(plan.files, plan.precompiled)).path
         return Artifact(
             key=plan.key,
             digest=content_digest(plan.files),
-            path=str(cached.folder / MODEL_FILE) if cached else (await self.stage(plan)).path,
+            path=path,
             optimized=cached is not None or plan.precompiled,
             recipe=plan.recipe,
             description=built.description,

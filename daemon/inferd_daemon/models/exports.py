@@ -53,7 +53,7 @@ class Exporter:
                 raise InvalidArgument(
                     f"{order.files[0].name} is compiled already; compile its source instead"
                 )
-            source = await self._builder.stage(plan)
+            source = await self._builder.stage(plan.files, plan.precompiled)
             path = str(folder / name)
             task = Export(source, plan.recipe, path, order.embed_context, order.external_threshold)
             on_stage("waiting for the compiler")

@@ -81,7 +81,7 @@ class Inspector:
             await payloads.spool(chunks, call.payload_size, payload := saved.with_name("inputs"))
             plan = await self._planner.plan(files, options or ModelOptions())
             task = Inspect(
-                source=await self._builder.stage(plan),
+                source=await self._builder.stage(plan.files, plan.precompiled),
                 recipe=plan.recipe,
                 model=call.model,
                 inputs=call.inputs,

@@ -6,12 +6,13 @@ from contextlib import suppress
 from datetime import UTC, datetime
 
 import structlog
+from msgspec.structs import replace
 
 from inferd.errors import EngineCrashed
 from inferd.types import Model, ModelState, ModelVersion, Tuning
 from inferd.usage import VersionUsage
 from inferd_daemon.history.journal import Journal
-from inferd_daemon.ipc.artifacts import Artifact
+from inferd_daemon.ipc.artifacts import Artifact, RowShapes
 from inferd_daemon.ipc.commands import (
     Command,
     Note,
@@ -42,6 +43,8 @@ class _Slot:
         self.placement = ""
         self.state: ModelState = "cold"
         self.cache_hit = False
+        self.tried_shapes: set[RowShapes] = set()
+        """Those for which a proof of batching has been asked, since it got its artifact."""
 
 
 class _Name:
@@ -106,8 +109,23 @@ class Routes(Observer):
         if slot := self._slot(name, number):
             if slot.engine is not engine:
                 slot.engine, slot.placement, slot.state = engine, placement, "cold"
+            if slot.artifact and slot.artifact.key == artifact.key:
+                artifact = _with_proofs(artifact, slot.artifact.description.proved_shapes)
+            else:
+                slot.tried_shapes.clear()
             slot.artifact, slot.cache_hit = artifact, cache_hit
             self._journal.totals["cache_hit" if cache_hit else "cache_miss", name] += 1
+            self._send(self._names[name])
+
+    def tried_shapes(self, name: str, number: int) -> set[RowShapes]:
+        slot = self._slot(name, number)
+        return slot.tried_shapes if slot else set()
+
+    def add_proof(self, name: str, number: int, key: str, shapes: RowShapes) -> None:
+        """Let calls of these shapes be batched, unless the version has another artifact by now."""
+        if (slot := self._slot(name, number)) and slot.artifact and slot.artifact.key == key:
+            proved = slot.artifact.description.proved_shapes
+            slot.artifact = _with_proofs(slot.artifact, (*proved, shapes))
             self._send(self._names[name])
 
     async def settle(self) -> None:
@@ -159,6 +177,11 @@ class Routes(Observer):
             tuning=self._tuning(version, slot),
             inputs=description.inputs,
             outputs=description.outputs,
+            metadata=description.metadata.properties,
+            producer=description.metadata.producer,
+            graph_name=description.metadata.graph_name,
+            domain=description.metadata.domain,
+            description=description.metadata.description,
             cache_hit=slot.cache_hit,
             source=version.source,
             digest=version.digest,
@@ -250,6 +273,10 @@ class Routes(Observer):
         for name, served in self._names.items():
             for number, slot in served.slots.items():
                 yield name, number, slot
+
+
+def _with_proofs(artifact: Artifact, shapes: tuple[RowShapes, ...]) -> Artifact:
+    return replace(artifact, description=replace(artifact.description, proved_shapes=shapes))
 
 
 def _route(served: _Name, engine: Engine) -> Route:

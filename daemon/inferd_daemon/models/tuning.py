@@ -57,7 +57,7 @@ class Tuner:
                 home = self._routes.home(name)
                 plan, *_ = await self._planner.plans(version.files, version.options, home)
                 artifact, _ = await self._builder.obtain(plan, version.source, on_stage)
-                source = await self._builder.stage(plan)
+                source = await self._builder.stage(plan.files, plan.precompiled)
                 task = Tune(source, artifact, name, call.inputs, str(payload), options)
                 report = await _search(plan, task, on_stage)
         finally:

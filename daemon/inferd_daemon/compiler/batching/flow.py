@@ -1,105 +1,106 @@
-"""Following the rows of a batch through a graph.
+"""Proving that a graph keeps the rows of a batch apart, by following them from node to node.
 
-Each tensor is one of three things. It is fixed: the same for any batch. Or it holds rows. Or it
-holds sizes, computed from the number of rows, which may shape a tensor but never be a value in one.
+The number of rows is always an unknown, so a proof holds for any batch. The inputs' other
+dimensions are unknowns too, or else the numbers of one shape. Trials give the tensors' ranks and
+whatever is constant, and must bear out all that the rules conclude.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from onnx import NodeProto
 
-from inferd_daemon.compiler.batching import sizes
-from inferd_daemon.compiler.batching.rules import RULES, SIZE_POSITIONS, WITH_ARGUMENTS, Rows, Use
-from inferd_daemon.compiler.batching.screening import MEASURES, label
+from inferd_daemon.compiler.batching import arithmetic
+from inferd_daemon.compiler.batching.arithmetic import MEASURES, as_sizes
+from inferd_daemon.compiler.batching.rules import DOMAINS, RULES
+from inferd_daemon.compiler.batching.screening import label
+from inferd_daemon.compiler.batching.sizes import ROWS, Shape, Size, Tensor
+from inferd_daemon.compiler.batching.step import Step, Unproved, require
 from inferd_daemon.compiler.batching.trials import Trial
-
-_FILLS = ("ConstantOfShape", "Expand", "Tile")
 
 
 class Unsafe(Exception):
-    """The message says why."""
+    def __init__(self, culprit: str, complaint: str) -> None:
+        super().__init__(f"{culprit} {complaint}")
+        self.culprit = culprit
 
 
-class Flow:
-    def __init__(self, trials: Sequence[Trial], opset: int) -> None:
-        self._trials, self._opset = trials, opset
-        self._rows: dict[str, Rows] = {}
-        self._sizes: set[str] = set()
-        self.infers_rows = False
-        """Whether a Reshape works out the number of rows from the size of the whole batch."""
-
-    def follow(
-        self, inputs: Iterable[str], nodes: Iterable[NodeProto], outputs: Iterable[str]
-    ) -> None:
-        """Raises Unsafe unless each row of each output depends on that row of the inputs alone."""
-        self._rows = {name: Rows(0, self._trials[0].shapes[name]) for name in inputs}
-        for node in nodes:
-            self._step(node)
-        for name in outputs:
-            rows = self._rows.get(name)
-            if not rows or rows.axis != 0 or rows.shape[0] != 1:
-                raise Unsafe(f"output {name!r} does not have one row for each row of the inputs")
-
-    def _step(self, node: NodeProto) -> None:
-        with_rows = [at for at, name in enumerate(node.input) if name in self._rows]
-        with_sizes = [at for at, name in enumerate(node.input) if name in self._sizes]
-        for name in filter(None, node.output):
-            if node.op_type in MEASURES:
-                if with_rows and self._changes(name):
-                    self._sizes.add(name)
-            elif with_rows or (with_sizes and self._changes_shape(name)):
-                self._rows[name] = self._pass_rows(node, name, with_rows, with_sizes)
-            elif with_sizes:
-                self._pass_sizes(node, name, with_sizes)
-
-    def _pass_rows(
-        self, node: NodeProto, name: str, with_rows: list[int], with_sizes: list[int]
-    ) -> Rows:
-        only_shapes = with_sizes in ([], [SIZE_POSITIONS.get(node.op_type)])
-        if not only_shapes or not (with_rows or node.op_type in _FILLS):
-            raise Unsafe(f"the values of {label(node)} depend on the number of rows")
-        made, rule = self._find_rows(name), RULES.get(node.op_type)
-        if with_rows and not rule:
-            raise Unsafe(f"it is not known whether {label(node)} keeps rows apart")
-        constants = self._constants(node)
-        if made is None or not all(
-            rule and rule(Use(node, self._opset, at, self._rows[node.input[at]], made, constants))
-            for at in with_rows
-        ):
-            raise Unsafe(f"{label(node)} mixes rows")
-        if node.op_type == "Reshape" and 1 in constants:
-            self.infers_rows |= constants[1][made.axis] == -1
-        return made
-
-    def _pass_sizes(self, node: NodeProto, name: str, with_sizes: list[int]) -> None:
-        if not sizes.is_steady(node, with_sizes, name, self._trials):
-            raise Unsafe(f"{label(node)} could give another kind of shape for a larger batch")
-        if self._changes(name):
-            self._sizes.add(name)
-
-    def _find_rows(self, name: str) -> Rows | None:
-        """The one axis that grows in step with the batch, if all the others stay as they are."""
-        one = self._trials[0].shapes[name]
-        for axis, size in enumerate(one):
-            if size and all(
-                trial.shapes[name] == (*one[:axis], size * trial.rows, *one[axis + 1 :])
-                for trial in self._trials
-            ):
-                return Rows(axis, one)
-        return None
-
-    def _constants(self, node: NodeProto) -> dict[int, list[int]]:
-        values = self._trials[0].values if node.op_type in WITH_ARGUMENTS else {}
-        return {
-            at: values[name].ravel().tolist()
-            for at, name in enumerate(node.input)
-            if name in values and name not in self._rows
+def prove(
+    inputs: Mapping[str, Shape],
+    nodes: Iterable[NodeProto],
+    outputs: Iterable[str],
+    trials: Sequence[Trial],
+    opset: int,
+) -> None:
+    """Raises Unsafe unless each row of each output depends on that row of the inputs alone."""
+    tensors = {name: Tensor(shape) for name, shape in inputs.items()}
+    for node in nodes:
+        if all(name not in tensors or tensors[name].is_constant for name in node.input):
+            continue
+        given = {
+            position: tensors.get(name) or _constant(name, trials[0])
+            for position, name in enumerate(node.input)
+            if name
         }
+        for index, name in enumerate(node.output):
+            if name:
+                step = Step(node, opset, given, index, trials[0].shapes[name])
+                tensors[name] = _output(step, name, trials)
+    for name in outputs:
+        if name not in tensors or tensors[name].shape[:1] != (ROWS,):
+            raise Unsafe(f"output {name!r}", "does not have one row for each row of the inputs")
 
-    def _changes_shape(self, name: str) -> bool:
-        return len({trial.shapes[name] for trial in self._trials}) > 1
 
-    def _changes(self, name: str) -> bool:
-        if self._changes_shape(name):
-            raise Unsafe(f"the rank of the tensor behind {name!r} depends on the number of rows")
-        return bool(sizes.changes(sizes.series(self._trials, name)).any())
+def _constant(name: str, trial: Trial) -> Tensor:
+    values = as_sizes(trial.values[name]) if name in trial.values else None
+    return Tensor(tuple(map(Size, trial.shapes[name])), values, is_constant=True)
+
+
+def _output(step: Step, name: str, trials: Sequence[Trial]) -> Tensor:
+    try:
+        require(step.node.domain in DOMAINS)
+        made = _computed(step, name, trials[0]) or _shaped(step, name, trials[0])
+        require(all(_is_borne_out(made, name, trial) for trial in trials))
+    except Unproved:
+        raise Unsafe(label(step.node), "mixes rows") from None
+    return made
+
+
+def _computed(step: Step, name: str, trial: Trial) -> Tensor | None:
+    """The output of a node that does arithmetic on sizes."""
+    if name not in trial.values:
+        require(step.node.op_type not in MEASURES)
+    elif (values := arithmetic.evaluate(step, trial.values[name])) is not None:
+        is_constant = all(size.is_known for size in values.flat)
+        return Tensor(tuple(map(Size, values.shape)), values, is_constant)
+    return None
+
+
+def _shaped(step: Step, name: str, trial: Trial) -> Tensor:
+    """The output of any other node, by its operator's rule."""
+    rule = RULES.get(step.node.op_type)
+    for position, tensor in step.inputs.items():
+        if tensor.counts_rows and not (rule and position == rule.sizes):
+            raise Unsafe(f"the values of {label(step.node)}", "depend on the number of rows")
+    if not rule:
+        raise Unsafe(label(step.node), "is not known to keep rows apart")
+    arguments = [tensor for position, tensor in step.inputs.items() if position not in rule.data]
+    require(all(each.is_constant or each.values is not None for each in arguments))
+    step = step._replace(has_constant_arguments=all(each.is_constant for each in arguments))
+    shape = rule.shape(step)
+    growing = [size.is_per_row for size in shape if size.grows]
+    uses_rows = any(tensor.has_rows or tensor.counts_rows for tensor in step.inputs.values())
+    # CastLike reads only the type of its second input.
+    require(growing == [True] * uses_rows or (step.node.op_type == "CastLike" and not growing))
+    if name in trial.values and all(size.is_known for size in shape):
+        return Tensor(shape, as_sizes(trial.values[name], Size.unknown))
+    return Tensor(shape)
+
+
+def _is_borne_out(tensor: Tensor, name: str, trial: Trial) -> bool:
+    if tuple(size.in_trial(trial.rows) for size in tensor.shape) != trial.shapes[name]:
+        return False
+    return tensor.values is None or all(
+        size.in_trial(trial.rows) == trial.values[name].flat[at]
+        for at, size in enumerate(tensor.values.flat)
+        if size.is_per_row or not size.grows
+    )

@@ -2,36 +2,35 @@
 
 from collections.abc import Iterator, Sequence
 
-from onnx import GraphProto, NodeProto
+from onnx import GraphProto, ModelProto, NodeProto
 
 from inferd.analysis import walk
 from inferd.types import Batching, ValueSpec
 from inferd.wire import dtypes
-from inferd_daemon.compiler import layers
+from inferd_daemon.compiler import layers, reading
+from inferd_daemon.compiler.batching.arithmetic import MEASURES
 from inferd_daemon.compiler.batching.rules import DOMAINS, RULES
 from inferd_daemon.ipc.artifacts import Description, Recipe
 
-MEASURES = ("Shape", "Size")
 _DYNAMIC = ("DynamicQuantize", "QAttention")
-_RANDOM = ("Random", "Bernoulli", "Multinomial")
 
 
 def screen(graph_objection: str, description: Description, recipe: Recipe) -> Batching:
     """The verdict; or, with no reason in it, one that is left to the probe."""
     if (mode := recipe.options.batching) != "auto":
-        return Batching(mode == "on", "as asked")
+        return Batching(mode == "on", "as asked", any_shape=mode == "on")
     if recipe.provider.compiles:
         return Batching(False, f"provider {recipe.provider.name!r} compiles for particular shapes")
     return Batching(False, next(_signature_objections(description), graph_objection))
 
 
-def graph_objection(graph: GraphProto) -> str:
+def graph_objection(model: ModelProto) -> str:
     """The first operator that is unsafe, or is unknown and is given a caller's data."""
-    nodes = layers.in_order(graph)
-    for node in walk.nodes(nodes):
+    nodes = layers.in_order(graph := model.graph)
+    for node in walk.every_node(model):
         if node.op_type.startswith(_DYNAMIC):
             return f"it is dynamically quantized: {label(node)} takes one scale from all the rows"
-        if node.op_type.startswith(_RANDOM):
+        if reading.draws_random_numbers(node):
             return f"{label(node)} draws random numbers, which callers would share"
     data = dependents(graph, nodes, through_sizes=False)
     for node in nodes:

@@ -8,13 +8,14 @@ from msgspec.structs import replace
 from inferd.errors import Error, FailedPrecondition
 from inferd.types import ModelOptions, Trial, TuneReport, Tuning
 from inferd.wire.frames import Request, Tensor
+from inferd_daemon.compiler.batching.verdict import objection
 from inferd_daemon.compiler.differences import first_difference
 from inferd_daemon.compiler.tuning import candidates
 from inferd_daemon.compiler.tuning.contender import Contender
 from inferd_daemon.devices.cpu import usable_cores
 from inferd_daemon.engine.device import slots_for
 from inferd_daemon.ipc.artifacts import tuned
-from inferd_daemon.ipc.tasks import Tune
+from inferd_daemon.ipc.tasks import Prove, Tune
 from inferd_daemon.ipc.workers import OnStage
 
 _ROUNDS, _WINS_NEEDED = 8, 7
@@ -80,9 +81,22 @@ class _Search:
         return Contender(artifact, self._request, self._payload, self.callers, slots)
 
 
+def _with_proof(task: Tune) -> Tune:
+    """Calls like the tuning's are batched in it, if they would be in the engine."""
+    artifact, description = task.artifact, task.artifact.description
+    given = (task.inputs.get(spec.name) for spec in description.inputs if spec.required)
+    shapes = tuple(value.shape[1:] for value in given if isinstance(value, Tensor))
+    if not description.batching.enabled or description.batching.any_shape:
+        return task
+    if objection(Prove(task.source, artifact.recipe, description, shapes)):
+        return task
+    proved = replace(description, proved_shapes=(shapes,))
+    return replace(task, artifact=replace(artifact, description=proved))
+
+
 def tune(task: Tune, on_stage: OnStage) -> TuneReport:
     on_stage("loading")
-    search = _Search(task)
+    search = _Search(_with_proof(task))
     first = next(iter(task.inputs.values()), None)
     rows = first.shape[0] if isinstance(first, Tensor) and first.shape else 0
     changes = list(candidates.changes(task.artifact, search.cores, search.callers, rows))
