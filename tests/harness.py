@@ -88,6 +88,7 @@ class Daemon:
             "listen": [self.address, "127.0.0.1:0"],
             "state_dir": self.state_dir,
             "cache_dir": self.cache_dir,
+            "anonymous_admin": True,  # So that a test can do all by TCP that it does by the socket.
         } | settings
         if config is not None:
             self.settings["config"] = self.folder / "inferd.toml"

@@ -2,6 +2,7 @@
 
 import os
 import re
+import secrets
 import time
 from pathlib import PurePosixPath
 
@@ -38,3 +39,12 @@ def file_name(location: str) -> str:
 
 def new_trace_id() -> str:
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
+
+
+def secret_key() -> str:
+    """A job's key that no one else can guess, for a submit that was given none."""
+    return f"auto-{secrets.token_hex(16)}"
+
+
+def is_secret_key(key: str) -> bool:
+    return re.fullmatch("auto-[0-9a-f]{32}", key) is not None

@@ -21,9 +21,15 @@ class Principal(NamedTuple):
     is_balanced: bool = False
     """It called through a load balancer."""
 
+    @property
+    def is_anonymous(self) -> bool:
+        return self.name == ANONYMOUS.name
+
 
 TRUSTED = Principal("", True)
-"""Whoever can open the Unix socket, or reach a port that asks for no credentials."""
+"""Whoever can open the Unix socket."""
+ANONYMOUS = Principal("anonymous", False)
+"""Whoever reaches a port that asks for no credentials. Such callers cannot be told apart."""
 
 
 class Access:
@@ -39,8 +45,6 @@ class Access:
                 raise InvalidArgument(f"{token.file} repeats another token; each needs its own")
             self._tokens[digest] = Principal(f"token:{name}", token.role == "admin")
         self._settings = settings
-        self.is_open = not (self._tokens or settings.tls_client_ca)
-        """Whether it asks for no credentials."""
         if bool(settings.tls_cert) != bool(settings.tls_key):
             raise InvalidArgument("TLS needs both tls_cert and tls_key")
         if settings.tls_client_ca and not settings.tls_cert:
@@ -73,7 +77,7 @@ class Access:
                 "the daemon wants a token; give it in INFERD_TOKEN, or in a file that "
                 "INFERD_TOKEN_FILE names"
             )
-        return TRUSTED
+        return TRUSTED if self._settings.anonymous_admin else ANONYMOUS
 
 
 def _digest(token: str) -> bytes:

@@ -27,7 +27,7 @@ _PLACEHOLDERS = {
     "listen": "ADDRESS",
     "device": "DEVICE",
     "metrics": "HOST:PORT",
-    "insecure": "BOOL",
+    **dict.fromkeys(["insecure", "admin"], "BOOL"),
     "profiler": "KIND",
     "level": "LEVEL",
     "admins": "NAME",

@@ -78,6 +78,9 @@ class Settings(Struct, frozen=True, kw_only=True):
         tuple[str, ...], _help("the common name of an administrator's certificate; repeatable")
     ] = ()
     insecure: Annotated[bool, _help("listen beyond loopback without TLS or credentials")] = False
+    anonymous_admin: Annotated[
+        bool, _help("with no tokens or client certificates, make every TCP caller an administrator")
+    ] = False
     metrics: Annotated[str | None, _help("serve Prometheus metrics on HOST:PORT")] = None
     model_repository: Annotated[
         Path | None, _help("serve the models in this folder, laid out as for Triton")

@@ -1,11 +1,10 @@
 """The calls that submit jobs and find them again, and a job's own calls."""
 
-import secrets
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from functools import partial
 from typing import Any, Self, get_args
 
-from inferd import errors
+from inferd import errors, names
 from inferd.calls.base import Base
 from inferd.calls.connection import Connection, deadline_after, time_left
 from inferd.calls.duplex import Duplex
@@ -98,7 +97,7 @@ class JobCalls(Base):
             inputs = dict(sorted(inputs.items(), key=lambda item: str(item[0])))
         request, payload = prepare(model, inputs, outputs, version, priority)
         # Without a key, a submit that is cut off and sent again would make two jobs.
-        head = build(pb.JobHead, key=key or secrets.token_hex(12), group=group)
+        head = build(pb.JobHead, key=key or names.secret_key(), group=group)
         protos.fill_request((first := pb.StreamJobsRequest(submit=head)).submit.call, request)
         parts = partial(with_chunks, first, payload)
         return Job.of(await self._job_streams.exchange(parts, _receive_job, deadline), self)

@@ -41,7 +41,7 @@ class Guard:
         """Find out who the caller is, and refuse it unless it may call the method."""
         balanced = BALANCER_HEADER in metadata
         # A balancer on the Unix socket speaks for callers that could not open it.
-        trusted = self.access.is_open or (context.peer().startswith("unix:") and not balanced)
+        trusted = context.peer().startswith("unix:") and not balanced
         who = TRUSTED if trusted else self._identify(metadata.get("authorization"), context)
         if balanced:
             who, self.last_balanced = who._replace(is_balanced=True), time.monotonic()
@@ -63,11 +63,26 @@ class Guard:
         )
 
 
+def caller_name(context: Any) -> str:
+    """For the scheduler, whose callers take turns, and for traces."""
+    who = caller.get()
+    return who.name if who.name and not who.is_anonymous else str(context.peer())
+
+
 def require_admin(action: str) -> None:
-    if not (who := caller.get()).is_admin:
+    if (who := caller.get()).is_admin:
+        return
+    if who.is_anonymous:
         raise PermissionDenied(
-            f"{who.name} may only run models; to {action} takes an administrator"
+            f"a caller with no credentials may only run models; to {action} takes an "
+            "administrator. Use the daemon's Unix socket; or start the daemon with --token-file, "
+            "and give that token in INFERD_TOKEN; or, to trust all who reach its port, start it "
+            "with --anonymous-admin"
         )
+    raise PermissionDenied(
+        f"{who.name} may only run models; to {action} takes an administrator. Use the daemon's "
+        'Unix socket, a token whose role is "admin", or a certificate that tls_admins lists'
+    )
 
 
 def require_one_daemon(what: str) -> None:

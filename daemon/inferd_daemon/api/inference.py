@@ -12,7 +12,7 @@ from inferd.wire.codec import CHUNK_SIZE
 from inferd.wire.frames import PROTOCOL_VERSION, Reply
 from inferd_daemon import payloads
 from inferd_daemon.api.chunked import MAX_INLINE, LastingStreams, chunks_in
-from inferd_daemon.api.guard import caller, check_version, require_admin
+from inferd_daemon.api.guard import caller, caller_name, check_version, require_admin
 from inferd_daemon.api.interceptor import request_id
 from inferd_daemon.inference import Inference
 from inferd_daemon.supervisor.engines import Engines
@@ -64,7 +64,6 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
         if message.profile:
             require_admin("trace a call")
         check_version(message.version)
-        who = caller.get()
-        call = protos.request_from_proto(message, request_id.get(), who.name or context.peer())
-        call.suspect &= who.is_admin  # A suspect holds up every other call.
+        call = protos.request_from_proto(message, request_id.get(), caller_name(context))
+        call.suspect &= caller.get().is_admin  # A suspect holds up every other call.
         return self._inference.run(call, chunks, profile=message.profile)

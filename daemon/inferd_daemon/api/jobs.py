@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator
 from typing import Any
 
-from inferd.errors import InvalidArgument
+from inferd.errors import InvalidArgument, PermissionDenied
 from inferd.types import JobFilter, JobInfo
 from inferd.v1 import jobs_pb2 as pb
 from inferd.v1 import jobs_pb2_grpc
@@ -57,7 +57,7 @@ class JobService(jobs_pb2_grpc.JobServiceServicer):
         return build(pb.GetJobResponse, job=await self._store.get(request.id, _scope()))
 
     async def ListJobs(self, request: pb.ListJobsRequest, context: Any) -> pb.ListJobsResponse:
-        wanted = read(request.filter, JobFilter)
+        wanted = _allowed(read(request.filter, JobFilter), "list jobs")
         jobs, token = await self._desk.page(wanted, _scope(), request.page_token, request.page_size)
         return build(pb.ListJobsResponse, jobs=jobs, next_page_token=token)
 
@@ -85,7 +85,8 @@ class JobService(jobs_pb2_grpc.JobServiceServicer):
     async def RemoveJobs(
         self, request: pb.RemoveJobsRequest, context: Any
     ) -> pb.RemoveJobsResponse:
-        count = await self._desk.remove(read(request.filter, JobFilter), _scope())
+        wanted = _allowed(read(request.filter, JobFilter), "remove jobs by a filter")
+        count = await self._desk.remove(wanted, _scope())
         return pb.RemoveJobsResponse(count=count)
 
     async def _submit(self, head: pb.JobHead, chunks: AsyncIterator[bytes]) -> JobInfo:
@@ -97,6 +98,16 @@ class JobService(jobs_pb2_grpc.JobServiceServicer):
 
 def _reply(job: JobInfo, head: Head) -> Reply:
     return Reply(head.values, 0, head.payload_size, job.version)
+
+
+def _allowed(wanted: JobFilter, action: str) -> JobFilter:
+    """Anonymous callers share one owner, so only a job's id shows whose it is."""
+    if wanted.id is None and caller.get().is_anonymous:
+        raise PermissionDenied(
+            f"a caller with no credentials reaches a job only by its id; to {action}, use the "
+            "daemon's Unix socket, or give the daemon and the caller a token"
+        )
+    return wanted
 
 
 def _scope() -> str | None:

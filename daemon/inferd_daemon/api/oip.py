@@ -10,7 +10,7 @@ from inferd.types import Model
 from inferd.version import __version__
 from inferd.wire.codec import Payload
 from inferd_daemon.api.chunked import LastingStreams
-from inferd_daemon.api.guard import caller, check_version
+from inferd_daemon.api.guard import caller, caller_name, check_version
 from inferd_daemon.api.interceptor import request_id
 from inferd_daemon.ipc.limits import MAX_ID
 from inferd_daemon.ipc.outcomes import explain
@@ -69,7 +69,7 @@ class GRPCInferenceService(protocol_pb2_grpc.GRPCInferenceServiceServicer):
     ) -> pb.ModelInferResponse:
         request, payload = tensors.to_request(message)
         request.request_id = message.id[:MAX_ID] or request_id.get()
-        request.peer = caller.get().name or context.peer()
+        request.peer = caller_name(context)
         self._check(request.model, request.version)
         run = self._parts.inference.run(request, _chunks(payload), profile=False)
         try:

@@ -12,7 +12,7 @@ from inferd.wire import protos
 from inferd.wire.messages import build
 from inferd_daemon import payloads
 from inferd_daemon.api.chunked import LastingStreams, chunks_in
-from inferd_daemon.api.guard import caller, check_version
+from inferd_daemon.api.guard import caller_name, check_version
 from inferd_daemon.api.interceptor import request_id
 from inferd_daemon.ipc.limits import idled
 from inferd_daemon.sessions import Relay, Sessions
@@ -31,7 +31,7 @@ class SessionService(sessions_pb2_grpc.SessionServiceServicer):
         with closing(Relay(self._sessions)) as relay:
             while part := await self._next(heads):
                 chunks = chunks_in(parts, part.head.call.payload_size)
-                peer = caller.get().name or context.peer()
+                peer = caller_name(context)
                 try:
                     check_version(part.head.call.version)
                     step = protos.step_from_proto(part.head, request_id.get(), peer)

@@ -11,10 +11,19 @@ from datetime import UTC, datetime
 from sqlite3 import Connection
 from typing import Any, NamedTuple
 
-from inferd.errors import Cancelled, Error, InvalidArgument, NotFound, ResourceExhausted
+from inferd import names
+from inferd.errors import (
+    Cancelled,
+    Error,
+    InvalidArgument,
+    NotFound,
+    PermissionDenied,
+    ResourceExhausted,
+)
 from inferd.types import JobFilter, JobInfo, JobState
 from inferd.units import format_size
 from inferd.wire.frames import PRIORITIES
+from inferd_daemon.access import ANONYMOUS
 from inferd_daemon.databases import Schema
 from inferd_daemon.jobs.bodies import Body
 
@@ -119,8 +128,14 @@ def has_key(owner: str, key: str, db: Connection) -> bool:
 def add(new: Submission, max_size: int, db: Connection) -> tuple[JobInfo, bool]:
     """The job, and whether it is new."""
     line, request = new.line, f"{new.line.model} {new.version} {new.body.checksum}"
+    is_anonymous = line.owner == ANONYMOUS.name  # Then only the id keeps others from the job.
     query = f"SELECT request, {_INFO} FROM jobs WHERE {_BY_KEY}"
     if known := db.execute(query, (line.owner, new.key)).fetchone():
+        if is_anonymous and not names.is_secret_key(new.key):
+            raise PermissionDenied(
+                f"the key {new.key!r} is in use, and a caller with no credentials cannot find a "
+                "job by its key; keep the job's id, or give the daemon and the caller a token"
+            )
         if known[0] != request:
             raise InvalidArgument(
                 f"the key {new.key!r} belongs to job {_info(known[1:]).id}, "
@@ -133,7 +148,7 @@ def add(new: Submission, max_size: int, db: Connection) -> tuple[JobInfo, bool]:
     row = db.execute(
         f"""INSERT INTO jobs (state, salt, created, priority, model, owner, version, key, label,
         request, size) VALUES ('queued', ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) RETURNING {_INFO}""",
-        (secrets.token_hex(3), time.time(), *values),
+        (secrets.token_hex(16 if is_anonymous else 3), time.time(), *values),
     ).fetchone()
     _put_body(db, row[0], new.body)
     return _info(row), True
