@@ -99,11 +99,20 @@ def test_a_fixed_dimension_is_enforced(client, name):
         ({"config": {"ep.qnnexecutionprovider.backend_path": "x"}}, "names a path"),
         ({"config": {"session.model_external_initializers_file_folder_path": "x"}}, "names a path"),
         ({"config": {"ep.context_enable": "1"}}, "not for clients to set"),
+        ({"config": {"session.disable_prepaking": "1"}}, "nearest is 'session.disable_prepacking'"),
+        ({"config": {"disable_quant_qdq": "1"}}, "nearest is 'session.disable_quant_qdq'"),
+        ({"config": {"session.disable_prepacking": "true"}}, "is '0' or '1', not 'true'"),
+        ({"config": {"session.intra_op_num_threads": "2"}}, "give the option 'threads'"),
     ],
 )
 def test_a_wrong_option_is_refused(client, options, message):
     with pytest.raises(inferd.InvalidArgument, match=message):
         client.load(FUSABLE, "never-loaded", options=options)
+
+
+def test_a_compile_refuses_a_misspelt_config_entry_too(client):
+    with pytest.raises(inferd.InvalidArgument, match=r"no config entry 'session\.prepack'"):
+        client.compile_to_bytes(FUSABLE, options={"config": {"session.prepack": "1"}})
 
 
 def test_a_plugin_that_is_not_installed_is_named(start_daemon):

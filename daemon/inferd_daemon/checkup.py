@@ -15,6 +15,7 @@ from inferd_daemon import sockets
 from inferd_daemon.access import Access
 from inferd_daemon.api.tls import server_credentials
 from inferd_daemon.config_file import ConfigFile
+from inferd_daemon.models.config_entries import check_config_entries
 from inferd_daemon.models.options import check_options
 from inferd_daemon.settings import Settings
 
@@ -51,6 +52,8 @@ def check(settings: Settings, config: Path | None, *, sources: bool = False) -> 
         for key, value in asdict(preload.options()).items():
             with at("models", name, key):
                 _check_option(ModelOptions(**{key: value}), settings)
+        with at("models", name, "config"):
+            check_config_entries(preload.options())
         with at("models", name, "source"):
             if preload.source.startswith(hub.SCHEME):
                 hub.locate(preload.source)

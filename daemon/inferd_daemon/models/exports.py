@@ -14,6 +14,7 @@ from inferd_daemon.ipc.workers import OnStage
 from inferd_daemon.models import stamps
 from inferd_daemon.models.blobs import check_files
 from inferd_daemon.models.builds import Builder
+from inferd_daemon.models.config_entries import check_config_entries
 from inferd_daemon.models.leftovers import Leftovers
 from inferd_daemon.models.recipes import Planner
 
@@ -49,6 +50,7 @@ class Exporter:
             raise InvalidArgument(f"{name} would be taken for the ORT format; end it in .onnx")
         with self._leftovers.protecting(order.files):
             plan = await self._planner.plan(order.files, order.options)
+            check_config_entries(order.options)
             if plan.precompiled:
                 raise InvalidArgument(
                     f"{order.files[0].name} is compiled already; compile its source instead"

@@ -10,6 +10,7 @@ from inferd_daemon.ipc.commands import Note, Warm
 from inferd_daemon.ipc.records import ModelEvent
 from inferd_daemon.ipc.workers import OnStage
 from inferd_daemon.models.builds import Builder, Obtained
+from inferd_daemon.models.config_entries import check_config_entries
 from inferd_daemon.models.recipes import Planner
 from inferd_daemon.models.registry import Version
 from inferd_daemon.models.routes import Routes
@@ -49,6 +50,8 @@ class Warmer:
         present = self._routes.home(name, known.number if known else 0)
         tunings = known.tunings if known else None
         *preferred, last = await self._planner.plans(files, options, present, tunings)
+        if not known:
+            check_config_entries(options)
         await self._profiles.follow(name)
         failures = []
         for plan in preferred:
