@@ -1,5 +1,7 @@
 """Small ONNX models, written in ONNX's text syntax and returned as bytes."""
 
+import itertools
+
 import numpy as np
 import onnx
 from onnx import numpy_helper
@@ -32,6 +34,16 @@ def matmul(size, seed=0):
     )
 
 
+def shifts(steps=24, size=256):
+    """Rolls each row by `steps` places, exactly, in as many products that each use every thread."""
+    names = ["x", *(f"h{n}" for n in range(steps - 1)), "y"]
+    nodes = " ".join(f"{made} = MatMul({given}, w)" for given, made in itertools.pairwise(names))
+    return model(
+        f"(float[batch,{size}] x) => (float[batch,{size}] y) {{ {nodes} }}",
+        {"w": np.roll(np.eye(size, dtype=np.float32), 1, axis=1)},
+    )
+
+
 def counter():
     """Counts to `n` in a Loop, so a caller chooses how long it runs: a few microseconds a step."""
     return model("""(int64 n) => (float total) {
@@ -52,10 +64,14 @@ def divide():
 FATAL = {"a": np.array([-(2**31)], np.int32), "b": np.array([-1], np.int32)}
 
 
-def in_process(source, feed):
-    """What onnxruntime itself answers."""
+def open_session(source):
     import onnxruntime
 
-    session = onnxruntime.InferenceSession(source, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(source, providers=["CPUExecutionProvider"])
+
+
+def in_process(source, feed):
+    """What onnxruntime itself answers."""
+    session = open_session(source)
     names = [output.name for output in session.get_outputs()]
     return dict(zip(names, session.run(names, feed), strict=True))

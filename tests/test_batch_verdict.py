@@ -77,10 +77,51 @@ def test_the_verdict_holds_for_larger_batches_and_values_than_a_probes(client, k
     assert "made-up rows" not in batching.reason
 
 
-@pytest.mark.parametrize("group", [1, 2])
-def test_calls_that_fail_alone_cannot_succeed_by_sharing_a_reshape(client, group):
-    nodes = "all = Shape(x)  r = Reshape(x, s)  m = Softmax(r)  y = Reshape(m, all)"
-    source = model(f"(float[N,S] x) => (float[N,S] y) {{ {nodes} }}", {"s": [-1, group]})
-    options = {"warmup_shapes": {"x": (1, 4)}}
-    batching = client.load(source, "verdict", options=options).batching
-    assert (batching.enabled, "-1 rows" in batching.reason) == (group == 1, group == 2)
+def shaped(nodes, **weights):
+    """`n` and `t` are the sizes of `x`, and `k` is 0 up to a `t` of 16, where a load tries it."""
+    text = f"""(float[N,T] x) => (float[N,?] y) {{
+        n = Shape<end = 1>(x)  t = Shape<start = 1>(x)  k = Div(t, seventeen)  more = Add(k, one)
+        {nodes}  flat = Concat<axis = 0>(n, rest)  y = Reshape(z, flat)
+    }}"""
+    weights |= WEIGHTS | {"seventeen": [17], "end": [2**62]}
+    return model(text, {name: value for name, value in weights.items() if name in text})
+
+
+AT_SOME_SIZES = {
+    "tiles the rows": shaped("r = Concat<axis = 0>(more, one)  z = Tile(x, r)"),
+    "pads and cuts the rows": shaped(
+        "p = Concat<axis = 0>(zero, zero, k, zero)  w = Pad(x, p)  z = Slice(w, k, end, zero)"
+    ),
+    "reduces another axis": shaped("a = Sub(one, k)  s = ReduceSum(x, a)  z = Add(x, s)"),
+    "adds a ramp as long as the batch": shaped(
+        """stop = Squeeze(more)  r = Range(start, stop, step)  f = Cast<to = 1>(r)
+        c = Unsqueeze(f, one)  z = Add(x, c)""",
+        start=0,
+        step=1,
+    ),
+    "groups by four": shaped("s = Concat<axis = 0>(rest, four)  r = Reshape(x, s)  z = Softmax(r)"),
+}
+AT_ALL_SIZES = {
+    "pads each row": shaped("p = Concat<axis = 0>(zero, k, zero, t)  z = Pad(x, p)"),
+    "tiles each row": shaped("r = Concat<axis = 0>(one, more)  z = Tile(x, r)"),
+    "folds rows and length": shaped("s = Concat<axis = 0>(rest, one)  z = Reshape(x, s)"),
+    "pools": shaped(
+        "u = Unsqueeze(x, one)  z = MaxPool<kernel_shape = [3], strides = [2], ceil_mode = 1>(u)"
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", [*AT_SOME_SIZES, *AT_ALL_SIZES])
+def test_the_verdict_is_for_any_shape_only_if_no_size_can_mix_rows(client, kind):
+    batching = client.load((AT_SOME_SIZES | AT_ALL_SIZES)[kind], "verdict").batching
+    assert (batching.enabled, batching.any_shape) == (True, kind in AT_ALL_SIZES), batching.reason
+
+
+def test_random_numbers_inside_a_function_rule_batching_out(client):
+    proto = onnx.load_from_string(graph("r = com.microsoft.Noise()  y = Add(x, r)"))
+    body = [helper.make_node("RandomUniform", [], ["r"], shape=[4])]
+    opsets = [helper.make_opsetid("", 21)]
+    proto.functions.append(helper.make_function("com.microsoft", "Noise", [], ["r"], body, opsets))
+    assert (
+        "draws random numbers" in client.load(proto.SerializeToString(), "verdict").batching.reason
+    )

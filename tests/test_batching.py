@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import small_models
 from harness import Daemon, wait_until
 from processes import cpu_seconds
 from small_models import in_process, model
+from traffic import traffic
 
 ROWS = "(float[N,4] x) => (float[N,4] y)"
 AXIS = "axis = Constant<value = int64[1] {%d}>()"
@@ -44,6 +46,17 @@ UNSAFE = {
     ),
 }
 LOOKUP = model("(int64[N] i) => (float[N,4] y) { y = Gather(w, i) }", W)
+FRAMES = model(
+    """(float[n,t] x, float[n,64] s) => (float[n,u] y) {
+        t = Shape<start = 1>(x)  n = Shape<end = 1>(x)  back = Neg(t)  missing = Mod(back, w)
+        pads = Concat<axis = 0>(zero, zero, zero, missing)  padded = Pad(x, pads)
+        framed = Reshape(padded, rows)  length = Add(t, missing)  count = Div(length, w)
+        repeats = Concat<axis = 0>(count, one)  tiled = Tile(s, repeats)  sum = Add(framed, tiled)
+        shape = Concat<axis = 0>(n, rest)  y = Reshape(sum, shape)
+    }""",
+    {"zero": [0], "one": [1], "w": [64], "rows": [-1, 64], "rest": [-1]},
+)
+"""Adds `s` to each frame of 64. With more than one frame, a batch would add another caller's."""
 
 
 @pytest.fixture(scope="module")
@@ -116,6 +129,59 @@ def test_a_user_can_overrule_the_verdict(daemon, client, name, kind, mode):
     assert f"{mode}: as asked" in daemon.ctl("model", "show", name).stdout
 
 
+def frames(length, count=8):
+    random = np.random.default_rng(length)
+    shapes = {"x": (1, length), "s": (1, 64)}
+    return [{k: random.random(v, np.float32) for k, v in shapes.items()} for _ in range(count)]
+
+
+def proofs(daemon, name):
+    lines = daemon.logs("shape batched") + daemon.logs("shape not batched")
+    return {line["shapes"]: line.get("reason") for line in lines if line["model"] == name}
+
+
+def test_a_shape_runs_singly_until_it_is_proved_and_for_good_if_it_mixes(daemon, client, name):
+    assert "for each shape once it is proved" in client.load(FRAMES, name).batching.reason
+    feeds = frames(128) + frames(40)
+    answers, largest = together(daemon, name, feeds)
+    assert_as_alone(FRAMES, feeds, answers)
+    assert largest == 1
+
+    wait_until(lambda: len(proofs(daemon, name)) == 2)
+    expected = {"[n,40] [n,64]": None, "[n,128] [n,64]": "Tile node 'tiled' mixes rows"}
+    assert proofs(daemon, name) == expected
+    client.unload(name)  # The proof outlasts the model's stay in memory.
+    client.infer(name, feeds[0])
+    for feeds, is_batched in ((frames(128), False), (frames(40), True), (frames(16), True)):
+        answers, largest = together(daemon, name, feeds)
+        assert_as_alone(FRAMES, feeds, answers)
+        assert (largest > 1) == is_batched
+
+
+def test_twelve_busy_callers_each_get_their_own_frames(daemon, client, name):
+    client.load(FRAMES, name)
+
+    def call(feed):
+        return np.array_equal(client.infer(name, feed)["y"], feed["x"] + np.tile(feed["s"], 2))
+
+    with traffic(*(partial(call, feed) for feed in frames(128, 12))) as answers:
+        answers.advance(250)
+    assert all(map(all, answers))
+
+
+def test_proofs_are_for_shapes_that_recur_and_their_number_is_bounded(daemon, client, name):
+    client.load(FRAMES, name)
+    recurring = [feed for length in range(100, 170) for feed in frames(length, 2)]
+    together(daemon, name, frames(99, 1) + recurring, "grpc")
+    wait_until(lambda: len(proofs(daemon, name)) == 64)
+    together(daemon, name, frames(200), "grpc")
+    client.load(FRAMES, "later")  # Proofs are made in order, so this one comes after any other.
+    together(daemon, "later", frames(200))
+    wait_until(lambda: proofs(daemon, "later"))
+    assert len(proofs(daemon, name)) == 64
+    assert "[n,99] [n,64]" not in proofs(daemon, name)
+
+
 def test_one_bad_call_does_not_fail_its_batch(daemon, client, name):
     assert client.load(LOOKUP, name).batching.enabled
     feeds = [{"i": np.array([index])} for index in (0, 1, 99, 2, 3, 0)]
@@ -127,7 +193,7 @@ def test_one_bad_call_does_not_fail_its_batch(daemon, client, name):
 def test_minilm_is_batched_by_length_and_its_quantized_form_not_at_all(
     daemon, client, minilm, download
 ):
-    assert client.load(minilm, "minilm").batching.enabled
+    assert client.load(minilm, "minilm").batching.any_shape
     tokens = [np.full((1, 8 + n % 2), 2000 + n) for n in range(6)]
     feeds = [{"input_ids": t, "attention_mask": t // t, "token_type_ids": t * 0} for t in tokens]
     answers, largest = together(daemon, "minilm", feeds)

@@ -190,7 +190,7 @@ def test_a_broken_model_gives_the_same_error_twice(daemon, client, name, broken)
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        (b"\x14\0\0\0ORTM" + bytes(40), "in the ORT format"),
+        (b"\x14\0\0\0ORTM" + bytes(40), "Invalid ORT format model"),
         (small_models.model("(float x) => (float x) {}", ir_version=99), "onnx: Unsupported model"),
     ],
     ids=["ORT", "newer"],

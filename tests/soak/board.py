@@ -5,7 +5,18 @@ import time
 
 import numpy as np
 
-ROLES = ("steady", "lane", "mixed", "grpc", "evictor", "submitter", "swapper", "tracer", "talker")
+ROLES = (
+    "steady",
+    "lane",
+    "mixed",
+    "grpc",
+    "evictor",
+    "submitter",
+    "swapper",
+    "tracer",
+    "talker",
+    "reloader",
+)
 """One process each. The first is never killed, so that a client's own leaks show."""
 
 TOTALS = (

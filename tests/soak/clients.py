@@ -6,6 +6,7 @@ import random
 import threading
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import numpy as np
@@ -96,6 +97,23 @@ class Worker:
             if self.board["outages"] == outages and outages % 2 == 0:
                 raise  # These calls are not sent again, so only an outage excuses them.
         time.sleep(1)
+
+    def reloader(self):
+        """Long and short runs of a model that has just been loaded, as traces start around them."""
+
+        def call(count):
+            x = np.random.default_rng().integers(0, 999, (count, models.SHIFTED_WIDTH)).astype("f")
+            y = self.client.infer("shifts", {"x": x})["y"]
+            return same(y, np.roll(x, models.SHIFTS, axis=1))
+
+        self.client.unload("shifts")
+        with ThreadPoolExecutor(1) as pool:
+            long = pool.submit(call, 4096)
+            while not long.done():
+                self.check("lane", "shifts", call(1))
+                time.sleep(0.01)
+            self.check("lane", "shifts", long.result())
+        time.sleep(0.5)
 
     def talker(self):
         """A session, which carries a sum and must get one version of the swapped model."""

@@ -10,6 +10,8 @@ BUDGET = "48MB"
 """Room for two of the tables."""
 FACTORS = 4
 """The swapped model cycles through so many versions."""
+SHIFTS, SHIFTED_WIDTH = 24, 256
+"""Of the one model whose runs are long, and use a pool of threads."""
 
 
 def rows(number, count):
@@ -31,10 +33,11 @@ def table_entries(table, indices):
 
 
 def build(folder):
-    from small_models import model  # Here, since the clients have no use for onnx.
+    from small_models import model, shifts  # Here, since the clients have no use for onnx.
 
     x, y, z = (f"int64[batch,{WIDTH}] {name}" for name in "xyz")
     sources = {"add": model(f"({x}) => ({y}) {{ y = Add(x, k) }}", {"k": 1})}
+    sources["shifts"] = shifts(SHIFTS, SHIFTED_WIDTH)
     for k in map(factor, range(FACTORS)):
         graph = f"({x}) => ({y}, {z}) {{ y = Mul(x, k) z = Add(x, k) }}"
         sources[f"swap{k}"] = model(graph, {"k": k})

@@ -63,6 +63,7 @@ class Soak:
         client.load(folder / f"swap{models.factor(0)}.onnx", "swap")
         for name in ["add", *(f"table{table}" for table in range(models.TABLES))]:
             client.load(folder / f"{name}.onnx", name)
+        client.load(folder / "shifts.onnx", options={"batching": "off", "threads": 2})
         for role in ROLES:
             self._spawn(role)
         audit = Audit(self.board, client)

@@ -44,15 +44,15 @@ def tensors(model: ModelProto) -> Iterator[TensorProto]:
         yield from (tensor.values, tensor.indices)
 
 
+def locations(stored: Iterable[TensorProto]) -> list[str]:
+    """The file of each of these tensors that has external data."""
+    entries = (entry for each in stored if uses_external_data(each) for entry in each.external_data)
+    return [entry.value for entry in entries if entry.key == "location"]
+
+
 def side_files(model: ModelProto) -> list[str]:
     """The paths that a model refers to: external data, and providers' compiled contexts."""
-    found = [
-        entry.value
-        for tensor in tensors(model)
-        if uses_external_data(tensor)
-        for entry in tensor.external_data
-        if entry.key == "location"
-    ]
+    found = locations(tensors(model))
     for node in every_node(model):
         if node.op_type == "EPContext":
             attributes = {attribute.name: attribute for attribute in node.attribute}

@@ -1,6 +1,8 @@
 """Reading a model that a client sent, before onnxruntime does."""
 
 import re
+import shutil
+from collections import Counter
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -10,6 +12,7 @@ from onnx import ModelProto, NodeProto
 from inferd import names
 from inferd.analysis import walk
 from inferd.errors import InvalidArgument, LoadFailed
+from inferd.files import replacing
 from inferd_daemon.engine import runtime
 from inferd_daemon.ipc.artifacts import Metadata, Recipe
 from inferd_daemon.ipc.tasks import MODEL_FILE, Source
@@ -34,7 +37,20 @@ def read_source(source: Source, recipe: Recipe) -> ModelProto:
         if names.file_name(location) not in source.side_files:
             raise LoadFailed(f"{source.label} keeps data in {location}, which was not sent with it")
     _check_dimensions(model, recipe)
+    unlink_nested_data(model, Path(source.path).parent)
     return model
+
+
+def unlink_nested_data(model: ModelProto, folder: Path) -> None:
+    """Put a copy in the place of each hard link that holds data of a subgraph or of a node.
+
+    ONNX's checker sees those tensors, unlike the main graph's weights, and refuses such a link.
+    """
+    main = Counter(walk.locations(model.graph.initializer))
+    for location in Counter(walk.locations(walk.tensors(model))) - main:
+        if (path := folder / names.file_name(location)).stat().st_nlink > 1:
+            with replacing(path) as copy:
+                shutil.copyfile(path, copy)
 
 
 def read_graph(path: Path) -> ModelProto:

@@ -8,6 +8,7 @@ from typing import IO, Any
 import msgspec
 import numpy as np
 import onnxruntime
+from onnx import ModelProto
 
 from inferd.analysis.intermediates import Fate, InnerTensor, Kind, NonFinite, Selection, Survey
 from inferd.analysis.onnx_graph import name_nodes
@@ -49,7 +50,8 @@ def survey(task: Inspect, on_stage: OnStage) -> Survey:
     signature = Signature(task.model, Description(inputs=inputs, outputs=(), memory=0))
     feed = signature.feed(task.inputs, payload)
     on_stage("running")
-    stages = Stages(model, nodes, {layer.carrier for layer in found}, task.recipe, _workplace(task))
+    workplace = _workplace(task, model)
+    stages = Stages(model, nodes, {layer.carrier for layer in found}, task.recipe, workplace)
     with Path(task.saved).open("wb") as file:
         ledger = _Ledger(found, chosen, task.selection, file)
         try:
@@ -146,13 +148,14 @@ def _mapped(path: Path) -> memoryview:
         return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
 
 
-def _workplace(task: Inspect) -> Path:
+def _workplace(task: Inspect, model: ModelProto) -> Path:
     """A path for the stages that has the model's side files beside it."""
     source, folder = Path(task.source.path), Path(task.folder)
     folder.mkdir()
     for name in task.source.side_files:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).hardlink_to(source.parent / name)
+    reading.unlink_nested_data(model, folder)
     return folder / source.name
 
 

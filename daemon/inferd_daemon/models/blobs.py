@@ -107,7 +107,8 @@ class Blobs:
         for file, name in zip(files, [_STAGED_MAIN, *(f.name for f in files[1:])], strict=True):
             link, blob = folder / name, self.path(file.digest)
             link.parent.mkdir(parents=True, exist_ok=True)
-            if link.exists() and not link.samefile(blob):
+            # An older file is a blob that was damaged, and a newer one the compiler's own copy.
+            if link.exists() and link.stat().st_mtime_ns < blob.stat().st_mtime_ns:
                 link.unlink(missing_ok=True)
             with suppress(FileExistsError):
                 link.hardlink_to(blob)

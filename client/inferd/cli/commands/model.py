@@ -14,6 +14,8 @@ from inferd.client import connect
 from inferd.types import Model, ModelOptions, ValueSpec
 from inferd.units import format_duration, format_size
 
+_LONGEST_LINE = 80
+
 app = flags.group(
     "model",
     "Load, inspect and remove models.",
@@ -124,6 +126,7 @@ def show(
         }
         | _placement(model, most=len(model.cpu_nodes))
         | _signature(model)
+        | _about(model)
     )
     output.line()
     table(
@@ -266,3 +269,16 @@ def _signature(model: Model) -> dict[str, str | list[str]]:
         "inputs": [describe(spec) for spec in model.inputs] or "none",
         "outputs": [describe(spec) for spec in model.outputs],
     }
+
+
+def _about(model: Model) -> dict[str, str | list[str]]:
+    """What its author wrote, a line each. `--json` has it in full."""
+    return {
+        "producer": _clipped(model.producer),
+        "description": _clipped(model.description),
+        "metadata": [_clipped(f"{key}: {value}") for key, value in model.metadata.items()],
+    }
+
+
+def _clipped(text: str) -> str:
+    return text if len(text) <= _LONGEST_LINE else f"{text[:_LONGEST_LINE]}..."
