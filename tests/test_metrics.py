@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import termios
+import urllib.error
 import urllib.request
 from contextlib import closing, suppress
 from functools import partial
@@ -29,16 +30,28 @@ def daemon():
         yield own.start()
 
 
+def get(daemon, path):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(f"http://{daemon.status().metrics_address}{path}", timeout=30) as answer:
+        return answer.read().decode()
+
+
 def scrape(daemon):
     """Each sample by its name, without the prefix, and the values of its labels."""
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with opener.open(f"http://{daemon.status().metrics_address}/metrics", timeout=30) as answer:
-        families = text_string_to_metric_families(answer.read().decode())
+    families = text_string_to_metric_families(get(daemon, "/metrics"))
     return {
         (sample.name.removeprefix("inferd_"), *sample.labels.values()): sample.value
         for family in families
         for sample in family.samples
     }
+
+
+def test_the_metrics_port_has_no_other_path(daemon):
+    for path in ("/healthz", "/", "/metrics/more", "/favicon.ico"):
+        with pytest.raises(urllib.error.HTTPError, match="404") as refusal:
+            get(daemon, path)
+        refusal.value.close()
+    assert "inferd_ready 1" in get(daemon, "/metrics?from=test")
 
 
 def test_calls_by_lane_grpc_and_job_are_counted_and_outlive_the_engine(daemon, client):
