@@ -24,10 +24,10 @@ def main() -> None:
     with inferd.embedded() as client:
         try:
             print(f"Loading {MINILM}")
-            model = client.load(MINILM, name="demo")
+            model = client.load(MINILM, name="demo", if_absent=True)
         except inferd.Unavailable as error:
             print(f"The hub is out of reach, so this uses a small model built offline\n  ({error})")
-            model = client.load(small_model(), name="demo")
+            model = client.load(small_model(), name="demo", if_absent=True)
 
         inputs = {spec.name: INPUTS[spec.name] for spec in model.inputs}
         for name, value in client.infer("demo", inputs).items():

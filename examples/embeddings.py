@@ -39,7 +39,7 @@ def main() -> None:
     question = " ".join(sys.argv[1:]) or "How do I bake bread?"
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
     with inferd.embedded() as client:  # Write inferd.connect() to use a running daemon.
-        client.load(f"hf://{REPOSITORY}/onnx/model.onnx", name="minilm")
+        client.load(f"hf://{REPOSITORY}/onnx/model.onnx", name="minilm", if_absent=True)
         vectors = embed(client, tokenizer, [question, *TEXTS])
     for score, text in sorted(zip(vectors[1:] @ vectors[0], TEXTS, strict=True), reverse=True):
         print(f"{score:5.2f}  {text}")

@@ -23,7 +23,7 @@ RUNS = 10
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder, inferd.embedded() as client:
         for path in build(Path(folder)):
-            name = client.load(path, device="cpu").name
+            name = client.load(path, device="cpu", if_absent=True).name
             client.infer(name, INPUTS)  # The first run also allocates.
             with client.trace(name) as capture:
                 for _ in range(RUNS):

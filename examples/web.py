@@ -3,7 +3,7 @@
 Start as many as you like: they share the daemon's one copy of each model, and its batches.
 
     pip install aiohttp
-    infer-ctl model load model.onnx --name m
+    infer-ctl model load model.onnx --name m --if-absent
     python examples/web.py 8080
     curl 127.0.0.1:8080/models/m --json '{"x": [[-1, 0, 1, 2]]}'
 """

@@ -59,6 +59,7 @@ def test_both_clients_have_the_same_calls():
 def test_a_model_is_loaded_run_traced_and_removed(run, name):
     async def scenario(client):
         assert (await client.load(add(1), name)).inputs[0].describe() == "float32[N]"
+        assert (await client.load(add(2), name, if_absent=True)).version == 1
         async with client.trace(name) as capture:
             assert (await client.infer(name, {"x": [1]}))["y"].tolist() == [2]
         assert (await client.pull_trace(capture.id)).report().runs == 1

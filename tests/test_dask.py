@@ -165,14 +165,17 @@ def test_killing_the_worker_that_owns_the_daemon_half_way_changes_no_result(
     wait_until(lambda: not is_running(daemon) and len(cluster.nthreads()) == 2)
 
 
-def test_workers_use_their_machines_daemon_and_leave_nothing_on_it(cluster, start_daemon):
+def test_workers_use_their_machines_daemon_undo_no_swap_and_leave_nothing(cluster, start_daemon):
     daemon = start_daemon()
     cluster.run(lambda address: os.environ.update(INFERD_ADDRESS=address), daemon.address)
     try:
         with inferd.dask.load(small_models.add(1)) as model:
             assert_array_equal(model.map_array(X[:, 0])["y"].compute(), X[:, 0] + 1)
             assert daemon.connect().model(model.name).calls
+            daemon.connect().load(small_models.add(2), model.name)
             cluster.run(lambda: inferd.dask.machine._attached.clear())  # As in a new worker.
+            assert_array_equal(model.map_array(X[:, 0])["y"].compute(), X[:, 0] + 2)
+            cluster.run(lambda: inferd.dask.machine._attached.clear())
     finally:
         cluster.run(lambda: os.environ.update(INFERD_ADDRESS=""))
     assert not daemon.connect().models()

@@ -1,5 +1,6 @@
 """New content under a name in use."""
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 import inferd
 import small_models
+from command_line import InProcess
 from harness import wait_until
 from traffic import traffic
 
@@ -75,6 +77,49 @@ def test_rolling_back_retraces_the_versions(client, name):
         client.rollback(name)
     assert client.rollback(name, 3).version == 3
     assert client.load(small_models.add(40), name).version == 4
+
+
+def test_if_absent_returns_the_model_that_has_the_name_and_reads_no_source(
+    daemon, client, name, tmp_path, capsys
+):
+    (path := tmp_path / f"{name}.onnx").write_bytes(small_models.add(10))
+    assert client.load(path, if_absent=True).name == name
+    client.load(small_models.add(20), name)
+    path.unlink()
+
+    model = client.load(path, options={"threads": 1}, pin=True, if_absent=True)
+
+    assert (model.version, model.options.threads, model.pinned) == (2, 0, False)
+    ctl = InProcess(capsys, "--address", daemon.address)
+    assert f"Serving {name}, version 2" in ctl("model", "load", path, "--if-absent").out
+    assert client.infer(name, ZERO)["y"] == 20
+
+
+def test_if_absent_knows_the_default_name_of_a_file_on_the_hub_without_fetching_it(client):
+    client.load(small_models.add(1), "never-fetched_int8")
+    source = "hf://nobody/never-fetched/onnx/model_int8.onnx"
+    assert client.load(source, if_absent=True).source == "bytes"
+
+
+def test_workers_that_load_if_absent_at_once_make_one_version(client, name):
+    def start(worker):
+        return client.load(small_models.add(510 + worker % 2), name, if_absent=True)
+
+    with ThreadPoolExecutor(8) as pool:
+        answers = {(model.version, model.digest) for model in pool.map(start, range(8))}
+
+    assert answers == {(each.version, each.digest) for each in client.model(name).versions}
+    assert len(answers) == 1
+
+
+def test_if_absent_does_not_undo_a_load_that_came_after_it_looked(client, name):
+    def operator_steps_in(progress):
+        if progress.stage == "sending":
+            client.load(small_models.add(20), name)
+
+    model = client.load(small_models.add(520), name, if_absent=True, progress=operator_steps_in)
+
+    assert (len(model.versions), client.infer(name, ZERO)["y"]) == (1, 20)
 
 
 def test_versions_survive_a_restart_and_only_so_many_are_kept(start_daemon):

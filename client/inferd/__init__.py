@@ -1,7 +1,7 @@
 """The client library of inferd, a daemon that keeps ONNX models warm and traces them live.
 
 with inferd.connect() as client:
-    client.load("model.onnx", name="m")
+    client.load("model.onnx", name="m", if_absent=True)
     outputs = client.infer("m", {"x": array})
 """
 

@@ -19,7 +19,7 @@ def speak(client: inferd.Client) -> np.ndarray:
     """A sentence in piper's voice, which the daemon runs too."""
     config = json.loads(Path(hf_hub_download(VOICES, f"{VOICE}.json")).read_bytes())
     ids = [id for symbol in "_".join(f"^{PHONEMES}$") for id in config["phoneme_id_map"][symbol]]
-    client.load(f"hf://{VOICES}/{VOICE}", "voice")
+    client.load(f"hf://{VOICES}/{VOICE}", "voice", if_absent=True)
     feed = {"input": [ids], "input_lengths": [len(ids)], "scales": [0, 1, 0]}
     return _resample(client.infer("voice", feed)["output"].ravel(), config["audio"]["sample_rate"])
 

@@ -101,7 +101,7 @@ def main() -> None:
         with inferd.embedded() as client:  # Write inferd.connect() to use a running daemon.
             features = audio.log_mel(audio.read(speech) if speech else audio.speak(client))
             for name, file in MODELS.items():
-                client.load(folder / file, name)
+                client.load(folder / file, name, if_absent=True)
             with client.trace() as capture, client.session(CARRY) as session:
                 tokens = transcribe(session.infer, features, folder)
             trace = client.pull_trace(capture.id, folder / "trace.json")

@@ -1,6 +1,8 @@
 """The calls that load models and manage them."""
 
+import os
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -28,6 +30,7 @@ class ModelCalls(Base):
         options: ModelOptions | Mapping[str, Any] | None = None,
         pin: bool | None = None,
         keep_alive: Duration | None = None,
+        if_absent: bool = False,
         progress: OnProgress | None = None,
         timeout: float | None = None,
     ) -> Model:
@@ -35,11 +38,18 @@ class ModelCalls(Base):
 
         The name defaults to the file's. New content or options under a name in use become its next
         version. `device` is short for that option. The timeout starts once the files are here.
+
+        With `if_absent`, it returns the model that has this name as it is, or else loads it. An
+        application should load so, or its start would undo an operator's swap or rollback.
         """
         if name is not None:
             names.check_model_name(name)
         settings = {"options": arguments.model_options(options, device), "pinned": pin}
         keep_seconds, report = arguments.seconds(keep_alive), progress or ignore
+        if if_absent:
+            name = name or _default_name(source)
+            with suppress(errors.NotFound):  # This only saves the files' trip: the daemon decides.
+                return await self.model(name, timeout=timeout)
         found, deadline = await self._send(source, report, timeout)
         request = build(
             models_pb2.LoadModelRequest,
@@ -47,6 +57,7 @@ class ModelCalls(Base):
             files=[local.file for local in found.files],
             source=found.description,
             keep_alive=keep_seconds,
+            if_absent=if_absent,
             **settings,
         )
         try:
@@ -116,3 +127,9 @@ class ModelCalls(Base):
     ) -> Model:
         method, receive = self._connection.models.LoadModel, partial(follow, Model, progress)
         return await self._connection.stream(method, lambda: request, receive, deadline)
+
+
+def _default_name(source: sources.ModelSource) -> str:
+    if isinstance(source, str | os.PathLike):
+        return names.default_model_name(os.fspath(source))
+    return source.default_name if isinstance(source, sources.Source) else "model"

@@ -48,7 +48,8 @@ def status(addresses: Sequence[str], as_json: bool) -> None:
 
 
 def load(addresses: Sequence[str], source: str, as_json: bool, **arguments: Any) -> None:
-    found = sources.resolve(source)  # Downloaded and hashed once.
+    # Downloaded and hashed once, unless it may be that no daemon needs it.
+    found = source if arguments["if_absent"] else sources.resolve(source)
     answers = _ask(addresses, lambda client: client.load(found, **arguments))
     _show(answers, "~MODEL >VERSION DEVICE COMPILED", _model_row, as_json)
     _check(answers)

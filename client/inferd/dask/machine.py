@@ -82,7 +82,9 @@ def _attach(parcel: Parcel) -> tuple[Client, Model]:
             with _turn(parcel) as note:
                 client = _find(note) or _start(parcel, note)
                 try:
-                    model = client.load(parcel.source(), parcel.name, options=parcel.options)
+                    model = client.load(
+                        parcel.source(), parcel.name, options=parcel.options, if_absent=True
+                    )
                 except BaseException:
                     client.close()
                     raise

@@ -28,7 +28,7 @@ from inferd.v1 import blobs_pb2 as inferd_dot_v1_dot_blobs__pb2
 from inferd.v1 import values_pb2 as inferd_dot_v1_dot_values__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16inferd/v1/models.proto\x12\tinferd.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x15inferd/v1/blobs.proto\x1a\x16inferd/v1/values.proto\"\xa5\x05\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\r\x12$\n\x05state\x18\x03 \x01(\x0e\x32\x15.inferd.v1.ModelState\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12$\n\x06inputs\x18\x05 \x03(\x0b\x32\x14.inferd.v1.ValueSpec\x12%\n\x07outputs\x18\x06 \x03(\x0b\x32\x14.inferd.v1.ValueSpec\x12\x11\n\tcache_hit\x18\x07 \x01(\x08\x12\x0e\n\x06source\x18\x08 \x01(\t\x12\x0e\n\x06\x64igest\x18\t \x01(\t\x12\x0c\n\x04size\x18\n \x01(\x04\x12\x0e\n\x06memory\x18\x0b \x01(\x04\x12\r\n\x05\x63\x61lls\x18\x0c \x01(\x04\x12\x0e\n\x06\x65rrors\x18\r \x01(\x04\x12\x31\n\rlast_use_time\x18\x0e \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06pinned\x18\x0f \x01(\x08\x12-\n\nkeep_alive\x18\x10 \x01(\x0b\x32\x19.google.protobuf.Duration\x12(\n\x07options\x18\x11 \x01(\x0b\x32\x17.inferd.v1.ModelOptions\x12\x19\n\x11uncompiled_reason\x18\x12 \x01(\t\x12)\n\x08versions\x18\x13 \x03(\x0b\x32\x17.inferd.v1.ModelVersion\x12\x11\n\tplacement\x18\x14 \x01(\t\x12\x10\n\x08provider\x18\x15 \x01(\t\x12\x11\n\tcpu_nodes\x18\x16 \x03(\t\x12%\n\x08\x62\x61tching\x18\x17 \x01(\x0b\x32\x13.inferd.v1.Batching\x12\x13\n\x0bprecompiled\x18\x18 \x01(\x08\x12!\n\x06tuning\x18\x19 \x01(\x0b\x32\x11.inferd.v1.Tuning\x12\x11\n\tset_aside\x18\x1a \x01(\t\"`\n\x06Tuning\x12\x1d\n\x04goal\x18\x01 \x01(\x0e\x32\x0f.inferd.v1.Goal\x12(\n\x07options\x18\x02 \x01(\x0b\x32\x17.inferd.v1.ModelOptions\x12\r\n\x05speed\x18\x03 \x01(\x01\"+\n\x08\x42\x61tching\x12\x0f\n\x07\x65nabled\x18\x01 \x01(\x08\x12\x0e\n\x06reason\x18\x02 \x01(\t\"p\n\x0cModelVersion\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\x0e\n\x06source\x18\x03 \x01(\t\x12/\n\x0b\x63reate_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x94\x06\n\x0cModelOptions\x12\x0f\n\x07threads\x18\x01 \x01(\r\x12\x32\n\x0coptimization\x18\x02 \x01(\x0e\x32\x17.inferd.v1.OptimizationH\x00\x88\x01\x01\x12\x33\n\x06\x63onfig\x18\x03 \x03(\x0b\x32#.inferd.v1.ModelOptions.ConfigEntry\x12;\n\ndimensions\x18\x04 \x03(\x0b\x32\'.inferd.v1.ModelOptions.DimensionsEntry\x12\x15\n\x08provider\x18\x05 \x01(\tH\x01\x88\x01\x01\x12\x46\n\x10provider_options\x18\x06 \x03(\x0b\x32,.inferd.v1.ModelOptions.ProviderOptionsEntry\x12@\n\rwarmup_shapes\x18\x07 \x03(\x0b\x32).inferd.v1.ModelOptions.WarmupShapesEntry\x12\x12\n\ncustom_ops\x18\x08 \x03(\t\x12\x13\n\x06\x64\x65vice\x18\t \x01(\tH\x02\x88\x01\x01\x12\x12\n\ncuda_graph\x18\n \x01(\x08\x12.\n\x08\x62\x61tching\x18\x0b \x01(\x0e\x32\x17.inferd.v1.BatchingModeH\x03\x88\x01\x01\x12\x11\n\tmax_batch\x18\x0c \x01(\r\x12\x15\n\rparallel_runs\x18\r \x01(\r\x1a-\n\x0b\x43onfigEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x31\n\x0f\x44imensionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a\x36\n\x14ProviderOptionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x45\n\x11WarmupShapesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1f\n\x05value\x18\x02 \x01(\x0b\x32\x10.inferd.v1.Shape:\x02\x38\x01\x42\x0f\n\r_optimizationB\x0b\n\t_providerB\t\n\x07_deviceB\x0b\n\t_batching\"\x19\n\x08Progress\x12\r\n\x05stage\x18\x01 \x01(\t\"\xc9\x01\n\x10LoadModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1e\n\x05\x66iles\x18\x02 \x03(\x0b\x32\x0f.inferd.v1.File\x12\x0e\n\x06source\x18\x03 \x01(\t\x12(\n\x07options\x18\x04 \x01(\x0b\x32\x17.inferd.v1.ModelOptions\x12\x13\n\x06pinned\x18\x05 \x01(\x08H\x00\x88\x01\x01\x12-\n\nkeep_alive\x18\x06 \x01(\x0b\x32\x19.google.protobuf.DurationB\t\n\x07_pinned\"h\n\x11LoadModelResponse\x12\'\n\x08progress\x18\x01 \x01(\x0b\x32\x13.inferd.v1.ProgressH\x00\x12!\n\x05model\x18\x02 \x01(\x0b\x32\x10.inferd.v1.ModelH\x00\x42\x07\n\x05\x65vent\"0\n\x0fGetModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\r\"3\n\x10GetModelResponse\x12\x1f\n\x05model\x18\x01 \x01(\x0b\x32\x10.inferd.v1.Model\"\x13\n\x11ListModelsRequest\"6\n\x12ListModelsResponse\x12 \n\x06models\x18\x01 \x03(\x0b\x32\x10.inferd.v1.Model\"\x84\x01\n\x12UpdateModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x06pinned\x18\x02 \x01(\x08H\x00\x88\x01\x01\x12-\n\nkeep_alive\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x11\n\treinstate\x18\x04 \x01(\x08\x42\t\n\x07_pinned\"6\n\x13UpdateModelResponse\x12\x1f\n\x05model\x18\x01 \x01(\x0b\x32\x10.inferd.v1.Model\"5\n\x14RollbackModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\r\"8\n\x15RollbackModelResponse\x12\x1f\n\x05model\x18\x01 \x01(\x0b\x32\x10.inferd.v1.Model\"\"\n\x12UnloadModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x15\n\x13UnloadModelResponse\"\"\n\x12RemoveModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x15\n\x13RemoveModelResponse*C\n\x04Goal\x12\x14\n\x10GOAL_UNSPECIFIED\x10\x00\x12\x10\n\x0cGOAL_LATENCY\x10\x01\x12\x13\n\x0fGOAL_THROUGHPUT\x10\x02*n\n\nModelState\x12\x1b\n\x17MODEL_STATE_UNSPECIFIED\x10\x00\x12\x14\n\x10MODEL_STATE_COLD\x10\x01\x12\x17\n\x13MODEL_STATE_LOADING\x10\x02\x12\x14\n\x10MODEL_STATE_WARM\x10\x03*r\n\x0c\x42\x61tchingMode\x12\x1d\n\x19\x42\x41TCHING_MODE_UNSPECIFIED\x10\x00\x12\x16\n\x12\x42\x41TCHING_MODE_AUTO\x10\x01\x12\x14\n\x10\x42\x41TCHING_MODE_ON\x10\x02\x12\x15\n\x11\x42\x41TCHING_MODE_OFF\x10\x03*\x8c\x01\n\x0cOptimization\x12\x1c\n\x18OPTIMIZATION_UNSPECIFIED\x10\x00\x12\x15\n\x11OPTIMIZATION_NONE\x10\x01\x12\x16\n\x12OPTIMIZATION_BASIC\x10\x02\x12\x19\n\x15OPTIMIZATION_EXTENDED\x10\x03\x12\x14\n\x10OPTIMIZATION_ALL\x10\x04\x32\xa6\x04\n\x0cModelService\x12H\n\tLoadModel\x12\x1b.inferd.v1.LoadModelRequest\x1a\x1c.inferd.v1.LoadModelResponse0\x01\x12\x43\n\x08GetModel\x12\x1a.inferd.v1.GetModelRequest\x1a\x1b.inferd.v1.GetModelResponse\x12I\n\nListModels\x12\x1c.inferd.v1.ListModelsRequest\x1a\x1d.inferd.v1.ListModelsResponse\x12L\n\x0bUpdateModel\x12\x1d.inferd.v1.UpdateModelRequest\x1a\x1e.inferd.v1.UpdateModelResponse\x12R\n\rRollbackModel\x12\x1f.inferd.v1.RollbackModelRequest\x1a .inferd.v1.RollbackModelResponse\x12L\n\x0bUnloadModel\x12\x1d.inferd.v1.UnloadModelRequest\x1a\x1e.inferd.v1.UnloadModelResponse\x12L\n\x0bRemoveModel\x12\x1d.inferd.v1.RemoveModelRequest\x1a\x1e.inferd.v1.RemoveModelResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16inferd/v1/models.proto\x12\tinferd.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x15inferd/v1/blobs.proto\x1a\x16inferd/v1/values.proto\"\xa5\x05\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\r\x12$\n\x05state\x18\x03 \x01(\x0e\x32\x15.inferd.v1.ModelState\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12$\n\x06inputs\x18\x05 \x03(\x0b\x32\x14.inferd.v1.ValueSpec\x12%\n\x07outputs\x18\x06 \x03(\x0b\x32\x14.inferd.v1.ValueSpec\x12\x11\n\tcache_hit\x18\x07 \x01(\x08\x12\x0e\n\x06source\x18\x08 \x01(\t\x12\x0e\n\x06\x64igest\x18\t \x01(\t\x12\x0c\n\x04size\x18\n \x01(\x04\x12\x0e\n\x06memory\x18\x0b \x01(\x04\x12\r\n\x05\x63\x61lls\x18\x0c \x01(\x04\x12\x0e\n\x06\x65rrors\x18\r \x01(\x04\x12\x31\n\rlast_use_time\x18\x0e \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06pinned\x18\x0f \x01(\x08\x12-\n\nkeep_alive\x18\x10 \x01(\x0b\x32\x19.google.protobuf.Duration\x12(\n\x07options\x18\x11 \x01(\x0b\x32\x17.inferd.v1.ModelOptions\x12\x19\n\x11uncompiled_reason\x18\x12 \x01(\t\x12)\n\x08versions\x18\x13 \x03(\x0b\x32\x17.inferd.v1.ModelVersion\x12\x11\n\tplacement\x18\x14 \x01(\t\x12\x10\n\x08provider\x18\x15 \x01(\t\x12\x11\n\tcpu_nodes\x18\x16 \x03(\t\x12%\n\x08\x62\x61tching\x18\x17 \x01(\x0b\x32\x13.inferd.v1.Batching\x12\x13\n\x0bprecompiled\x18\x18 \x01(\x08\x12!\n\x06tuning\x18\x19 \x01(\x0b\x32\x11.inferd.v1.Tuning\x12\x11\n\tset_aside\x18\x1a \x01(\t\"`\n\x06Tuning\x12\x1d\n\x04goal\x18\x01 \x01(\x0e\x32\x0f.inferd.v1.Goal\x12(\n\x07options\x18\x02 \x01(\x0b\x32\x17.inferd.v1.ModelOptions\x12\r\n\x05speed\x18\x03 \x01(\x01\"+\n\x08\x42\x61tching\x12\x0f\n\x07\x65nabled\x18\x01 \x01(\x08\x12\x0e\n\x06reason\x18\x02 \x01(\t\"p\n\x0cModelVersion\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\x0e\n\x06source\x18\x03 \x01(\t\x12/\n\x0b\x63reate_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x94\x06\n\x0cModelOptions\x12\x0f\n\x07threads\x18\x01 \x01(\r\x12\x32\n\x0coptimization\x18\x02 \x01(\x0e\x32\x17.inferd.v1.OptimizationH\x00\x88\x01\x01\x12\x33\n\x06\x63onfig\x18\x03 \x03(\x0b\x32#.inferd.v1.ModelOptions.ConfigEntry\x12;\n\ndimensions\x18\x04 \x03(\x0b\x32\'.inferd.v1.ModelOptions.DimensionsEntry\x12\x15\n\x08provider\x18\x05 \x01(\tH\x01\x88\x01\x01\x12\x46\n\x10provider_options\x18\x06 \x03(\x0b\x32,.inferd.v1.ModelOptions.ProviderOptionsEntry\x12@\n\rwarmup_shapes\x18\x07 \x03(\x0b\x32).inferd.v1.ModelOptions.WarmupShapesEntry\x12\x12\n\ncustom_ops\x18\x08 \x03(\t\x12\x13\n\x06\x64\x65vice\x18\t \x01(\tH\x02\x88\x01\x01\x12\x12\n\ncuda_graph\x18\n \x01(\x08\x12.\n\x08\x62\x61tching\x18\x0b \x01(\x0e\x32\x17.inferd.v1.BatchingModeH\x03\x88\x01\x01\x12\x11\n\tmax_batch\x18\x0c \x01(\r\x12\x15\n\rparallel_runs\x18\r \x01(\r\x1a-\n\x0b\x43onfigEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x31\n\x0f\x44imensionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a\x36\n\x14ProviderOptionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x45\n\x11WarmupShapesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1f\n\x05value\x18\x02 \x01(\x0b\x32\x10.inferd.v1.Shape:\x02\x38\x01\x42\x0f\n\r_optimizationB\x0b\n\t_providerB\t\n\x07_deviceB\x0b\n\t_batching\"\x19\n\x08Progress\x12\r\n\x05stage\x18\x01 \x01(\t\"\xdc\x01\n\x10LoadModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1e\n\x05\x66iles\x18\x02 \x03(\x0b\x32\x0f.inferd.v1.File\x12\x0e\n\x06source\x18\x03 \x01(\t\x12(\n\x07options\x18\x04 \x01(\x0b\x32\x17.inferd.v1.ModelOptions\x12\x13\n\x06pinned\x18\x05 \x01(\x08H\x00\x88\x01\x01\x12-\n\nkeep_alive\x18\x06 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x11\n\tif_absent\x18\x07 \x01(\x08\x42\t\n\x07_pinned\"h\n\x11LoadModelResponse\x12\'\n\x08progress\x18\x01 \x01(\x0b\x32\x13.inferd.v1.ProgressH\x00\x12!\n\x05model\x18\x02 \x01(\x0b\x32\x10.inferd.v1.ModelH\x00\x42\x07\n\x05\x65vent\"0\n\x0fGetModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\r\"3\n\x10GetModelResponse\x12\x1f\n\x05model\x18\x01 \x01(\x0b\x32\x10.inferd.v1.Model\"\x13\n\x11ListModelsRequest\"6\n\x12ListModelsResponse\x12 \n\x06models\x18\x01 \x03(\x0b\x32\x10.inferd.v1.Model\"\x84\x01\n\x12UpdateModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x06pinned\x18\x02 \x01(\x08H\x00\x88\x01\x01\x12-\n\nkeep_alive\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x11\n\treinstate\x18\x04 \x01(\x08\x42\t\n\x07_pinned\"6\n\x13UpdateModelResponse\x12\x1f\n\x05model\x18\x01 \x01(\x0b\x32\x10.inferd.v1.Model\"5\n\x14RollbackModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\r\"8\n\x15RollbackModelResponse\x12\x1f\n\x05model\x18\x01 \x01(\x0b\x32\x10.inferd.v1.Model\"\"\n\x12UnloadModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x15\n\x13UnloadModelResponse\"\"\n\x12RemoveModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x15\n\x13RemoveModelResponse*C\n\x04Goal\x12\x14\n\x10GOAL_UNSPECIFIED\x10\x00\x12\x10\n\x0cGOAL_LATENCY\x10\x01\x12\x13\n\x0fGOAL_THROUGHPUT\x10\x02*n\n\nModelState\x12\x1b\n\x17MODEL_STATE_UNSPECIFIED\x10\x00\x12\x14\n\x10MODEL_STATE_COLD\x10\x01\x12\x17\n\x13MODEL_STATE_LOADING\x10\x02\x12\x14\n\x10MODEL_STATE_WARM\x10\x03*r\n\x0c\x42\x61tchingMode\x12\x1d\n\x19\x42\x41TCHING_MODE_UNSPECIFIED\x10\x00\x12\x16\n\x12\x42\x41TCHING_MODE_AUTO\x10\x01\x12\x14\n\x10\x42\x41TCHING_MODE_ON\x10\x02\x12\x15\n\x11\x42\x41TCHING_MODE_OFF\x10\x03*\x8c\x01\n\x0cOptimization\x12\x1c\n\x18OPTIMIZATION_UNSPECIFIED\x10\x00\x12\x15\n\x11OPTIMIZATION_NONE\x10\x01\x12\x16\n\x12OPTIMIZATION_BASIC\x10\x02\x12\x19\n\x15OPTIMIZATION_EXTENDED\x10\x03\x12\x14\n\x10OPTIMIZATION_ALL\x10\x04\x32\xa6\x04\n\x0cModelService\x12H\n\tLoadModel\x12\x1b.inferd.v1.LoadModelRequest\x1a\x1c.inferd.v1.LoadModelResponse0\x01\x12\x43\n\x08GetModel\x12\x1a.inferd.v1.GetModelRequest\x1a\x1b.inferd.v1.GetModelResponse\x12I\n\nListModels\x12\x1c.inferd.v1.ListModelsRequest\x1a\x1d.inferd.v1.ListModelsResponse\x12L\n\x0bUpdateModel\x12\x1d.inferd.v1.UpdateModelRequest\x1a\x1e.inferd.v1.UpdateModelResponse\x12R\n\rRollbackModel\x12\x1f.inferd.v1.RollbackModelRequest\x1a .inferd.v1.RollbackModelResponse\x12L\n\x0bUnloadModel\x12\x1d.inferd.v1.UnloadModelRequest\x1a\x1e.inferd.v1.UnloadModelResponse\x12L\n\x0bRemoveModel\x12\x1d.inferd.v1.RemoveModelRequest\x1a\x1e.inferd.v1.RemoveModelResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,14 +43,14 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MODELOPTIONS_PROVIDEROPTIONSENTRY']._serialized_options = b'8\001'
   _globals['_MODELOPTIONS_WARMUPSHAPESENTRY']._loaded_options = None
   _globals['_MODELOPTIONS_WARMUPSHAPESENTRY']._serialized_options = b'8\001'
-  _globals['_GOAL']._serialized_start=2816
-  _globals['_GOAL']._serialized_end=2883
-  _globals['_MODELSTATE']._serialized_start=2885
-  _globals['_MODELSTATE']._serialized_end=2995
-  _globals['_BATCHINGMODE']._serialized_start=2997
-  _globals['_BATCHINGMODE']._serialized_end=3111
-  _globals['_OPTIMIZATION']._serialized_start=3114
-  _globals['_OPTIMIZATION']._serialized_end=3254
+  _globals['_GOAL']._serialized_start=2835
+  _globals['_GOAL']._serialized_end=2902
+  _globals['_MODELSTATE']._serialized_start=2904
+  _globals['_MODELSTATE']._serialized_end=3014
+  _globals['_BATCHINGMODE']._serialized_start=3016
+  _globals['_BATCHINGMODE']._serialized_end=3130
+  _globals['_OPTIMIZATION']._serialized_start=3133
+  _globals['_OPTIMIZATION']._serialized_end=3273
   _globals['_MODEL']._serialized_start=150
   _globals['_MODEL']._serialized_end=827
   _globals['_TUNING']._serialized_start=829
@@ -72,33 +72,33 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PROGRESS']._serialized_start=1877
   _globals['_PROGRESS']._serialized_end=1902
   _globals['_LOADMODELREQUEST']._serialized_start=1905
-  _globals['_LOADMODELREQUEST']._serialized_end=2106
-  _globals['_LOADMODELRESPONSE']._serialized_start=2108
-  _globals['_LOADMODELRESPONSE']._serialized_end=2212
-  _globals['_GETMODELREQUEST']._serialized_start=2214
-  _globals['_GETMODELREQUEST']._serialized_end=2262
-  _globals['_GETMODELRESPONSE']._serialized_start=2264
-  _globals['_GETMODELRESPONSE']._serialized_end=2315
-  _globals['_LISTMODELSREQUEST']._serialized_start=2317
-  _globals['_LISTMODELSREQUEST']._serialized_end=2336
-  _globals['_LISTMODELSRESPONSE']._serialized_start=2338
-  _globals['_LISTMODELSRESPONSE']._serialized_end=2392
-  _globals['_UPDATEMODELREQUEST']._serialized_start=2395
-  _globals['_UPDATEMODELREQUEST']._serialized_end=2527
-  _globals['_UPDATEMODELRESPONSE']._serialized_start=2529
-  _globals['_UPDATEMODELRESPONSE']._serialized_end=2583
-  _globals['_ROLLBACKMODELREQUEST']._serialized_start=2585
-  _globals['_ROLLBACKMODELREQUEST']._serialized_end=2638
-  _globals['_ROLLBACKMODELRESPONSE']._serialized_start=2640
-  _globals['_ROLLBACKMODELRESPONSE']._serialized_end=2696
-  _globals['_UNLOADMODELREQUEST']._serialized_start=2698
-  _globals['_UNLOADMODELREQUEST']._serialized_end=2732
-  _globals['_UNLOADMODELRESPONSE']._serialized_start=2734
-  _globals['_UNLOADMODELRESPONSE']._serialized_end=2755
-  _globals['_REMOVEMODELREQUEST']._serialized_start=2757
-  _globals['_REMOVEMODELREQUEST']._serialized_end=2791
-  _globals['_REMOVEMODELRESPONSE']._serialized_start=2793
-  _globals['_REMOVEMODELRESPONSE']._serialized_end=2814
-  _globals['_MODELSERVICE']._serialized_start=3257
-  _globals['_MODELSERVICE']._serialized_end=3807
+  _globals['_LOADMODELREQUEST']._serialized_end=2125
+  _globals['_LOADMODELRESPONSE']._serialized_start=2127
+  _globals['_LOADMODELRESPONSE']._serialized_end=2231
+  _globals['_GETMODELREQUEST']._serialized_start=2233
+  _globals['_GETMODELREQUEST']._serialized_end=2281
+  _globals['_GETMODELRESPONSE']._serialized_start=2283
+  _globals['_GETMODELRESPONSE']._serialized_end=2334
+  _globals['_LISTMODELSREQUEST']._serialized_start=2336
+  _globals['_LISTMODELSREQUEST']._serialized_end=2355
+  _globals['_LISTMODELSRESPONSE']._serialized_start=2357
+  _globals['_LISTMODELSRESPONSE']._serialized_end=2411
+  _globals['_UPDATEMODELREQUEST']._serialized_start=2414
+  _globals['_UPDATEMODELREQUEST']._serialized_end=2546
+  _globals['_UPDATEMODELRESPONSE']._serialized_start=2548
+  _globals['_UPDATEMODELRESPONSE']._serialized_end=2602
+  _globals['_ROLLBACKMODELREQUEST']._serialized_start=2604
+  _globals['_ROLLBACKMODELREQUEST']._serialized_end=2657
+  _globals['_ROLLBACKMODELRESPONSE']._serialized_start=2659
+  _globals['_ROLLBACKMODELRESPONSE']._serialized_end=2715
+  _globals['_UNLOADMODELREQUEST']._serialized_start=2717
+  _globals['_UNLOADMODELREQUEST']._serialized_end=2751
+  _globals['_UNLOADMODELRESPONSE']._serialized_start=2753
+  _globals['_UNLOADMODELRESPONSE']._serialized_end=2774
+  _globals['_REMOVEMODELREQUEST']._serialized_start=2776
+  _globals['_REMOVEMODELREQUEST']._serialized_end=2810
+  _globals['_REMOVEMODELRESPONSE']._serialized_start=2812
+  _globals['_REMOVEMODELRESPONSE']._serialized_end=2833
+  _globals['_MODELSERVICE']._serialized_start=3276
+  _globals['_MODELSERVICE']._serialized_end=3826
 # @@protoc_insertion_point(module_scope)

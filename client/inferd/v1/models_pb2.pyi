@@ -208,20 +208,22 @@ class Progress(_message.Message):
     def __init__(self, stage: _Optional[str] = ...) -> None: ...
 
 class LoadModelRequest(_message.Message):
-    __slots__ = ("name", "files", "source", "options", "pinned", "keep_alive")
+    __slots__ = ("name", "files", "source", "options", "pinned", "keep_alive", "if_absent")
     NAME_FIELD_NUMBER: _ClassVar[int]
     FILES_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
     PINNED_FIELD_NUMBER: _ClassVar[int]
     KEEP_ALIVE_FIELD_NUMBER: _ClassVar[int]
+    IF_ABSENT_FIELD_NUMBER: _ClassVar[int]
     name: str
     files: _containers.RepeatedCompositeFieldContainer[_blobs_pb2.File]
     source: str
     options: ModelOptions
     pinned: bool
     keep_alive: _duration_pb2.Duration
-    def __init__(self, name: _Optional[str] = ..., files: _Optional[_Iterable[_Union[_blobs_pb2.File, _Mapping]]] = ..., source: _Optional[str] = ..., options: _Optional[_Union[ModelOptions, _Mapping]] = ..., pinned: bool = ..., keep_alive: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ...) -> None: ...
+    if_absent: bool
+    def __init__(self, name: _Optional[str] = ..., files: _Optional[_Iterable[_Union[_blobs_pb2.File, _Mapping]]] = ..., source: _Optional[str] = ..., options: _Optional[_Union[ModelOptions, _Mapping]] = ..., pinned: bool = ..., keep_alive: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., if_absent: bool = ...) -> None: ...
 
 class LoadModelResponse(_message.Message):
     __slots__ = ("progress", "model")

@@ -35,6 +35,7 @@ class Load(Struct, frozen=True):
     number: int = 0
     """A repository numbers its own versions. One of that number is replaced."""
     current: bool = True
+    if_absent: bool = False
 
 
 class Update(Struct, frozen=True):
@@ -88,6 +89,8 @@ class Catalog:
 
     async def _load(self, load: Load, on_stage: OnStage) -> Model:
         names.check_model_name(name := load.name)
+        if load.if_absent and name in self:
+            return self.get(name)
         check_files(load.files)
         _check_keep_alive(load.keep_alive)
         with self._leftovers.protecting(load.files):
@@ -96,6 +99,8 @@ class Catalog:
                 name, load.files, load.options, load.source, on_stage, known
             )
             async with self._locks[name]:
+                if load.if_absent and name in self:  # Another load won while this one compiled.
+                    return self.get(name)
                 before = self._registry.get(name) or Registration(name=name)
                 version = _unchanged(load, before) or _next_version(load, before, prepared)
                 with self._trying(before, before.with_version(version)):

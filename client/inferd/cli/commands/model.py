@@ -1,6 +1,6 @@
 """`infer-ctl model`: what the daemon serves."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.text import Text
@@ -57,23 +57,33 @@ def load(
     options: ModelOptions,
     pin: Pin = None,
     keep_alive: KeepAlive = None,
+    if_absent: Annotated[
+        bool,
+        typer.Option(
+            "--if-absent", help="If a model has this name, change nothing and show that one."
+        ),
+    ] = False,
     address: flags.Addresses = None,
     as_json: flags.Json = False,
 ) -> None:
     """Serve a model, or a new version of one."""
+    arguments: dict[str, Any] = {
+        "name": name,
+        "options": options,
+        "pin": pin,
+        "keep_alive": keep_alive,
+        "if_absent": if_absent,
+    }
     if several := addresses.fleet(address):
-        fleet.load(
-            several, source, as_json, name=name, options=options, pin=pin, keep_alive=keep_alive
-        )
+        fleet.load(several, source, as_json, **arguments)
         return
     with connect(address) as client, showing_progress() as progress:
-        model = client.load(
-            source, name, options=options, pin=pin, keep_alive=keep_alive, progress=progress
-        )
+        model = client.load(source, progress=progress, **arguments)
     if as_json:
         output.json(model)
         return
-    output.heading(f"Loaded {model.name}, version {model.version}, on {model.device}")
+    verb = "Serving" if if_absent else "Loaded"
+    output.heading(f"{verb} {model.name}, version {model.version}, on {model.device}")
     output.fields(_signature(model) | {"compiled": _compiled(model)} | _placement(model, most=3))
 
 
