@@ -34,13 +34,17 @@ name: "kept"  # max_queue_delay_microseconds: 5
 platform: "onnxruntime_onnx"
 max_batch_size: 8
 input [ { name: "x", data_type: TYPE_FP32, dims: [ ] reshape: { shape: [ ] } } ]
-version_policy: { specific: { versions: [2, 7] } }
+version_policy: { specific: { versions: [2, 7, 8] } }
 instance_group [ { count: 2, kind: KIND_CPU } ]
 parameters { key: "intra_op_thread_count" value: { string_value: "1" } }
 parameters { key: "execution_mode" value: { string_value: "1" } }
 response_cache { enable: true }
 model_warmup [ { name: "a [b]" }, { name: "c" } ]
 dynamic_batching { preferred_batch_size: [ 4, 8 ] }
+optimization { execution_accelerators { cpu_execution_accelerator: [ { name: "openvino" } ] } }
+model_metrics { metric_control [ { histogram_options { buckets: [ 1, 2.5 ] } } ] }
+model_transaction_policy { decoupled: false }
+batch_input [ ]
 """
 
 
@@ -182,6 +186,47 @@ def test_classification_gives_the_highest_scores(triton, peer, inputs):
     assert result.as_numpy("y").tolist() == [[b"5.000000:1", b"3.000000:3"]]
 
 
+def test_parameters_that_would_change_the_answer_are_refused(triton, daemon, peer, inputs):
+    x = inputs(np.ones((1, 4), np.float32))
+    for sequence_id in (7, "seven"):
+        with pytest.raises(triton.InferenceServerException, match="sequences are not served"):
+            peer.infer("relu", x, sequence_id=sequence_id)
+
+    def call(parameters=None, outputs=(), contents=None):
+        tensor = {"name": "x", "datatype": "FP32", "shape": [1, 4], "contents": contents}
+        request = triton.service_pb2.ModelInferRequest(
+            model_name="relu",
+            inputs=[tensor],
+            raw_input_contents=[bytes(16)],
+            parameters=parameters,
+            outputs=[{"name": "y", "parameters": each} for each in outputs],
+        )
+        with grpc.insecure_channel(daemon.address) as channel:
+            return triton.service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelInfer(request)
+
+    for none in ({"int64_param": 0}, {"string_param": ""}):
+        assert call({"sequence_id": none, "sequence_end": {"bool_param": False}}).outputs
+    for mistake, says in [
+        ({"parameters": {"sequence_start": {"bool_param": True}}}, "has sequence_start"),
+        ({"parameters": {"timeout": {"string_param": "5"}}}, "timeout is an integer"),
+        ({"outputs": [{"classification": {"int64_param": -1}}]}, "classification is an integer"),
+        ({"outputs": [{"classification": {"int64_param": 1}}, {}]}, "asked for twice"),
+        ({"contents": {"fp32_contents": [1] * 4}}, "both raw and typed"),
+    ]:
+        with pytest.raises(grpc.RpcError, match=says):
+            call(**mistake)
+
+
+def test_kserves_client_unloads_and_loads_a_model(daemon, client, peer):
+    """Its stubs cannot be loaded beside tritonclient's, so these are the bytes of its messages."""
+    client.load(small_models.relu(), "kserve")
+    name, done = b"\x0a\x06kserve", b"\x10\x01"
+    with grpc.insecure_channel(daemon.address) as channel:
+        for verb, ready in [("Unload", False), ("Load", True)]:
+            call = channel.unary_unary(f"/inference.GRPCInferenceService/RepositoryModel{verb}")
+            assert (call(name), peer.is_model_ready("kserve")) == (name + done, ready)
+
+
 def test_a_timeout_parameter_stops_the_run(triton, client, peer):
     client.load(small_models.counter(), "counter")
     (n := triton.InferInput("n", [], "INT64")).set_data_from_numpy(np.array(2**62))
@@ -228,8 +273,8 @@ def test_a_repository_keeps_its_numbers_and_its_policy(daemon, client, peer, add
     options = client.model("kept").options
     assert (options.max_batch, options.threads, options.device) == (8, 1, "cpu")
     assert daemon.logs("settings not honoured")[0]["keys"] == [
-        *("count", "enable", "execution_mode", "model_warmup", "preferred_batch_size"),
-        *("reshape", "response_cache", "shape"),
+        *("count", "execution_mode", "model_metrics", "model_warmup", "optimization"),
+        *("preferred_batch_size", "response_cache", "version 8, which has no folder"),
     ]
 
 
@@ -276,19 +321,25 @@ def test_a_reload_leaves_a_rollback_alone_and_the_highest_versions_are_kept(
 
 
 def test_our_fields_have_the_numbers_and_types_of_tritons(triton):
-    from google.protobuf import descriptor_pb2, descriptor_pool
+    from google.protobuf import descriptor_pool
 
     script = (
-        "import sys; from inferd_daemon.oip.protocol_pb2 import DESCRIPTOR; "
-        "sys.stdout.buffer.write(DESCRIPTOR.serialized_pb)"
+        "from inferd_daemon.oip.protocol_pb2 import DESCRIPTOR as last; "
+        "print(*(file.serialized_pb.hex() for file in [*last.dependencies, last]))"
     )
-    data = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout
-    ours = descriptor_pool.DescriptorPool().Add(descriptor_pb2.FileDescriptorProto.FromString(data))
-    messages = list(ours.message_types_by_name.values())
+    pool, messages = descriptor_pool.DescriptorPool(), []
+    for data in subprocess.check_output([sys.executable, "-c", script], text=True).split():
+        messages += pool.AddSerializedFile(bytes.fromhex(data)).message_types_by_name.values()
+    # Only KServe has the first two, and only newer versions of tritonclient the others.
+    unknown = {"RepositoryModelLoadResponse", "RepositoryModelUnloadResponse", "ModelMetrics"}
+    newer = {"runtime", "model_metrics", "is_non_linear_format_io"}
+    messages = [message for message in messages if message.name not in unknown]
     for message in messages:
         messages += message.nested_types
         theirs = descriptor_pool.Default().FindMessageTypeByName(message.full_name).fields_by_name
         for field in message.fields:
+            if field.name in newer and field.name not in theirs:
+                continue
             other = theirs[field.name]
             assert (field.number, field.type) == (other.number, other.type), field.full_name
             assert field.is_repeated == other.is_repeated

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import inferd
+import small_models
 from harness import Daemon, environment
 
 STATES = Path(__file__).parent / "states"
@@ -51,6 +52,37 @@ def test_a_state_folder_of_format_1_opens_whole(unstarted):
         jobs["cancelled"].result()
     assert client.submit("m", {"x": [1]}, key="small", version=1).id == jobs["small"].id
     assert client.submit("m", {"x": [1]}).id.startswith("6-")
+
+
+def test_a_rollback_that_was_stored_in_format_1_stands(unstarted, tmp_path, optional):
+    triton = optional("tritonclient.grpc")
+    with closing(sqlite3.connect(unstarted.state_dir / "inferd.db")) as database, database:
+        for name in ("table", "folder", "edited"):
+            database.execute(
+                "INSERT INTO models SELECT :name, "
+                "json_set(record, '$.name', :name, '$.current', 1) FROM models WHERE key = 'm'",
+                {"name": name},
+            )
+        query = "SELECT json_extract(record, '$.versions[1].files[0].digest') FROM models"
+        (digest,) = database.execute(query).fetchone()
+    (second := tmp_path / "repository/folder/2").mkdir(parents=True)
+    shutil.copy(STATES / "1/blobs" / digest, second / "model.onnx")
+    (second.parent / "config.pbtxt").write_text(
+        'parameters { key: "intra_op_thread_count" value { string_value: "1" } }'
+    )
+    (tmp_path / "edited.onnx").write_bytes(small_models.add(3))
+    (config := tmp_path / "inferd.toml").write_text(
+        'model_repository = "repository"\n[models.edited]\nsource = "edited.onnx"\n'
+        f'[models.table]\nsource = "{second}/model.onnx"\nthreads = 1'
+    )
+    unstarted.settings["config"] = config
+
+    client = unstarted.start().connect()
+
+    answers = [client.infer(name, {"x": [0]})["y"] for name in ("table", "folder", "edited")]
+    assert answers == [1, 1, 3]
+    with triton.InferenceServerClient(unstarted.address) as peer:
+        assert "intra_op_thread_count" in peer.get_model_config("folder", "2").config.parameters
 
 
 def test_a_queued_job_runs_although_the_store_was_made_smaller_than_its_inputs(unstarted):

@@ -1,5 +1,6 @@
 """The mistakes in settings that their types do not show."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from inferd_daemon.api.tls import server_credentials
 from inferd_daemon.config_file import ConfigFile
 from inferd_daemon.models.options import check_options
 from inferd_daemon.settings import Settings
+from inferd_daemon.state import SCHEMA
 
 _CREDENTIALS = ("tls_cert", "tls_key", "tls_client_ca", "token_file")
 
@@ -60,8 +62,11 @@ def check(settings: Settings, config: Path | None, *, sources: bool = False) -> 
         with at("custom_ops", name):
             _require(library)
     with at("model_repository"):
-        _require(folder := settings.model_repository)
-        if folder and not folder.is_dir():
+        folder = settings.model_repository
+        # A daemon that has run before has its own copies of the models, and serves those.
+        if sources or not os.path.exists(settings.state_dir / SCHEMA.file):  # noqa: PTH110
+            _require(folder)
+        if folder and os.path.exists(folder) and not folder.is_dir():  # noqa: PTH110
             raise InvalidArgument(f"{folder} is not a folder, such as one with NAME/1/model.onnx")
     return access
 

@@ -29,7 +29,7 @@ from inferd_daemon.models.catalog import Catalog
 from inferd_daemon.models.exports import Exporter
 from inferd_daemon.models.inspections import Inspector
 from inferd_daemon.models.leftovers import Leftovers
-from inferd_daemon.models.preloading import Preloader
+from inferd_daemon.models.preloading import LastLoads, Preloader
 from inferd_daemon.models.recipes import Planner
 from inferd_daemon.models.registry import Registration
 from inferd_daemon.models.repository import Repository
@@ -115,7 +115,14 @@ class Parts:
             state.scratch,
             settings.max_request_size,
         )
-        self.preloader = Preloader(self.catalog, self.blobs, self.routes, warmer)
+        self.preloader = Preloader(
+            self.catalog,
+            self.blobs,
+            self.routes,
+            warmer,
+            Table(state.database, "config_loads", LastLoads),
+            Table(state.database, "repository_loads", LastLoads),
+        )
         engines.observers.append(self.preloader)
         self.repository = Repository(self.catalog, self.preloader, warmer)
         self._strikes = strikes = Strikes(self.catalog, settings.max_crashes, group)

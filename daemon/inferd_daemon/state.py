@@ -24,7 +24,15 @@ CREATE INDEX periods_by_time ON periods (minute);
 CREATE TABLE incidents (time REAL, kind TEXT, model TEXT, version INT, detail TEXT, count INT);
 CREATE INDEX incidents_by_time ON incidents (time);
 """
-SCHEMA = Schema("inferd.db", [_FORMAT_1])
+# Format 1 does not say which models came from the config file or the repository, so each model gets
+# an empty record in both tables, which the next start fills in or deletes.
+_FORMAT_2 = """
+CREATE TABLE config_loads (key TEXT PRIMARY KEY, record TEXT NOT NULL);
+CREATE TABLE repository_loads (key TEXT PRIMARY KEY, record TEXT NOT NULL);
+INSERT INTO config_loads SELECT key, '[]' FROM models;
+INSERT INTO repository_loads SELECT key, '[]' FROM models;
+"""
+SCHEMA = Schema("inferd.db", [_FORMAT_1, _FORMAT_2])
 
 
 class State(NamedTuple):

@@ -46,8 +46,8 @@ threads = 2
 file = "token"
 role = "admin"
 """
-PBTXT = b"""name: "m" backend: "onnxruntime" max_batch_size: 8  # A comment.
-input [{ name: "x" data_type: TYPE_FP32 dims: [-1, 4] }]
+PBTXT = b"""backend: "onnxruntime" max_batch_size: 8  # A comment.
+input [{ name: "x" data_type: TYPE_FP32 dims: [-1, 4] reshape { shape: [-1, 2, 2] } }]
 version_policy: { specific { versions: [1] } }
 instance_group [{ kind: KIND_GPU gpus: [1] count: 2 }]
 parameters { key: "intra_op_thread_count" value: { string_value: "2" } }

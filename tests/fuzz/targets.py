@@ -23,9 +23,11 @@ from inferd_daemon.engine.signature import Signature
 from inferd_daemon.ipc.artifacts import Description
 from inferd_daemon.models import stamps
 from inferd_daemon.oip import protocol_pb2, repository, tensors
+from inferd_daemon.oip.config import TensorConfig, TritonConfig
 from inferd_daemon.traces import ort_profile
 
 PAYLOAD = memoryview(bytes(range(256)) * 32)
+CONFIG = TritonConfig(inputs={"i": TensorConfig(dims=(-1,), reshape=(-1,))})
 
 
 class Target(NamedTuple):
@@ -77,7 +79,7 @@ def grpc(data, _):
 
 
 def oip(data, _):
-    request, payload = tensors.to_request(message(protocol_pb2.ModelInferRequest, data))
+    request, payload = tensors.to_request(message(protocol_pb2.ModelInferRequest, data), CONFIG)
     admit(request, memoryview(b"".join(payload.chunks())))
 
 

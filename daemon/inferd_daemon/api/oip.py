@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
-from inferd.errors import DeadlineExceeded, Error, InvalidArgument
+from inferd.errors import DeadlineExceeded, Error, InvalidArgument, NotFound
 from inferd.types import Model
 from inferd.version import __version__
 from inferd.wire.codec import Payload
@@ -16,6 +16,7 @@ from inferd_daemon.ipc.limits import MAX_ID
 from inferd_daemon.ipc.outcomes import explain
 from inferd_daemon.oip import descriptions, protocol_pb2_grpc, tensors
 from inferd_daemon.oip import protocol_pb2 as pb
+from inferd_daemon.oip.config import TritonConfig
 from inferd_daemon.parts import Parts
 
 _EXTENSIONS = ["classification", "model_configuration"]
@@ -46,10 +47,10 @@ class GRPCInferenceService(protocol_pb2_grpc.GRPCInferenceServiceServicer):
             return pb.ModelReadyResponse(ready=False)
 
     async def ModelMetadata(self, request: Any, context: Any) -> pb.ModelMetadataResponse:
-        return descriptions.metadata(self._model(request))
+        return descriptions.metadata(*self._described(request))
 
     async def ModelConfig(self, request: Any, context: Any) -> pb.ModelConfigResponse:
-        return pb.ModelConfigResponse(config=descriptions.config(self._model(request)))
+        return pb.ModelConfigResponse(config=descriptions.config(*self._described(request)))
 
     async def ModelStatistics(self, request: Any, context: Any) -> pb.ModelStatisticsResponse:
         number, catalog = tensors.version_number(request.version), self._parts.catalog
@@ -67,17 +68,20 @@ class GRPCInferenceService(protocol_pb2_grpc.GRPCInferenceServiceServicer):
     async def ModelInfer(
         self, message: pb.ModelInferRequest, context: Any
     ) -> pb.ModelInferResponse:
-        request, payload = tensors.to_request(message)
-        request.request_id = message.id[:MAX_ID] or request_id.get()
-        request.peer = caller.get().name or context.peer()
-        self._check(request.model, request.version)
-        run = self._parts.inference.run(request, _chunks(payload), profile=False)
+        name, version = message.model_name, tensors.version_number(message.model_version)
+        self._check(name, version)
         try:
-            async with (
-                asyncio.timeout(tensors.number(message.parameters, "timeout") / 1e6 or None),
-                run as (reply, outputs),
-            ):
-                return tensors.to_response(message, reply, outputs)
+            async with asyncio.timeout(tensors.number(message.parameters, "timeout") / 1e6 or None):
+                while True:  # A swap during the call may bring another config. It then runs again.
+                    config = self._parts.catalog.registration(name).version(version).triton
+                    try:
+                        response = await self._infer(message, config, context)
+                    except InvalidArgument:
+                        if self._still_has(config, name, version):
+                            raise
+                    else:
+                        if self._still_has(config, name, int(response.model_version)):
+                            return response
         except TimeoutError:
             raise DeadlineExceeded("the call's timeout passed") from None
 
@@ -134,12 +138,12 @@ class GRPCInferenceService(protocol_pb2_grpc.GRPCInferenceServiceServicer):
             raise InvalidArgument(
                 "a load takes no config or files in this protocol; use `infer-ctl model load`"
             )
-        await self._control.load(request.model_name, self._repository)
-        return pb.RepositoryModelLoadResponse()
+        await self._control.load(name := _model_name(request), self._repository)
+        return pb.RepositoryModelLoadResponse(model_name=name, isLoaded=True)
 
     async def RepositoryModelUnload(self, request: Any, context: Any) -> Any:
-        await self._control.unload(request.model_name)
-        return pb.RepositoryModelUnloadResponse()
+        await self._control.unload(name := _model_name(request))
+        return pb.RepositoryModelUnloadResponse(model_name=name, isUnloaded=True)
 
     @property
     def _repository(self) -> Path | None:
@@ -148,6 +152,30 @@ class GRPCInferenceService(protocol_pb2_grpc.GRPCInferenceServiceServicer):
     def _model(self, request: Any) -> Model:
         self._check(request.name, version := tensors.version_number(request.version))
         return self._parts.catalog.get(request.name, version)
+
+    def _described(self, request: Any) -> tuple[Model, TritonConfig]:
+        model = self._model(request)
+        return model, self._parts.catalog.registration(model.name).version(model.version).triton
+
+    def _still_has(self, config: TritonConfig, name: str, version: int) -> bool:
+        try:
+            return self._parts.catalog.registration(name).version(version).triton == config
+        except NotFound:  # It has been removed since, which leaves the call's outcome as it is.
+            return True
+
+    async def _infer(
+        self, message: pb.ModelInferRequest, config: TritonConfig, context: Any
+    ) -> pb.ModelInferResponse:
+        request, payload = tensors.to_request(message, config)
+        request.request_id = message.id[:MAX_ID] or request_id.get()
+        request.peer = caller.get().name or context.peer()
+        has_rows = False
+        if tensors.class_counts(message):  # Only a classification needs to know.
+            model = self._parts.catalog.get(request.model, request.version)
+            has_rows = descriptions.max_batch_size(model, config) > 0
+        run = self._parts.inference.run(request, _chunks(payload), profile=False)
+        async with run as (reply, outputs):
+            return tensors.to_response(message, reply, outputs, config, has_rows)
 
     def _check(self, name: str, version: int) -> None:
         self._control.check_offered(name)
@@ -167,6 +195,11 @@ class GRPCInferenceService(protocol_pb2_grpc.GRPCInferenceServiceServicer):
             )
         response.infer_response.parameters["triton_final_response"].bool_param = True
         return response
+
+
+def _model_name(request: pb.RepositoryModelLoadRequest | pb.RepositoryModelUnloadRequest) -> str:
+    """KServe's client puts it in the field where Triton's would name a repository."""
+    return request.model_name or request.repository_name
 
 
 async def _chunks(payload: Payload) -> AsyncIterator[bytes]:

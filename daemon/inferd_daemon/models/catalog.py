@@ -19,6 +19,7 @@ from inferd_daemon.models.leftovers import Leftovers
 from inferd_daemon.models.registry import Registration, Version
 from inferd_daemon.models.routes import Routes
 from inferd_daemon.models.warming import Prepared, Warmer
+from inferd_daemon.oip.config import TritonConfig
 from inferd_daemon.state import Table
 from inferd_daemon.traces.profile_dir import ProfileDir
 
@@ -26,6 +27,8 @@ log = structlog.get_logger()
 
 
 class Load(Struct, frozen=True):
+    """Those of the config file and of the repository are stored, so a new field needs a default."""
+
     name: str
     files: tuple[File, ...] = ()
     source: str = ""
@@ -36,6 +39,8 @@ class Load(Struct, frozen=True):
     """A repository numbers its own versions. One of that number is replaced."""
     current: bool = True
     if_absent: bool = False
+    triton: TritonConfig | None = None
+    """From a repository. Without it a new version has none, and an unchanged one keeps its own."""
 
 
 class Update(Struct, frozen=True):
@@ -103,6 +108,7 @@ class Catalog:
                     return self.get(name)
                 before = self._registry.get(name) or Registration(name=name)
                 version = _unchanged(load, before) or _next_version(load, before, prepared)
+                version = _with_triton_config(version, load)
                 with self._trying(before, before.with_version(version)):
                     self._warmer.supply(name, version.number, prepared)
                     await self._warmer.warm(name, version, on_stage)
@@ -113,6 +119,26 @@ class Catalog:
                 model = self.get(name)
                 await self._retire(before)
                 return model
+
+    def kept_version(self, load: Load) -> Version | None:
+        """A version, current or not, that has the load's files and options."""
+        versions = self._registry[load.name].versions if load.name in self else ()
+        return next((v for v in versions if load.number in (0, v.number) and _is_of(v, load)), None)
+
+    async def adopt(self, loads: Sequence[Load]) -> bool:
+        """Take a name's loads as made already, if it keeps the first one's version.
+
+        The versions get the loads' Triton configs, and nothing else changes.
+        """
+        async with self._locks[name := loads[0].name]:
+            if not self.kept_version(loads[0]):
+                return False
+            registration = self._registry[name]
+            for load in loads:
+                if version := self.kept_version(load):
+                    registration = registration.with_version(_with_triton_config(version, load))
+            self._commit(registration)
+            return True
 
     async def update(self, change: Update) -> Model:
         _check_keep_alive(change.keep_alive)
@@ -212,11 +238,22 @@ class Catalog:
 
 def _unchanged(load: Load, before: Registration | None) -> Version | None:
     """The version that the load is for, if it changes nothing about it but to reinstate it."""
-    wanted = (load.number or before.current if before else 0), content_digest(load.files)
+    number = load.number or before.current if before else 0
     for version in before.versions if before else ():
-        if (version.number, version.digest) == wanted and version.options == load.options:
+        if version.number == number and _is_of(version, load):
             return replace(version, set_aside="")
     return None
+
+
+def _is_of(version: Version, load: Load) -> bool:
+    return version.digest == content_digest(load.files) and version.options == load.options
+
+
+def _with_triton_config(version: Version, load: Load) -> Version:
+    if load.triton is None:
+        return version
+    signature = version.description
+    return replace(version, triton=load.triton.fitted(signature.inputs, signature.outputs))
 
 
 def _next_version(load: Load, before: Registration, prepared: Prepared) -> Version:

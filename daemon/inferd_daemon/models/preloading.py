@@ -1,16 +1,18 @@
 """Models that come into memory with no client asking."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import takewhile
 from pathlib import Path
+from typing import TypeAlias
 
 import structlog
+from msgspec.structs import replace
 
 from inferd import sources
-from inferd.errors import Error
-from inferd.sources import LocalFile
-from inferd.types import File
+from inferd.errors import Error, ResourceExhausted
+from inferd.sources import LocalFile, Source
 from inferd.wire.codec import CHUNK_SIZE
 from inferd_daemon.ipc.outcomes import explain
 from inferd_daemon.models.blobs import Blobs
@@ -19,71 +21,93 @@ from inferd_daemon.models.routes import Routes
 from inferd_daemon.models.warming import Warmer
 from inferd_daemon.oip import repository
 from inferd_daemon.settings import Preload, Settings
+from inferd_daemon.state import Table
 from inferd_daemon.supervisor.engine import Engine, Observer
 
 log = structlog.get_logger()
 
+LastLoads: TypeAlias = tuple[Load, ...]
+"""What a table or a folder last had loaded, with the version that it made current first.
+
+It is empty for a model that was stored before the daemon kept this record. It outlives a model that
+is removed, which is how the model stays removed.
+"""
+
 
 class Preloader(Observer):
-    """A model that fails is logged, and keeps neither the others nor the daemon from starting."""
+    """Loads the models of the config file and of the repository, when they have changed.
 
-    def __init__(self, catalog: Catalog, blobs: Blobs, routes: Routes, warmer: Warmer) -> None:
+    What an operator has done to a model therefore stands, at a start as at a reload. A model that
+    fails is logged, and keeps neither the others nor the daemon from starting.
+    """
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        blobs: Blobs,
+        routes: Routes,
+        warmer: Warmer,
+        from_config: Table[LastLoads],
+        from_repository: Table[LastLoads],
+    ) -> None:
         self._catalog, self._blobs, self._routes, self._warmer = catalog, blobs, routes, warmer
+        self._from_config, self._from_repository = from_config, from_repository
         self._restarted = asyncio.Event()
-        self._configured: dict[str, Load] = {}
-        self._from_repository: dict[str, list[Load]] = {}
         self.failures: dict[str, str] = {}
         """Why each model that failed to preload did."""
-        self._failed_at_start: set[str] | None = None
+        self._lacking: set[str] | None = None
+        """The config file's models that failed at the start, and have not been served since."""
 
     def why_unfit(self) -> str:
         """Why a balancer should not send this daemon calls, if it should not.
 
         A model that only a reload failed to add does not count, nor one that a repository has for
-        another backend: either would drain a whole fleet.
+        another backend, nor one that an operator removed: each would drain a whole fleet.
         """
-        if self._failed_at_start is None:
+        if self._lacking is None:
             return "it is still loading its models"
-        lacking = sorted(name for name in self._failed_at_start if name not in self._catalog)
-        return f"it could not load {', '.join(lacking)}" if lacking else ""
+        self._lacking = {name for name in self._lacking if name not in self._catalog}
+        return f"it could not load {', '.join(sorted(self._lacking))}" if self._lacking else ""
 
     def numbers_versions(self, name: str) -> bool:
         """Whether a repository's folders do, and so alike on every daemon."""
-        return name in self._from_repository
+        return bool(self._from_repository.get(name))
 
     async def preload(self, settings: Settings) -> None:
-        """Load the models of the config file and the repository, and those that are pinned.
-
-        At a reload, a model whose table or folder has not changed stays swapped or rolled back.
-        """
+        """Load what has changed. Warm the pinned models, and at a start the configured ones."""
         self.failures.clear()
         for name, preload in settings.models.items():
             with self._noting_failure(name):
                 await self._load_configured(name, preload)
+        self._forget_all_but(set(settings.models), self._from_config)
+        in_repository = set(self._from_repository)  # For a repository that cannot be read.
         with self._noting_failure("model_repository"):
-            for folder in repository.folders(settings.model_repository):
+            folders = repository.folders(settings.model_repository)
+            in_repository = {folder.name for folder in folders}
+            for folder in folders:
                 with self._noting_failure(folder.name):
                     await self.load_from_repository(folder, only_if_changed=True)
-        for model in self._catalog.list():
-            if model.pinned:
+            self._forget_all_but(in_repository, self._from_repository)
+
+        to_warm = in_repository | settings.models.keys() if self._lacking is None else set()
+        for model in sorted(self._catalog.list(), key=lambda model: not model.pinned):
+            if model.pinned or (model.name in to_warm and model.state != "warm"):
                 await self._warm(model.name, model.version, rehearse=True)
-        failed, before = self.failures.keys() & settings.models, self._failed_at_start
-        self._failed_at_start = failed if before is None else failed & before
+        failed = (self.failures.keys() & settings.models) - self._from_config.keys()
+        lacking = {name for name in failed if name not in self._catalog}
+        self._lacking = lacking if self._lacking is None else lacking & self._lacking
 
     async def load_from_repository(self, folder: Path, *, only_if_changed: bool = False) -> None:
         """Its versions keep their folders' numbers, and the highest becomes the current one."""
         entry = await asyncio.to_thread(repository.read, folder)
-        name, loads = folder.name, list[Load]()
+        name, loads, found = folder.name, list[Load](), list[Source]()
         for number, path in list(entry.versions.items())[: self._catalog.keep_versions]:
-            files, source = await self._take_in(str(path))
-            loads.append(Load(name, files, source, entry.options, number=number, current=not loads))
+            found.append(source := await asyncio.to_thread(sources.resolve, path))
+            load = Load(name, tuple(local.file for local in source.files), options=entry.options)
+            loads.append(replace(load, number=number, current=not loads, triton=entry.config))
         if entry.ignored:
             log.warning("settings not honoured", model=name, keys=entry.ignored)
-        if only_if_changed and self._from_repository.get(name) == loads and name in self._catalog:
-            return
-        for load in loads:
-            await self._catalog.load(load, lambda _: None)
-        self._from_repository[name] = loads
+        await self._apply(loads, found, self._from_repository, force=not only_if_changed)
 
     async def restore(self) -> None:
         """Each time that an engine is replaced, give it the models that the last one had."""
@@ -96,19 +120,63 @@ class Preloader(Observer):
         self._restarted.set()
 
     async def _load_configured(self, name: str, preload: Preload) -> None:
-        files, source = await self._take_in(preload.source)
-        keep_alive = None if preload.keep_alive is None else float(preload.keep_alive)
-        load = Load(name, files, source, preload.options(), preload.pin, keep_alive)
-        if self._configured.get(name) != load or name not in self._catalog:
-            await self._catalog.load(load, lambda _: None)
-            self._configured[name] = load
+        source = await asyncio.to_thread(sources.resolve, preload.source)
+        load = Load(
+            name,
+            tuple(local.file for local in source.files),
+            options=preload.options(),
+            pinned=preload.pin,
+            keep_alive=None if preload.keep_alive is None else float(preload.keep_alive),
+        )
+        await self._apply([load], [source], self._from_config)
 
-    async def _take_in(self, source: str) -> tuple[tuple[File, ...], str]:
-        found = await asyncio.to_thread(sources.resolve, source)
-        for local in found.files:
+    async def _apply(
+        self,
+        loads: Sequence[Load],
+        found: Sequence[Source],
+        records: Table[LastLoads],
+        *,
+        force: bool = False,
+    ) -> None:
+        """Make a name's loads, unless they were made before.
+
+        They are recorded without their sources' paths, so that to move a folder changes nothing.
+        """
+        name = loads[0].name
+        if records.get(name) == () and await self._catalog.adopt(loads):
+            records.put(name, tuple(takewhile(self._catalog.kept_version, loads)))
+        done = records.get(name, ())
+        # They differ in length after a lower version failed, or a change to `keep_versions`.
+        if force or not done or any(a != b for a, b in zip(loads, done, strict=False)):
+            done = ()
+            if name in records and name not in self._catalog:  # It is wanted again.
+                records.delete(name)
+        elif name not in self._catalog:
+            log.warning(
+                "model left out, since it was removed",
+                model=name,
+                advice="to bring it back, load it, or change its table or its folder",
+            )
+            return
+        for index, (load, source) in enumerate(zip(loads, found, strict=True)):
+            if index >= len(done):
+                await self._store(source)
+                await self._catalog.load(replace(load, source=source.description), lambda _: None)
+                records.put(name, tuple(loads[: index + 1]))
+            elif self._catalog.kept_version(load):
+                await self._store(source)  # In case the daemon's copy was damaged.
+
+    def _forget_all_but(self, names: set[str], records: Table[LastLoads]) -> None:
+        """A served model keeps its record, so a start with the wrong config undoes nothing."""
+        for name in records.keys() - names:
+            if not (records[name] and name in self._catalog):
+                with suppress(ResourceExhausted):  # On a full disk, it can wait for the next time.
+                    records.delete(name)
+
+    async def _store(self, source: Source) -> None:
+        for local in source.files:
             if self._blobs.missing([local.file.digest]):
                 await self._blobs.receive(local.file.digest, local.file.size, _chunks(local))
-        return tuple(local.file for local in found.files), str(found.description)
 
     @contextmanager
     def _noting_failure(self, name: str) -> Iterator[None]:

@@ -9,6 +9,7 @@ from inferd.errors import FailedPrecondition, NotFound
 from inferd.types import File, ModelOptions, Tuning
 from inferd_daemon.ipc.artifacts import Description
 from inferd_daemon.models.blobs import content_digest
+from inferd_daemon.oip.config import TritonConfig
 
 
 class Version(Struct, frozen=True, kw_only=True):
@@ -28,6 +29,7 @@ class Version(Struct, frozen=True, kw_only=True):
     """By `Hello.fingerprint`, so that each holds only where it was measured."""
     set_aside: str = ""
     """The reason, if it is."""
+    triton: TritonConfig = TritonConfig()
 
     @property
     def digest(self) -> str:

@@ -29,13 +29,13 @@ class Repository:
             for version in self._catalog.registration(model.name).versions:
                 unloaded = _UNLOADED if self._is_unloaded(model.name) else ""
                 yield model.name, version.number, version.set_aside or unloaded
-        for each in repository.folders(folder):
+        for each in _folders(folder):
             if each.name not in self._catalog:
                 yield each.name, 0, self._preloader.failures.get(each.name, _UNLOADED)
 
     async def load(self, name: str, folder: Path | None) -> None:
         """From the repository if it is there, as it is now; or else as the daemon has it."""
-        if found := [each for each in repository.folders(folder) if each.name == name]:
+        if found := [each for each in _folders(folder) if each.name == name]:
             await self._preloader.load_from_repository(found[0])
         else:
             await self._warmer.warm(name, self._catalog.registration(name).version())
@@ -51,3 +51,8 @@ class Repository:
         ):
             self._unloaded.remove(name)
         return name in self._unloaded
+
+
+def _folders(folder: Path | None) -> list[Path]:
+    """The daemon has its own copies, so it goes on without a repository that has gone."""
+    return repository.folders(folder) if folder and folder.exists() else []
