@@ -63,6 +63,26 @@ def divide():
 
 FATAL = {"a": np.array([-(2**31)], np.int32), "b": np.array([-1], np.int32)}
 
+FRAMES = model(
+    """(float[n,t] x, float[n,64] s) => (float[n,u] y) {
+        t = Shape<start = 1>(x)  n = Shape<end = 1>(x)  back = Neg(t)  missing = Mod(back, w)
+        pads = Concat<axis = 0>(zero, zero, zero, missing)  padded = Pad(x, pads)
+        framed = Reshape(padded, rows)  length = Add(t, missing)  count = Div(length, w)
+        repeats = Concat<axis = 0>(count, one)  tiled = Tile(s, repeats)  sum = Add(framed, tiled)
+        shape = Concat<axis = 0>(n, rest)  y = Reshape(sum, shape)
+    }""",
+    {"zero": [0], "one": [1], "w": [64], "rows": [-1, 64], "rest": [-1]},
+)
+"""Adds `s` to each frame of 64. With more than one frame, a batch would add another caller's."""
+
+TWO_EQUAL_WEIGHTS = model(
+    "(float[N,4] x, float[4] a, float[4] b) => (float[N,4] y) { h = Add(x, a)  y = Mul(h, b) }",
+    dict.fromkeys("ab", np.float32([1, 2, 3, 4])),
+    opset=8,
+    ir_version=3,
+)
+"""In IR version 3, where weights are listed as inputs. onnxruntime merges these two."""
+
 
 def open_session(source):
     import onnxruntime

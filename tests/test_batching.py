@@ -11,7 +11,7 @@ import inferd
 import small_models
 from harness import Daemon, wait_until
 from processes import cpu_seconds
-from small_models import in_process, model
+from small_models import FRAMES, in_process, model
 from traffic import traffic
 
 ROWS = "(float[N,4] x) => (float[N,4] y)"
@@ -46,17 +46,6 @@ UNSAFE = {
     ),
 }
 LOOKUP = model("(int64[N] i) => (float[N,4] y) { y = Gather(w, i) }", W)
-FRAMES = model(
-    """(float[n,t] x, float[n,64] s) => (float[n,u] y) {
-        t = Shape<start = 1>(x)  n = Shape<end = 1>(x)  back = Neg(t)  missing = Mod(back, w)
-        pads = Concat<axis = 0>(zero, zero, zero, missing)  padded = Pad(x, pads)
-        framed = Reshape(padded, rows)  length = Add(t, missing)  count = Div(length, w)
-        repeats = Concat<axis = 0>(count, one)  tiled = Tile(s, repeats)  sum = Add(framed, tiled)
-        shape = Concat<axis = 0>(n, rest)  y = Reshape(sum, shape)
-    }""",
-    {"zero": [0], "one": [1], "w": [64], "rows": [-1, 64], "rest": [-1]},
-)
-"""Adds `s` to each frame of 64. With more than one frame, a batch would add another caller's."""
 
 
 @pytest.fixture(scope="module")

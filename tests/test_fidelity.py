@@ -14,15 +14,9 @@ from inferd_daemon.compiler.export import export
 from inferd_daemon.engine import providers
 from inferd_daemon.ipc.artifacts import Recipe
 from inferd_daemon.ipc.tasks import Build, Export, Source
-from small_models import in_process, matmul, model, open_session
+from small_models import TWO_EQUAL_WEIGHTS, in_process, matmul, model, open_session
 
 X = {"x": np.arange(8, dtype=np.float32).reshape(2, 4)}
-TWO_EQUAL_WEIGHTS = model(
-    "(float[N,4] x, float[4] a, float[4] b) => (float[N,4] y) { h = Add(x, a)  y = Mul(h, b) }",
-    dict.fromkeys("ab", np.float32([1, 2, 3, 4])),
-    opset=8,
-    ir_version=3,
-)
 TABLE = np.arange(4096, dtype=np.float32).reshape(1024, 4)
 INSIDE = {
     "If": """y = If(go) <

@@ -19,15 +19,18 @@ KEEP_ALL = {"job_retention": 0, "trace_retention": 0, "history_retention": "1100
 
 
 @pytest.fixture
-def unstarted():
+def unstarted(request):
     with closing(Daemon(**KEEP_ALL)) as daemon:
-        shutil.copytree(STATES / "1", daemon.state_dir)
+        shutil.copytree(STATES / getattr(request, "param", "1"), daemon.state_dir)
         yield daemon
 
 
-def test_a_state_folder_of_format_1_opens_whole(unstarted):
+@pytest.mark.parametrize("unstarted", ["1", "2"], indirect=True)
+def test_a_state_folder_of_each_format_opens_whole(unstarted):
     client = unstarted.start().connect()
 
+    cold = client.model("m", version=1)
+    assert (cold.state, cold.graph_name, cold.batching.any_shape) == ("cold", "graph", True)
     model = client.model("m")
     assert (model.version, model.options.threads, model.pinned, model.keep_alive) == (2, 1, 1, 600)
     assert [client.infer("m", {"x": [0]}, version=n)["y"] for n in (1, 2)] == [1, 2]

@@ -29,7 +29,8 @@ class ModelService(models_pb2_grpc.ModelServiceServicer):
 
     async def GetModel(self, request: pb.GetModelRequest, context: Any) -> pb.GetModelResponse:
         check_version(request.version)
-        return build(pb.GetModelResponse, model=self._catalog.get(request.name, request.version))
+        model = await self._catalog.describe(request.name, request.version)
+        return build(pb.GetModelResponse, model=model)
 
     async def ListModels(
         self, request: pb.ListModelsRequest, context: Any

@@ -82,7 +82,8 @@ class Description(Struct, frozen=True, kw_only=True):
     batching: Batching = Batching()
     proved_shapes: tuple[RowShapes, ...] = ()
     """Where batching is not for any shape, those that it is for."""
-    metadata: Metadata = Metadata()
+    metadata: Metadata | None = None
+    """None in a version that was stored in format 1, until it is described again."""
     is_seeded: bool = False
     """Whether it draws random numbers from a seed, so that each run moves a sequence on."""
 

@@ -3,7 +3,7 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 
 import structlog
@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from inferd import names
-from inferd.errors import FailedPrecondition, InvalidArgument, NotFound
+from inferd.errors import Error, FailedPrecondition, InvalidArgument, NotFound
 from inferd.types import File, Model, ModelOptions, Tuning
 from inferd_daemon.ipc.workers import OnStage
 from inferd_daemon.models.blobs import check_files, content_digest
@@ -75,6 +75,18 @@ class Catalog:
 
     def get(self, name: str, version: int = 0) -> Model:
         return self._routes.describe(self.registration(name), version)
+
+    async def describe(self, name: str, number: int) -> Model:
+        """As `get`. A version stored in format 1 is compiled first, for what that format lacks."""
+        if (stored := self.registration(name).version(number)).description.metadata is None:
+            with suppress(Error):  # It cannot be loaded now, but can still be described.
+                await self._warmer.ensure(name, stored)
+                async with self._locks[name]:
+                    version = (registration := self.registration(name)).version(stored.number)
+                    if artifact := self._routes.artifact(name, version.number):
+                        version = replace(version, description=artifact.description)
+                        self._commit(registration.with_version(version))
+        return self.get(name, number)
 
     def list(self) -> Sequence[Model]:
         return [self.get(name) for name in sorted(self._registry)]

@@ -12,7 +12,7 @@ from inferd.errors import EngineCrashed
 from inferd.types import Model, ModelState, ModelVersion, Tuning
 from inferd.usage import VersionUsage
 from inferd_daemon.history.journal import Journal
-from inferd_daemon.ipc.artifacts import Artifact, RowShapes
+from inferd_daemon.ipc.artifacts import Artifact, Metadata, RowShapes
 from inferd_daemon.ipc.commands import (
     Command,
     Note,
@@ -161,6 +161,7 @@ class Routes(Observer):
         served, version = self._names[registration.name], registration.version(number)
         slot = served.slots[version.number]
         description = slot.artifact.description if slot.artifact else version.description
+        metadata = description.metadata or Metadata()
         counts = [self._counters.row(each.row).read() for each in served.slots.values()]
         last_use_ns = max(count.last_use_ns for count in counts)
         last_use = time.time() - (time.monotonic_ns() - last_use_ns) / 1e9
@@ -177,11 +178,11 @@ class Routes(Observer):
             tuning=self._tuning(version, slot),
             inputs=description.inputs,
             outputs=description.outputs,
-            metadata=description.metadata.properties,
-            producer=description.metadata.producer,
-            graph_name=description.metadata.graph_name,
-            domain=description.metadata.domain,
-            description=description.metadata.description,
+            metadata=metadata.properties,
+            producer=metadata.producer,
+            graph_name=metadata.graph_name,
+            domain=metadata.domain,
+            description=metadata.description,
             cache_hit=slot.cache_hit,
             source=version.source,
             digest=version.digest,
