@@ -1,6 +1,7 @@
 import contextlib
 import json
 import random
+import re
 
 import ml_dtypes
 import numpy as np
@@ -8,7 +9,8 @@ import pytest
 from onnx import numpy_helper
 
 import inferd
-from inferd.inputs.files import read_input, read_inputs
+from inferd.credentials import read_secret
+from inferd.inputs.files import read_input, read_inputs, read_typed
 from inferd.inputs.saving import check_output_path, to_jsonable, write_outputs
 from inferd.types import ValueSpec
 from inferd.wire import dtypes
@@ -41,7 +43,7 @@ TABLES = {
     "plain": "1.5,-2,3\n0.25,5,600",
     "excel": "\ufeffa,b,c\r\n1.5,-2,3\r\n0.25,5,600\r\n,,\r\n\r\n",
     "utf-16": "a\tb\tc\r\n1.5\t-2\t3\r\n0.25\t5\t600\r\n".encode("utf-16"),
-    "utf-16 with no mark": "1.5,-2,3\n0.25,5,600\n".encode("utf-16-be"),
+    "big-endian utf-16": "\ufeff1.5,-2,3\n0.25,5,600\n".encode("utf-16-be"),
     "latin-1 header": "größe,b,c\n1.5,-2,3\n0.25,5,600\n".encode("latin-1"),
     "old mac": "1.5,-2,3\r0.25,5,600\r",
     "decimal commas": "a;b;c\n1,5;-2;3\n0,25;5;600\n",
@@ -53,6 +55,13 @@ TABLES = {
     "pandas unnamed, no index": "0,1,2\n1.5,-2.0,3.0\n0.25,5.0,600.0\n",
     "r": '"a" "b" "c"\n"1" 1.5 -2 3\n"2" 0.25 5 600\n',
     "title": "Results; final\n\na,b,c\n1.5, \u22122, 3\n  \n0.25, 5, 6e2\n# end\n",
+    "title in a spreadsheet": "Results,,\na,b,c\n1.5,-2,3\n,,\n0.25,5,600\n",
+    "title and no header": "Results\n1.5,-2,3\n0.25,5,600\n",
+    "comments": '#Made by hand\n#\n1.5,-2,3\n# 7,8,9\n# odd,"quote\n0.25,5,600\n## end"\n',
+    "numbered rows": "#,a,b,c\n1,1.5,-2,3\n2,0.25,5,600\n",
+    "a label like a comment": "label,x[0],x[1],x[2]\n# 1,1.5,-2,3\nb,0.25,5,600\n# end\n",
+    "a quoted one": 'label,x[0],x[1],x[2]\n"# 1, best",1.5,-2,3\nb,0.25,5,600\n',
+    "groups above names": "who,size,size,size\nid,x[0],x[1],x[2]\n7,1.5,-2,3\n8,0.25,5,600\n",
     "trailing commas": "1.5,-2,3,\n0.25,5,600,\n",
     "aligned": "  1.5   -2    3\n 0.25    5  600  \n",
     "subscripts": "label,x[2],x[0],x[1]\ncat,3,1.5,-2\ndog,600,0.25,5\n",
@@ -108,6 +117,26 @@ def test_values_take_the_shape_that_the_model_declares(saved, name, content, dec
         ("x.csv", f"1,{2**63}\n", IDS, "line 1, column 2: .* outside the range of int64"),
         ("x.csv", "1,1e39\n", X, "line 1, column 2: 1e.39 is not a float32"),
         ("x.csv", "a,b\n", X, "no rows"),
+        ("x.csv", "lost,lost\n3,4\n", X, "line 1, column 1: 'lost' is not a number"),
+        ("x.csv", "a,b\nlost,gone\n3,4\n", X, r"line 1 or line 2 \('lost'\) may be the header"),
+        ("x.csv", "a,b,c\nlost,,\n3,4,5\n", X, "line 1 or line 2 .* may be the header"),
+        ("x.csv", "ids\n\nlost\n3\n", IDS, "line 1 or line 3 .* may be the header"),
+        ("x.csv", "€5\n6\n", IDS, "line 1, column 1: '€5' is not a number"),
+        ("x.csv", "ids\n1\n\n3\n", IDS, "line 3 is blank, and may be a missing value"),
+        ("x.csv", "1,,3\n4,,6\n", X, "line 1, column 2: the value is missing"),
+        ("x.csv", ",b,c\n1.5,2,3\n", X, "column 1 is headed like an index, but holds fractions"),
+        ("x.csv", "x[0],x[2]\n1,3\n", X, "a column is missing or repeated"),
+        ("x.csv", ",a,b\n0,1,2\n1,3,4\nTotal,4,6\n", X, "line 4 looks like totals"),
+        ("x.csv", 'x,note\n1,"open\n2,b\n3,c\n', X, "line 2 is not CSV"),
+        ("x.csv", "sentence\nHello\n", TEXT, r"line 1 \('sentence'\) names no input.*\.txt"),
+        ("x.csv", "some\ntext\nhere\n", TEXT, "line 1 or line 2 .* may be the header"),
+        ("x.csv", "text\na\ntext\nb\n", TEXT, "line 3 repeats the header"),
+        ("x.csv", "text\n\nb\n", TEXT, "line 2 is blank"),
+        ("x.csv", "text\na\n\nb\n", TEXT, "line 3 is blank"),
+        ("x.txt", "id\ttext\n1\tHello\n".encode("utf-16"), TEXT, "line 1 names the input"),
+        ("x.txt", "Hello".encode("utf-16-le"), TEXT, "control character .* save the file as UTF-8"),
+        ("x.txt", "Hello".encode("utf-16")[:-1], TEXT, "its UTF-16 is damaged"),
+        ("x.jsonl", '{"text": "a"}\n{"text": "b"}\n', TEXT, "line 2, column 1: .* JSON Lines"),
         ("x.txt", "ok\ngrün\n".encode("latin-1"), TEXT, "line 2: the text is not UTF-8"),
         ("x.json", "[[1,2],\n[3,]]", X, r"line 2, column \d: this is not JSON"),
         ("x.json", "[[1,2],[3]]", X, r"x\[1\] is not a list of 2 items"),
@@ -127,6 +156,52 @@ def test_an_error_names_the_file_the_place_and_what_is_taken(saved, name, conten
         read_input(path, spec)
     assert str(caught.value).startswith(str(path))
     assert str(caught.value).endswith(spec.describe())
+
+
+@pytest.mark.parametrize(
+    "error",
+    ["#REF!", "#NUM!", "#N/A", "#BEZUG!", "#ССЫЛКА!", "#¡REF!", "#NV", "#Num!", "####", "Err:502"],
+)
+def test_a_spreadsheets_error_is_named_wherever_it_stands(saved, error):
+    for content, line in [
+        ("1,2\n{},4\n5,6\n", 2),
+        ("{},2\n3,4\n", 1),
+        ("a;b\n{0};{0}\n3;4\n", 2),
+        ("{}\n2\n3\n", 1),
+        ("1\n2\n{}\n", 3),
+    ]:
+        message = re.escape(f"line {line}, column 1: {error!r} is not a number")
+        with pytest.raises(inferd.InvalidArgument, match=message):
+            read_input(saved("x.csv", content.format(error)), IDS)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'text\n"a, b"\n# c\n',
+        'Text\r\r\n"a, b"\r\r\n# c\r\r\n',
+        'Reviews\n\ntext\n"a, b"\n# c\n\n',
+        "Reviews, 2025\nid;text\n1;a, b\n;\n2;# c\n",
+        "text\tid\r\na, b\t1\r\n# c\t2\r\n".encode("utf-16"),
+    ],
+)
+def test_text_is_read_from_below_the_name_of_its_input(saved, content):
+    assert read_input(saved("x.csv", content), TEXT).tolist() == ["a, b", "# c"]
+
+
+def test_a_wide_text_input_is_split_as_its_header_is(saved):
+    pairs = ValueSpec("text", "string", ("batch", "n"))
+    assert read_input(saved("x.csv", "text[0];text[1]\na;b\n"), pairs).tolist() == [["a", "b"]]
+
+
+def test_typed_digits_for_a_text_input_need_no_header():
+    assert read_typed("007,42", TEXT).tolist() == ["007", "42"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_json_and_tokens_are_read_as_windows_saves_them(saved, encoding):
+    assert read_input(saved("x.json", '["grün"]\r\n'.encode(encoding)), TEXT).tolist() == ["grün"]
+    assert read_secret(saved("token", "secret\r\n".encode(encoding))) == "secret"
 
 
 def test_a_header_names_inputs_of_different_types(saved):

@@ -1,10 +1,11 @@
 """Writing a file so that nobody sees half of it, and reading text however it was saved."""
 
-import json
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+import webencodings
 
 from inferd.errors import InvalidArgument
 
@@ -35,5 +36,6 @@ def saving(path: Path) -> Iterator[Path]:
 
 
 def decode_text(data: bytes, errors: str = "strict") -> str:
-    """UTF-8 or UTF-16, with or without a byte-order mark, as editors on any system save it."""
-    return data.decode(json.detect_encoding(data), errors).lstrip("\N{BYTE ORDER MARK}")
+    """UTF-8, or UTF-16 if a byte-order mark says so."""
+    text: str = webencodings.decode(data, "utf-8", errors)[0]
+    return text

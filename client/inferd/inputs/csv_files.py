@@ -5,6 +5,7 @@ import io
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from inferd.inputs.tables import SUBSCRIPT, Table, column_name, read_table
 from inferd.types import Shape, ValueSpec, format_shape
 
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d*)?")
+_CONTROL = re.compile(r"[\x00-\x08\x1a]")
 
 
 def parse(text: str, specs: Sequence[ValueSpec]) -> Table:
@@ -33,7 +35,13 @@ def named_columns(table: Table, spec: ValueSpec) -> list[int]:
     loose = [c for c in table.columns if column_name(header[c]) == spec.name.casefold()]
     columns = [c for c in loose if header[c].startswith(spec.name)] or loose
     exact = [c for c in table.columns if header[c] == spec.name]
-    return exact or sorted(columns, key=lambda c: _subscript(header[c]))
+    if exact:
+        return exact
+    columns.sort(key=lambda c: _subscript(header[c]))
+    for left, right in pairwise(header[c] for c in columns):
+        if SUBSCRIPT.search(right) and _subscript(right) != _subscript(left) + 1:
+            raise InvalidArgument(f"{right!r} follows {left!r}, so a column is missing or repeated")
+    return columns
 
 
 def _subscript(heading: str) -> int:
@@ -94,6 +102,18 @@ def lines_to_tensor(text: str, spec: ValueSpec) -> NDArray[Any]:
     if not lines:
         raise InvalidArgument("it has no lines of text")
     vector = to_vector(list(lines.values()), "string", lambda i: f"line {list(lines)[i]}")
+    for number, line in lines.items():
+        if control := _CONTROL.search(line):
+            raise InvalidArgument(
+                f"line {number} has the control character {control[0]!r}: "
+                "save the file as UTF-8, or use .json if it is meant"
+            )
+    first = min(lines)
+    if spec.name.casefold() in map(column_name, re.split(r"\t|[,;](?! )", lines[first])):
+        raise InvalidArgument(
+            f"line {first} names the input, so it may be a header or data: "
+            "name the file .csv or .tsv if it is a header, or use .json"
+        )
     return _arranged(vector.reshape(-1, 1), spec.shape)
 
 

@@ -1,8 +1,6 @@
 """A model's inputs from files: which format a file is in, and which input gets which value."""
 
 import io
-import json
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,10 +18,11 @@ _SUFFIXES: dict[str, _Format] = {
     ".npz": "npz",
     ".pb": "pb",
     ".json": "json",
+    ".jsonl": "json",
+    ".ndjson": "json",
     ".csv": "table",
     ".tsv": "table",
 }
-_BINARY = re.compile(r"[\x00-\x08]")
 
 
 def read_input(path: Path, spec: ValueSpec) -> Any:
@@ -36,6 +35,9 @@ def read_input(path: Path, spec: ValueSpec) -> Any:
 def read_typed(text: str, spec: ValueSpec) -> Any:
     """The same, from numbers as they are typed: `1,2.5` or `[[1],[2]]`."""
     with _naming(text):
+        if spec.dtype == "string" and "[" not in text:
+            with reading(spec):
+                return json_files.to_value(text.split(","), spec)
         return _one(text.encode(), "json" if "[" in text else "table", spec)
 
 
@@ -80,21 +82,17 @@ def _format(path: Path, data: bytes, specs: Sequence[ValueSpec]) -> _Format:
         return "npz"
     if format_ := _SUFFIXES.get(path.suffix.lower()):
         return format_
-    text = _decode(data)
-    if _BINARY.search(text):
-        raise InvalidArgument("it is not .npy, .npz, ONNX .pb, JSON, CSV or text")
     if all(spec.dtype == "string" and is_tensor(spec) for spec in specs):
         return "text"
-    return "json" if text.lstrip().startswith(("[", "{")) else "table"
+    return "json" if _decode(data).lstrip().startswith(("[", "{")) else "table"
 
 
 def _decode(data: bytes) -> str:
     """Bytes that are not UTF-8 do no harm in a header, so only a string that has them fails."""
-    errors = "surrogateescape" if json.detect_encoding(data).startswith("utf-8") else "strict"
     try:
-        return decode_text(data, errors).removesuffix("\x1a")
+        return decode_text(data, "surrogateescape")
     except UnicodeError:
-        raise InvalidArgument("it is not text in UTF-8 or UTF-16") from None
+        raise InvalidArgument("its UTF-16 is damaged, so save it again as UTF-8") from None
 
 
 def _one(data: bytes, format_: _Format, spec: ValueSpec) -> Any:

@@ -24,6 +24,11 @@ def parse(text: str) -> Any:
         return json.loads(text, object_pairs_hook=_unique, parse_float=_finite)
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}"
+        if error.msg == "Extra data":
+            raise InvalidArgument(
+                f"{place}: more follows the first JSON value, as in JSON Lines; "
+                "put the items of a batch in one list"
+            ) from error
         raise InvalidArgument(f"{place}: this is not JSON ({error.msg})") from error
     except (RecursionError, ValueError) as error:
         raise InvalidArgument("it is nested too deeply, or has too long a number") from error

@@ -97,7 +97,8 @@ def _spelling(item: object) -> str:
         return text
     if text.lower() in _TRUTH:
         return str(_TRUTH[text.lower()])
-    raise InvalidArgument(f"{item!r:.40} is not a number")
+    hint = " (a comment starts with '# ')" if text.startswith("#") else ""
+    raise InvalidArgument(f"{item!r:.40} is not a number{hint}")
 
 
 def _plain(text: str) -> str:
