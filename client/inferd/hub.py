@@ -1,9 +1,10 @@
 """Models on the Hugging Face hub. Its library keeps the cache and draws the progress bar."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -18,13 +19,18 @@ class HubFile(NamedTuple):
     revision: str | None
     file: str
 
-    def download(self, file: str | None = None) -> Path:
-        """Fetch this file, or another of the same repository, unless it is cached."""
+    def download(self) -> Path:
+        """Fetch the file, unless it is cached."""
         from huggingface_hub import hf_hub_download
 
-        file = file or self.file
-        with _translated(f"{SCHEME}{self.repository}/{file}"):
-            return Path(hf_hub_download(self.repository, file, revision=self.revision))
+        with _translated(f"{SCHEME}{self.repository}/{self.file}"):
+            return Path(hf_hub_download(self.repository, self.file, revision=self.revision))
+
+    def beside(self, downloaded: Path, name: str) -> "HubFile":
+        """A neighbour of this file in the commit that `downloaded` came from: a branch may move."""
+        file = PurePosixPath(self.file)
+        commit = downloaded.parents[len(file.parts) - 1].name  # The cache has a folder for each.
+        return HubFile(self.repository, commit, str(file.parent / name))
 
 
 def locate(url: str) -> HubFile:
@@ -45,11 +51,10 @@ def _translated(url: str) -> Iterator[None]:
     try:
         yield
     except errors.GatedRepoError as error:
-        raise NotFound(f"{url} is gated; accept its terms and run `hf auth login`") from error
+        raise NotFound(f"{url} is gated; accept its terms on the hub, and {_log_in()}") from error
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError) as error:
         raise NotFound(
-            f"the hub has no repository or revision for {url}; "
-            "if it is private, run `hf auth login`"
+            f"the hub has no repository or revision for {url}; if it is private, {_log_in()}"
         ) from error
     except errors.RemoteEntryNotFoundError as error:
         raise NotFound(f"the hub has no file {url}") from error
@@ -60,9 +65,21 @@ def _translated(url: str) -> Iterator[None]:
         status = isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code
         if status in (401, 403):
             raise NotFound(
-                f"the hub refuses {url} with HTTP {status}; check the name, or run `hf auth login`"
+                f"the hub refuses {url} with HTTP {status}; check the name, or {_log_in()}"
             ) from error
         if status == 404:
             raise NotFound(f"the hub has no file {url}") from error  # A mirror says no more.
         reason = str(cause).strip().partition("\n")[0]
         raise Unavailable(f"cannot download {url}: {reason}") from error
+
+
+def _log_in() -> str:
+    """How to give this process a token. A service does not see that of `hf auth login`."""
+    from huggingface_hub import constants
+
+    if os.environ.get("SYSTEMD_EXEC_PID") != str(os.getpid()):
+        return "run `hf auth login`"
+    return (
+        f"save an access token in {constants.HF_TOKEN_PATH}, owned by the service's user with "
+        "mode 600, then reload the service"
+    )

@@ -4,6 +4,7 @@ import hashlib
 import io
 import mmap
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO, NamedTuple, TypeAlias
@@ -16,6 +17,38 @@ MAIN_FILE = "model.onnx"
 
 # A model refers to other files only if its bytes hold one of these field values.
 _REFERENCES = (b"\x0a\x08location", b"ep_cache_context")
+_ORT_MAGIC = b"ORTM"
+_LFS_POINTER = b"version https://git-lfs"
+_HEAD_SIZE = 64
+
+
+class _Foreign(NamedTuple):
+    """A format of models that is not ONNX."""
+
+    what: str
+    suffixes: tuple[str, ...]
+    magic: bytes
+    """A pattern for its first bytes."""
+    advice: str
+
+
+_EXPORT = (
+    "export the model with `optimum-cli export onnx --model FOLDER_OR_REPOSITORY OUT` or "
+    "`torch.onnx.export`, and load the .onnx file"
+)
+_CONVERT = "convert it with `python -m tf2onnx.convert`, and load the .onnx file"
+_FOREIGN = (
+    _Foreign("safetensors weights", (".safetensors",), rb'.{4}\0{4}\{\s*"', _EXPORT),
+    _Foreign("a Keras model", (".h5", ".keras"), rb"\x89HDF|PK.{28}metadata\.json", _CONVERT),
+    _Foreign("a TensorFlow Lite model", (".tflite",), rb".{4}TFL3", _CONVERT),
+    _Foreign("a GGUF model", (".gguf",), rb"GGUF", f"find the original weights, {_EXPORT}"),
+    _Foreign(
+        "a PyTorch checkpoint, or another pickle or zip file",
+        (".pt", ".pth", ".ckpt", ".bin"),
+        rb"PK\x03\x04|\x80[\x02-\x05]",
+        _EXPORT,
+    ),
+)
 
 
 class LocalFile(NamedTuple):
@@ -30,7 +63,7 @@ class Source(NamedTuple):
     description: str
     default_name: str
     files: list[LocalFile]
-    """The ONNX file first."""
+    """The model's own file first."""
 
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | Source
@@ -50,8 +83,9 @@ def resolve(source: ModelSource) -> Source:
     text = os.fspath(source)
     if text.startswith(hub.SCHEME):
         remote = hub.locate(text)
-        folder = PurePosixPath(remote.file).parent
-        files = _collect(remote.download(), lambda name: remote.download(str(folder / name)))
+        _refuse_by_suffix(text)  # Before gigabytes are downloaded.
+        main = remote.download()
+        files = _collect(main, lambda name: remote.beside(main, name).download())
         stem, repository = PurePosixPath(remote.file).stem, remote.repository.partition("/")[2]
         name = repository + stem.removeprefix("model") if stem.startswith("model") else stem
         return Source(text, names.model_name_from(name), files)
@@ -72,16 +106,43 @@ def _readable(path: str) -> str:
 
 
 def _model_in(folder: Path) -> Path:
-    # Hidden files are not models: macOS puts a `._model.onnx` beside each one that it copies.
-    found = sorted(folder.glob("[!.]*.onnx")) or sorted(folder.glob("[!.]*/[!.]*.onnx"))
+    found = _files_in(folder, ".onnx") or _files_in(folder, ".ort")
     preferred = [path for path in found if path.name == MAIN_FILE]
     for candidates in (found, preferred):
         if len(candidates) == 1:
             return candidates[0]
     if not found:
+        for foreign in _FOREIGN:
+            if other := [path for end in foreign.suffixes for path in _files_in(folder, end)]:
+                raise NotFound(
+                    f"there is no .onnx file in {folder}, and {other[0].name} looks like "
+                    f"{foreign.what}; {foreign.advice}"
+                )
         raise NotFound(f"there is no .onnx file in {folder}")
     choices = ", ".join(str(path.relative_to(folder)) for path in found)
     raise InvalidArgument(f"{folder} holds several models; name one of {choices}")
+
+
+def _files_in(folder: Path, suffix: str) -> list[Path]:
+    """Those at the top, or else those one level down."""
+    # Hidden files are not models: macOS puts a `._model.onnx` beside each one that it copies.
+    return sorted(folder.glob(f"[!.]*{suffix}")) or sorted(folder.glob(f"[!.]*/[!.]*{suffix}"))
+
+
+def _refuse_by_suffix(name: str) -> None:
+    for foreign in _FOREIGN:
+        if name.endswith(foreign.suffixes) and not name.endswith(".bin"):  # Which may be anything.
+            raise LoadFailed(f"{name} is {foreign.what}, not an ONNX model; {foreign.advice}")
+
+
+def _refuse_by_content(main: LocalFile) -> None:
+    with main.open() as file:
+        head = file.read(_HEAD_SIZE)
+    for foreign in _FOREIGN:
+        if re.match(foreign.magic, head, re.DOTALL):
+            raise LoadFailed(
+                f"{main.file.name} is {foreign.what}, not an ONNX model; {foreign.advice}"
+            )
 
 
 def _beside(model: Path, name: str) -> Path:
@@ -100,6 +161,7 @@ def _collect(main: Path | bytes, find: Callable[[str], Path]) -> list[LocalFile]
     first = _hashed(_readable(main.name) if isinstance(main, Path) else MAIN_FILE, main)
     if not first.file.size:
         raise LoadFailed(f"{first.file.name} is empty, so it is not an ONNX model")
+    _refuse_by_content(first)
     side = dict.fromkeys(names.file_name(location) for location in _side_files(main))
     return [first, *(_hashed(name, find(name)) for name in side)]
 
@@ -112,6 +174,8 @@ def _side_files(main: Path | bytes) -> list[str]:
 
 
 def _side_files_in(data: bytes | mmap.mmap) -> list[str]:
+    if data[4:8] == _ORT_MAGIC:
+        return []  # The ORT format holds all its weights.
     if all(data.find(reference) < 0 for reference in _REFERENCES):
         return []  # The usual case, which saves importing onnx and parsing the weights.
     from google.protobuf.message import DecodeError
@@ -127,6 +191,11 @@ def _side_files_in(data: bytes | mmap.mmap) -> list[str]:
 
 def _hashed(name: str, content: Path | bytes) -> LocalFile:
     with _open(content) as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise LoadFailed(
+                f"{name} is a Git LFS pointer, not the file itself; run `git lfs pull` in its clone"
+            )
+        file.seek(0)
         digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
         return LocalFile(File(name, digest, file.seek(0, os.SEEK_END)), content)
 
