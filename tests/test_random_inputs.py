@@ -1,3 +1,5 @@
+import re
+import shlex
 import subprocess
 import sys
 
@@ -6,6 +8,7 @@ import pytest
 
 import inferd
 import small_models
+from command_line import InProcess
 from inferd.inputs.random import random_inputs
 from inferd.types import ValueSpec
 from inferd.wire import dtypes
@@ -140,6 +143,61 @@ def test_an_input_with_a_default_is_left_alone():
 def test_wrong_arguments_are_explained(arguments, message):
     with pytest.raises(inferd.InvalidArgument, match=message):
         random_inputs(ENCODER, **arguments)
+
+
+def test_a_dimension_with_no_name_is_set_by_its_input_and_axis():
+    specs = [ValueSpec("x", "float32", (None, 3, "?", "?"))]
+    assert random_inputs(specs, sizes={"x.2": 48})["x"].shape == (1, 3, 48, 224)
+
+
+VOICE_DETECTOR = """(float[?,?] input, float[2,?,4] state) => (float[?,?] y, float[?,?,?] next)
+    <int64[4] pads = {0, 0, 0, 64}, int64[1] first = {0}> {
+    y = Pad<mode = "reflect">(input, pads)
+    means = ReduceMean(y, last)
+    frame = Unsqueeze(means, first)
+    wide = Concat<axis = 0>(frame, frame)
+    next = Concat<axis = 2>(state, wide)
+}"""
+TEXT_RECOGNIZER = """(float[N,3,?,W] x) => (float[?,?,?] y) <int64[1] height = {2}> {
+    row = MaxPool<kernel_shape = [48, 1], strides = [48, 1]>(x)
+    y = Squeeze(row, height)
+}"""
+CLASSIFIER = """(float[?,?] X) => (seq(map(int64, float)) y) {
+    y = ai.onnx.ml.ZipMap<classlabels_int64s = [0, 1, 2]>(X)
+}"""
+
+
+@pytest.fixture
+def ctl(capsys, daemon):
+    return InProcess(capsys, "--address", daemon.address)
+
+
+@pytest.mark.parametrize(
+    ("graph", "setting"),
+    [(VOICE_DETECTOR, "input.1=512"), (TEXT_RECOGNIZER, "x.2=48"), (CLASSIFIER, "X.1=3")],
+    ids=["voice detector", "text recognizer", "classifier"],
+)
+def test_a_size_that_a_model_does_not_declare_is_found(ctl, client, name, graph, setting):
+    client.load(small_models.model(graph, {"last": [1]}), name)
+    found = ctl("run", name, "--random")
+    assert f"--set {setting}\n" in found.err
+    assert ctl("run", name, "--set", setting) == (found.out, "")
+    assert setting in ctl("bench", name, "--warmup", 0, "--duration", "200ms").err
+
+
+def test_profile_reports_on_the_size_that_it_found(capsys, tmp_path):
+    (path := tmp_path / "classifier.onnx").write_bytes(small_models.model(CLASSIFIER))
+    report = InProcess(capsys).json("profile", path, "--runs", 2)
+    assert (report["runs"], report["failed_runs"]) == (2, 0)
+
+
+def test_sizes_that_are_not_found_are_named_as_flags_that_work(ctl, client, name):
+    graph = "(float[N,?,width] x) => (float[N,?,?] y) { y = Add(x, k) }"
+    client.load(small_models.model(graph, {"k": np.ones((5, 7), np.float32)}), name)
+    advice = re.search("in place of (.*)", ctl("run", name, "--random", status=1).err)[1]
+    assert advice == "--set N=1 --set x.1=16 --set width=224"
+    corrected = shlex.split(advice.replace("=16", "=5").replace("=224", "=7"))
+    assert "float32[1,5,7]" in ctl("run", name, *corrected).out
 
 
 def test_the_package_imports_neither_onnx_nor_ml_dtypes():

@@ -2,21 +2,28 @@
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+import shlex
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeAlias, TypeVar
 
+import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 from typer import Option
 
 from inferd.analysis import replay
 from inferd.analysis.trace import Trace
-from inferd.cli import flags
+from inferd.cli import flags, output
 from inferd.errors import InvalidArgument, RunFailed
+from inferd.inputs.dimensions import Dimensions
 from inferd.inputs.files import read_input, read_inputs, read_typed
 from inferd.inputs.random import random_inputs
 from inferd.types import Model
+
+T = TypeVar("T")
+Feed: TypeAlias = dict[str, Any]
 
 _NUMBER = r"[\[ ]*[-+]?(?:[\d.]+(?:e[-+]?\d+)?|nan|inf)[\] ]*"
 _NUMBERS = re.compile(f"{_NUMBER}(?:,{_NUMBER})*", re.IGNORECASE)
@@ -34,7 +41,39 @@ class InputSources(Struct, frozen=True):
     seed: int
     sizes: dict[str, int]
 
-    def read(self, model: Model) -> dict[str, Any]:
+    def read(self, model: Model) -> Feed:
+        return self._completed(model, self._given(model))
+
+    def run(self, model: Model, infer: Callable[[Feed], T]) -> tuple[Feed, T]:
+        """Call the model, and return the inputs with its answer.
+
+        A model may need a size that it does not declare. So if it fails on random inputs, other
+        sizes are tried for the dimensions that the user left open.
+        """
+        given = self._given(model)
+        feed = self._completed(model, given)
+        try:
+            return feed, infer(feed)
+        except RunFailed as error:
+            if feed.keys() == given.keys():
+                raise
+            failure = str(error)
+        shapes = {name: each.shape for name, each in given.items() if isinstance(each, np.ndarray)}
+        dimensions = Dimensions(model.inputs, self.sizes, shapes)
+        for name, size in dimensions.alternatives(failure):
+            with suppress(RunFailed):
+                other = replace(self, sizes=self.sizes | {name: size})._completed(model, given)
+                answer = infer(other)
+                output.note(f"The usual sizes failed, so this uses --set {name}={size}")
+                return other, answer
+        made_up = ", ".join(name for name in feed if name not in given)
+        advice = "give real ones with --input NAME=FILE"
+        if guesses := dimensions.guesses():
+            used = " ".join(f"--set {shlex.quote(f'{n}={size}')}" for n, size in guesses.items())
+            advice += f", or other sizes in place of {used}"
+        raise RunFailed(f"{failure}. The values of {made_up} were random; {advice}")
+
+    def _given(self, model: Model) -> Feed:
         specs = {spec.name: spec for spec in model.inputs}
         if unknown := [name for name in (*self.files, *self.values) if name not in specs]:
             raise InvalidArgument(
@@ -42,33 +81,19 @@ class InputSources(Struct, frozen=True):
             )
         given = self._from_one_file(model)
         given |= {name: read_input(path, specs[name]) for name, path in self.files.items()}
-        given |= {name: read_typed(text, specs[name]) for name, text in self.values.items()}
+        return given | {name: read_typed(text, specs[name]) for name, text in self.values.items()}
+
+    def _completed(self, model: Model, given: Feed) -> Feed:
         if self.random:
             return random_inputs(model.inputs, sizes=self.sizes, given=given, seed=self.seed)
-        if missing := [name for name, spec in specs.items() if spec.required and name not in given]:
+        if missing := [s.name for s in model.inputs if s.required and s.name not in given]:
             raise InvalidArgument(
                 f"input {missing[0]!r} is missing; model {model.name!r} takes {_signature(model)}; "
                 "give --input NAME=FILE, --inputs FILE or --random"
             )
         return given
 
-    @contextmanager
-    def explaining(self, model: Model) -> Iterator[None]:
-        """A model may fail on inputs that were made up."""
-        try:
-            yield
-        except RunFailed as error:
-            if not self.random:
-                raise
-            given = {*self.files, *self.values, *self._from_one_file(model)}
-            names = [spec.name for spec in model.inputs if spec.required and spec.name not in given]
-            if not names:
-                raise
-            raise RunFailed(
-                f"{error}. The values of {', '.join(names)} were random; give real ones"
-            ) from None
-
-    def _from_one_file(self, model: Model) -> dict[str, Any]:
+    def _from_one_file(self, model: Model) -> Feed:
         path = self.file_of_all
         if path and replay.is_trace_file(path):
             return replay.kept_inputs(Trace.open(path).events, model.name, self.request_id)
@@ -111,7 +136,8 @@ def input_sources(
         Option(
             "--set",
             metavar="DIM=N",
-            help="The size of a named dimension in random inputs. Implies --random. Repeatable.",
+            help="The size of a dimension in random inputs; one with no name is INPUT.AXIS. "
+            "Implies --random. Repeatable.",
         ),
     ] = None,
 ) -> InputSources:

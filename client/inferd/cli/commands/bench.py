@@ -62,7 +62,8 @@ def bench(
     with ExitStack() as stack:
         clients = [stack.enter_context(connect(address)) for _ in range(0, max(counts), POOL_SIZE)]
         model = clients[0].model(name)
-        feed = replace(inputs, random=True).read(model)
+        first_call = partial(clients[0].infer, name, priority=priority)
+        feed, _ = replace(inputs, random=True).run(model, first_call)
         calls = [partial(client.infer, name, feed, priority=priority) for client in clients]
         progress = stack.enter_context(showing_progress())
         for count in counts:

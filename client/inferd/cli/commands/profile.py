@@ -1,5 +1,6 @@
 """`infer-ctl profile`: from a model's file to its report, on a private daemon."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -56,11 +57,10 @@ def profile(
     options = replace(options, dimensions=options.dimensions if fixed else {})
     with embedded() as client, showing_progress() as progress:
         model = client.load(source, options=options, progress=progress)
-        feed = inputs.read(model)
         progress(Progress("warming up"))
-        with inputs.explaining(model):
-            for _ in range(_WARMUP_RUNS):
-                client.infer(model.name, feed)
+        feed, _ = inputs.run(model, partial(client.infer, model.name))
+        for _ in range(_WARMUP_RUNS - 1):
+            client.infer(model.name, feed)
         progress(Progress("tracing"))
         with client.trace() as capture:
             for _ in range(runs):

@@ -1,5 +1,7 @@
 """`infer-ctl run`: one call to a model."""
 
+from functools import partial
+
 import typer
 
 from inferd.cli import dumps, flags, output
@@ -40,13 +42,11 @@ def run(
         if destination and destination.resolve() == dump.path.resolve():
             raise typer.BadParameter("-o and --dump-intermediates name the same file")
     with connect(address) as client:
-        feed = inputs.read(model := client.model(name, version=version, timeout=timeout))
+        model = client.model(name, version=version, timeout=timeout)
         if destination:
             check_format(destination.suffix, model.outputs, wanted)
-        with inputs.explaining(model):
-            outputs = client.infer(
-                name, feed, outputs=wanted or None, version=version, timeout=timeout
-            )
+        call = partial(client.infer, name, outputs=wanted or None, version=version, timeout=timeout)
+        feed, outputs = inputs.run(model, call)
         if dump:
             with showing_progress() as progress:
                 found = client.intermediates(
