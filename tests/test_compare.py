@@ -12,7 +12,7 @@ import inferd
 import quantized_models
 from command_line import InProcess, on_terminal
 from harness import infer_ctl
-from inferd.analysis.comparison import Speed, measure
+from inferd.analysis.comparison import Speed, measure, output_gaps, verdict
 from small_models import add, matmul, model, relu
 
 QUICK = {"duration": 0}
@@ -48,6 +48,7 @@ def test_the_gap_is_measured_and_traced_to_its_layer(client):
     assert (found.first_growth.name, found.first_growth.node) == ("product", "scale")
     assert y.lost_db == 0  # It only passes the gap on.
     assert found.outputs[0].snr_db == pytest.approx(20, 1e-4)
+    assert (found.outputs[0].cosine, found.verdict) == (pytest.approx(1), "close")
     assert found.speed.ratio_low <= found.speed.ratio <= found.speed.ratio_high
 
 
@@ -160,6 +161,29 @@ def test_equal_masks_agree_and_a_nan_on_one_side_does_not():
     assert measure("t", [{"a": 1.0}], [{"a": 1.5}]).max_abs == 0.5
 
 
+ITEMS = np.array([[[300], [400]], [[3], [4]]], np.float32)
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "cosine", "expected"),
+    [
+        (ITEMS, ITEMS * np.float32(1.000001), 1, "same"),
+        (ITEMS, ITEMS * 1.01, 1, "close"),
+        (ITEMS, ITEMS * 2, 1, "different"),
+        (ITEMS, np.array([[[300], [400]], [[4], [3]]]), 0.96, "different"),
+        (ITEMS, ITEMS * [[[1]], [[0]]], 0, "different"),
+        (np.zeros((2, 2)), np.zeros((2, 2)), 1, "same"),
+        (np.array([1, np.nan]), np.array([1, 1.0]), 1, "different"),
+        (np.array([998]), np.array([999]), 1, "different"),
+        ([{0: 1.0, 1: 0.0}, {0: 0.6, 1: 0.8}], [{0: 1.0, 1: 0.0}] * 2, 0.6, "different"),
+        (ITEMS, ITEMS[0], math.nan, "different"),
+    ],
+)
+def test_the_verdict_goes_by_the_worst_item_of_the_batch(a, b, cosine, expected):
+    gaps = output_gaps({"y": a}, {"y": b})
+    assert (gaps[0].cosine, verdict(gaps)) == (pytest.approx(cosine, nan_ok=True), expected)
+
+
 def test_the_ratio_of_speeds_is_taken_round_by_round():
     speed = Speed.of([1, 10, 100], [2, 20, 200])
     assert (speed.ratio_low, speed.ratio, speed.ratio_high, speed.rounds) == (2, 2, 2, 3)
@@ -174,9 +198,11 @@ def test_the_command_stays_short_unless_asked_for_all(ctl, tmp_path):
     short = ctl(*words, "--threads-b", 1).out
     assert "first grows at t1\n" in short
     assert "on cpu --threads 1" in short
+    assert "verdict  close: at worst, cosine similarity 1.0000 and SNR 30.3 dB" in short
     assert (short.count("(Mul)"), ctl(*words, "--all").out.count("(Mul)")) == (12, 30)
     answer = ctl.json(*words, "--set", "N=7")
     assert (answer["inputs"], len(answer["layers"])) == ({"t0": [7]}, 30)
+    assert (answer["verdict"], answer["outputs"][0]["cosine"]) == ("close", pytest.approx(1))
 
 
 def test_other_model_commands_do_not_import_this_one(daemon):

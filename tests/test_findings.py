@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 
 import quantized_models
 import small_models
+from command_line import InProcess
 from inferd.analysis.graph import Node, TensorType
 from reports import CPU, op, record, request, written
 
@@ -51,12 +53,25 @@ def test_a_quantized_model_gets_its_verdict_and_costs_what_its_original_does(
         named = [row for row in report.nodes if row.node in finding.nodes]
         assert finding.at_stake_us == sum(row.self_us for row in named) > 0
         assert any(row.macs for row in named)
+        assert "`infer-ctl model compare ORIGINAL.onnx NEW.onnx --inputs FILE`" in finding.advice
+        assert not (case.startswith("mlp") and "statically" in finding.advice)
 
 
 def test_the_advice_for_dequantized_weights_ends_the_finding(client, quantized, name):
     source, feed = quantized["conv_weight_dq_fallback"], quantized_models.feed("conv")
     options = {"config": {"session.disable_quant_qdq": "1"}}
     assert kinds(record(client, source, name, feed, options=options)) == []
+
+
+def test_the_command_that_checks_the_advice_runs(capsys, daemon, client, quantized, tmp_path):
+    source, feed = quantized["mlp_weight_dq_fallback"], quantized_models.feed("mlp")
+    (finding,) = record(client, source.read_bytes(), "verdict", feed).report().findings
+    np.savez(tmp_path / "real.npz", **feed)
+    command = re.findall("`infer-ctl (.*?)`", finding.advice)[-1]
+    words = [{"MODEL": source, "FILE": tmp_path / "real.npz"}.get(w, w) for w in command.split()]
+    answer = InProcess(capsys, "--address", daemon.address).json(*words, "--duration", 0)
+    assert answer["b"]["options"]["config"] == {"session.disable_quant_qdq": "1"}
+    assert answer["verdict"] in ("same", "close")
 
 
 @pytest.mark.parametrize(("source", "expected"), [("w", [FALLBACK]), ("activation", [])])
@@ -104,6 +119,7 @@ def test_nodes_left_on_the_cpu_and_their_copies_are_named():
         ("host_device_copy", ["up", "down"], 0.25),
     ]
     assert "float model" in report.findings[0].advice
+    assert "infer-ctl model compare" in report.findings[0].advice
     assert "launch times rather than kernel times" in report.notes[0]
     assert [(row.macs, row.gflops) for row in report.nodes if row.node == "mm"] == [(64, None)]
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 from msgspec import Struct
@@ -15,10 +15,16 @@ from inferd.types import Model, ModelOptions, Shape, ValueSpec, format_shape
 
 ROUNDING_DB = 80.0
 """Above this SNR, a gap is within what float32's rounding gives: a ten-thousandth of the signal."""
+CLOSE_COSINE = 0.99
+CLOSE_DB = 17.0
+"""The SNR that goes with `CLOSE_COSINE`. It catches a change of scale, which a cosine cannot."""
+
+Verdict: TypeAlias = Literal["same", "close", "different"]
 
 _SWAMPED_DB = 20.0
 """A layer that gains this much has had a huge constant added, such as a mask. Its gap remains."""
 _FOLDED = ("Relu", "Clip")
+_LABEL_TYPES = (np.bool_, np.int32, np.int64)
 _BLOCK = 1 << 18
 
 
@@ -33,6 +39,8 @@ class Gap(Struct, frozen=True, kw_only=True):
     mse: float = math.nan
     snr_db: float = math.nan
     """A's power over the difference's. Infinite where the two are equal."""
+    cosine: float = math.nan
+    """For an output: the cosine similarity of the batch's item that agrees least."""
     lost_db: float = 0.0
     """How far the SNR is below the worst of the layer's inputs, and below `ROUNDING_DB`."""
     problem: str = ""
@@ -84,6 +92,8 @@ class Comparison(Struct, frozen=True, kw_only=True):
     a: Side
     b: Side
     inputs: dict[str, Shape]
+    verdict: Verdict
+    """Whether B's outputs are A's but for rounding, are close to them, or are neither."""
     outputs: tuple[Gap, ...]
     """As the engine answers, with every fusion."""
     layers: tuple[Gap, ...]
@@ -139,11 +149,45 @@ def output_gaps(a: Mapping[str, Any], b: Mapping[str, Any]) -> tuple[Gap, ...]:
     if len(a) == len(b) == 1:
         b = dict(zip(a, b.values(), strict=True))
     return tuple(
-        measure(name, a[name], b[name])
+        _output_gap(name, a[name], b[name])
         if name in a and name in b
         else Gap(name=name, problem=f"only in {'A' if name in a else 'B'}")
         for name in {**a, **b}
     )
+
+
+def _output_gap(name: str, a: Any, b: Any) -> Gap:
+    gap = measure(name, a, b)
+    if math.isnan(gap.max_abs):  # The shapes differ.
+        return gap
+    pairs = list(zip(_arrays(a), _arrays(b), strict=True))
+    # These types hold labels, where a near miss is a miss. Narrower ones hold pixels and samples.
+    if wrong := sum(np.count_nonzero(p != q) for p, q in pairs if p.dtype in _LABEL_TYPES):
+        gap = replace(gap, problem=gap.problem or f"{wrong:,} integers differ")
+    cosines = (
+        _cosine(u, v)
+        for p, q in pairs
+        if p.dtype.kind not in "OU" and q.dtype.kind not in "OU"
+        for u, v in zip(np.atleast_2d(p), np.atleast_2d(q), strict=True)
+    )
+    return replace(gap, cosine=min(cosines, default=math.nan))
+
+
+def _cosine(a: NDArray[Any], b: NDArray[Any]) -> float:
+    """Over the values that are finite in both. All zeros agree only with all zeros."""
+    u, v = a.astype(np.float64), b.astype(np.float64)
+    finite = np.isfinite(u) & np.isfinite(v)
+    u, v = u[finite], v[finite]
+    if not (norms := np.linalg.norm(u) * np.linalg.norm(v)):
+        return float(np.array_equal(u, v))
+    return float(np.clip(u @ v / norms, -1, 1))
+
+
+def verdict(outputs: Sequence[Gap]) -> Verdict:
+    """That of the output that agrees least."""
+    if any(gap.cosine < CLOSE_COSINE or gap.level < CLOSE_DB for gap in outputs):
+        return "different"
+    return "close" if any(gap.level < ROUNDING_DB for gap in outputs) else "same"
 
 
 def layer_gaps(a: Intermediates, b: Intermediates) -> tuple[Gap, ...]:

@@ -80,11 +80,13 @@ class ComparisonCalls(IntermediateCalls, InferenceCalls):
         report(Progress("comparing"))
         layers = await self._connection.transport.offload(lambda: comparison.layer_gaps(of_a, of_b))
         known_to_b = {gap.name for gap in layers} | {tensor.name for tensor in of_b.left_out}
+        outputs = comparison.output_gaps(*answers)
         return Comparison(
             a=side_a,
             b=side_b,
             inputs={name: value.shape for name, value in feed.items() if type(value) is np.ndarray},
-            outputs=comparison.output_gaps(*answers),
+            verdict=comparison.verdict(outputs),
+            outputs=outputs,
             layers=layers,
             first_growth=next((gap for gap in layers if gap.lost_db), None),
             unmatched=tuple(name for name in of_a.values if name not in known_to_b),

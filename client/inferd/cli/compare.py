@@ -62,6 +62,7 @@ def compare(
 ) -> None:
     """Compare the values and the speed of two models.
 
+    The verdict says whether B's outputs are the same as A's, close, or different.
     Inputs that no file gives are random. With no daemon running, it starts a private one.
     """
     with running_or_private(address) as client, showing_progress() as progress:

@@ -3,7 +3,15 @@
 import math
 from collections.abc import Callable, Sequence
 
-from inferd.analysis.comparison import ROUNDING_DB, Comparison, Gap, Side, Speed
+from inferd.analysis.comparison import (
+    CLOSE_COSINE,
+    CLOSE_DB,
+    ROUNDING_DB,
+    Comparison,
+    Gap,
+    Side,
+    Speed,
+)
 from inferd.cli import output
 from inferd.cli.model_flags import as_flags
 from inferd.cli.tables import table
@@ -22,6 +30,7 @@ def print_comparison(comparison: Comparison, *, every_layer: bool) -> None:
             "inputs": [
                 f"{name} {format_shape(shape)}" for name, shape in comparison.inputs.items()
             ],
+            "verdict": _verdict(comparison),
             "speed": _speed(comparison.speed),
             "layers": _coverage(comparison),
             "gap": _growth(comparison),
@@ -29,7 +38,8 @@ def print_comparison(comparison: Comparison, *, every_layer: bool) -> None:
     )
     output.line()
     outputs = _worst(comparison.outputs, every_layer, lambda gap: gap.level)
-    table(["~OUTPUT", *_FIGURES], ([_name(gap), *_figures(gap)] for gap in outputs))
+    rows = ([_name(gap), *_figures(gap), _cosine(gap)] for gap in outputs)
+    table(["~OUTPUT", *_FIGURES, ">COSINE"], rows)
     if hidden := len(comparison.outputs) - len(outputs):
         output.line(
             f"... and {output.count(hidden, 'output')} with no larger gap; --all lists them"
@@ -60,6 +70,20 @@ def _worst(gaps: Sequence[Gap], every: bool, merit: Callable[[Gap], float]) -> S
 
 def _side(side: Side) -> list[str]:
     return [side.model, " ".join([f"on {side.device}", *as_flags(side.options)])]
+
+
+def _verdict(comparison: Comparison) -> list[str]:
+    if comparison.verdict == "same":
+        return ["same: the outputs differ by rounding at most"]
+    outputs = comparison.outputs
+    if broken := next((gap for gap in outputs if gap.problem), None):
+        return [f"different: {_name(broken)}"]
+    cosine = min(gap.cosine for gap in outputs if not math.isnan(gap.cosine))
+    snr_db = min(gap.snr_db for gap in outputs)
+    return [
+        f"{comparison.verdict}: at worst, cosine similarity {cosine:.4f} and SNR {snr_db:.1f} dB",
+        f"close means at least {CLOSE_COSINE} and {CLOSE_DB:.0f} dB",
+    ]
 
 
 def _speed(speed: Speed) -> list[str]:
@@ -105,6 +129,10 @@ def _figures(gap: Gap) -> list[str]:
     if not gap.max_abs:
         return ["0", "0", "equal"]
     return [f"{gap.max_abs:.3g}", f"{gap.mse:.2e}", f"{gap.snr_db:.1f}"]
+
+
+def _cosine(gap: Gap) -> str:
+    return "-" if math.isnan(gap.cosine) else f"{gap.cosine:.4f}"
 
 
 def _lost(gap: Gap) -> str:

@@ -48,6 +48,14 @@ class Evidence(Struct, frozen=True):
         )
 
 
+def check_outputs(arguments: str = "ORIGINAL.onnx NEW.onnx") -> str:
+    """The sentence that follows any advice that changes a model's numbers."""
+    return (
+        "That can change the outputs, so check them on real inputs: "
+        f"`infer-ctl model compare {arguments} --inputs FILE`."
+    )
+
+
 def naming(nodes: Sequence[NodeTime]) -> str:
     """Such as `4 Conv and MatMul nodes`."""
     types = list(dict.fromkeys(node.op_type for node in nodes))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from inferd.analysis import providers
 from inferd.analysis.cost import parse_tensors
-from inferd.analysis.findings.evidence import Evidence, naming
+from inferd.analysis.findings.evidence import Evidence, check_outputs, naming
 from inferd.analysis.report import Finding, NodeTime
 
 _COPIES = ("MemcpyFromHost", "MemcpyToHost")
@@ -37,10 +37,13 @@ def _fallback_advice(left: list[NodeTime], evidence: Evidence) -> str:
         return "These only compute shapes and indices. Leave them, unless their share is large."
     quantized = any(part in node.op_type for node in left for part in _QUANTIZED)
     if quantized and providers.only_launches(evidence.provider):
-        return "This provider lacks integer kernels that the CPU has. Try the float model."
+        return (
+            "This provider lacks integer kernels that the CPU has. Try the float model. "
+            + check_outputs("FLOAT.onnx QUANTIZED.onnx")
+        )
     return (
-        "Export the model with operators and types that the provider has, or compare with "
-        "`--provider cpu`."
+        "Compare with `--provider cpu`, or export the model with operators and types that the "
+        f"provider has. {check_outputs()}"
     )
 
 

@@ -8,7 +8,7 @@ from msgspec import Struct
 from inferd.analysis import providers
 from inferd.analysis.cost import align_inputs, parse_tensors
 from inferd.analysis.edges import Edges
-from inferd.analysis.findings.evidence import Evidence, naming
+from inferd.analysis.findings.evidence import Evidence, check_outputs, naming
 from inferd.analysis.graph import Node
 from inferd.analysis.report import Finding, NodeTime
 
@@ -25,6 +25,8 @@ _INTEGER_KERNELS = {
     "QLinearMatMul",
 }
 _STATIC = "quantize statically in the QDQ format, with uint8 activations and int8 weights"
+# As fast as static quantization for matrix products, and far more faithful in a transformer.
+_DYNAMIC = "quantize dynamically, with int8 weights and per_channel=True"
 
 
 class _Slowness(Struct, frozen=True):
@@ -52,7 +54,7 @@ _DYNAMIC_CONV = _Slowness(
 )
 _SIGNED_ACTIVATIONS = _Slowness(
     "the inputs are int8, with no fast kernel on this CPU: typically 6 times slower than float",
-    f"For 0.3 to 0.4 times the float time, {_STATIC}.",
+    f"For 0.3 to 0.4 times the float time, {_DYNAMIC}; or for convolutions, {_STATIC}.",
     40,
 )
 
@@ -73,13 +75,16 @@ def dequantize_fallback(evidence: Evidence) -> Iterator[Finding]:
     if not evidence.matters(nodes := [*kernels, *dequantizers.values()]):
         return
     wide = any(row.inputs.startswith(("int16", "uint16")) for row in dequantizers.values())
+    convolves = any("Conv" in row.op_type for row in kernels)
+    setting = "session.disable_quant_qdq=1"
     yield evidence.finding(
         "dequantize_fallback",
         nodes,
         f"Quantized weights are turned back to float on every run, for {naming(kernels)} that "
         "then compute in float" + (": 16-bit integers have no kernels." if wide else "."),
-        f"For integer kernels, {_STATIC}. To keep this file, load it with "
-        "`--config session.disable_quant_qdq=1`, which converts the weights once.",
+        f"For integer kernels, take the float model and {_STATIC if convolves else _DYNAMIC}. "
+        f"{check_outputs()} To keep this file, load it with `--config {setting}`, which converts "
+        f"the weights once. {check_outputs(f'MODEL MODEL --config-b {setting}')}",
     )
 
 
@@ -94,7 +99,8 @@ def slow_integer_kernel(evidence: Evidence) -> Iterator[Finding]:
     for slowness, nodes in slow.items():
         if evidence.matters(nodes):
             message = f"In {naming(nodes)}, {slowness.cause}."
-            yield evidence.finding("slow_integer_kernel", nodes, message, slowness.advice)
+            advice = f"{slowness.advice} {check_outputs()}"
+            yield evidence.finding("slow_integer_kernel", nodes, message, advice)
 
 
 def _suspect(row: NodeTime, evidence: Evidence) -> _Slowness | None:
