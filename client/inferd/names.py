@@ -6,7 +6,6 @@ import secrets
 import time
 from pathlib import PurePosixPath
 
-from inferd import hub
 from inferd.errors import InvalidArgument
 
 _MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
@@ -23,17 +22,6 @@ def check_model_name(name: str) -> None:
 def model_name_from(text: str) -> str:
     """The nearest valid name to the name of a file or a repository."""
     return re.sub(r"[^A-Za-z0-9._-]+", "-", text).strip("._-")[:128] or "model"
-
-
-def default_model_name(location: str) -> str:
-    """The name for a file, a folder or a file on the hub, found without reading it."""
-    if location.startswith(hub.SCHEME):
-        remote = hub.locate(location)
-        stem, repository = PurePosixPath(remote.file).stem, remote.repository.partition("/")[2]
-        generic = stem.startswith("model")
-        return model_name_from(repository + stem.removeprefix("model") if generic else stem)
-    path = PurePosixPath(os.path.abspath(os.path.expanduser(location)))  # noqa: PTH100, PTH111
-    return model_name_from(path.name if os.path.isdir(path) else path.stem)  # noqa: PTH112
 
 
 def file_name(location: str) -> str:

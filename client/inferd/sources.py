@@ -75,7 +75,7 @@ def resolve(source: ModelSource) -> Source:
     if isinstance(source, Source):
         return source
     if isinstance(source, bytes):
-        return Source("bytes", "model", _collect(source, _no_side_files))
+        return Source("bytes", default_name(source), _collect(source, _no_side_files))
     if not isinstance(source, str | os.PathLike):
         raise InvalidArgument(
             f"a model is a path, hf://OWNER/REPO/FILE or bytes, not {type(source).__name__}"
@@ -86,18 +86,33 @@ def resolve(source: ModelSource) -> Source:
         _refuse_by_suffix(text)  # Before gigabytes are downloaded.
         main = remote.download()
         files = _collect(main, lambda name: remote.beside(main, name).download())
-        stem, repository = PurePosixPath(remote.file).stem, remote.repository.partition("/")[2]
-        name = repository + stem.removeprefix("model") if stem.startswith("model") else stem
-        return Source(text, names.model_name_from(name), files)
+        return Source(text, default_name(text), files)
     if "://" in text or "\0" in text or not text:
         raise InvalidArgument(f"{text!r} is not a file, a folder or hf://OWNER/REPO/FILE")
-    # Unlike pathlib's, these keep symlinks, and take the `~` of no known user as a plain name.
-    path = Path(os.path.abspath(os.path.expanduser(text)))  # noqa: PTH100, PTH111
-    name = path.stem
+    path = _absolute(text)
     if os.path.isdir(path):  # noqa: PTH112 - false, not an error, where it may not be read
-        name, path = path.name, _model_in(path)
+        path = _model_in(path)
     files = _collect(path, lambda name: _beside(path, name))
-    return Source(_readable(str(path)), names.model_name_from(name), files)
+    return Source(_readable(str(path)), default_name(text), files)
+
+
+def default_name(source: ModelSource) -> str:
+    """The name that a model gets if it is given none, found without reading it."""
+    if not isinstance(source, str | os.PathLike):
+        return source.default_name if isinstance(source, Source) else "model"
+    if (text := os.fspath(source)).startswith(hub.SCHEME):
+        remote = hub.locate(text)
+        stem, repository = PurePosixPath(remote.file).stem, remote.repository.partition("/")[2]
+        name = repository + stem.removeprefix("model") if stem.startswith("model") else stem
+    else:
+        path = _absolute(text)
+        name = path.name if os.path.isdir(path) else path.stem  # noqa: PTH112
+    return names.model_name_from(name)
+
+
+def _absolute(text: str) -> Path:
+    """Unlike pathlib's, these keep symlinks, and take the `~` of no known user as a plain name."""
+    return Path(os.path.abspath(os.path.expanduser(text)))  # noqa: PTH100, PTH111
 
 
 def _readable(path: str) -> str:

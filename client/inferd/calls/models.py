@@ -1,6 +1,5 @@
 """The calls that load models and manage them."""
 
-import os
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
@@ -47,7 +46,7 @@ class ModelCalls(Base):
         settings = {"options": arguments.model_options(options, device), "pinned": pin}
         keep_seconds, report = arguments.seconds(keep_alive), progress or ignore
         if if_absent:
-            name = name or _default_name(source)
+            name = name or sources.default_name(source)
             with suppress(errors.NotFound):  # This only saves the files' trip: the daemon decides.
                 return await self.model(name, timeout=timeout)
         found, deadline = await self._send(source, report, timeout)
@@ -127,9 +126,3 @@ class ModelCalls(Base):
     ) -> Model:
         method, receive = self._connection.models.LoadModel, partial(follow, Model, progress)
         return await self._connection.stream(method, lambda: request, receive, deadline)
-
-
-def _default_name(source: sources.ModelSource) -> str:
-    if isinstance(source, str | os.PathLike):
-        return names.default_model_name(os.fspath(source))
-    return source.default_name if isinstance(source, sources.Source) else "model"

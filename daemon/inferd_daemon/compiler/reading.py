@@ -17,16 +17,13 @@ from inferd_daemon.engine import runtime
 from inferd_daemon.ipc.artifacts import Metadata, Recipe
 from inferd_daemon.ipc.tasks import MODEL_FILE, Source
 
-_LFS_POINTER = b"version https://git-lfs"
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
 
 
 def read_source(source: Source, recipe: Recipe) -> ModelProto:
     """Parse it, and refuse it if onnxruntime would open a file that was not sent with it."""
-    if runtime.is_ort_format(source.path):
-        data = _converted(source, recipe)
-    elif (data := Path(source.path).read_bytes()).startswith(_LFS_POINTER):
-        raise LoadFailed(f"{source.label} is a Git LFS pointer, not a model; run `git lfs pull`")
+    is_ort = runtime.is_ort_format(source.path)
+    data = _converted(source, recipe) if is_ort else Path(source.path).read_bytes()
     try:
         model = ModelProto.FromString(data)
     except DecodeError:
