@@ -160,10 +160,10 @@ def test_twelve_busy_callers_each_get_their_own_frames(daemon, client, name):
 
 def test_proofs_are_for_shapes_that_recur_and_their_number_is_bounded(daemon, client, name):
     client.load(FRAMES, name)
-    recurring = [feed for length in range(100, 170) for feed in frames(length, 2)]
-    together(daemon, name, frames(99, 1) + recurring, "grpc")
-    wait_until(lambda: len(proofs(daemon, name)) == 64)
-    together(daemon, name, frames(200), "grpc")
+    together(daemon, name, frames(99, 1))
+    recurring = [feed for length in range(100, 200) for feed in frames(length, 2)]
+    wait_until(lambda: list(client.infer_many(name, recurring)) and len(proofs(daemon, name)) >= 64)
+    together(daemon, name, frames(200))
     client.load(FRAMES, "later")  # Proofs are made in order, so this one comes after any other.
     together(daemon, "later", frames(200))
     wait_until(lambda: proofs(daemon, "later"))

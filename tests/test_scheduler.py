@@ -13,7 +13,9 @@ from inferd.wire.frames import PRIORITIES, Request
 from inferd_daemon.engine import pacing, queues
 from inferd_daemon.engine.call import Call, Caller
 from inferd_daemon.engine.pacing import Pacing
+from inferd_daemon.engine.proved_shapes import ProvedShapes
 from inferd_daemon.engine.scheduler import Scheduler
+from inferd_daemon.ipc.artifacts import Description
 
 
 class Model:
@@ -27,9 +29,10 @@ class Model:
             options=ModelOptions(**{"parallel_runs": 1} | options),
             provider=SimpleNamespace(name="cpu"),
         )
-        description = SimpleNamespace(batching=Batching(batches), uncompiled_reason="")
-        self.name = name
-        self.pacing = Pacing(SimpleNamespace(recipe=recipe, description=description))
+        batching = Batching(batches, any_shape=True)
+        description = Description(inputs=(), outputs=(), memory=0, batching=batching)
+        artifact = SimpleNamespace(recipe=recipe, description=description)
+        self.name, self.pacing, self.shapes = name, Pacing(artifact), ProvedShapes(artifact)
 
 
 class Stage:
