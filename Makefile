@@ -6,6 +6,7 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 # protobuf below 7. That protoc needs an environment of its own.
 PROTOC_VENV := .venv-protoc
 STUBS ?= .
+DAEMON_PROTOS := $(shell find daemon -name "*.proto")
 protoc = $(PROTOC_VENV)/bin/python -m grpc_tools.protoc -I$1 \
 	--python_out=$2 --pyi_out=$2 --grpc_python_out=$2 $3
 # pip brings onnxruntime back whenever it installs inferd, over onnxruntime-gpu if that is there.
@@ -22,7 +23,8 @@ EXPORT_VENV := .venv-export
 
 USUAL_TESTS := $(BIN)/pytest -m "not (slow or providers or gpu or packaging or systemd)" \
 	--numprocesses 2 --dist loadfile
-LENGTHY := $(patsubst %,tests/test_%.py,balancer crashes dask doctor examples fake_gpus session_lives tuning webgpu)
+LENGTHY := $(foreach name,balancer crashes dask doctor examples fake_gpus session_lives tuning webgpu,\
+	$(wildcard tests/*/test_$(name).py))
 
 export ORT_DISABLE_TELEMETRY := 1
 
@@ -45,7 +47,7 @@ test: $(VENV)/.dev
 
 test-lengthy: $(VENV)/.dev
 	$(USUAL_TESTS) $(LENGTHY)
-	$(BIN)/pytest tests/test_fuzz_targets.py
+	$(BIN)/pytest tests/system/test_fuzz_targets.py
 
 test-lowest: $(LOWEST_VENV)/.installed
 	$(subst $(BIN),$(LOWEST_VENV)/bin,$(USUAL_TESTS))
@@ -60,21 +62,21 @@ test-gpu: $(VENV)/.dev install-cuda
 	$(BIN)/pytest -m gpu
 
 soak: $(VENV)/.installed
-	PYTHONPATH=tests $(BIN)/python -m soak
+	PYTHONPATH=tests/support $(BIN)/python -m soak
 
 # So short a life is mostly warm-up, so only a gross leak shows.
 soak-short: $(VENV)/.installed
-	PYTHONPATH=tests $(BIN)/python -m soak --kills 15 --requests 40000 --memory 60MB --descriptors 300
+	PYTHONPATH=tests/support $(BIN)/python -m soak --kills 15 --requests 40000 --memory 60MB --descriptors 300
 
 fuzz: $(FUZZ_VENV)/.installed
-	PYTHONPATH=tests $(FUZZ_VENV)/bin/python -m fuzz --seconds $(FUZZ_SECONDS) $(FUZZ_TARGETS)
+	PYTHONPATH=tests/support $(FUZZ_VENV)/bin/python -m fuzz --seconds $(FUZZ_SECONDS) $(FUZZ_TARGETS)
 
 test-packaging: $(VENV)/.dev
-	$(BIN)/pytest -m packaging tests/test_packaging.py --numprocesses 2
+	$(BIN)/pytest -m packaging tests/system/test_packaging.py --numprocesses 2
 
 # Needs root, debootstrap and qemu-system-x86.
 test-systemd: $(VENV)/.dev build/vm/.base build/vm/.wheels
-	$(BIN)/pytest -m systemd tests/test_under_systemd.py --verbose
+	$(BIN)/pytest -m systemd tests/system/test_under_systemd.py --verbose
 
 # Software Vulkan, on which the tests run WebGPU. Debian 12's is too old.
 lavapipe: build/lavapipe/.installed
@@ -87,13 +89,13 @@ lint: $(VENV)/.dev
 
 protos: $(PROTOC_VENV)/.installed
 	$(call protoc,protos,$(STUBS)/client,protos/inferd/v1/*.proto)
-	$(call protoc,daemon,$(STUBS)/daemon,daemon/inferd_daemon/oip/*.proto)
+	$(call protoc,daemon,$(STUBS)/daemon,$(DAEMON_PROTOS))
 
 check-protos:
 	rm -rf build/stubs && mkdir -p build/stubs/client build/stubs/daemon
 	$(MAKE) protos STUBS=build/stubs
 	diff -r -x __init__.py -x __pycache__ build/stubs/client/inferd/v1 client/inferd/v1
-	cd build/stubs && for stub in daemon/*/oip/*; do diff $$stub ../../$$stub || exit; done
+	cd build/stubs && for stub in $$(find daemon -type f); do diff $$stub ../../$$stub || exit; done
 
 bench: $(VENV)/.installed
 	$(BIN)/python benchmarks/speed.py
@@ -156,8 +158,8 @@ build/lavapipe/.installed:
 	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge mesa-lavapipe
 	touch $@
 
-build/vm/.base: tests/vm/base.sh
-	tests/vm/base.sh build/vm/base
+build/vm/.base: tests/support/vm/base.sh
+	tests/support/vm/base.sh build/vm/base
 	touch $@
 
 # The machine has no network, and Debian 12's Python.

@@ -26,12 +26,12 @@ import inferd.dask
 import workloads
 from contenders import MODEL, Tensors
 from failures import WorkloadUnavailable, run
-from inferd.analysis.merging import merge
+from inferd.analysis.trace.merging import merge
 from inferd.units import format_duration, format_size
 from scorecard import Figure, Section, announce, at_least, score
 from servers import inferd_server
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 
 import balancer
 import clusters

@@ -13,13 +13,13 @@ from hypothesis import settings
 import fake_gpus
 import inferd
 from harness import Daemon
-from inferd import hub
+from inferd.sources import hub
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["INFERD_DEVICE"] = "cpu"  # For private daemons, whatever GPUs the machine has.
 
 # It registers `inference.*`, as tritonclient does, so it is run only by name, in its own process.
-collect_ignore = ["test_fuzz_targets.py"]
+collect_ignore = ["system/test_fuzz_targets.py"]
 
 settings.register_profile("inferd", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("inferd")

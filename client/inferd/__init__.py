@@ -12,11 +12,12 @@ if TYPE_CHECKING:
     from inferd import aio
     from inferd.analysis.comparison import Comparison
     from inferd.analysis.intermediates import Intermediates
-    from inferd.analysis.trace import Trace
-    from inferd.client import Client, connect
-    from inferd.credentials import Tls
-    from inferd.devices import Device
-    from inferd.embedding import embedded
+    from inferd.analysis.trace.file import Trace
+    from inferd.client.blocking import Client, connect
+    from inferd.client.embedding import embedded
+    from inferd.client.job import Job
+    from inferd.client.session import Session
+    from inferd.client.sessions import Handle
     from inferd.errors import (
         Cancelled,
         DeadlineExceeded,
@@ -35,14 +36,13 @@ if TYPE_CHECKING:
         Unauthenticated,
         Unavailable,
     )
-    from inferd.handle import Handle
-    from inferd.job import Job
-    from inferd.session import Session
+    from inferd.transport.credentials import Tls
     from inferd.types import (
         Batching,
         CacheEntry,
         Capture,
         CompiledModel,
+        Device,
         History,
         Model,
         ModelOptions,
@@ -50,9 +50,9 @@ if TYPE_CHECKING:
         SessionInfo,
         Status,
         TuneReport,
+        Usage,
         ValueSpec,
     )
-    from inferd.usage import Usage
     from inferd.version import __version__
 
 __all__ = [
@@ -104,15 +104,10 @@ _HOMES = (
     "version",
     "errors",
     "types",
-    "devices",
-    "usage",
-    "credentials",
-    "handle",
-    "job",
-    "session",
-    "client",
-    "embedding",
-    "analysis.trace",
+    "client.blocking",
+    "client.sessions",
+    "client.embedding",
+    "analysis.trace.file",
     "analysis.intermediates",
     "analysis.comparison",
 )
@@ -122,7 +117,7 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         """Import on first use, so that a process that needs one module does not pay for gRPC."""
-        if name == "aio" or name in _HOMES:
+        if name in ("aio", "errors", "types"):
             return import_module(f"inferd.{name}")
         if name in __all__:
             for home in _HOMES:

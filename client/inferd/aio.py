@@ -4,14 +4,13 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Generator
 from contextlib import asynccontextmanager
 from typing import Any, Concatenate, ParamSpec, Self
 
-from inferd import address as addresses
-from inferd import credentials
-from inferd.calls.connection import Connection
-from inferd.calls.core import Calls
-from inferd.calls.jobs import Job
-from inferd.calls.sessions import Session
-from inferd.calls.transport import AsyncioTransport
-from inferd.credentials import Tls
+from inferd.client.calls import Calls
+from inferd.client.jobs import Job
+from inferd.client.sessions import Session
+from inferd.transport import addresses, credentials
+from inferd.transport.connection import Connection
+from inferd.transport.credentials import Tls
+from inferd.transport.transport import AsyncioTransport
 from inferd.types import Capture
 
 __all__ = ["Client", "Job", "Session", "connect"]

@@ -1,9 +1,18 @@
-"""The frozen values that the library returns. The protos document each field."""
+"""The frozen values that the library returns. The protos document each field.
 
+What a daemon has done since it started. usage.proto documents each field.
+
+What a machine has to run models on. devices.proto documents each field.
+"""
+
+import re
+from collections import Counter
 from datetime import datetime
 from typing import Literal, TypeAlias
 
 from msgspec import Struct
+
+from inferd.errors import InvalidArgument
 
 Shape: TypeAlias = tuple[int | str | None, ...]
 """Each dimension is a size, a name, or None where it is free and has no name."""
@@ -350,3 +359,136 @@ class Status(Struct, frozen=True, kw_only=True):
     boot_id: str = ""
     balanced: bool = False
     failed_models: dict[str, str] = {}
+
+
+class Histogram(Struct, frozen=True):
+    """`counts[i]` values were at most `bounds[i]`, and above any earlier bound."""
+
+    bounds: tuple[float, ...] = ()
+    counts: tuple[int, ...] = ()
+    total: float = 0.0
+
+    @property
+    def count(self) -> int:
+        return sum(self.counts)
+
+    @property
+    def mean(self) -> float | None:
+        return self.total / self.count if self.counts else None
+
+    def percentile(self, percent: float) -> float | None:
+        """The bound that so many of the values are within."""
+        wanted, seen = self.count * percent / 100, 0
+        for bound, count in zip(self.bounds, self.counts, strict=True):
+            if (seen := seen + count) >= wanted:
+                return bound
+        return None
+
+    def since(self, earlier: "Histogram") -> "Histogram":
+        now, then = (Counter(dict(zip(h.bounds, h.counts, strict=True))) for h in (self, earlier))
+        added = now - then
+        return Histogram(tuple(added), tuple(added.values()), self.total - earlier.total)
+
+
+class VersionUsage(Struct, frozen=True, kw_only=True):
+    model: str
+    version: int
+    current: bool
+    state: ModelState
+    device: str
+    memory: int
+    calls: int
+    errors: int
+    latency: Histogram
+    queue: Histogram
+    run: Histogram
+    batch_size: Histogram
+
+
+class EventCount(Struct, frozen=True):
+    kind: str
+    subject: str
+    count: int
+
+
+class Usage(Struct, frozen=True):
+    versions: tuple[VersionUsage, ...]
+    events: tuple[EventCount, ...]
+
+
+AUTO = "auto"
+NO_DRIVER = "the NVIDIA driver is not installed (libcuda.so.1 is missing)"
+"""The problem of `cuda` on any machine that has no NVIDIA GPU."""
+_INSTRUCTION_SETS = re.compile(r"amx|asimd|avx|bf16|f16c|fma|i8mm|sme(?!p$)|sse|sve")
+
+
+def device_name(text: str) -> str:
+    """The usual spelling of `auto`, `cpu`, `cuda:N` or `webgpu`. A bare `cuda` is the first."""
+    name = text.strip().lower() if isinstance(text, str) else ""
+    if not re.fullmatch(r"auto|cpu|webgpu|cuda(:(0|[1-9][0-9]{0,2}))?", name):
+        raise InvalidArgument(f"{text!r:.40} is not a device; write auto, cpu, cuda:N or webgpu")
+    return "cuda:0" if name == "cuda" else name
+
+
+def kind_of(device: str) -> str:
+    return device.partition(":")[0]
+
+
+class CpuFacts(Struct, frozen=True):
+    """Read once by each engine. Selection, cache keys and trace headers all use that value."""
+
+    name: str
+    architecture: str
+    features: tuple[str, ...]
+    """Everything in /proc/cpuinfo. A kernel laid out for AVX-512 is silently wrong on AVX2."""
+    cores: int
+    caches: dict[str, int]
+
+    @property
+    def instruction_sets(self) -> tuple[str, ...]:
+        """The features that onnxruntime chooses its kernels by."""
+        return tuple(name for name in self.features if _INSTRUCTION_SETS.match(name))
+
+
+class GpuFacts(Struct, frozen=True, kw_only=True):
+    """Read once by the engine of a CUDA device, with its own context current."""
+
+    name: str
+    uuid: str
+    compute_capability: str
+    multiprocessors: int
+    l2_cache_size: int
+    shared_memory_per_block: int
+    total_memory: int
+    driver_version: str
+    cuda_version: str
+
+
+class GpuProcess(Struct, frozen=True):
+    pid: int
+    name: str
+    memory: int | None = None
+
+
+class GpuReading(Struct, frozen=True, kw_only=True):
+    """A GPU's figures at one moment. Any of them may be absent."""
+
+    memory_used: int | None = None
+    memory_free: int | None = None
+    load_percent: int | None = None
+    temperature_celsius: int | None = None
+    power_watts: float | None = None
+    power_limit_watts: float | None = None
+    throttling: tuple[str, ...] = ()
+    other_processes: tuple[GpuProcess, ...] = ()
+    problem: str = ""
+
+
+class Device(Struct, frozen=True, kw_only=True):
+    device: str
+    name: str = ""
+    problem: str = ""
+    """Why no engine serves it. Empty if one does."""
+    cpu: CpuFacts | None = None
+    gpu: GpuFacts | None = None
+    reading: GpuReading | None = None

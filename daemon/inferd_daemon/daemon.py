@@ -10,16 +10,17 @@ from contextlib import AsyncExitStack, suppress
 import structlog
 
 from inferd import __version__
-from inferd.address import UnixAddress
 from inferd.errors import Error
-from inferd_daemon import checkup, sockets
-from inferd_daemon.api.server import Server
+from inferd.transport.addresses import UnixAddress
+from inferd_daemon.config import checking
+from inferd_daemon.config.reloading import Source, reload
+from inferd_daemon.config.settings import Settings
 from inferd_daemon.ipc.commands import Drain
 from inferd_daemon.jobs import ledger
-from inferd_daemon.parts import Parts, assemble
-from inferd_daemon.reloading import Source, reload
-from inferd_daemon.settings import Settings
-from inferd_daemon.state import open_state
+from inferd_daemon.services import Parts, assemble
+from inferd_daemon.serving import sockets
+from inferd_daemon.serving.grpc.server import Server
+from inferd_daemon.storage.state import open_state
 from inferd_daemon.supervisor.engine import Engine, Observer
 from inferd_daemon.systemd import Notifier
 
@@ -35,7 +36,7 @@ async def serve(settings: Settings, source: Source, lifeline: socket.socket | No
     """Serve until a signal comes, or the lifeline closes."""
     stop, hung_up, notifier = _stop_requests(lifeline), asyncio.Event(), Notifier()
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hung_up.set)
-    access, addresses = checkup.check(settings, source.config), sockets.parse_all(settings.listen)
+    access, addresses = checking.check(settings, source.config), sockets.parse_all(settings.listen)
     # Each lane takes three descriptors, and the usual soft limit is 1,024.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
@@ -45,8 +46,8 @@ async def serve(settings: Settings, source: Source, lifeline: socket.socket | No
             if isinstance(address, UnixAddress):
                 sockets.claim(address.path)
         parts = await stack.enter_async_context(assemble(settings, state, addresses))
-        if wanted := checkup.metrics_address(settings):
-            from inferd_daemon.metrics.server import serving  # It takes memory that others save.
+        if wanted := checking.metrics_address(settings):
+            from inferd_daemon.serving.metrics import serving  # It takes memory that others save.
 
             parts.metrics_address = str(await stack.enter_async_context(serving(wanted, parts)))
         server = Server(parts, access)

@@ -10,9 +10,10 @@ from pathlib import Path
 import uvloop
 
 from inferd import Error, InvalidArgument, __version__
-from inferd_daemon import checkup, configuration, logs, settings
+from inferd_daemon import logs
+from inferd_daemon.config import checking, loading, settings
+from inferd_daemon.config.reloading import Source
 from inferd_daemon.daemon import serve
-from inferd_daemon.reloading import Source
 
 _EXAMPLES = """\
 examples:
@@ -46,10 +47,10 @@ def main() -> None:
         if unknown:
             raise InvalidArgument(f"unrecognized argument {unknown[0]}; see `inferd --help`")
         source = Source(vars(arguments), arguments.config)
-        chosen = configuration.load(*source)
+        chosen = loading.load(*source)
         if arguments.check_config:
-            checkup.check(chosen, arguments.config, sources=True)
-            for refusal in checkup.refusals(chosen):
+            checking.check(chosen, arguments.config, sources=True)
+            for refusal in checking.refusals(chosen):
                 print(f"inferd: warning: {refusal}", file=sys.stderr)
             print(f"{arguments.config or 'With no config file, the settings'}: no mistake found")
             return

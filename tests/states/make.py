@@ -1,4 +1,6 @@
-"""Makes a state folder of today's format: `PYTHONPATH=tests python tests/states/make.py FOLDER`.
+"""Makes a state folder of the present format.
+
+    PYTHONPATH=tests/support python tests/states/make.py FOLDER
 
 A release that changes a stored format adds a folder. Those that are here are never made again.
 """

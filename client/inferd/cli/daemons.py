@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from inferd.client import Client, connect
-from inferd.embedding import embedded
+from inferd.client.blocking import Client, connect
+from inferd.client.embedding import embedded
 from inferd.errors import Unavailable
 
 

@@ -1,9 +1,12 @@
 """Flags that many commands take, and the means to declare more.
 
 A malformed value is wrong usage, and is refused before anything connects to a daemon.
+
+Commands of a group that are imported only when asked for, so that the others start fast.
 """
 
 import functools
+import importlib
 import inspect
 import os
 import re
@@ -12,10 +15,11 @@ from pathlib import Path
 from typing import Annotated, Any, TypeAlias, TypeVar
 
 import typer
+from typer.core import TyperGroup
 
-from inferd import address as addresses
 from inferd.cli.completion import model_names
 from inferd.errors import InvalidArgument
+from inferd.transport import addresses
 from inferd.units import parse_duration, parse_size
 
 T = TypeVar("T")
@@ -175,3 +179,18 @@ Destination = Annotated[
     Path | None,
     typer.Option("-o", metavar="FILE", help="Save the outputs, in the format of the suffix."),
 ]
+
+
+def add_commands(group: typer.Typer, **modules: str) -> None:
+    """Give a group the one command of each module's `app`, under the name of its keyword."""
+
+    class Group(TyperGroup):
+        def list_commands(self, ctx: Any) -> list[str]:
+            return [*super().list_commands(ctx), *modules]
+
+        def get_command(self, ctx: Any, cmd_name: str) -> Any:
+            if cmd_name in modules:
+                return typer.main.get_command(importlib.import_module(modules[cmd_name]).app)
+            return super().get_command(ctx, cmd_name)
+
+    group.info.cls = Group

@@ -11,11 +11,11 @@ from msgspec import Struct
 from rich.text import Text
 
 from inferd import sources
-from inferd.analysis.merging import merge
-from inferd.analysis.trace import Trace
-from inferd.cli import captures, output, trace_stop
+from inferd.analysis.trace.file import Trace
+from inferd.analysis.trace.merging import merge
+from inferd.cli import captures, output
 from inferd.cli.tables import Cell, table
-from inferd.client import Client, connect
+from inferd.client.blocking import Client, connect
 from inferd.errors import Error
 from inferd.names import new_trace_id
 from inferd.types import Model, Status
@@ -63,7 +63,7 @@ def start_trace(addresses: Sequence[str], as_json: bool, **options: Any) -> None
 
 
 def stop_trace(addresses: Sequence[str], destination: Path | None, as_json: bool) -> None:
-    answers = _ask(addresses, trace_stop.stop)
+    answers = _ask(addresses, captures.stop)
     _show(answers, "TRACE STATE ~RUNS", lambda c: [c.id, c.state, captures.runs(c)], as_json)
     if destination and (ids := {each.address: each.result.id for each in answers if each.result}):
         pulled = _ask(list(ids), lambda client: client.pull_trace(ids[client.address]))
@@ -127,7 +127,7 @@ def _merged(answers: Sequence[Answer[Any]]) -> Trace:
 
 def _save(answers: Sequence[Answer[Any]], destination: Path) -> None:
     trace = _merged(answers)
-    with trace_stop.saving(trace.header.id):
+    with captures.saving(trace.header.id):
         trace.save(destination)
     output.note(f"Saved the trace to {destination}")
     _check(answers)

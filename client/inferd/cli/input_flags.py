@@ -13,8 +13,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 from typer import Option
 
-from inferd.analysis import replay
-from inferd.analysis.trace import Trace
+from inferd.analysis.trace import file
+from inferd.analysis.trace.file import Trace
 from inferd.cli import flags, output
 from inferd.errors import InvalidArgument, RunFailed
 from inferd.inputs.dimensions import Dimensions
@@ -95,8 +95,8 @@ class InputSources(Struct, frozen=True):
 
     def _from_one_file(self, model: Model) -> Feed:
         path = self.file_of_all
-        if path and replay.is_trace_file(path):
-            return replay.kept_inputs(Trace.open(path).events, model.name, self.request_id)
+        if path and file.is_trace_file(path):
+            return file.kept_inputs(Trace.open(path).events, model.name, self.request_id)
         if self.request_id:
             raise InvalidArgument("--request picks from a trace; name its file with --inputs")
         return read_inputs(path, model.inputs) if path else {}

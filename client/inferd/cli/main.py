@@ -42,7 +42,7 @@ def _dispatch(words: Sequence[str]) -> None:
     address, others = _take_address(words)
     # Scripts poll `status`, and typer would add nearly half to its time.
     if others in (["status"], ["status", "--json"]):
-        from inferd.cli.glance import print_status
+        from inferd.cli.summary import print_status
 
         print_status(address, as_json="--json" in others)
     elif others[:2] != ["trace", "start"] or not _start_trace(address, others[2:]):
@@ -70,7 +70,7 @@ def _start_trace(address: str | None, words: Sequence[str]) -> bool:
 
 def _take_address(words: Sequence[str]) -> tuple[str | None, list[str]]:
     """The last `--address` and the other words. A malformed one stays, for typer to refuse."""
-    from inferd import address as addresses
+    from inferd.transport import addresses
 
     address, others, remaining = None, [], iter(words)
     for word in remaining:

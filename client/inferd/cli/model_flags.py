@@ -5,8 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from inferd.cli import flags
-from inferd.devices import device_name
-from inferd.types import BatchingMode, ModelOptions, Optimization
+from inferd.types import BatchingMode, ModelOptions, Optimization, device_name
 
 _DEFAULT = ModelOptions()
 _SINGLE_VALUES = (

@@ -1,12 +1,54 @@
-"""Showing and saving the outputs of a call or a job."""
+"""Showing and saving the outputs of a call or a job.
 
+One-line descriptions of the values that a model returns.
+"""
+
+from collections.abc import Iterable
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from inferd.cli import flags, output
-from inferd.cli.previews import describe, preview
 from inferd.cli.tables import table
 from inferd.inputs.saving import check_output_path, to_jsonable, write_outputs
+from inferd.types import format_shape
+
+_ITEMS = 5
+_INNER_ITEMS = 2
+_CHARACTERS = 40
+
+
+def describe(value: Any) -> str:
+    """The type and shape, such as `float32[1,16]` or `sequence of 3`."""
+    if isinstance(value, np.ndarray):
+        return ("string" if value.dtype == object else value.dtype.name) + format_shape(value.shape)
+    if value is None:
+        return "optional"
+    return f"{'map' if isinstance(value, dict) else 'sequence'} of {len(value)}"
+
+
+def preview(value: Any, limit: int = _ITEMS) -> str:
+    """The first few elements."""
+    if isinstance(value, np.ndarray):
+        first = map(preview, value.flat[:limit].tolist())
+        return next(first) if value.ndim == 0 else f"[{_joined(first, value.size, limit)}]"
+    if isinstance(value, list):
+        items = (preview(item, _INNER_ITEMS) for item in value)
+        return f"[{_joined(items, len(value), _INNER_ITEMS)}]"
+    if isinstance(value, dict):
+        entries = (f"{preview(key)}: {preview(item)}" for key, item in value.items())
+        return "{" + _joined(entries, len(value), limit) + "}"
+    if isinstance(value, str):
+        return repr(value[:_CHARACTERS]) + ("..." if len(value) > _CHARACTERS else "")
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return "absent" if value is None else str(value)
+
+
+def _joined(items: Iterable[str], count: int, limit: int) -> str:
+    return ", ".join(islice(items, limit)) + (", ..." if count > limit else "")
 
 
 def check_destination(path: Path | None, force: bool) -> None:

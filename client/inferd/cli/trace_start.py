@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from inferd.address import fleet
 from inferd.cli import captures, output
-from inferd.client import connect
+from inferd.client.blocking import connect
 from inferd.errors import InvalidArgument
+from inferd.transport.addresses import fleet
 from inferd.units import parse_duration, parse_size
 
 MOST = 2**32 - 1

@@ -12,10 +12,10 @@ import distributed
 import numpy as np
 from numpy.typing import NDArray
 
-from inferd.calls.progress import OnProgress, ignore
-from inferd.client import Client
+from inferd.client.base import OnProgress, ignore
+from inferd.client.blocking import Client
 from inferd.dask import machine
-from inferd.dask.parcel import Parcel
+from inferd.dask.machine import Parcel
 from inferd.errors import InvalidArgument
 from inferd.types import Model, Priority, Progress, format_shape
 

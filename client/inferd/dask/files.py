@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import distributed
 
-from inferd.calls.progress import OnProgress
-from inferd.client import Client
+from inferd.client.base import OnProgress
+from inferd.client.blocking import Client
 from inferd.dask import machine
-from inferd.dask.parcel import Parcel
+from inferd.dask.machine import Parcel
 from inferd.errors import Error, Unavailable
 from inferd.inputs.files import read_inputs
 from inferd.types import Model, Priority, Progress

@@ -10,10 +10,10 @@ import dask.array as da
 import distributed
 
 from inferd import sources, types
-from inferd.calls import arguments
-from inferd.calls.progress import OnProgress, ignore
+from inferd.client import arguments
+from inferd.client.base import OnProgress, ignore
 from inferd.dask import arrays, files, machine
-from inferd.dask.parcel import Parcel
+from inferd.dask.machine import Parcel
 from inferd.errors import FailedPrecondition, InvalidArgument
 from inferd.types import ModelOptions, Priority
 

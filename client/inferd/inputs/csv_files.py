@@ -12,9 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from inferd.errors import InvalidArgument
-from inferd.inputs.declared import fits, is_tensor, shaped
+from inferd.inputs.declared import fits, is_number, is_tensor, shaped, to_vector
 from inferd.inputs.dimensions import SEQUENCE_NAME
-from inferd.inputs.literals import is_number, to_vector
 from inferd.inputs.numpy_files import widened
 from inferd.inputs.tables import SUBSCRIPT, Table, column_name, read_table
 from inferd.types import Shape, ValueSpec, format_shape

@@ -10,8 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from inferd.errors import InvalidArgument
-from inferd.inputs.declared import shaped, unwrap
-from inferd.inputs.literals import to_vector
+from inferd.inputs.declared import shaped, to_vector, unwrap
 from inferd.inputs.numpy_files import typed, widened
 from inferd.types import ValueSpec, format_shape
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from inferd.errors import InvalidArgument
 from inferd.wire import dtypes
-from inferd.wire.casting import cast
+from inferd.wire.dtypes import cast
 
 NPY_MAGIC = np.lib.format.MAGIC_PREFIX
 NPZ_MAGIC = (b"PK\x03\x04", b"PK\x05\x06")

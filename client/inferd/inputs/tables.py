@@ -9,7 +9,7 @@ import re
 from msgspec import Struct
 
 from inferd.errors import InvalidArgument
-from inferd.inputs.literals import is_number
+from inferd.inputs.declared import is_number
 
 SUBSCRIPT = re.compile(r"\[(\d+)\]$")
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from inferd.errors import InvalidArgument
 from inferd.wire import dtypes
-from inferd.wire.casting import EXACT_IN_FLOAT64
+from inferd.wire.dtypes import EXACT_IN_FLOAT64
 from inferd.wire.frames import Held, Map, Sequence, Span, Tensor, Value
 
 CHUNK_SIZE = 1 << 20

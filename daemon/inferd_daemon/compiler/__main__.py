@@ -2,10 +2,10 @@ from inferd_daemon import memory
 from inferd_daemon.compiler.batching.verdict import judge, objection
 from inferd_daemon.compiler.build import build
 from inferd_daemon.compiler.export import export
-from inferd_daemon.compiler.survey import survey
-from inferd_daemon.compiler.tuning.search import tune
+from inferd_daemon.compiler.intermediates import survey
+from inferd_daemon.compiler.tuning import tune
+from inferd_daemon.ipc.children import OnStage, work
 from inferd_daemon.ipc.tasks import Build, Export, Inspect, Probe, Prove, Task, Tune
-from inferd_daemon.ipc.workers import OnStage, work
 
 
 def perform(task: Task, on_stage: OnStage) -> object:

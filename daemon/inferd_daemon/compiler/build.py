@@ -10,21 +10,22 @@ import msgspec
 from msgspec.structs import replace
 from onnx import ModelProto
 
-from inferd.analysis import walk
-from inferd.analysis.onnx_graph import from_onnx
-from inferd.analysis.scopes import Scope, read_scopes, with_scopes
+from inferd.analysis.graph import onnx_models
+from inferd.analysis.graph.onnx_models import from_onnx
+from inferd.analysis.graph.scopes import Scope, read_scopes, with_scopes
 from inferd.errors import Error, LoadFailed, ResourceExhausted
 from inferd.inputs.random import random_inputs
 from inferd.units import format_size
-from inferd_daemon import disk, memory
-from inferd_daemon.compiler import assignment, reading, saving
+from inferd_daemon import memory
+from inferd_daemon.compiler import reading, saving
 from inferd_daemon.compiler.batching import screening
 from inferd_daemon.compiler.signatures import Declared, Interface, check_warmup_shapes
 from inferd_daemon.devices import cuda
-from inferd_daemon.engine import runtime, tensorrt
 from inferd_daemon.ipc.artifacts import Description, Metadata
+from inferd_daemon.ipc.children import OnStage
 from inferd_daemon.ipc.tasks import MODEL_FILE, Build, Built
-from inferd_daemon.ipc.workers import OnStage
+from inferd_daemon.runtime import loading, providers
+from inferd_daemon.storage import disk
 
 _MAPPED_FROM = 1024
 """Smaller weights, such as shapes, stay in the graph."""
@@ -67,9 +68,9 @@ def build(task: Build, on_stage: OnStage) -> Built:
 def _read(task: Build) -> _Original:
     model = reading.read_source(task.source, task.recipe)
     if task.recipe.options.cuda_graph:
-        assignment.check_flow_for_graph(model)
+        saving.check_flow_for_graph(model)
     scopes = read_scopes(model.graph)
-    random = filter(reading.draws_random_numbers, walk.every_node(model))
+    random = filter(reading.draws_random_numbers, onnx_models.every_node(model))
     return _Original(
         declared=Declared.of(model),
         interface=Interface.of(model, task.recipe.options),
@@ -93,7 +94,7 @@ def _build(task: Build, original: _Original, on_stage: OnStage) -> Built:
         except Error:
             raise
         except Exception as error:
-            if runtime.is_out_of_memory(error) and task.recipe.provider.device != "cpu":
+            if loading.is_out_of_memory(error) and task.recipe.provider.device != "cpu":
                 raise ResourceExhausted(
                     f"compiling {task.source.label} ran out of memory"
                 ) from None
@@ -106,7 +107,7 @@ def _build(task: Build, original: _Original, on_stage: OnStage) -> Built:
         raise
     except Exception as error:
         complaint = reading.complaint(error, task.source)
-        kind = ResourceExhausted if runtime.is_out_of_memory(error) else LoadFailed
+        kind = ResourceExhausted if loading.is_out_of_memory(error) else LoadFailed
         raise kind(f"onnxruntime cannot load {task.source.label}: {complaint}") from None
     return Built(replace(description, uncompiled_reason=reason), original.graph, {})
 
@@ -151,8 +152,8 @@ def _build_for_tensorrt(task: Build, original: _Original) -> Built:
     """It builds an engine only once it knows the shapes, so run the model and keep its caches."""
     if not task.folder:
         raise _NotSaved("the cache's folder cannot be written")
-    (folder := Path(task.folder, tensorrt.FOLDER)).mkdir()
-    caching = replace(task, recipe=tensorrt.caching_in(task.recipe, folder))
+    (folder := Path(task.folder, providers.FOLDER)).mkdir()
+    caching = replace(task, recipe=providers.caching_in(task.recipe, folder))
     description = _describe(caching, original, _source_files(task), run=True)
     return Built(description, original.graph, _seal(task, list(folder.iterdir())))
 
@@ -167,13 +168,13 @@ def _describe(
 ) -> Description:
     """Load the model as an engine will, and see what that takes. The ONNX file is the first."""
     recipe, path = task.recipe, str(files[0])
-    options = runtime.session_options(
+    options = loading.session_options(
         recipe, optimized=task.source.precompiled or path != task.source.path
     )
-    options.add_session_config_entry(assignment.RECORD_ASSIGNMENT, "1")
+    options.add_session_config_entry(saving.RECORD_ASSIGNMENT, "1")
     on_gpu = recipe.provider.device == "cuda"
     before = _memory_taken(on_gpu)
-    session = runtime.open_session(path, recipe, options)
+    session = loading.open_session(path, recipe, options)
     if path != task.source.path and (difference := original.interface.difference(session)):
         raise _NotSaved(difference)
     inputs = original.declared.inputs(session)
@@ -188,10 +189,10 @@ def _describe(
         # A GPU's figure includes other processes, which may have freed memory meanwhile.
         memory=max(added, stored, _SESSION_SIZE) if on_gpu else stored + max(added, _SESSION_SIZE),
         session_memory=max(added, _SESSION_SIZE),
-        cpu_nodes=assignment.nodes_left_on_cpu(session, recipe.provider),
+        cpu_nodes=saving.nodes_left_on_cpu(session, recipe.provider),
     )
     if recipe.options.cuda_graph:
-        assignment.check_values_for_graph(description)
+        saving.check_values_for_graph(description)
     return description
 
 

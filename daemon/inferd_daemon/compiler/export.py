@@ -3,13 +3,13 @@
 from pathlib import Path
 
 from inferd import names
-from inferd.analysis import walk
+from inferd.analysis.graph import onnx_models
 from inferd.errors import Error, InvalidArgument, LoadFailed
-from inferd_daemon.compiler import assignment, reading, saving
+from inferd_daemon.compiler import reading, saving
 from inferd_daemon.compiler.signatures import Interface
-from inferd_daemon.engine import runtime
+from inferd_daemon.ipc.children import OnStage
 from inferd_daemon.ipc.tasks import Export
-from inferd_daemon.ipc.workers import OnStage
+from inferd_daemon.runtime import loading
 
 _NOTHING_EXTERNAL = 1 << 62
 
@@ -32,10 +32,10 @@ def export(task: Export, on_stage: OnStage) -> list[str]:
             saving.save_optimized(source, recipe, path, threshold, prepack=False)
         on_stage("checking")
         model = saving.tidy(path, interface)
-        options = runtime.session_options(recipe, optimized=True)
-        options.add_session_config_entry(assignment.RECORD_ASSIGNMENT, "1")
-        session = runtime.open_session(task.path, recipe, options)
-        assignment.nodes_left_on_cpu(session, recipe.provider)  # Refuses what a load would.
+        options = loading.session_options(recipe, optimized=True)
+        options.add_session_config_entry(saving.RECORD_ASSIGNMENT, "1")
+        session = loading.open_session(task.path, recipe, options)
+        saving.nodes_left_on_cpu(session, recipe.provider)  # Refuses what a load would.
         if difference := interface.difference(session):
             raise LoadFailed(f"cannot compile {source.label}: {difference}; load it as it is")
     except Error:
@@ -47,7 +47,7 @@ def export(task: Export, on_stage: OnStage) -> list[str]:
                 "an ONNX file holds at most 2 GB; give a threshold for external initializers"
             )
         raise LoadFailed(f"cannot compile {source.label}: {complaint}") from None
-    return [names.file_name(location) for location in walk.side_files(model)]
+    return [names.file_name(location) for location in onnx_models.side_files(model)]
 
 
 def _size(model: str) -> int:

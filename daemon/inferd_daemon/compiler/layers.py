@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from onnx import GraphProto, NodeProto
 
-from inferd.analysis import walk
+from inferd.analysis.graph import onnx_models
 from inferd.analysis.intermediates import Selection
 from inferd.errors import InvalidArgument, LoadFailed
 
@@ -27,7 +27,7 @@ class Layer(NamedTuple):
 def reads(node: NodeProto) -> list[str]:
     """A node's inputs, and what its subgraphs take from around it."""
     found = list(node.input)
-    for graph in walk.subgraphs(node):
+    for graph in onnx_models.subgraphs(node):
         own = {value.name for value in graph.input} | weights(graph)
         own.update(name for inner in graph.node for name in inner.output)
         used = [name for inner in graph.node for name in reads(inner)]
@@ -87,7 +87,9 @@ def _matches(pattern: str, *names: str) -> bool:
 
 def _hint(pattern: str, layers: Sequence[Layer], graph: GraphProto) -> str:
     for node in graph.node:
-        inside = (each for body in walk.subgraphs(node) for each in walk.nodes(body.node))
+        inside = (
+            each for body in onnx_models.subgraphs(node) for each in onnx_models.nodes(body.node)
+        )
         if any(_matches(pattern, each.name, *each.output) for each in inside):
             return f"it lies inside {node.op_type} node {node.name!r}, whose outputs alone are seen"
     names = list(dict.fromkeys([*(e.name for e in layers), *(e.node.name for e in layers)]))

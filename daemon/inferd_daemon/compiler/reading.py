@@ -10,19 +10,19 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto, NodeProto
 
 from inferd import names
-from inferd.analysis import walk
+from inferd.analysis.graph import onnx_models
 from inferd.errors import InvalidArgument, LoadFailed
 from inferd.files import replacing
-from inferd_daemon.engine import runtime
 from inferd_daemon.ipc.artifacts import Metadata, Recipe
 from inferd_daemon.ipc.tasks import MODEL_FILE, Source
+from inferd_daemon.runtime import loading
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
 
 
 def read_source(source: Source, recipe: Recipe) -> ModelProto:
     """Parse it, and refuse it if onnxruntime would open a file that was not sent with it."""
-    is_ort = runtime.is_ort_format(source.path)
+    is_ort = loading.is_ort_format(source.path)
     data = _converted(source, recipe) if is_ort else Path(source.path).read_bytes()
     try:
         model = ModelProto.FromString(data)
@@ -30,7 +30,7 @@ def read_source(source: Source, recipe: Recipe) -> ModelProto:
         model = ModelProto()
     if not model.HasField("graph"):
         raise LoadFailed(f"{source.label} is not an ONNX model, or is cut short")
-    for location in walk.side_files(model):
+    for location in onnx_models.side_files(model):
         if names.file_name(location) not in source.side_files:
             raise LoadFailed(f"{source.label} keeps data in {location}, which was not sent with it")
     _check_dimensions(model, recipe)
@@ -43,8 +43,8 @@ def unlink_nested_data(model: ModelProto, folder: Path) -> None:
 
     ONNX's checker sees those tensors, unlike the main graph's weights, and refuses such a link.
     """
-    main = Counter(walk.locations(model.graph.initializer))
-    for location in Counter(walk.locations(walk.tensors(model))) - main:
+    main = Counter(onnx_models.locations(model.graph.initializer))
+    for location in Counter(onnx_models.locations(onnx_models.tensors(model))) - main:
         if (path := folder / names.file_name(location)).stat().st_nlink > 1:
             with replacing(path) as copy:
                 shutil.copyfile(path, copy)
@@ -57,7 +57,7 @@ def read_graph(path: Path) -> ModelProto:
 
 def has_context(model: ModelProto) -> bool:
     """Whether it holds a provider's compiled code, which cannot be compiled again."""
-    return any(node.op_type == "EPContext" for node in walk.every_node(model))
+    return any(node.op_type == "EPContext" for node in onnx_models.every_node(model))
 
 
 def draws_random_numbers(node: NodeProto) -> bool:
@@ -80,19 +80,19 @@ def _text(field: str | bytes) -> str:
 def complaint(error: Exception, source: Source) -> str:
     """onnxruntime's message, with the files under the names that their owner knows."""
     text = re.sub(
-        rf"Load model from {re.escape(source.path)} (failed:)?", "", runtime.reason(error)
+        rf"Load model from {re.escape(source.path)} (failed:)?", "", loading.reason(error)
     )
     return text.replace(source.path, source.label).replace(f"{Path(source.path).parent}/", "")
 
 
 def _converted(source: Source, recipe: Recipe) -> bytes:
     """A model in the ORT format, as ONNX. Only onnxruntime reads that format."""
-    recipe = runtime.on_cpu(recipe)
-    options = runtime.session_options(recipe, optimized=True)
+    recipe = loading.on_cpu(recipe)
+    options = loading.session_options(recipe, optimized=True)
     with TemporaryDirectory(dir=Path.cwd()) as folder:
         options.optimized_model_filepath = str(path := Path(folder, MODEL_FILE))
         try:
-            runtime.open_session(source.path, recipe, options)
+            loading.open_session(source.path, recipe, options)
         except Exception as error:
             reason = complaint(error, source)
             raise LoadFailed(f"onnxruntime cannot load {source.label}: {reason}") from None

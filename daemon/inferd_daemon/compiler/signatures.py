@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Self
 import onnxruntime
 from onnx import ModelProto, NodeProto, TypeProto
 
-from inferd.analysis import walk
-from inferd.analysis.onnx_graph import shape_of
+from inferd.analysis.graph import onnx_models
+from inferd.analysis.graph.onnx_models import shape_of
 from inferd.errors import InvalidArgument, LoadFailed
 from inferd.types import ModelOptions, Shape, ValueSpec, format_shape
 from inferd.wire import dtypes
@@ -138,8 +138,8 @@ def _type_name(kind: TypeProto) -> str:
 
 def _index_limits(model: ModelProto) -> dict[str, int]:
     """For each input that indexes a table, such as token ids, the rows of the smallest one."""
-    nodes, shapes = list(walk.nodes(model.graph.node)), dict[str, Shape | None]()
-    for graph in (model.graph, *(inner for node in nodes for inner in walk.subgraphs(node))):
+    nodes, shapes = list(onnx_models.nodes(model.graph.node)), dict[str, Shape | None]()
+    for graph in (model.graph, *(inner for node in nodes for inner in onnx_models.subgraphs(node))):
         shapes |= {value.name: shape_of(value.type) for value in (*graph.input, *graph.value_info)}
         shapes |= {tensor.name: tuple(tensor.dims) for tensor in graph.initializer}
     origins = {value.name: value.name for value in model.graph.input}

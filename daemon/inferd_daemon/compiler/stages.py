@@ -19,8 +19,8 @@ from inferd.wire import dtypes
 from inferd_daemon.compiler import reading
 from inferd_daemon.compiler.layers import reads
 from inferd_daemon.compiler.signatures import FREE_INITIALIZERS, Declared
-from inferd_daemon.engine import runtime, small_types
 from inferd_daemon.ipc.artifacts import Recipe
+from inferd_daemon.runtime import loading, small_types
 
 _STAGE_BYTES = 256 << 20
 _FIRST_NODES, _MOST_NODES = 4, 32
@@ -89,9 +89,9 @@ class Stages:
         feed = {value.name: self._live[value.name] for value in stage.graph.input}
         self._path.write_bytes(stage.SerializeToString())
         # With every tensor an output nothing can fuse, and optimising would only take time.
-        options = runtime.session_options(self._recipe, optimized=len(outputs) == len(made))
+        options = loading.session_options(self._recipe, optimized=len(outputs) == len(made))
         options.enable_cpu_mem_arena = False  # An arena lives as long as any tensor from it.
-        session = runtime.open_session(str(self._path), self._recipe, options)
+        session = loading.open_session(str(self._path), self._recipe, options)
         specs = list(Declared({}, {}).outputs(session))
         if any(map(small_types.is_small, specs)):
             values = small_types.run(session, specs, feed, onnxruntime.RunOptions())

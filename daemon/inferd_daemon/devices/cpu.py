@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from inferd.devices import CpuFacts
 from inferd.errors import InvalidArgument
+from inferd.types import CpuFacts
 from inferd.units import parse_size
 
 _CGROUPS = Path("/sys/fs/cgroup")

@@ -1,12 +1,18 @@
-"""The CUDA driver, through cuda-bindings. Only the daemon's children call this."""
+"""The CUDA driver, through cuda-bindings. Only the daemon's children call this.
+
+Steering a profiler that is attached to the daemon, such as Nsight Systems.
+"""
 
 import ctypes
 import uuid
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any, NamedTuple
 
-from inferd.devices import NO_DRIVER, GpuFacts
-from inferd.errors import FailedPrecondition
+import structlog
+
+from inferd.errors import Error, FailedPrecondition
+from inferd.types import NO_DRIVER, GpuFacts
 from inferd_daemon.devices import nvml
 
 HOW_TO_INSTALL = (
@@ -145,3 +151,28 @@ def _name(device: Any) -> str:
 
 def _uuid(device: Any) -> str:
     return str(uuid.UUID(bytes=bytes(_call("cuDeviceGetUuid", device).bytes)))
+
+
+log = structlog.get_logger()
+
+
+class ProfilerRange:
+    """From cuProfilerStart to cuProfilerStop. Both do nothing unless a profiler is attached."""
+
+    def __init__(self, context: Context) -> None:
+        try:
+            import nvtx
+        except ImportError:
+            raise FailedPrecondition(f"the package nvtx is missing; {HOW_TO_INSTALL}") from None
+        self._nvtx, self._context = nvtx, context
+        context.start_profiler()
+
+    def mark(self, message: str) -> Callable[[], None]:
+        """Begin an NVTX range, and give the means to end it."""
+        return partial(self._nvtx.end_range, self._nvtx.start_range(message, domain="inferd"))
+
+    def close(self) -> None:
+        try:
+            self._context.stop_profiler()
+        except Error as error:
+            log.error("cannot stop the CUDA profiler", reason=str(error))

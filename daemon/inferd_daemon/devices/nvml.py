@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from inferd.devices import GpuProcess, GpuReading
+from inferd.types import GpuProcess, GpuReading
 
 # The bits of nvmlClocksEventReasons that mean a GPU is slower than it was set up to be.
 _THROTTLING = {

@@ -4,7 +4,7 @@ import importlib.util
 import os
 from pathlib import Path
 
-from inferd.devices import kind_of
+from inferd.types import kind_of
 
 WEBGPU_PACKAGE = "onnxruntime_ep_webgpu"
 

@@ -2,9 +2,9 @@ import os
 from contextlib import suppress
 
 from inferd_daemon.engine.control import Engine
-from inferd_daemon.ipc.child import join_parent
+from inferd_daemon.ipc.channel import Outcome, attempt
+from inferd_daemon.ipc.children import join_parent
 from inferd_daemon.ipc.commands import EngineSettings
-from inferd_daemon.ipc.outcomes import Outcome, attempt
 
 
 def main() -> None:

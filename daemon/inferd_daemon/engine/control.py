@@ -1,37 +1,44 @@
-"""Putting an engine together, and carrying out the daemon's commands."""
+"""Putting an engine together, and carrying out the daemon's commands.
 
+Ending the runs that go on too long.
+"""
+
+import os
 import socket
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from time import monotonic_ns
 
 import onnxruntime
+import structlog
 
+from inferd.errors import DeadlineExceeded
+from inferd.units import format_duration
+from inferd.wire.frames import Failure
 from inferd_daemon import logs
-from inferd_daemon.devices.nsight import ProfilerRange
-from inferd_daemon.engine import custom_sinks, gpu_counters, overruns, profilers, providers
-from inferd_daemon.engine.capture import CaptureSink
-from inferd_daemon.engine.device import open_device
-from inferd_daemon.engine.dispatch import Dispatcher
-from inferd_daemon.engine.gate import Gate
-from inferd_daemon.engine.isolation import IsolatedLoader
-from inferd_daemon.engine.loading import Loader
-from inferd_daemon.engine.outlets import Outlet
-from inferd_daemon.engine.recovery import Recovery
-from inferd_daemon.engine.resident import Absent
-from inferd_daemon.engine.scheduler import Scheduler
+from inferd_daemon.devices.cuda import ProfilerRange
+from inferd_daemon.engine.admission import Gate
+from inferd_daemon.engine.device import Recovery, open_device
+from inferd_daemon.engine.residency.cache import Absent, WarmCache
+from inferd_daemon.engine.residency.loading import IsolatedLoader, Loader
+from inferd_daemon.engine.residency.shrinking import Shrinker
 from inferd_daemon.engine.service import Service
-from inferd_daemon.engine.sessions import Sessions
-from inferd_daemon.engine.shrinking import Shrinker
-from inferd_daemon.engine.tracer import Tracer
-from inferd_daemon.engine.warm import WarmCache
+from inferd_daemon.engine.sessions.state import Sessions
+from inferd_daemon.engine.tracing import profilers, sinks, tracer
+from inferd_daemon.engine.tracing.sinks import CaptureSink, Outlet
+from inferd_daemon.engine.tracing.tracer import Tracer
 from inferd_daemon.ipc import commands
-from inferd_daemon.ipc.channel import Channel
-from inferd_daemon.ipc.commands import Command, EngineSettings, Hello, Order
+from inferd_daemon.ipc.channel import Channel, attempt
+from inferd_daemon.ipc.commands import Command, EngineSettings, Hello, Order, Stuck
 from inferd_daemon.ipc.counters import Counters
-from inferd_daemon.ipc.outcomes import attempt
+from inferd_daemon.ipc.limits import patience_with
+from inferd_daemon.runtime import providers
+from inferd_daemon.runtime.calls import Turn
+from inferd_daemon.runtime.dispatch import Dispatcher
+from inferd_daemon.runtime.scheduler import Scheduler
 
 _TIDY_SECONDS = 0.5
 
@@ -52,7 +59,7 @@ class Engine:
     def __init__(self, settings: EngineSettings, channel: Channel) -> None:
         self._settings, self._channel = settings, channel
         self._tracer = Tracer(profilers.choose(settings.profiler))
-        for outlet in custom_sinks.outlets(settings.sinks):
+        for outlet in sinks.outlets(settings.sinks):
             self._tracer.attach(outlet)
         self._device = device = open_device(settings)
         self.hello = Hello(
@@ -98,7 +105,7 @@ class Engine:
         _spawn("gate", self._gate.run)
         _spawn("janitor", self._tidy)
         if gpu := self._device.gpu:
-            _spawn("nvml", partial(gpu_counters.sample, gpu.uuid, self._tracer))
+            _spawn("nvml", partial(tracer.sample, gpu.uuid, self._tracer))
         with suppress(EOFError):
             while True:
                 order = self._channel.receive(Order)
@@ -176,7 +183,7 @@ class Engine:
         shrinker = Shrinker(self._models, self._device)
         while True:
             time.sleep(_TIDY_SECONDS)
-            overruns.check(self._scheduler, self._settings.max_run_time, self._send)
+            check(self._scheduler, self._settings.max_run_time, self._send)
             self._models.tidy()
             self._models.open_narrow_sessions()
             for wanted in self._models.exchange_proofs():
@@ -190,3 +197,31 @@ class Engine:
 
 def _spawn(name: str, work: Callable[[], None]) -> None:
     threading.Thread(target=work, name=name, daemon=True).start()
+
+
+log = structlog.get_logger()
+
+_STUCK_STATUS = 75
+
+
+def check(scheduler: Scheduler, max_run_time: float, notify: Callable[[Stuck], None]) -> None:
+    """onnxruntime stops between two operators. Inside one, only the end of the process will do."""
+
+    def why(turn: Turn) -> DeadlineExceeded:
+        return DeadlineExceeded(
+            f"model {turn.runner.name!r} was stopped after {format_duration(max_run_time)}, "
+            "which is the daemon's max_run_time"
+        )
+
+    if not max_run_time:
+        return
+    due_ns = monotonic_ns() - int(max_run_time * 1e9)
+    for turn in scheduler.stop_overdue(due_ns, why):
+        if turn.start_ns < due_ns - patience_with(max_run_time) * 1e9:
+            log.error("a run does not stop", model=turn.runner.name)
+            first, *others = turn.calls
+            if not others and first.caller.lane:  # Those of a batch are sent again, each alone.
+                notify(Stuck(turn.runner.name, turn.runner.version))
+                with suppress(OSError):
+                    first.caller.lane.send(Failure(DeadlineExceeded.reason, str(why(turn))))
+            os._exit(_STUCK_STATUS)

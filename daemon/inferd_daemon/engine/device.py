@@ -1,26 +1,28 @@
-"""The device that an engine owns for its whole life."""
+"""The device that an engine owns for its whole life.
+
+What to do when a load or a run fails on an accelerator.
+"""
 
 import ctypes
 import os
 import re
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
 import onnxruntime
 import structlog
 
-from inferd.devices import GpuFacts, kind_of
-from inferd.errors import Error, FailedPrecondition
-from inferd.types import ModelOptions
+from inferd.errors import Error, FailedPrecondition, ResourceExhausted
+from inferd.types import GpuFacts, ModelOptions, kind_of
 from inferd_daemon import memory
 from inferd_daemon.devices import cpu, cuda
-from inferd_daemon.engine import exclusion, providers, runtime
-from inferd_daemon.engine.run_profiling import NEGATE
 from inferd_daemon.ipc.artifacts import Provider, Recipe
 from inferd_daemon.ipc.commands import EngineSettings
+from inferd_daemon.runtime import exclusion, loading, providers
+from inferd_daemon.runtime.run_profiling import NEGATE
 
 log = structlog.get_logger()
 
@@ -143,12 +145,12 @@ def _try_out(provider: Provider) -> None:
     recipe = Recipe(ModelOptions(threads=1), provider)
     with _captured_log() as said:
         try:
-            options = runtime.session_options(recipe, optimized=False)
-            session = runtime.open_session(NEGATE, recipe, options)
+            options = loading.session_options(recipe, optimized=False)
+            session = loading.open_session(NEGATE, recipe, options)
             session.run(None, {"x": np.array(1, np.float32)})
             return
         except Exception as error:
-            failure = runtime.reason(error)
+            failure = loading.reason(error)
     causes = [line.rpartition("with error: ")[2] for line in said if "with error: " in line]
     if causes and provider.name == "cuda" and (missing := _MISSING.match(causes[0])):
         raise FailedPrecondition(f"the library {missing[1]} is missing; {cuda.HOW_TO_INSTALL}")
@@ -162,12 +164,29 @@ def _captured_log() -> Iterator[list[str]]:
     with tempfile.TemporaryFile("w+", errors="replace") as file:
         original = os.dup(sys.stderr.fileno())
         os.dup2(file.fileno(), sys.stderr.fileno())
-        onnxruntime.set_default_logger_severity(runtime.ERRORS)
+        onnxruntime.set_default_logger_severity(loading.ERRORS)
         try:
             yield lines
         finally:
-            onnxruntime.set_default_logger_severity(runtime.FATAL_ONLY)
+            onnxruntime.set_default_logger_severity(loading.FATAL_ONLY)
             os.dup2(original, sys.stderr.fileno())
             os.close(original)
             file.seek(0)
             lines += file.read().replace("\x1b[m", "").splitlines()
+
+
+class Recovery:
+    def __init__(self, device: Device, evict_idle: Callable[[], bool]) -> None:
+        self._device, self._evict_idle = device, evict_idle
+
+    def check(self) -> None:
+        self._device.check()
+
+    def is_worth_retrying(self, error: Error) -> bool:
+        """Make room after running out of memory. After a fatal error, this does not return.
+
+        On the CPU only an absurd request is refused memory, and that must not empty the cache.
+        """
+        self.check()
+        out_of_memory = isinstance(error, ResourceExhausted) and self._device.is_accelerator
+        return out_of_memory and self._evict_idle()

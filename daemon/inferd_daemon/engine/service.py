@@ -6,19 +6,17 @@ from time import monotonic_ns, perf_counter
 import msgspec
 
 from inferd.errors import Error, InvalidArgument, ResourceExhausted, StateLost
-from inferd.wire.arena import NOTHING
 from inferd.wire.codec import Payload, align
 from inferd.wire.frames import Failure, NotHere, Reply, Request, RunningAlone, Step, Value
-from inferd.wire.lane import REQUESTS, SPIN_SECONDS, Lane
-from inferd_daemon.engine.call import Call, Caller
-from inferd_daemon.engine.dispatch import Dispatcher
-from inferd_daemon.engine.resident import Absent, Resident
-from inferd_daemon.engine.sessions import Session, Sessions
-from inferd_daemon.engine.steps import StepCall, transfer
-from inferd_daemon.engine.tracer import Tracer
-from inferd_daemon.engine.warm import WarmCache
+from inferd.wire.lane import NOTHING, REQUESTS, SPIN_SECONDS, Lane
+from inferd_daemon.engine.residency.cache import Absent, Resident, WarmCache
+from inferd_daemon.engine.sessions.state import Session, Sessions
+from inferd_daemon.engine.sessions.steps import StepCall, transfer
+from inferd_daemon.engine.tracing.tracer import Tracer
+from inferd_daemon.ipc.channel import explain
 from inferd_daemon.ipc.limits import SESSION_PAUSE_SECONDS, check_request_size, idled
-from inferd_daemon.ipc.outcomes import explain
+from inferd_daemon.runtime.calls import Call, Caller
+from inferd_daemon.runtime.dispatch import Dispatcher
 
 
 class Service:

@@ -6,8 +6,7 @@ from typing import Any, TypeAlias
 from msgspec import Struct, field, json
 from msgspec.structs import replace
 
-from inferd.devices import CpuFacts, GpuFacts
-from inferd.types import CaptureOptions, ModelState
+from inferd.types import CaptureOptions, CpuFacts, GpuFacts, ModelState
 from inferd_daemon.ipc.artifacts import Artifact, RowShapes
 from inferd_daemon.ipc.records import ModelEvent
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from inferd.errors import ResourceExhausted
-from inferd.usage import Histogram
+from inferd.types import Histogram
 
 BUCKETS_PER_DOUBLING = 16
 _BUCKETS = 32 * BUCKETS_PER_DOUBLING  # From a microsecond to an hour.

@@ -23,9 +23,9 @@ from inferd.errors import (
 from inferd.types import JobFilter, JobInfo, JobState
 from inferd.units import format_size
 from inferd.wire.frames import PRIORITIES
-from inferd_daemon.access import ANONYMOUS
-from inferd_daemon.databases import Schema
 from inferd_daemon.jobs.bodies import Body
+from inferd_daemon.serving.access import ANONYMOUS
+from inferd_daemon.storage.state import Schema
 
 _FORMAT_1 = """
 CREATE TABLE jobs (

@@ -12,9 +12,9 @@ from inferd.errors import EngineCrashed, Error, Overloaded, ResourceExhausted, U
 from inferd.types import JobInfo
 from inferd.units import format_size
 from inferd.wire.frames import Reply, Request
-from inferd_daemon import payloads
-from inferd_daemon.inference import Inference
-from inferd_daemon.ipc.outcomes import explain
+from inferd_daemon.calls import payloads
+from inferd_daemon.calls.inference import Inference
+from inferd_daemon.ipc.channel import explain
 from inferd_daemon.jobs import ledger
 from inferd_daemon.jobs.bodies import Head
 from inferd_daemon.jobs.ledger import Claim, Line

@@ -1,4 +1,7 @@
-"""Getting an artifact: from the cache, or else from the compiler."""
+"""Getting an artifact: from the cache, or else from the compiler.
+
+Giving a task to a device's compiler, with room made for it on the device.
+"""
 
 import asyncio
 import time
@@ -11,15 +14,37 @@ import structlog
 from msgspec import Struct
 from msgspec.structs import replace
 
-from inferd.errors import LoadFailed
+from inferd.errors import LoadFailed, ResourceExhausted
 from inferd.types import Batching, File
 from inferd_daemon.ipc.artifacts import Artifact, Description
+from inferd_daemon.ipc.children import OnStage, WorkerDied
+from inferd_daemon.ipc.commands import Reserve
 from inferd_daemon.ipc.tasks import MODEL_FILE, Build, Built, Probe, Source
-from inferd_daemon.ipc.workers import OnStage, WorkerDied
-from inferd_daemon.models.blobs import Blobs, content_digest
-from inferd_daemon.models.cache import DiskCache, Found, Manifest
-from inferd_daemon.models.compilers import run_compiler
-from inferd_daemon.models.recipes import Plan
+from inferd_daemon.models.planning import Plan
+from inferd_daemon.storage.blobs import Blobs, content_digest
+from inferd_daemon.storage.cache import DiskCache, Found, Manifest
+
+_COPIES = 2
+"""Of the weights, which optimising may hold on the device at once."""
+
+
+async def run_compiler(plan: Plan, task: object, result: Any, on_stage: OnStage) -> Any:
+    """Raises WorkerDied. A task that runs out of device memory is tried again with all of it."""
+    engine = plan.engine
+    if engine.device == "cpu":
+        return await engine.compilers.run(task, result, on_stage)
+    needed = engine.hello.context_size + _COPIES * sum(file.size for file in plan.files)
+    async with engine.compiling:
+        try:
+            await engine.ask_again(Reserve(needed))
+            try:
+                return await engine.compilers.run(task, result, on_stage)
+            except ResourceExhausted:
+                await engine.ask_again(Reserve(engine.memory_budget))
+                return await engine.compilers.run(task, result, on_stage)
+        finally:
+            engine.tell(Reserve(0))
+
 
 log = structlog.get_logger()
 

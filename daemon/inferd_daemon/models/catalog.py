@@ -13,14 +13,14 @@ from msgspec.structs import replace
 from inferd import names
 from inferd.errors import Error, FailedPrecondition, InvalidArgument, NotFound
 from inferd.types import File, Model, ModelOptions, Tuning
-from inferd_daemon.ipc.workers import OnStage
-from inferd_daemon.models.blobs import check_files, content_digest
+from inferd_daemon.ipc.children import OnStage
 from inferd_daemon.models.leftovers import Leftovers
 from inferd_daemon.models.registry import Registration, Version
 from inferd_daemon.models.routes import Routes
 from inferd_daemon.models.warming import Prepared, Warmer
-from inferd_daemon.oip.config import TritonConfig
-from inferd_daemon.state import Table
+from inferd_daemon.repository.config import TritonConfig
+from inferd_daemon.storage.blobs import check_files, content_digest
+from inferd_daemon.storage.state import Table
 from inferd_daemon.traces.profile_dir import ProfileDir
 
 log = structlog.get_logger()

@@ -9,14 +9,14 @@ from msgspec import Struct
 from inferd import names
 from inferd.errors import InvalidArgument
 from inferd.types import CompiledModel, File, ModelOptions
+from inferd_daemon.ipc.children import OnStage
 from inferd_daemon.ipc.tasks import Export
-from inferd_daemon.ipc.workers import OnStage
 from inferd_daemon.models import stamps
-from inferd_daemon.models.blobs import check_files
 from inferd_daemon.models.builds import Builder
-from inferd_daemon.models.config_entries import check_config_entries
 from inferd_daemon.models.leftovers import Leftovers
-from inferd_daemon.models.recipes import Planner
+from inferd_daemon.models.options import check_config_entries
+from inferd_daemon.models.planning import Planner
+from inferd_daemon.storage.blobs import check_files
 
 _MAX_NAME = 200
 

@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from msgspec.structs import replace
 
 from inferd.types import CacheEntry, File
-from inferd_daemon.models.blobs import Blobs
-from inferd_daemon.models.cache import DiskCache, Manifest
 from inferd_daemon.models.registry import Registration, Version
 from inferd_daemon.models.routes import Routes
-from inferd_daemon.state import Table
+from inferd_daemon.storage.blobs import Blobs
+from inferd_daemon.storage.cache import DiskCache, Manifest
+from inferd_daemon.storage.state import Table
 
 
 class Leftovers:

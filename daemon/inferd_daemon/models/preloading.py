@@ -14,14 +14,14 @@ from inferd import sources
 from inferd.errors import Error, ResourceExhausted
 from inferd.sources import LocalFile, Source
 from inferd.wire.codec import CHUNK_SIZE
-from inferd_daemon.ipc.outcomes import explain
-from inferd_daemon.models.blobs import Blobs
+from inferd_daemon.config.settings import Preload, Settings
+from inferd_daemon.ipc.channel import explain
 from inferd_daemon.models.catalog import Catalog, Load
 from inferd_daemon.models.routes import Routes
 from inferd_daemon.models.warming import Warmer
-from inferd_daemon.oip import repository
-from inferd_daemon.settings import Preload, Settings
-from inferd_daemon.state import Table
+from inferd_daemon.repository import reading
+from inferd_daemon.storage.blobs import Blobs
+from inferd_daemon.storage.state import Table
 from inferd_daemon.supervisor.engine import Engine, Observer
 
 log = structlog.get_logger()
@@ -82,7 +82,7 @@ class Preloader(Observer):
         self._forget_all_but(set(settings.models), self._from_config)
         in_repository = set(self._from_repository)  # For a repository that cannot be read.
         with self._noting_failure("model_repository"):
-            folders = repository.folders(settings.model_repository)
+            folders = reading.folders(settings.model_repository)
             in_repository = {folder.name for folder in folders}
             for folder in folders:
                 with self._noting_failure(folder.name):
@@ -99,7 +99,7 @@ class Preloader(Observer):
 
     async def load_from_repository(self, folder: Path, *, only_if_changed: bool = False) -> None:
         """Its versions keep their folders' numbers, and the highest becomes the current one."""
-        entry = await asyncio.to_thread(repository.read, folder)
+        entry = await asyncio.to_thread(reading.read, folder)
         name, loads, found = folder.name, list[Load](), list[Source]()
         for number, path in list(entry.versions.items())[: self._catalog.keep_versions]:
             found.append(source := await asyncio.to_thread(sources.resolve, path))

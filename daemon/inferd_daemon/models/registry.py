@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from inferd.errors import FailedPrecondition, NotFound
 from inferd.types import File, ModelOptions, Tuning
 from inferd_daemon.ipc.artifacts import Description
-from inferd_daemon.models.blobs import content_digest
-from inferd_daemon.oip.config import TritonConfig
+from inferd_daemon.repository.config import TritonConfig
+from inferd_daemon.storage.blobs import content_digest
 
 
 class Version(Struct, frozen=True, kw_only=True):

@@ -9,8 +9,7 @@ import structlog
 from msgspec.structs import replace
 
 from inferd.errors import EngineCrashed
-from inferd.types import Model, ModelState, ModelVersion, Tuning
-from inferd.usage import VersionUsage
+from inferd.types import Model, ModelState, ModelVersion, Tuning, VersionUsage
 from inferd_daemon.history.journal import Journal
 from inferd_daemon.ipc.artifacts import Artifact, Metadata, RowShapes
 from inferd_daemon.ipc.commands import (
@@ -25,8 +24,8 @@ from inferd_daemon.ipc.commands import (
 )
 from inferd_daemon.ipc.counters import Counters
 from inferd_daemon.ipc.records import ModelEvent
-from inferd_daemon.models.cache import DiskCache
 from inferd_daemon.models.registry import Registration, Version
+from inferd_daemon.storage.cache import DiskCache
 from inferd_daemon.supervisor.engine import Engine, Observer
 from inferd_daemon.supervisor.engines import Engines
 

@@ -7,15 +7,14 @@ from tempfile import TemporaryDirectory
 from inferd.errors import FailedPrecondition, InvalidArgument, RunFailed
 from inferd.types import Model, TuneOptions, TuneReport
 from inferd.wire.frames import Request
-from inferd_daemon import payloads
+from inferd_daemon.calls import payloads
+from inferd_daemon.ipc.children import OnStage, WorkerDied
 from inferd_daemon.ipc.limits import check_request
 from inferd_daemon.ipc.tasks import Tune
-from inferd_daemon.ipc.workers import OnStage, WorkerDied
-from inferd_daemon.models.builds import Builder
+from inferd_daemon.models.builds import Builder, run_compiler
 from inferd_daemon.models.catalog import Catalog
-from inferd_daemon.models.compilers import run_compiler
 from inferd_daemon.models.leftovers import Leftovers
-from inferd_daemon.models.recipes import Plan, Planner
+from inferd_daemon.models.planning import Plan, Planner
 from inferd_daemon.models.routes import Routes
 
 _MOST_CALLERS = 1024

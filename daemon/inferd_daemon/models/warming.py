@@ -6,12 +6,12 @@ from typing import NamedTuple
 from inferd.errors import EngineCrashed, LoadFailed, NotFound, ResourceExhausted
 from inferd.types import File, ModelOptions
 from inferd.units import format_size
+from inferd_daemon.ipc.children import OnStage
 from inferd_daemon.ipc.commands import Note, Warm
 from inferd_daemon.ipc.records import ModelEvent
-from inferd_daemon.ipc.workers import OnStage
 from inferd_daemon.models.builds import Builder, Obtained
-from inferd_daemon.models.config_entries import check_config_entries
-from inferd_daemon.models.recipes import Planner
+from inferd_daemon.models.options import check_config_entries
+from inferd_daemon.models.planning import Planner
 from inferd_daemon.models.registry import Version
 from inferd_daemon.models.routes import Routes
 from inferd_daemon.supervisor.engine import Engine

@@ -7,15 +7,14 @@ from contextlib import AsyncExitStack
 
 import structlog
 
-from inferd.address import Address
-from inferd.devices import AUTO, Device, kind_of
 from inferd.errors import Error, FailedPrecondition
-from inferd_daemon import sockets
+from inferd.transport.addresses import Address
+from inferd.types import AUTO, Device, kind_of
 from inferd_daemon.devices import cuda, nvml, selection
 from inferd_daemon.devices.cpu import usable_cores
-from inferd_daemon.ipc.child import Nursery
+from inferd_daemon.ipc.children import Nursery, WorkerDied, Workers
 from inferd_daemon.ipc.commands import EngineSettings
-from inferd_daemon.ipc.workers import WorkerDied, Workers
+from inferd_daemon.serving import sockets
 from inferd_daemon.supervisor.engine import Engine, Observer
 
 log = structlog.get_logger()

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from inferd.errors import Error, FailedPrecondition, Internal, InvalidArgument, NotFound
 from inferd.types import Capture, CaptureOptions
-from inferd_daemon.ipc.outcomes import explain
+from inferd_daemon.ipc.channel import explain
 from inferd_daemon.traces.recordings import Recording, Recordings
 from inferd_daemon.traces.store import TraceStore
 

@@ -1,25 +1,28 @@
-"""Captures in progress, of every kind: the engine's side of them, and their spools."""
+"""Captures in progress, of every kind: the engine's side of them, and their spools.
+
+The trace of one call that asked for it. It does not take the place of `trace start`.
+"""
 
 import asyncio
 import os
 import shutil
 import socket
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
-from inferd.analysis.format import FORMAT_VERSION, Header
+from inferd.analysis.trace.format import FORMAT_VERSION, Header
 from inferd.errors import EngineCrashed, FailedPrecondition, Internal
 from inferd.names import new_trace_id
 from inferd.types import CaptureOptions
 from inferd.version import __version__
+from inferd_daemon.ipc.children import WorkerDied, Workers
 from inferd_daemon.ipc.commands import CaptureFull, FlushCapture, Notice, StartCapture
-from inferd_daemon.ipc.workers import WorkerDied, Workers
 from inferd_daemon.supervisor.engine import Engine, Observer
 from inferd_daemon.supervisor.engines import Engines
 from inferd_daemon.traces import spool
@@ -162,3 +165,24 @@ class Recordings(Observer):
 
 def _facts(engine: Engine) -> dict[str, object]:
     return {"name": engine.hello.name, **msgspec.to_builtins(engine.hello.gpu or {})}
+
+
+class SingleCalls:
+    def __init__(self, recordings: Recordings, scratch: Path) -> None:
+        self._recordings, self._scratch = recordings, scratch
+
+    @asynccontextmanager
+    async def recording(self) -> AsyncIterator[Recording]:
+        """It sees only the request that carries its id."""
+        recording = self._recordings.prepare(self._scratch)
+        try:
+            await self._recordings.start(recording, CaptureOptions(), private=True)
+            yield recording
+        finally:
+            await self._recordings.flush(recording, stop=True)
+            await recording.discard()
+
+    async def finish(self, recording: Recording) -> bytes:
+        await self._recordings.flush(recording, stop=True)
+        await self._recordings.write(recording, path := recording.folder / "trace.json")
+        return await asyncio.to_thread(path.read_bytes)

@@ -7,10 +7,10 @@ from pathlib import Path
 import structlog
 from msgspec import Struct
 
-from inferd.analysis.format import Header
+from inferd.analysis.trace.format import Header
 from inferd.errors import Error, NotFound
 from inferd.types import Capture
-from inferd_daemon.state import Table
+from inferd_daemon.storage.state import Table
 from inferd_daemon.traces.recordings import Recording
 
 log = structlog.get_logger()

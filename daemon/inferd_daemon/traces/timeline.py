@@ -1,15 +1,94 @@
-"""From an engine's records to the events of a trace file."""
+"""From an engine's records to the events of a trace file.
+
+Reading what onnxruntime's profiler writes.
+"""
 
 from bisect import bisect
 from collections import defaultdict
 from collections.abc import Generator, Iterator, Mapping
+from functools import lru_cache
+from typing import NamedTuple
 
+import msgspec
+from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from inferd.analysis.format import Args, Event
+from inferd.analysis.trace.format import Args, Event
+from inferd.types import format_shape
 from inferd_daemon.ipc.records import CounterEvent, ModelEvent, Profile, ProfileEvent, RequestEvent
-from inferd_daemon.traces import ort_profile
-from inferd_daemon.traces.ort_profile import Run
+
+_KERNEL = "_kernel_time"
+_RENAMED = {"float": "float32", "double": "float64"}
+
+
+class _Args(Struct, gc=False):
+    op_name: str = ""
+    provider: str = ""
+    input_type_shape: Raw = Raw(b"[]")
+    output_type_shape: Raw = Raw(b"[]")
+    mem_bytes_in_use: int = 0
+
+
+class Span(Struct, gc=False):
+    """An event of the profiler's, in microseconds from its start."""
+
+    cat: str
+    name: str
+    tid: int
+    ts: int
+    dur: int
+    args: _Args = msgspec.field(default_factory=_Args)
+
+    @property
+    def node(self) -> str:
+        return self.name.removesuffix(_KERNEL)
+
+
+class Run(NamedTuple):
+    whole: Span
+    operators: list[Span]
+    """In order of start, each before those inside it."""
+
+
+_decode = msgspec.json.Decoder(list[Span], strict=False).decode
+
+
+def parse(data: bytes) -> list[Span]:
+    """Nothing, for a profile that a full disk cut short."""
+    try:
+        return _decode(data)
+    except (msgspec.DecodeError, UnicodeError):
+        return []
+
+
+def profiled_runs(spans: list[Span]) -> list[Run]:
+    """Group the operators by run. The profiler writes each event when it ends."""
+    found, pending = [], defaultdict[int, list[Span]](list)
+    for span in spans:
+        if span.cat == "Node" and span.name.endswith(_KERNEL):
+            pending[span.tid].append(span)
+        elif span.name == "model_run":
+            operators = pending.pop(span.tid, [])[::-1]  # Of two equal spans, the outer ends last.
+            found.append(Run(span, sorted(operators, key=lambda each: (each.ts, -each.dur))))
+    return found
+
+
+def tensors(raw: Raw) -> str:
+    """`[{"float":[1,16]}]` as `float32[1,16]`."""
+    return _tensors(bytes(raw))
+
+
+@lru_cache(maxsize=1 << 16)
+def _tensors(data: bytes) -> str:
+    try:
+        described = msgspec.json.decode(data, type=list[dict[str, tuple[int, ...]]])
+    except msgspec.DecodeError:
+        return ""
+    return " ".join(
+        _RENAMED.get(dtype, dtype.lower()) + format_shape(shape)
+        for tensor in described
+        for dtype, shape in tensor.items()
+    )
 
 
 class Timeline:
@@ -46,7 +125,7 @@ class Timeline:
         if profile and self._profiler == "session":
             self._awaiting[profile.origin_ns].append([replace(r, feed=b"") for r in requests])
         else:
-            runs = ort_profile.runs(ort_profile.parse(profile.data)) if profile else []
+            runs = profiled_runs(parse(profile.data)) if profile else []
             self.lost_profiles += bool(profile and not runs and not record.error)
             yield from self._run(requests, runs[-1] if runs else None, own_profile=True)
 
@@ -54,7 +133,7 @@ class Timeline:
         """Call this once all requests are in. Each takes the nearest run on its thread."""
         origin_ns = record.profile.origin_ns
         by_thread = defaultdict[int, list[Run]](list)
-        for run in ort_profile.runs(ort_profile.parse(record.profile.data)):
+        for run in profiled_runs(parse(record.profile.data)):
             by_thread[run.whole.tid].append(run)
         for requests in self._awaiting.pop(origin_ns, []):
             first = requests[0]
@@ -84,7 +163,7 @@ class Timeline:
             whole := self._span("model", record.kind, tid, (record.start_ns, record.end_ns), about)
         )
         if record.profile:
-            spans = sorted(ort_profile.parse(record.profile.data), key=lambda s: (s.ts, -s.dur))
+            spans = sorted(parse(record.profile.data), key=lambda s: (s.ts, -s.dur))
             nest, offset = _Nest(whole), self._us(record.profile.origin_ns)
             for span in spans:
                 ts, dur = nest.fit(offset + span.ts, span.dur)
@@ -148,8 +227,8 @@ class Timeline:
                 node=span.node,
                 op_type=span.args.op_name,
                 provider=span.args.provider,
-                inputs=ort_profile.tensors(span.args.input_type_shape),
-                outputs=ort_profile.tensors(span.args.output_type_shape),
+                inputs=tensors(span.args.input_type_shape),
+                outputs=tensors(span.args.output_type_shape),
             )
             ts, dur = nest.fit(offset + span.ts, span.dur)
             yield Event("X", args.op_type, self._pid, tid, "op", ts, dur, args)

@@ -9,12 +9,12 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from inferd.analysis.format import Event, Header, TracedModel
-from inferd.analysis.graph import Graph
+from inferd.analysis.graph.structure import Graph
+from inferd.analysis.trace.format import Event, Header, TracedModel
 from inferd.files import replacing
-from inferd_daemon import disk
+from inferd_daemon.ipc.children import OnStage, work
 from inferd_daemon.ipc.records import CounterEvent, ModelEvent, ProfileEvent, RequestEvent
-from inferd_daemon.ipc.workers import OnStage, work
+from inferd_daemon.storage import disk
 from inferd_daemon.traces.spool import SpoolReader, Tally
 from inferd_daemon.traces.timeline import Timeline
 

@@ -1,10 +1,9 @@
 """Why a model is slow, from the edges and types of its graph and from what was measured."""
 
 from inferd.analysis.findings.evidence import Evidence, Machine
-from inferd.analysis.findings.placement import cpu_fallback, host_device_copy
 from inferd.analysis.findings.quantization import dequantize_fallback, slow_integer_kernel
-from inferd.analysis.findings.waiting import queueing
-from inferd.analysis.report import Finding
+from inferd.analysis.findings.scheduling import cpu_fallback, host_device_copy, queueing
+from inferd.analysis.trace.report import Finding
 
 __all__ = ["Evidence", "Machine", "diagnose"]
 

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
-from inferd.analysis.columns import Call
-from inferd.analysis.edges import Edges
-from inferd.analysis.report import Finding, NodeTime
+from inferd.analysis.graph.structure import Edges
+from inferd.analysis.trace.columns import Call
+from inferd.analysis.trace.report import Finding, NodeTime
 
 _LEAST_SHARE = 0.01
 

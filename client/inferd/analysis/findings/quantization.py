@@ -5,12 +5,11 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from inferd.analysis import providers
-from inferd.analysis.cost import align_inputs, parse_tensors
-from inferd.analysis.edges import Edges
 from inferd.analysis.findings.evidence import Evidence, check_outputs, naming
-from inferd.analysis.graph import Node
-from inferd.analysis.report import Finding, NodeTime
+from inferd.analysis.graph.cost import align_inputs, parse_tensors
+from inferd.analysis.graph.structure import Edges, Node
+from inferd.analysis.trace import timings
+from inferd.analysis.trace.report import Finding, NodeTime
 
 _FLOAT_KERNELS = {
     *("MatMul", "FusedMatMul", "Gemm", "FusedGemm", "Einsum", "Attention"),
@@ -92,7 +91,7 @@ def slow_integer_kernel(evidence: Evidence) -> Iterator[Finding]:
     """The types name a suspect, and its speed can clear it: noise never makes a node faster."""
     slow = defaultdict[_Slowness, list[NodeTime]](list)
     for row in evidence.nodes:
-        if row.provider == providers.CPU and (slowness := _suspect(row, evidence)):
+        if row.provider == timings.CPU and (slowness := _suspect(row, evidence)):
             per_core = (row.gflops or 0) / max(evidence.machine.cores, 1)
             if per_core < slowness.healthy_gflops:
                 slow[slowness].append(row)

@@ -9,9 +9,9 @@ from string import Template
 
 import msgspec
 
-from inferd.analysis.format import Event, Header
 from inferd.analysis.page.content import build_page
-from inferd.analysis.report import Report
+from inferd.analysis.trace.format import Event, Header
+from inferd.analysis.trace.report import Report
 
 
 def render(header: Header, report: Report, events: Callable[[], Iterable[Event]]) -> str:

@@ -8,9 +8,9 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from inferd.analysis.columns import Call, one_per_run
-from inferd.analysis.format import Event
-from inferd.analysis.timings import percentiles
+from inferd.analysis.trace.columns import Call, one_per_run
+from inferd.analysis.trace.format import Event
+from inferd.analysis.trace.timings import percentiles
 from inferd.units import format_duration
 
 _BINS = 48

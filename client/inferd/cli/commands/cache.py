@@ -6,7 +6,7 @@ import typer
 
 from inferd.cli import flags, output
 from inferd.cli.tables import Cell, table
-from inferd.client import connect
+from inferd.client.blocking import connect
 from inferd.errors import FailedPrecondition
 from inferd.types import CacheEntry
 from inferd.units import format_size

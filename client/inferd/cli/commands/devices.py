@@ -3,8 +3,8 @@
 import typer
 
 from inferd.cli import flags, output
-from inferd.client import connect
-from inferd.devices import CpuFacts, Device, GpuFacts, GpuProcess, GpuReading
+from inferd.client.blocking import connect
+from inferd.types import CpuFacts, Device, GpuFacts, GpuProcess, GpuReading
 from inferd.units import format_size
 
 app = typer.Typer()

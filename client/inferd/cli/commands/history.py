@@ -9,7 +9,7 @@ from rich.text import Text
 from inferd.cli import flags, output
 from inferd.cli.completion import model_names
 from inferd.cli.tables import Cell, table
-from inferd.client import connect
+from inferd.client.blocking import connect
 from inferd.types import Incident, Period
 from inferd.units import format_duration
 

@@ -8,13 +8,13 @@ import typer
 from msgspec.structs import replace
 
 from inferd.cli import flags, output
+from inferd.cli.commands.trace.files import Html, save_page
+from inferd.cli.commands.trace.report import View, print_report, report_view
 from inferd.cli.input_flags import InputSources, input_sources
 from inferd.cli.model_flags import model_options
-from inferd.cli.previews import describe
+from inferd.cli.outputs import describe
 from inferd.cli.progress import showing_progress
-from inferd.cli.report import View, print_report, report_view
-from inferd.cli.trace_files import Html, save_page
-from inferd.embedding import embedded
+from inferd.client.embedding import embedded
 from inferd.types import ModelOptions, Progress
 
 app = typer.Typer()

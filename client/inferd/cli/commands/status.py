@@ -3,7 +3,7 @@
 import typer
 
 from inferd.cli import flags
-from inferd.cli.glance import print_status
+from inferd.cli.summary import print_status
 
 app = typer.Typer()
 

@@ -1,4 +1,7 @@
-"""`infer-ctl top`: what the daemon is doing now."""
+"""`infer-ctl top`: what the daemon is doing now.
+
+What each version did between two readings of a daemon's usage.
+"""
 
 import io
 import select
@@ -12,16 +15,80 @@ from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Annotated, NamedTuple
 
 import typer
+from msgspec import Struct
+from msgspec.structs import replace
 from rich.text import Text
 
-from inferd.cli import flags, glance, output
-from inferd.cli.rates import Rate, rates
+from inferd.cli import flags, output, summary
 from inferd.cli.tables import Cell, room, table
-from inferd.client import Client, connect
-from inferd.devices import Device
+from inferd.client.blocking import Client, connect
 from inferd.errors import Unavailable
-from inferd.types import SessionInfo, Status
+from inferd.types import Device, Histogram, ModelState, SessionInfo, Status, Usage, VersionUsage
 from inferd.units import format_duration, format_size
+
+
+class Rate(Struct, frozen=True, kw_only=True):
+    model: str
+    version: int
+    state: ModelState
+    device: str
+    memory: int
+    calls: int
+    """Since the daemon started. All that follows is for the interval."""
+    calls_per_second: float
+    errors_per_second: float
+    p50_us: float | None
+    p99_us: float | None
+    queue_us: float | None
+    """The mean, like the next two."""
+    run_us: float | None
+    batch_size: float | None
+
+
+def rates(before: Usage, after: Usage, seconds: float) -> list[Rate]:
+    """The busiest first."""
+    found = _each(before, after, seconds)
+    return sorted(
+        found, key=lambda r: (-r.calls_per_second, r.state == "cold", r.model, -r.version)
+    )
+
+
+def _each(before: Usage, after: Usage, seconds: float) -> Iterator[Rate]:
+    earlier = {(each.model, each.version): each for each in before.versions}
+    for now in after.versions:
+        then = earlier.get((now.model, now.version))
+        if then is None or then.calls > now.calls:  # It, or the daemon, is new since then.
+            then = _unused(now)
+        if now.current or now.state != "cold" or now.calls > then.calls:
+            latency, batches = (
+                now.latency.since(then.latency),
+                now.batch_size.since(then.batch_size),
+            )
+            yield Rate(
+                model=now.model,
+                version=now.version,
+                state=now.state,
+                device=now.device,
+                memory=now.memory,
+                calls=now.calls,
+                calls_per_second=round((now.calls - then.calls) / seconds, 1),
+                errors_per_second=round((now.errors - then.errors) / seconds, 1),
+                p50_us=_microseconds(latency.percentile(50)),
+                p99_us=_microseconds(latency.percentile(99)),
+                queue_us=_microseconds(now.queue.since(then.queue).mean),
+                run_us=_microseconds(now.run.since(then.run).mean),
+                batch_size=batches.mean and round(batches.mean, 2),
+            )
+
+
+def _unused(like: VersionUsage) -> VersionUsage:
+    empty = dict.fromkeys(["latency", "queue", "run", "batch_size"], Histogram())
+    return replace(like, calls=0, errors=0, **empty)
+
+
+def _microseconds(seconds: float | None) -> float | None:
+    return None if seconds is None else round(seconds * 1e6, 1)
+
 
 app = typer.Typer()
 
@@ -111,7 +178,7 @@ def _own_screen() -> Iterator[None]:
 
 
 def _print(frame: _Frame) -> None:
-    about = glance.describe(frame.status)
+    about = summary.describe(frame.status)
     shown = {label: about[label] for label in ("daemon", "memory", "sessions", "jobs", "tracing")}
     output.fields(shown | {gpu.device: _gpu(gpu) for gpu in frame.gpus})
     output.line()

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from inferd_daemon.compiler.batching.sizes import MINUS_ONE, ONE, ZERO, Size, product
-from inferd_daemon.compiler.batching.step import Step, require
+from inferd_daemon.compiler.batching.sizes import MINUS_ONE, ONE, ZERO, Size, Step, product, require
 
 MEASURES = ("Shape", "Size")
 _RESHAPES = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")

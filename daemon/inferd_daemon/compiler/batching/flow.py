@@ -13,8 +13,7 @@ from inferd_daemon.compiler.batching import arithmetic
 from inferd_daemon.compiler.batching.arithmetic import MEASURES, as_sizes
 from inferd_daemon.compiler.batching.rules import DOMAINS, RULES
 from inferd_daemon.compiler.batching.screening import label
-from inferd_daemon.compiler.batching.sizes import ROWS, Shape, Size, Tensor
-from inferd_daemon.compiler.batching.step import Step, Unproved, require
+from inferd_daemon.compiler.batching.sizes import ROWS, Shape, Size, Step, Tensor, Unproved, require
 from inferd_daemon.compiler.batching.trials import Trial
 
 

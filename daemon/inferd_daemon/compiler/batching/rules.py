@@ -14,10 +14,11 @@ from inferd_daemon.compiler.batching.sizes import (
     ZERO,
     Shape,
     Size,
+    Step,
     product,
+    require,
     rows_axis,
 )
-from inferd_daemon.compiler.batching.step import Step, require
 
 _TO_THE_END = 2**31 - 1
 _EVERY_INPUT = range(2**31)

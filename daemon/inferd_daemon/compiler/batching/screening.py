@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from onnx import GraphProto, ModelProto, NodeProto
 
-from inferd.analysis import walk
+from inferd.analysis.graph import onnx_models
 from inferd.types import Batching, ValueSpec
 from inferd.wire import dtypes
 from inferd_daemon.compiler import layers, reading
@@ -27,14 +27,14 @@ def screen(graph_objection: str, description: Description, recipe: Recipe) -> Ba
 def graph_objection(model: ModelProto) -> str:
     """The first operator that is unsafe, or is unknown and is given a caller's data."""
     nodes = layers.in_order(graph := model.graph)
-    for node in walk.every_node(model):
+    for node in onnx_models.every_node(model):
         if node.op_type.startswith(_DYNAMIC):
             return f"it is dynamically quantized: {label(node)} takes one scale from all the rows"
         if reading.draws_random_numbers(node):
             return f"{label(node)} draws random numbers, which callers would share"
     data = dependents(graph, nodes, through_sizes=False)
     for node in nodes:
-        if next(walk.subgraphs(node), None):
+        if next(onnx_models.subgraphs(node), None):
             return f"{label(node)} could take another path for a batch"
         if not data.isdisjoint(node.output) and not (
             node.domain in DOMAINS and node.op_type in RULES

@@ -15,8 +15,8 @@ from onnx import ModelProto, NodeProto, ValueInfoProto, helper
 from inferd_daemon.compiler.batching import arithmetic
 from inferd_daemon.compiler.batching.rules import WITH_ARGUMENTS
 from inferd_daemon.compiler.batching.screening import dependents
-from inferd_daemon.engine import runtime
 from inferd_daemon.ipc.artifacts import Recipe
+from inferd_daemon.runtime import loading
 
 _PREFIX = "inferd shape of "
 _MOST_VALUES = 64
@@ -77,12 +77,12 @@ def _is_few_numbers(value: NDArray[Any]) -> bool:
 
 def _open(model: ModelProto, folder: Path, recipe: Recipe) -> onnxruntime.InferenceSession:
     """On the CPU, and as written."""
-    recipe = runtime.on_cpu(recipe)
-    options = runtime.session_options(recipe, optimized=True)
+    recipe = loading.on_cpu(recipe)
+    options = loading.session_options(recipe, optimized=True)
     # This order takes each shape at once, so that no tensor is kept for it.
     options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
     options.add_session_config_entry("session.disable_prepacking", "1")
     options.add_session_config_entry(
         "session.model_external_initializers_file_folder_path", str(folder)
     )
-    return runtime.open_session(model.SerializeToString(), recipe, options)
+    return loading.open_session(model.SerializeToString(), recipe, options)

@@ -17,9 +17,9 @@ from inferd_daemon.compiler.batching.rules import RULES
 from inferd_daemon.compiler.batching.sizes import ROWS, Shape, Size
 from inferd_daemon.compiler.batching.trials import run_trials
 from inferd_daemon.compiler.differences import first_difference
-from inferd_daemon.engine import runtime
 from inferd_daemon.ipc.artifacts import Description, RowShapes
 from inferd_daemon.ipc.tasks import Probe, Prove
+from inferd_daemon.runtime import loading
 
 _ROWS = 3
 
@@ -106,8 +106,8 @@ def _made_up_rows(specs: list[ValueSpec], shapes: RowShapes) -> dict[str, NDArra
 
 def _compare(task: Probe, feed: dict[str, NDArray[Any]]) -> None:
     """On the compiled model and its own device, whose kernels the graph says nothing about."""
-    options = runtime.session_options(task.recipe, optimized=task.optimized)
-    session = runtime.open_session(task.path, task.recipe, options)
+    options = loading.session_options(task.recipe, optimized=task.optimized)
+    session = loading.open_session(task.path, task.recipe, options)
     names = [spec.name for spec in task.description.outputs]
     together = session.run(names, feed)
     for row in range(_ROWS):

@@ -1,0 +1,1 @@
+"""A model's graph: its structure, its costs and its drawing."""

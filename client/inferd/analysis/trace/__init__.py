@@ -1,0 +1,1 @@
+"""Reading a trace, and working out where its time went."""

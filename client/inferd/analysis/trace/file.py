@@ -1,0 +1,179 @@
+"""A trace, read from its file.
+
+The inputs that a capture kept, to run a request again.
+"""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import msgspec
+from msgspec import Raw
+
+from inferd.analysis.trace import tabular
+from inferd.analysis.trace.format import FORMAT_VERSION, Event, Header
+from inferd.analysis.trace.report import Report
+from inferd.errors import InvalidArgument, NotFound
+from inferd.files import saving
+from inferd.wire import codec
+
+
+def is_trace_file(path: Path) -> bool:
+    try:
+        if not path.is_file():  # Looking into a pipe would use it up.
+            return False
+        with path.open("rb") as file:
+            return b'"traceEvents"' in file.read(64)
+    except OSError:
+        return False
+
+
+def kept_inputs(
+    events: Iterable[Event], model: str | None = None, request_id: str | None = None
+) -> dict[str, Any]:
+    """Those of the request with that id, or else of the slowest that has them.
+
+    If the trace holds requests to `model`, the others are passed over.
+    """
+    requests = [event for event in events if event.cat == "request"]
+    if request_id is not None:
+        requests = [event for event in requests if event.args.request_id == request_id]
+        if not requests:
+            raise NotFound(f"the trace has no request {request_id!r}")
+    if not requests:
+        raise NotFound("the trace has no calls; none came, or none was slow enough to be kept")
+    requests = [event for event in requests if event.args.model == model] or requests
+    kept = [event for event in requests if event.args.feed]
+    if not kept:
+        raise NotFound(
+            "the trace does not hold those inputs; record one with `trace start --keep-inputs`"
+        )
+    try:
+        return codec.unpack(max(kept, key=lambda event: event.dur or 0).args.feed)
+    except msgspec.DecodeError as error:
+        raise InvalidArgument(f"the inputs in the trace are damaged: {error}") from None
+
+
+if TYPE_CHECKING:
+    import pandas
+
+    from inferd.analysis.trace.diff import Diff
+
+_decode_event = msgspec.json.Decoder(Event).decode
+
+
+class _Version(msgspec.Struct):
+    format_version: int
+
+
+class _Outline(msgspec.Struct):
+    """Each `Raw` is a view of the file's bytes, and not a copy."""
+
+    events: list[Raw] = msgspec.field(name="traceEvents")
+    header: Raw = msgspec.field(name="metadata")
+
+
+class Trace:
+    """What a capture recorded. The JSON is parsed when something first needs it."""
+
+    def __init__(self, data: bytes, path: Path | None = None) -> None:
+        self._data = data
+        self._reports: dict[int | None, Report] = {}
+        self.path = path
+        """The file that it was read from or last saved to, if any."""
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> Self:
+        try:
+            return cls(Path(path).read_bytes(), Path(path))
+        except FileNotFoundError:
+            raise NotFound(f"there is no trace file at {path}") from None
+        except OSError as error:
+            raise InvalidArgument(f"cannot read {path}: {error.strerror}") from error
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the file, which https://ui.perfetto.dev opens."""
+        with saving(Path(path)) as partial:
+            partial.write_bytes(self._data)
+        self.path = Path(path)
+
+    @property
+    def header(self) -> Header:
+        return self._outline[0]
+
+    @cached_property
+    def events(self) -> list[Event]:
+        """Every event. Each takes about a kilobyte, so prefer `iter_events` for a long trace."""
+        return list(self.iter_events())
+
+    def iter_events(self) -> Iterator[Event]:
+        with self._reading():
+            yield from map(_decode_event, self._outline[1])
+
+    def report(self, depth: int | None = None) -> Report:
+        """Where the time went. With `depth`, modules of so many levels take in those below them."""
+        from inferd.analysis.trace.reporting import build_report  # Most programs never need it.
+
+        if depth is not None and not (isinstance(depth, int) and depth > 0):
+            raise InvalidArgument(f"a depth is a number from 1, not {depth!r}")
+        if depth not in self._reports:
+            with self._reading():
+                self._reports[depth] = build_report(self.header, self.iter_events(), depth)
+        return self._reports[depth]
+
+    def to_dataframe(
+        self, by: tabular.By = "node", *, depth: int | None = None
+    ) -> "pandas.DataFrame":
+        """A table of the report, with a row for each node, operator type, module or step."""
+        return tabular.to_dataframe(self.report(depth), by)
+
+    def diff(self, other: "Trace", *, drift: float = 0.05) -> "Diff":
+        """What got slower or faster from this trace to the other.
+
+        A change within `drift`, a fraction, is put down to the machine.
+        """
+        from inferd.analysis.trace.diff import Measured, compare
+
+        before, after = (Measured(each.header, each.iter_events()) for each in (self, other))
+        return compare(before, after, drift)
+
+    def to_html(
+        self, path: str | os.PathLike[str] | None = None, *, depth: int | None = None
+    ) -> str:
+        """The report as one page that needs no network, which is also saved if there is a path."""
+        from inferd.analysis.page import render
+
+        page = render(self.header, self.report(depth), self.iter_events)
+        if path is not None:
+            with saving(Path(path)) as partial:
+                partial.write_text(page, "utf-8")
+        return page
+
+    @cached_property
+    def _outline(self) -> tuple[Header, list[Raw]]:
+        with self._reading():
+            outline = msgspec.json.decode(self._data, type=_Outline)
+            version = msgspec.json.decode(outline.header, type=_Version).format_version
+            if version > FORMAT_VERSION:
+                raise InvalidArgument(
+                    f"{self._name} has format {version}, and this inferd reads up to "
+                    f"{FORMAT_VERSION}; upgrade inferd"
+                )
+            return msgspec.json.decode(outline.header, type=Header), outline.events
+
+    @property
+    def _name(self) -> str:
+        return str(self.path or "the trace")
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (msgspec.MsgspecError, UnicodeError, OverflowError, RecursionError) as error:
+            raise InvalidArgument(
+                f"{self._name} is not a trace that inferd wrote, or is damaged: {error}; "
+                "`infer-ctl trace pull ID -o FILE` saves one"
+            ) from None

@@ -1,0 +1,188 @@
+"""The call that compares two models, or one model in two settings."""
+
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from msgspec.structs import replace
+
+from inferd import errors, sources
+from inferd.analysis import comparison
+from inferd.analysis.comparison import Comparison, Side, Speed
+from inferd.analysis.intermediates import Intermediates, Selection
+from inferd.client.arguments import Duration, Size
+from inferd.client.base import OnProgress, ignore
+from inferd.client.inference import InferenceCalls
+from inferd.client.intermediates import IntermediateCalls, over, patterns
+from inferd.transport.connection import deadline_after, time_left
+from inferd.types import File, Model, ModelOptions, Progress
+from inferd.units import parse_duration, parse_size
+from inferd.v1 import intermediates_pb2, models_pb2
+from inferd.wire.messages import build, read
+
+Feed: TypeAlias = Mapping[str, object]
+Options: TypeAlias = ModelOptions | Mapping[str, Any] | None
+
+DEFAULT_LIMIT = "1GB"
+DEFAULT_DURATION = "2s"
+
+_FEWEST_ROUNDS = 5
+_TURNS_IN_DURATION = 40
+_REMOVAL_SECONDS = 10.0
+_KEEP_ALIVE_SECONDS = 600.0
+"""Frees the memory of a temporary model whose client was killed before it could remove it."""
+
+
+class _Contender(NamedTuple):
+    side: Side
+    model: Model
+
+
+class ComparisonCalls(IntermediateCalls, InferenceCalls):
+    async def compare(
+        self,
+        a: sources.ModelSource,
+        b: sources.ModelSource,
+        inputs: Feed | Callable[[Model], Feed] | None = None,
+        *,
+        options_a: Options = None,
+        options_b: Options = None,
+        tensors: str | Sequence[str] = (),
+        limit: Size = DEFAULT_LIMIT,
+        duration: Duration = DEFAULT_DURATION,
+        progress: OnProgress | None = None,
+        timeout: float | None = None,
+    ) -> Comparison:
+        """Run two served models or sources on the same inputs, and measure B against A.
+
+        Inputs are random unless given, or made by a function of the signature that both share.
+        `tensors` and `limit` choose among A's inner tensors, and the timing takes `duration`.
+        What has to be loaded gets a temporary name, and is removed afterwards.
+        """
+        selection = Selection(parse_size(limit), patterns(tensors), as_float=True)
+        seconds, report = parse_duration(duration), progress or ignore
+        deadline = deadline_after(timeout)
+        async with (
+            self._contender(a, options_a, report, deadline) as (side_a, model_a),
+            self._contender(b, options_b, report, deadline) as (side_b, model_b),
+        ):
+            shared = replace(model_a, inputs=comparison.shared_inputs(model_a, model_b))
+            feed = (inputs or _random)(shared) if inputs is None or callable(inputs) else inputs
+            answers = [await self._answer(model, feed, deadline) for model in (model_a, model_b)]
+            of_a, of_b = await self._both_insides(
+                model_a, model_b, feed, selection, report, deadline
+            )
+            report(Progress("timing"))
+            speed = await self._race(model_a, model_b, feed, seconds, deadline)
+        report(Progress("comparing"))
+        layers = await self._connection.transport.offload(lambda: comparison.layer_gaps(of_a, of_b))
+        known_to_b = {gap.name for gap in layers} | {tensor.name for tensor in of_b.left_out}
+        outputs = comparison.output_gaps(*answers)
+        return Comparison(
+            a=side_a,
+            b=side_b,
+            inputs={name: value.shape for name, value in feed.items() if type(value) is np.ndarray},
+            verdict=comparison.verdict(outputs),
+            outputs=outputs,
+            layers=layers,
+            first_growth=next((gap for gap in layers if gap.lost_db), None),
+            unmatched=tuple(name for name in of_a.values if name not in known_to_b),
+            left_out=tuple(tensor.name for tensor in (*of_a.left_out, *of_b.left_out)),
+            speed=speed,
+        )
+
+    @asynccontextmanager
+    async def _contender(
+        self,
+        source: sources.ModelSource,
+        given: Options,
+        progress: OnProgress,
+        deadline: float | None,
+    ) -> AsyncIterator[_Contender]:
+        """The served model if it has these options, and otherwise one loaded for the block."""
+        served = await self._served(source, time_left(deadline))
+        options = over(served, given)
+        if served and options == served.options:
+            yield _Contender(Side(served.name, served.device, options), served)
+            return
+        if served:
+            label, files = served.name, await self._files(served, deadline)
+        else:
+            found, _ = await self._send(source, progress, time_left(deadline))
+            label, files = found.description, [local.file for local in found.files]
+        name = f"compare-{secrets.token_hex(6)}"
+        request = build(
+            models_pb2.LoadModelRequest,
+            name=name,
+            files=files,
+            source=label,
+            options=options,
+            keep_alive=_KEEP_ALIVE_SECONDS,
+        )
+        try:
+            model = await self._load(request, progress, deadline)
+            yield _Contender(Side(label, model.device, options), model)
+        except errors.Error as error:
+            raise type(error)(str(error).replace(name, label)) from None
+        finally:
+            with suppress(errors.NotFound):  # The load failed, or was cut short.
+                await self.remove(name, timeout=_REMOVAL_SECONDS)
+
+    async def _files(self, model: Model, deadline: float | None) -> list[File]:
+        request = intermediates_pb2.ListModelFilesRequest(name=model.name, version=model.version)
+        method = self._connection.intermediates.ListModelFiles
+        response = await self._connection.call(method, request, deadline)
+        return [read(file, File) for file in response.files]
+
+    async def _answer(self, model: Model, feed: Feed, deadline: float | None) -> dict[str, Any]:
+        return await self.infer(
+            model.name, feed, version=model.version, timeout=time_left(deadline)
+        )
+
+    async def _both_insides(
+        self,
+        a: Model,
+        b: Model,
+        feed: Feed,
+        selection: Selection,
+        progress: OnProgress,
+        deadline: float | None,
+    ) -> tuple[Intermediates, Intermediates]:
+        """The selection of A's tensors, and those of B's that have the same names."""
+        of_a = await self._inspect(a.name, a.version, feed, selection, progress, deadline)
+        if not of_a.values:
+            return of_a, Intermediates((), (), (), {})
+        same = replace(selection, patterns=(), names=tuple(of_a.values))
+        return of_a, await self._inspect(b.name, b.version, feed, same, progress, deadline)
+
+    async def _race(
+        self, a: Model, b: Model, feed: Feed, seconds: float, deadline: float | None
+    ) -> Speed:
+        times: tuple[list[float], list[float]] = [], []
+        turns, end = list(zip((a, b), times, strict=True)), time.perf_counter() + seconds
+        while len(times[0]) < _FEWEST_ROUNDS or time.perf_counter() < end:
+            for model, own in turns:
+                own.append(await self._turn(model, feed, seconds / _TURNS_IN_DURATION, deadline))
+            turns.reverse()  # So that a drift in the machine's speed favours neither.
+        return Speed.of(*times)
+
+    async def _turn(
+        self, model: Model, feed: Feed, seconds: float, deadline: float | None
+    ) -> float:
+        """The median time of a call. The first finds the other side's weights in the caches."""
+        end = time.perf_counter() + seconds
+        await self._answer(model, feed, deadline)
+        times: list[float] = []
+        while (start := time.perf_counter()) < end or not times:
+            await self._answer(model, feed, deadline)
+            times.append(time.perf_counter() - start)
+        return float(np.median(times))
+
+
+def _random(model: Model) -> Feed:
+    from inferd.inputs.random import random_inputs  # Or every command would pay for its import.
+
+    return random_inputs(model.inputs)

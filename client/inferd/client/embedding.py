@@ -1,0 +1,79 @@
+"""A private daemon, for scripts, notebooks and tests."""
+
+import importlib.util
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from inferd.client.blocking import Client, connect
+from inferd.errors import FailedPrecondition, Unavailable
+
+_READY = b"ready"
+_STOP_SECONDS = 120
+
+
+@contextmanager
+def embedded(**settings: object) -> Iterator[Client]:
+    """Start a daemon that only this block knows, and yield a client for it.
+
+    Keywords are the daemon's settings, such as `memory_budget="2GB"` or `cache_dir=path`. By
+    default its socket, state and cache are in a temporary folder, and it logs only warnings.
+    The daemon stops when the block ends, or when this process does.
+    """
+    if importlib.util.find_spec("inferd_daemon") is None:
+        raise FailedPrecondition(
+            "a private daemon needs the whole of inferd, and only its client is installed"
+        )
+    with tempfile.TemporaryDirectory(prefix="inferd-") as folder:
+        defaults = {
+            "listen": f"unix:{folder}/inferd.sock",
+            "state_dir": Path(folder, "state"),
+            "cache_dir": Path(folder, "cache"),
+            "log_level": "warning",
+        }
+        chosen = {name: value for name, value in settings.items() if value is not None}
+        flags = [
+            f"--{name.replace('_', '-')}={item}"
+            for name, value in (defaults | chosen).items()
+            for item in (value if isinstance(value, list | tuple) else [value])
+        ]
+        with _daemon([f"--temporary={folder}", *flags]) as address, connect(address) as client:
+            yield client
+
+
+@contextmanager
+def _daemon(flags: list[str]) -> Iterator[str]:
+    """Run a daemon that says on a lifeline how its start went, and stops when that closes."""
+    ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    with ours:
+        with theirs:
+            process = subprocess.Popen(
+                [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    "inferd_daemon",
+                    f"--lifeline={theirs.fileno()}",
+                    *flags,
+                ],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C in a notebook is not meant for it.
+            )
+        try:
+            outcome, _, detail = ours.recv(1 << 16).partition(b" ")
+            if outcome != _READY:
+                cause = detail.decode() or "its messages are on standard error"
+                raise Unavailable(f"the private daemon did not start: {cause}")
+            yield detail.decode()
+        finally:
+            process.terminate()
+            try:
+                process.wait(_STOP_SECONDS)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()

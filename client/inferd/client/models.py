@@ -1,0 +1,165 @@
+"""The calls that load models and manage them.
+
+The calls that tune a model.
+"""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from inferd import errors, names, sources
+from inferd.client import arguments
+from inferd.client.arguments import Duration, prepare
+from inferd.client.base import Base, OnProgress, follow, ignore, upload_missing
+from inferd.transport.connection import deadline_after
+from inferd.transport.streams import with_chunks
+from inferd.types import Goal, Model, ModelOptions, TuneOptions, TuneReport
+from inferd.units import parse_duration
+from inferd.v1 import models_pb2
+from inferd.v1 import tuning_pb2 as pb
+from inferd.wire import protos
+from inferd.wire.messages import build, read
+
+
+class ModelCalls(Base):
+    async def load(
+        self,
+        source: sources.ModelSource,
+        name: str | None = None,
+        *,
+        device: str | None = None,
+        options: ModelOptions | Mapping[str, Any] | None = None,
+        pin: bool | None = None,
+        keep_alive: Duration | None = None,
+        if_absent: bool = False,
+        progress: OnProgress | None = None,
+        timeout: float | None = None,
+    ) -> Model:
+        """Serve a file, a folder, `hf://OWNER/REPO/FILE` or bytes, and return once it is warm.
+
+        The name defaults to the file's. New content or options under a name in use become its next
+        version. `device` is short for that option. The timeout starts once the files are here.
+
+        With `if_absent`, it returns the model that has this name as it is, or else loads it. An
+        application should load so, or its start would undo an operator's swap or rollback.
+        """
+        if name is not None:
+            names.check_model_name(name)
+        settings = {"options": arguments.model_options(options, device), "pinned": pin}
+        keep_seconds, report = arguments.seconds(keep_alive), progress or ignore
+        if if_absent:
+            name = name or sources.default_name(source)
+            with suppress(errors.NotFound):  # This only saves the files' trip: the daemon decides.
+                return await self.model(name, timeout=timeout)
+        found, deadline = await self._send(source, report, timeout)
+        request = build(
+            models_pb2.LoadModelRequest,
+            name=name or found.default_name,
+            files=[local.file for local in found.files],
+            source=found.description,
+            keep_alive=keep_seconds,
+            if_absent=if_absent,
+            **settings,
+        )
+        try:
+            return await self._load(request, report, deadline)
+        except errors.NotFound:  # Removing another model took a file that the daemon had just now.
+            await upload_missing(self._connection, found.files, report, deadline)
+            return await self._load(request, report, deadline)
+
+    async def model(
+        self, name: str, *, version: int | None = None, timeout: float | None = None
+    ) -> Model:
+        """Describe one model, by its current version or by another."""
+        request = build(models_pb2.GetModelRequest, name=name, version=version)
+        response = await self._call(self._connection.models.GetModel, request, timeout)
+        return read(response.model, Model)
+
+    async def models(self, *, timeout: float | None = None) -> list[Model]:
+        """Describe every model, in order of name."""
+        request = models_pb2.ListModelsRequest()
+        response = await self._call(self._connection.models.ListModels, request, timeout)
+        return [read(model, Model) for model in response.models]
+
+    async def update(
+        self,
+        name: str,
+        *,
+        pin: bool | None = None,
+        keep_alive: Duration | None = None,
+        reinstate: bool = False,
+        timeout: float | None = None,
+    ) -> Model:
+        """Change how long a model stays in memory. A keep-alive of 0 means the daemon's.
+
+        `reinstate` serves it again after it was set aside for killing its engine.
+        """
+        seconds = arguments.seconds(keep_alive)
+        request = build(
+            models_pb2.UpdateModelRequest,
+            name=name,
+            pinned=pin,
+            keep_alive=seconds,
+            reinstate=reinstate,
+        )
+        response = await self._call(self._connection.models.UpdateModel, request, timeout)
+        return read(response.model, Model)
+
+    async def rollback(
+        self, name: str, version: int | None = None, *, timeout: float | None = None
+    ) -> Model:
+        """Serve an earlier version: by default, the one that the current version replaced."""
+        request = build(models_pb2.RollbackModelRequest, name=name, version=version)
+        response = await self._call_once(self._connection.models.RollbackModel, request, timeout)
+        return read(response.model, Model)
+
+    async def unload(self, name: str, *, timeout: float | None = None) -> None:
+        """Free a model's memory. The next call loads it again."""
+        request = build(models_pb2.UnloadModelRequest, name=name)
+        await self._call(self._connection.models.UnloadModel, request, timeout)
+
+    async def remove(self, name: str, *, timeout: float | None = None) -> None:
+        """Forget a model, and delete the files that no other model uses."""
+        request = build(models_pb2.RemoveModelRequest, name=name)
+        await self._call_once(self._connection.models.RemoveModel, request, timeout)
+
+    async def _load(
+        self, request: models_pb2.LoadModelRequest, progress: OnProgress, deadline: float | None
+    ) -> Model:
+        method, receive = self._connection.models.LoadModel, partial(follow, Model, progress)
+        return await self._connection.stream(method, lambda: request, receive, deadline)
+
+
+class TuningCalls(ModelCalls):
+    async def tune(
+        self,
+        name: str,
+        inputs: Mapping[str, object],
+        *,
+        goal: Goal = "latency",
+        concurrency: int | None = None,
+        duration: Duration = "2s",
+        dry_run: bool = False,
+        progress: OnProgress | None = None,
+        timeout: float | None = None,
+    ) -> TuneReport:
+        """Time a model on typical inputs under other options, and serve it with the best.
+
+        `duration` is for each trial. The options that the model was loaded with stay as they are.
+        """
+        if goal not in ("latency", "throughput"):
+            raise errors.InvalidArgument(f"a goal is latency or throughput, not {goal!r:.40}")
+        options = TuneOptions(goal, concurrency or 0, parse_duration(duration), dry_run)
+        request, payload = prepare(name, inputs, None, None)
+        protos.fill_request((head := build(pb.TuneHead, options=options)).call, request)
+        parts = partial(with_chunks, pb.TuneModelRequest(head=head), payload)
+        receive = partial(follow, TuneReport, progress or ignore)
+        method = self._connection.tuning.TuneModel
+        return await self._connection.stream(method, parts, receive, deadline_after(timeout))
+
+    async def reset_tuning(self, name: str, *, timeout: float | None = None) -> Model:
+        """Serve a model as it was before any tuning."""
+        request = build(pb.ResetTuningRequest, name=name)
+        response = await self._call(self._connection.tuning.ResetTuning, request, timeout)
+        return read(response.model, Model)

@@ -1,0 +1,229 @@
+"""Finding a model's files, on disk or on the Hugging Face hub, with the caller's permissions."""
+
+import hashlib
+import io
+import mmap
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath
+from typing import BinaryIO, NamedTuple, TypeAlias
+
+from inferd import names
+from inferd.errors import InvalidArgument, LoadFailed, NotFound
+from inferd.sources import hub
+from inferd.types import File
+
+MAIN_FILE = "model.onnx"
+
+# A model refers to other files only if its bytes hold one of these field values.
+_REFERENCES = (b"\x0a\x08location", b"ep_cache_context")
+_ORT_MAGIC = b"ORTM"
+_LFS_POINTER = b"version https://git-lfs"
+_HEAD_SIZE = 64
+
+
+class _Foreign(NamedTuple):
+    """A format of models that is not ONNX."""
+
+    what: str
+    suffixes: tuple[str, ...]
+    magic: bytes
+    """A pattern for its first bytes."""
+    advice: str
+
+
+_EXPORT = (
+    "export the model with `optimum-cli export onnx --model FOLDER_OR_REPOSITORY OUT` or "
+    "`torch.onnx.export`, and load the .onnx file"
+)
+_CONVERT = "convert it with `python -m tf2onnx.convert`, and load the .onnx file"
+_FOREIGN = (
+    _Foreign("safetensors weights", (".safetensors",), rb'.{4}\0{4}\{\s*"', _EXPORT),
+    _Foreign("a Keras model", (".h5", ".keras"), rb"\x89HDF|PK.{28}metadata\.json", _CONVERT),
+    _Foreign("a TensorFlow Lite model", (".tflite",), rb".{4}TFL3", _CONVERT),
+    _Foreign("a GGUF model", (".gguf",), rb"GGUF", f"find the original weights, {_EXPORT}"),
+    _Foreign(
+        "a PyTorch checkpoint, or another pickle or zip file",
+        (".pt", ".pth", ".ckpt", ".bin"),
+        rb"PK\x03\x04|\x80[\x02-\x05]",
+        _EXPORT,
+    ),
+)
+
+
+class LocalFile(NamedTuple):
+    file: File
+    content: Path | bytes | Callable[[], BinaryIO]
+
+    def open(self) -> BinaryIO:
+        return self.content() if callable(self.content) else _open(self.content)
+
+
+class Source(NamedTuple):
+    description: str
+    default_name: str
+    files: list[LocalFile]
+    """The model's own file first."""
+
+
+ModelSource: TypeAlias = str | os.PathLike[str] | bytes | Source
+"""A file, a folder, `hf://OWNER/REPO/FILE`, the bytes of an ONNX file, or what `resolve` found."""
+
+
+def resolve(source: ModelSource) -> Source:
+    """Find and hash a model's files, downloading them if they are on the hub."""
+    if isinstance(source, Source):
+        return source
+    if isinstance(source, bytes):
+        return Source("bytes", default_name(source), _collect(source, _no_side_files))
+    if not isinstance(source, str | os.PathLike):
+        raise InvalidArgument(
+            f"a model is a path, hf://OWNER/REPO/FILE or bytes, not {type(source).__name__}"
+        )
+    text = os.fspath(source)
+    if text.startswith(hub.SCHEME):
+        remote = hub.locate(text)
+        _refuse_by_suffix(text)  # Before gigabytes are downloaded.
+        main = remote.download()
+        files = _collect(main, lambda name: remote.beside(main, name).download())
+        return Source(text, default_name(text), files)
+    if "://" in text or "\0" in text or not text:
+        raise InvalidArgument(f"{text!r} is not a file, a folder or hf://OWNER/REPO/FILE")
+    path = _absolute(text)
+    if os.path.isdir(path):  # noqa: PTH112 - false, not an error, where it may not be read
+        path = _model_in(path)
+    files = _collect(path, lambda name: _beside(path, name))
+    return Source(_readable(str(path)), default_name(text), files)
+
+
+def default_name(source: ModelSource) -> str:
+    """The name that a model gets if it is given none, found without reading it."""
+    if not isinstance(source, str | os.PathLike):
+        return source.default_name if isinstance(source, Source) else "model"
+    if (text := os.fspath(source)).startswith(hub.SCHEME):
+        remote = hub.locate(text)
+        stem, repository = PurePosixPath(remote.file).stem, remote.repository.partition("/")[2]
+        name = repository + stem.removeprefix("model") if stem.startswith("model") else stem
+    else:
+        path = _absolute(text)
+        name = path.name if os.path.isdir(path) else path.stem  # noqa: PTH112
+    return names.model_name_from(name)
+
+
+def _absolute(text: str) -> Path:
+    """Unlike pathlib's, these keep symlinks, and take the `~` of no known user as a plain name."""
+    return Path(os.path.abspath(os.path.expanduser(text)))  # noqa: PTH100, PTH111
+
+
+def _readable(path: str) -> str:
+    """A file's name may be any bytes, but the API takes only UTF-8."""
+    return os.fsencode(path).decode(errors="replace")
+
+
+def _model_in(folder: Path) -> Path:
+    found = _files_in(folder, ".onnx") or _files_in(folder, ".ort")
+    preferred = [path for path in found if path.name == MAIN_FILE]
+    for candidates in (found, preferred):
+        if len(candidates) == 1:
+            return candidates[0]
+    if not found:
+        for foreign in _FOREIGN:
+            if other := [path for end in foreign.suffixes for path in _files_in(folder, end)]:
+                raise NotFound(
+                    f"there is no .onnx file in {folder}, and {other[0].name} looks like "
+                    f"{foreign.what}; {foreign.advice}"
+                )
+        raise NotFound(f"there is no .onnx file in {folder}")
+    choices = ", ".join(str(path.relative_to(folder)) for path in found)
+    raise InvalidArgument(f"{folder} holds several models; name one of {choices}")
+
+
+def _files_in(folder: Path, suffix: str) -> list[Path]:
+    """Those at the top, or else those one level down."""
+    # Hidden files are not models: macOS puts a `._model.onnx` beside each one that it copies.
+    return sorted(folder.glob(f"[!.]*{suffix}")) or sorted(folder.glob(f"[!.]*/[!.]*{suffix}"))
+
+
+def _refuse_by_suffix(name: str) -> None:
+    for foreign in _FOREIGN:
+        if name.endswith(foreign.suffixes) and not name.endswith(".bin"):  # Which may be anything.
+            raise LoadFailed(f"{name} is {foreign.what}, not an ONNX model; {foreign.advice}")
+
+
+def _refuse_by_content(main: LocalFile) -> None:
+    with main.open() as file:
+        head = file.read(_HEAD_SIZE)
+    for foreign in _FOREIGN:
+        if re.match(foreign.magic, head, re.DOTALL):
+            raise LoadFailed(
+                f"{main.file.name} is {foreign.what}, not an ONNX model; {foreign.advice}"
+            )
+
+
+def _beside(model: Path, name: str) -> Path:
+    """A side file lies beside the model as it was named, or else beside the target of its link."""
+    near, far = model.parent / name, model.resolve().parent / name
+    if not near.exists() and not far.exists():
+        raise NotFound(f"{model} keeps data in {name}, but there is no file at {near}")
+    return near if near.exists() else far
+
+
+def _no_side_files(name: str) -> Path:
+    raise InvalidArgument(f"the model keeps data in {name}, so give it as a file and not as bytes")
+
+
+def _collect(main: Path | bytes, find: Callable[[str], Path]) -> list[LocalFile]:
+    first = _hashed(_readable(main.name) if isinstance(main, Path) else MAIN_FILE, main)
+    if not first.file.size:
+        raise LoadFailed(f"{first.file.name} is empty, so it is not an ONNX model")
+    _refuse_by_content(first)
+    side = dict.fromkeys(names.file_name(location) for location in _side_files(main))
+    return [first, *(_hashed(name, find(name)) for name in side)]
+
+
+def _side_files(main: Path | bytes) -> list[str]:
+    if isinstance(main, bytes):
+        return _side_files_in(main)
+    with _open(main) as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+        return _side_files_in(data)
+
+
+def _side_files_in(data: bytes | mmap.mmap) -> list[str]:
+    if data[4:8] == _ORT_MAGIC:
+        return []  # The ORT format holds all its weights.
+    if all(data.find(reference) < 0 for reference in _REFERENCES):
+        return []  # The usual case, which saves importing onnx and parsing the weights.
+    from google.protobuf.message import DecodeError
+    from onnx import ModelProto
+
+    from inferd.analysis.graph import onnx_models
+
+    try:
+        return onnx_models.side_files(ModelProto.FromString(data[:]))
+    except DecodeError:
+        return []  # The daemon says what is wrong with it, as for any other broken file.
+
+
+def _hashed(name: str, content: Path | bytes) -> LocalFile:
+    with _open(content) as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise LoadFailed(
+                f"{name} is a Git LFS pointer, not the file itself; run `git lfs pull` in its clone"
+            )
+        file.seek(0)
+        digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
+        return LocalFile(File(name, digest, file.seek(0, os.SEEK_END)), content)
+
+
+def _open(content: Path | bytes) -> BinaryIO:
+    if isinstance(content, bytes):
+        return io.BytesIO(content)
+    try:
+        if content.exists() and not content.is_file():
+            raise InvalidArgument(f"{content} is not a regular file")
+        return content.open("rb")
+    except FileNotFoundError:
+        raise NotFound(f"there is no file or folder at {content}") from None
+    except OSError as error:
+        raise InvalidArgument(f"cannot read {content}: {error.strerror}") from error

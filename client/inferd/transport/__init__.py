@@ -1,0 +1,1 @@
+"""How a call reaches the daemon or an engine: addresses, connections, the pool and retries."""

@@ -1,1 +1,0 @@
-"""Finding the options under which a model runs fastest."""

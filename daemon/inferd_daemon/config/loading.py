@@ -1,0 +1,147 @@
+"""Where settings come from: a flag beats an INFERD_* variable, which beats the config file.
+
+Reading a TOML file, and finding the line that a key is on, which tomllib does not keep.
+"""
+
+import difflib
+import operator
+import os
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from itertools import takewhile
+from pathlib import Path
+from typing import Any, get_args
+
+import msgspec
+
+from inferd.errors import InvalidArgument
+from inferd.files import decode_text
+from inferd.units import parse_duration, parse_size
+from inferd_daemon.config.settings import (
+    DESCRIPTIONS,
+    FIELDS,
+    Location,
+    Seconds,
+    Settings,
+    Size,
+    is_repeatable,
+)
+
+_HEADER = re.compile(r"\s*\[\[?([^\]]+)\]")
+_KEY = re.compile(r"""\s*((?:[\w.\s-]|"[^"]*"|'[^']*')+)=""")
+
+
+class ConfigFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self._text = decode_text(path.read_bytes())
+            self.table = tomllib.loads(self._text)
+        except OSError as error:
+            raise InvalidArgument(f"cannot read {path}: {error.strerror}") from None
+        except (ValueError, RecursionError) as error:
+            raise InvalidArgument(f"{path} is not valid TOML: {error}") from None
+
+    def place(self, *keys: str) -> str:
+        """Such as `inferd.toml, line 12`: the key's, or else its nearest table's."""
+        best, table = (0, 0), list[str]()
+        for number, line in enumerate(self._text.split("\n"), start=1):
+            if header := _HEADER.match(line):
+                found = table = _split(header[1]) or table
+            elif key := _KEY.match(line):
+                found = table + _split(key[1])
+            else:
+                continue
+            shared = takewhile(bool, map(operator.eq, found, keys))
+            best = max(best, (sum(shared), -number))
+        return f"{self.path}, line {-best[1]}" if best[0] else str(self.path)
+
+
+def _split(dotted: str) -> list[str]:
+    keys: list[str] = []
+    with suppress(tomllib.TOMLDecodeError):
+        nested: Any = tomllib.loads(f"{dotted} = 0")
+        while nested:
+            ((key, nested),) = nested.items()
+            keys.append(key)
+    return keys
+
+
+def load(flags: Mapping[str, Any], config: Path | None) -> Settings:
+    """Merge the three sources. An error names the source of the value that is wrong."""
+    values = _from_file(ConfigFile(config)) if config else {}
+    for name in DESCRIPTIONS:
+        variable = f"INFERD_{name.upper()}"
+        if flags.get(name) is not None:
+            values[name] = _setting(name, flags[name], "--" + name.replace("_", "-"), Path.cwd())
+        elif text := os.environ.get(variable):
+            value = [part.strip() for part in text.split(",")] if is_repeatable(name) else text
+            values[name] = _setting(name, value, variable, Path.cwd())
+    return Settings(**values)
+
+
+def _from_file(file: ConfigFile) -> dict[str, Any]:
+    values, base = {}, file.path.absolute().parent
+    for name, value in file.table.items():
+        if name not in FIELDS:
+            hint = _suggest(name, FIELDS) or "`inferd --help` lists them"
+            raise InvalidArgument(f"{file.place(name)}: there is no setting {name!r}; {hint}")
+        if name in DESCRIPTIONS:
+            value = [value] if is_repeatable(name) and isinstance(value, str) else value
+            values[name] = _setting(name, value, f"{file.place(name)}: {name}", base)
+        elif isinstance(value, dict):
+            values[name] = {key: _entry(file, name, key, base) for key in value}
+        else:
+            raise InvalidArgument(f"{file.place(name)}: {name} is a table; write [{name}.NAME]")
+    return values
+
+
+def _entry(file: ConfigFile, table: str, name: str, base: Path) -> Any:
+    """Such as one model. Its keys are converted one by one first, so that a mistake has a line."""
+    kind, value = get_args(FIELDS[table])[1], file.table[table][name]
+    if isinstance(value, dict) and issubclass(kind, msgspec.Struct):
+        fields = {each.encode_name: each.type for each in msgspec.structs.fields(kind)}
+        for key, item in value.items():
+            place = file.place(table, name, key)
+            if key not in fields:
+                hint = _suggest(key, fields) or f"it takes {', '.join(fields)}"
+                if key in DESCRIPTIONS:
+                    hint = "a setting of the daemon goes above the first table"
+                raise InvalidArgument(f"{place}: [{table}.{name}] has no key {key!r}; {hint}")
+            _convert(item, fields[key], f"{place}: {table}.{name}.{key}", base)
+    return _convert(value, kind, f"{file.place(table, name)}: {table}.{name}", base)
+
+
+def _suggest(wrong: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(wrong.lower(), list(known), n=1)
+    return f"did you mean {close[0]!r}?" if close else ""
+
+
+def _setting(name: str, value: Any, origin: str, base: Path) -> Any:
+    if value == "" and getattr(Settings(), name) is None:
+        return None
+    return _convert(value, FIELDS[name], origin, base, f" ({DESCRIPTIONS[name]})")
+
+
+def _convert(value: Any, kind: Any, origin: str, base: Path, meaning: str = "") -> Any:
+    def custom(kind: type, value: Any) -> Any:
+        if kind is Size:
+            return Size(parse_size(value))
+        if kind is Seconds:
+            return Seconds(parse_duration(value))
+        if not isinstance(value, str) or not value or "\0" in value:
+            raise InvalidArgument(f"{value!r} is not a path")
+        try:
+            path = base / Path(value).expanduser()
+        except RuntimeError:
+            raise InvalidArgument(f"{value!r} is in the home folder of no known user") from None
+        return Location(value if "://" in value else path) if kind is Location else path
+
+    try:
+        return msgspec.convert(value, kind, strict=False, dec_hook=custom)
+    except msgspec.ValidationError as error:
+        raise InvalidArgument(f"{origin}: {error}{meaning}") from None
+    except InvalidArgument as error:
+        raise InvalidArgument(f"{origin}: {error}") from None

@@ -1,0 +1,44 @@
+"""Reading the settings again while the daemon serves."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import structlog
+from msgspec.structs import replace
+
+from inferd_daemon import logs
+from inferd_daemon.config import checking, loading
+from inferd_daemon.config.settings import FIELDS, FIXED
+from inferd_daemon.ipc.channel import explain
+from inferd_daemon.services import Parts
+from inferd_daemon.serving.grpc.guard import Guard
+
+log = structlog.get_logger()
+
+
+class Source(NamedTuple):
+    flags: Mapping[str, Any]
+    config: Path | None
+
+
+async def reload(source: Source, parts: Parts, guard: Guard) -> str:
+    """Returns what an operator should know, if anything. A mistake changes nothing."""
+    old = parts.settings
+    try:
+        wanted = loading.load(*source)
+        new = replace(wanted, **{name: getattr(old, name) for name in FIXED})
+        checking.check(wanted, source.config)
+        guard.access = checking.check(new, source.config)
+    except Exception as exception:  # Not even a bug in the checks may end a daemon that serves.
+        error = explain(exception)
+        log.error("the new settings are refused", reason=str(error))
+        return f"reload refused: {error}"
+    logs.configure(new.log_level, "daemon")
+    parts.reconfigure(new)
+    changed = [name for name in FIELDS if getattr(wanted, name) != getattr(old, name)]
+    if held := [name for name in changed if name in FIXED]:
+        log.warning("some settings take a restart", settings=held)
+    await parts.preloader.preload(new)
+    log.info("reloaded", changed=[name for name in changed if name not in FIXED])
+    return f"restart to change {', '.join(held)}" if held else ""

@@ -1,0 +1,133 @@
+"""Letting lanes in, and noticing when their callers leave."""
+
+import os
+import select
+import socket
+import struct
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import structlog
+
+from inferd.errors import Error, InvalidArgument, ResourceExhausted
+from inferd.wire.frames import Failure, Welcome
+from inferd.wire.lane import Arena, Lane, refuse
+from inferd_daemon.ipc.limits import MESSAGE_ALLOWANCE
+from inferd_daemon.runtime.calls import Caller
+
+log = structlog.get_logger()
+
+_TICKET_SECONDS = 30.0
+_HANDSHAKE_SECONDS = 10.0
+_CREDENTIALS = struct.Struct("3i")
+
+
+class Gate:
+    """Gives each lane a thread. One more accepts them, and stops the runs of those that go."""
+
+    def __init__(
+        self,
+        listener: socket.socket,
+        max_lanes: int,
+        max_request_size: int,
+        serve: Callable[[Lane, Caller], None],
+        on_hang_up: Callable[[Caller], None],
+    ) -> None:
+        self._listener, self.max_lanes = listener, max_lanes
+        self._max_frame = max_request_size + MESSAGE_ALLOWANCE
+        self._serve, self._on_hang_up = serve, on_hang_up
+        self._lock = threading.Lock()
+        self._tickets: dict[bytes, tuple[float, bool]] = {}
+        self._client_lanes = 0
+        self._callers: dict[int, Caller] = {}
+        self._events = select.epoll()
+        self._events.register(listener, select.EPOLLIN)
+        listener.setblocking(False)
+
+    def admit(self, ticket: bytes, for_daemon: bool) -> None:
+        now = time.monotonic()
+        with self._lock:
+            if not for_daemon:
+                self._check_room()
+            self._tickets = {key: grant for key, grant in self._tickets.items() if grant[0] > now}
+            self._tickets[ticket] = (now + _TICKET_SECONDS, for_daemon)
+
+    def run(self) -> None:
+        while True:
+            for fd, _ in self._events.poll():
+                if fd == self._listener.fileno():
+                    self._accept()
+                else:
+                    self._hang_up(fd)
+
+    def _accept(self) -> None:
+        try:
+            sock, _ = self._listener.accept()
+            threading.Thread(target=self._attend, args=(sock,), name="lane", daemon=True).start()
+        except BlockingIOError:
+            pass
+        except (OSError, RuntimeError) as error:  # Out of descriptors or of threads.
+            log.warning("cannot accept a lane", reason=str(error))
+            time.sleep(0.1)
+
+    def _hang_up(self, fd: int) -> None:
+        with self._lock:
+            # The event may be that of a lane that has closed since, whose number a new one has.
+            check = select.poll()
+            check.register(fd, select.POLLRDHUP)
+            if (caller := self._callers.get(fd)) and check.poll(0):
+                self._on_hang_up(caller)
+
+    def _attend(self, sock: socket.socket) -> None:
+        with sock, suppress(OSError):
+            try:
+                arena, for_daemon = self._shake_hands(sock)
+            except Error as error:
+                return refuse(sock, Failure(error.reason, str(error)))
+            lane = Lane(sock, arena, self._max_frame)
+            caller = Caller("" if for_daemon else _peer(sock), lane)
+            try:
+                with self._lock:
+                    self._callers[sock.fileno()] = caller
+                    self._events.register(sock, select.EPOLLRDHUP | select.EPOLLONESHOT)
+                lane.send(Welcome())
+                self._serve(lane, caller)
+            finally:
+                with self._lock:
+                    self._client_lanes -= not for_daemon
+                    del self._callers[sock.fileno()]
+                    lane.close()
+
+    def _shake_hands(self, sock: socket.socket) -> tuple[Arena, bool]:
+        sock.settimeout(_HANDSHAKE_SECONDS)
+        ticket, fds, _, _ = socket.recv_fds(sock, 256, 1)
+        sock.settimeout(None)
+        try:
+            with self._lock:
+                expiry, for_daemon = self._tickets.pop(ticket, (0.0, False))
+                if expiry < time.monotonic() or len(fds) != 1:
+                    raise InvalidArgument("a lane needs a fresh ticket from OpenLane, and a memfd")
+                if not for_daemon:
+                    self._check_room()
+                arena = Arena.adopt(fds.pop())
+                self._client_lanes += not for_daemon
+                return arena, for_daemon
+        finally:
+            for fd in fds:
+                os.close(fd)
+
+    def _check_room(self) -> None:
+        if self._client_lanes >= self.max_lanes:
+            raise ResourceExhausted(f"all {self.max_lanes} lanes are taken; raise max_lanes")
+
+
+def _peer(sock: socket.socket) -> str:
+    credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    pid = _CREDENTIALS.unpack(credentials)[0]
+    try:
+        return f"{Path(f'/proc/{pid}/comm').read_text(errors='replace').strip()} ({pid})"
+    except OSError:
+        return f"unknown ({pid})" if pid else ""  # A process in another namespace has no pid here.

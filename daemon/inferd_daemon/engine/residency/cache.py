@@ -1,0 +1,378 @@
+"""The warm cache: which models are in memory, within a budget.
+
+A version is cold, loading or warm. A warm one may be draining: it takes no new calls, and goes cold
+when its last call ends. Whoever first needs a cold version loads it, on their own thread.
+One that a session holds cannot begin to drain until the session lets go.
+
+A version of a model, as the warm cache keeps track of it.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+from inferd.errors import Error, Overloaded, ResourceExhausted
+from inferd.types import ModelState
+from inferd.units import format_size
+from inferd_daemon import memory
+from inferd_daemon.ipc.artifacts import Artifact
+from inferd_daemon.ipc.channel import explain
+from inferd_daemon.ipc.commands import ProofWanted, Route, StateChanged
+from inferd_daemon.ipc.counters import Counters, Row
+from inferd_daemon.runtime.runner import Runner
+
+
+class Absent(Exception):
+    """There is no usable artifact under that name and version. The daemon can make one."""
+
+
+class Resident:
+    """One version of one model."""
+
+    def __init__(self, name: str, version: int, artifact: Artifact, row: Row) -> None:
+        self.name, self.version, self.artifact, self.row = name, version, artifact, row
+        self.size = artifact.description.memory
+        self.runner: Runner | None = None
+        self.loading = False
+        self.failure: Exception | None = None
+        """Why the last load failed, for those who waited for it."""
+        self.draining = ""
+        """The reason, if it is."""
+        self.users = 0
+        self.holds = 0
+        """How many of its users are sessions."""
+        self.doomed = ""
+        """Why it will drain once no session holds it, if it will."""
+        self.is_damaged = False
+        self.last_use_ns = 0
+        self.departures = 0
+
+    def reprieve(self) -> None:
+        """It is wanted again, and so outlasts the sessions that hold it."""
+        if not self.is_damaged:
+            self.doomed = ""
+
+
+class Loader(Protocol):
+    def load(self, resident: Resident, rehearse: bool) -> Runner: ...
+
+    def unloaded(self, runner: Runner, reason: str) -> None: ...
+
+
+class WarmCache:
+    def __init__(
+        self,
+        budget: int,
+        keep_alive: float,
+        counters: Counters,
+        loader: Loader,
+        notify: Callable[[StateChanged], None],
+    ) -> None:
+        self._budget, self._keep_alive = budget, keep_alive
+        self._counters, self._loader, self._notify = counters, loader, notify
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
+        self._routes: dict[str, Route] = {}
+        self._residents: dict[str, dict[int, Resident]] = {}
+        """By name and version. Version 0 stands for the current one."""
+        self._in_memory: set[Resident] = set()
+        """Those that count against the budget: warm, or loading with room granted."""
+        self._line: deque[Resident] = deque()
+        """Those that wait for room, which they get in turn, so that none starves."""
+        self._reserved = 0
+        """For the compiler, while it works on the same device."""
+        self._freed = False
+
+    def route(self, route: Route) -> None:
+        with self._lock:
+            before = self._residents.pop(route.name, {})
+            self._routes.pop(route.name, None)
+            after = {}
+            for version, target in route.versions.items():
+                if (kept := before.get(version)) and _is_same(kept.artifact, target.artifact):
+                    after[version], kept.artifact = kept, target.artifact  # It may have new proofs.
+                else:
+                    row = self._counters.row(target.row)
+                    after[version] = Resident(route.name, version, target.artifact, row)
+            if route.current in after:
+                after[0] = after[route.current]
+                if after[0] is not before.get(0):
+                    after[0].reprieve()
+            if route.versions:
+                self._routes[route.name], self._residents[route.name] = route, after
+            for resident in set(before.values()) - set(after.values()):
+                if resident.holds or resident.version not in after:
+                    resident.row = Row.scratch()  # Its own may be given to another version.
+                self._drain(resident, "replaced" if route.current else "removed")
+            self._changed.notify_all()
+
+    def acquire(
+        self, name: str, version: int, *, rehearse: bool = False, hold: bool = False
+    ) -> Resident:
+        """A warm version, which stays so until `release`, or with `hold` until `let_go`."""
+        with self._lock:
+            while True:
+                try:
+                    resident = self._residents[name][version]
+                except KeyError:
+                    raise Absent from None
+                if resident.is_damaged:
+                    raise Absent
+                if not resident.draining:
+                    break
+                self._changed.wait()
+            resident.users += 1
+            resident.holds += hold
+            if rehearse:  # Which only a load asks for.
+                resident.reprieve()
+            if resident.runner:
+                return resident
+            if not resident.loading:
+                self._load(resident, rehearse)
+            while resident.loading:
+                self._changed.wait()
+            if resident.runner:
+                return resident
+            assert resident.failure
+            resident.users -= 1
+            resident.holds -= hold
+            raise resident.failure
+
+    def use(self, held: Resident) -> Resident:
+        """As `acquire`, for a version that may no longer be what its name means."""
+        with self._lock:
+            held.users += 1
+        return held
+
+    def let_go(self, held: Resident) -> None:
+        with self._lock:
+            held.holds -= 1
+            if held.doomed:
+                self._drain(held, held.doomed)
+        self.release(held)
+
+    def release(self, resident: Resident, arrival_ns: int = 0, failed: bool = False) -> None:
+        """Given the time when a call arrived, count that call."""
+        now = time.monotonic_ns()
+        with self._lock:
+            resident.users -= 1
+            resident.last_use_ns = now
+            if arrival_ns:
+                resident.row.count(arrival_ns, now, failed)
+            if resident.draining and not resident.users:
+                self._evict(resident)
+
+    def unload(self, name: str, keep_current: bool) -> None:
+        """Free a name's versions, and wait until their calls are over, but not their sessions."""
+        with self._lock:
+            kept = self._residents.get(name, {}).get(0) if keep_current else None
+            leaving = {r: r.departures for r in self._in_memory if r.name == name and r is not kept}
+            for resident in leaving:
+                self._drain(resident, "replaced" if keep_current else "unloaded")
+            self._changed.wait_for(
+                lambda: all(r.departures > n or r.holds for r, n in leaving.items())
+            )
+        self._give_back()
+
+    def reserve(self, size: int) -> None:
+        """Set room aside, as far as evicting idle models can make it."""
+        with self._lock:
+            self._reserved = 0
+            for resident in self._idle():
+                if self._used() + size > self._budget:
+                    self._drain(resident, "to make room for the compiler")
+            self._reserved = min(size, self._budget - self._used())
+            self._changed.notify_all()
+        self._give_back()
+
+    def reconfigure(self, budget: int, keep_alive: float) -> None:
+        """Idle models make way for a smaller budget now, and busy ones at the next load."""
+        with self._lock:
+            self._budget, self._keep_alive = budget, keep_alive
+            for resident in self._idle():
+                if self._used() > budget:
+                    self._drain(resident, "the memory budget was lowered")
+            self._changed.notify_all()
+        self._give_back()
+
+    def evict_idle(self) -> bool:
+        """For a device that is out of memory, whatever the budget says. Say whether any went."""
+        with self._lock:
+            for resident in (idle := self._idle()):
+                self._drain(resident, "the device ran out of memory")
+        self._give_back()
+        return bool(idle)
+
+    def open_narrow_sessions(self) -> None:
+        """Open the narrow sessions that are wanted, where the budget has room to spare."""
+        for resident, runner in self._warm():
+            if runner.pacing.wants_narrow and not runner.narrow and self._grow(resident, runner):
+                runner.open_narrow()
+
+    def exchange_proofs(self) -> Iterator[ProofWanted]:
+        """Tell each warm version which shapes are proved, and give those that it wants."""
+        for resident, runner in self._warm():
+            runner.shapes.proved = frozenset(resident.artifact.description.proved_shapes)
+            for shapes in runner.shapes.take_wanted():
+                yield ProofWanted(resident.name, resident.version, shapes)
+
+    def last_used_between(self, start_ns: int, end_ns: int) -> list[Runner]:
+        with self._lock:
+            idle = (each for each in self._in_memory if not each.users)
+            return [r.runner for r in idle if r.runner and start_ns < r.last_use_ns <= end_ns]
+
+    def condemn(self, resident: Resident) -> None:
+        """Evict a version whose weights were damaged under it."""
+        with self._lock:
+            resident.is_damaged = True
+            self._drain(resident, "its files changed")
+
+    def tidy(self) -> None:
+        """Evict what has been idle too long."""
+        with self._lock:
+            for resident in list(self._in_memory):
+                if resident.runner and not resident.users and self._has_expired(resident):
+                    self._drain(resident, "idle")
+        self._give_back()
+
+    def _warm(self) -> list[tuple[Resident, Runner]]:
+        with self._lock:
+            return [(each, each.runner) for each in self._in_memory if each.runner]
+
+    def _load(self, resident: Resident, rehearse: bool) -> None:
+        """Called with the lock, which it lets go of meanwhile."""
+        resident.loading = True
+        try:
+            self._make_room(resident)
+            self._report(resident, "loading")
+            self._lock.release()
+            try:
+                self._give_back()
+                runner = self._loader.load(resident, rehearse)
+            finally:
+                self._lock.acquire()
+            resident.runner, resident.last_use_ns = runner, time.monotonic_ns()
+            self._report(resident, "warm")
+        except Exception as error:
+            resident.failure = error if isinstance(error, Absent | Error) else explain(error)
+            self._forget(resident, "its load failed")
+        finally:
+            resident.loading = False
+            self._changed.notify_all()
+
+    def _grow(self, resident: Resident, runner: Runner) -> bool:
+        description = resident.artifact.description
+        with self._lock:
+            fits = self._used() + self._reserved + description.session_memory <= self._budget
+            if fits := fits and resident.runner is runner and resident.size == description.memory:
+                resident.size += description.session_memory
+                self._report(resident, "warm", "it opened a second session")
+            return fits
+
+    def _make_room(self, resident: Resident) -> None:
+        self._line.append(resident)
+        try:
+            self._changed.wait_for(lambda: self._line[0] is resident)
+            while (excess := self._used() + self._reserved + resident.size - self._budget) > 0:
+                self._check_fit(resident)
+                leaving = sum(other.size for other in self._in_memory if other.draining)
+                victim = next(self._victims(resident), None) if leaving < excess else None
+                if victim:
+                    self._drain(victim, f"to make room for {resident.name}")
+                else:
+                    self._changed.wait()
+            self._in_memory.add(resident)
+        finally:
+            self._line.remove(resident)
+            self._changed.notify_all()
+
+    def _victims(self, newcomer: Resident) -> Iterator[Resident]:
+        """Idle models before busy ones, and of each the least recently used first."""
+        warm = (other for other in self._in_memory if other.runner and not other.draining)
+        for other in sorted(warm, key=lambda other: (other.users > 0, other.last_use_ns)):
+            if not (other.holds or self._outranks(other, newcomer)):
+                yield other
+
+    def _idle(self) -> list[Resident]:
+        """Those that could go at once, least recently used first."""
+        idle = (each for each in self._in_memory if each.runner and not each.users)
+        return sorted(
+            (each for each in idle if not self._is_pinned(each)), key=lambda each: each.last_use_ns
+        )
+
+    def _check_fit(self, resident: Resident) -> None:
+        pinned = sum(other.size for other in self._in_memory if self._outranks(other, resident))
+        if resident.size + pinned > self._budget:
+            taken = f", of which pinned models take {format_size(pinned)}" if pinned else ""
+            raise ResourceExhausted(
+                f"model {resident.name!r} needs {format_size(resident.size)}, but the memory "
+                f"budget is {format_size(self._budget)}{taken}; raise memory_budget"
+            )
+        held = (each for each in self._in_memory if each.holds)
+        taken_up = sum(other.size for other in held if not self._outranks(other, resident))
+        # Waiting could last for ever: the session may be the one that asks.
+        if resident.size + pinned + taken_up > self._budget:
+            raise Overloaded(
+                f"model {resident.name!r} needs {format_size(resident.size)}, but sessions hold "
+                f"{format_size(taken_up)} of the memory budget of {format_size(self._budget)}; "
+                "try again later, or raise memory_budget"
+            )
+
+    def _outranks(self, resident: Resident, newcomer: Resident) -> bool:
+        """A pinned version gives way only to a newer one that is about to replace it."""
+        successor = resident.name == newcomer.name and resident.version < newcomer.version
+        return self._is_pinned(resident) and not successor
+
+    def _is_pinned(self, resident: Resident) -> bool:
+        route = self._routes.get(resident.name)
+        return bool(route and route.pinned and self._residents[route.name].get(0) is resident)
+
+    def _has_expired(self, resident: Resident) -> bool:
+        route = self._routes.get(resident.name)
+        keep_alive = (route and route.keep_alive) or self._keep_alive
+        idle = (time.monotonic_ns() - resident.last_use_ns) / 1e9
+        return 0 < keep_alive < idle and not self._is_pinned(resident)
+
+    def _drain(self, resident: Resident, reason: str) -> None:
+        if resident.holds:
+            resident.doomed = reason
+        elif (resident.runner or resident.loading) and not resident.draining:
+            resident.draining = reason
+            if not resident.users:
+                self._evict(resident)
+
+    def _evict(self, resident: Resident) -> None:
+        if resident.runner:
+            self._loader.unloaded(resident.runner, resident.draining)
+        self._forget(resident, resident.draining)
+
+    def _forget(self, resident: Resident, reason: str) -> None:
+        resident.runner, resident.is_damaged = None, False
+        resident.draining = resident.doomed = ""
+        resident.size = resident.artifact.description.memory
+        resident.departures += 1
+        self._in_memory.discard(resident)
+        self._freed = True
+        self._report(resident, "cold", reason)
+        self._changed.notify_all()
+
+    def _give_back(self) -> None:
+        if self._freed:
+            self._freed = False
+            memory.give_back()
+
+    def _used(self) -> int:
+        return sum(resident.size for resident in self._in_memory)
+
+    def _report(self, resident: Resident, state: ModelState, reason: str = "") -> None:
+        # If its artifact was rebuilt meanwhile, another resident speaks for this version now.
+        successor = self._residents.get(resident.name, {}).get(resident.version, resident)
+        if successor is not resident and successor in self._in_memory:
+            state, reason = "warm" if successor.runner else "loading", ""
+        self._notify(StateChanged(resident.name, resident.version, state, reason, self._used()))
+
+
+def _is_same(old: Artifact, new: Artifact) -> bool:
+    return (old.key, old.path, old.seals) == (new.key, new.path, new.seals)

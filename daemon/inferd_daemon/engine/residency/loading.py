@@ -1,0 +1,130 @@
+"""Bringing a model into memory.
+
+Loading so that, if the engine dies meanwhile, the daemon knows which model to blame.
+"""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+
+import onnxruntime
+import structlog
+
+from inferd.errors import Error, LoadFailed
+from inferd.inputs.random import random_inputs
+from inferd_daemon.engine.device import Recovery
+from inferd_daemon.engine.residency.cache import Absent, Resident
+from inferd_daemon.engine.tracing.tracer import Tracer
+from inferd_daemon.ipc.commands import LoadBegan
+from inferd_daemon.ipc.records import ModelEvent
+from inferd_daemon.runtime import small_types
+from inferd_daemon.runtime.runner import Runner
+from inferd_daemon.runtime.scheduler import Scheduler
+
+log = structlog.get_logger()
+
+_REHEARSAL_SECONDS = 5.0
+_CHECK_SECONDS = 0.005
+
+
+class Loader:
+    def __init__(self, tracer: Tracer, recovery: Recovery) -> None:
+        self._tracer, self._recovery = tracer, recovery
+
+    def load(self, resident: Resident, rehearse: bool) -> Runner:
+        try:
+            runner = self._open(resident)
+        except Error as error:
+            if not self._recovery.is_worth_retrying(error):
+                raise
+            runner = self._open(resident)
+        if rehearse and resident.users == 1 and (refusal := _rehearse(runner, resident)):
+            self._recovery.check()
+            log.info("warm-up run skipped", model=runner.name, reason=str(refusal))
+        return runner
+
+    def unloaded(self, runner: Runner, reason: str) -> None:
+        self._tracer.unloaded(runner, reason)
+
+    def _open(self, resident: Resident) -> Runner:
+        name, version, artifact = resident.name, resident.version, resident.artifact
+        if not artifact.is_intact():
+            raise Absent
+        start_ns = time.monotonic_ns()
+        try:
+            runner, profile = self._tracer.open_runner(name, version, artifact)
+        except (LoadFailed, OSError):
+            if artifact.is_intact():
+                raise
+            raise Absent from None  # The cache was deleted just now.
+        self._tracer.profiler.prime(runner)
+        event = ModelEvent(
+            kind="load",
+            model=name,
+            version=version,
+            start_ns=start_ns,
+            end_ns=time.monotonic_ns(),
+            profile=profile,
+        )
+        self._tracer.note(event, artifact)
+        return runner
+
+
+def _rehearse(runner: Runner, resident: Resident) -> Error | None:
+    """Run once on made-up inputs, so that the first caller finds the weights and buffers ready.
+
+    It stops when a real call is waiting, or if it goes on too long. A failure means only that the
+    model did not like the inputs. A seeded model is left alone: its first draw is its caller's.
+    """
+    description = resident.artifact.description
+    if description.is_seeded or any(map(small_types.is_small, description.inputs)):
+        return None
+    options, finished = onnxruntime.RunOptions(), threading.Event()
+
+    def watch() -> None:
+        give_up = time.monotonic() + _REHEARSAL_SECONDS
+        while not finished.wait(_CHECK_SECONDS):
+            options.terminate = resident.users > 1 or time.monotonic() > give_up
+
+    watcher = threading.Thread(target=watch, name="rehearsal", daemon=True)
+    watcher.start()
+    try:
+        shapes = resident.artifact.recipe.options.warmup_shapes
+        with suppress(MemoryError):
+            feed = random_inputs(description.inputs, shapes=shapes)
+            runner.run(runner.signature.output_names(None), feed, options)
+            log.debug("warm-up run done", model=runner.name)
+    except Error as error:
+        return error
+    finally:
+        finished.set()
+        watcher.join()
+    return None
+
+
+_WARY_SECONDS = 30.0
+
+
+class IsolatedLoader:
+    """No load runs beside a suspect. For a while after a crash, none runs beside another."""
+
+    def __init__(
+        self,
+        loader: Loader,
+        scheduler: Scheduler,
+        notify: Callable[[LoadBegan], None],
+        after_crash: bool,
+    ) -> None:
+        self._loader, self._scheduler, self._notify = loader, scheduler, notify
+        self._wary_until = time.monotonic() + _WARY_SECONDS if after_crash else 0.0
+        self._one_at_a_time = threading.Lock()
+
+    def load(self, resident: Resident, rehearse: bool) -> Runner:
+        wary = time.monotonic() < self._wary_until
+        with self._one_at_a_time if wary else nullcontext(), self._scheduler.loading():
+            self._notify(LoadBegan(resident.name, resident.version))
+            return self._loader.load(resident, rehearse)
+
+    def unloaded(self, runner: Runner, reason: str) -> None:
+        self._loader.unloaded(runner, reason)

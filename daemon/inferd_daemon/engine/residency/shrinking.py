@@ -1,0 +1,53 @@
+"""Giving back what a large call left in a model's arena, which by itself only ever grows."""
+
+import time
+from contextlib import suppress
+
+import onnxruntime
+
+from inferd.errors import Error
+from inferd.inputs.random import random_inputs
+from inferd.wire import codec
+from inferd_daemon import memory
+from inferd_daemon.engine.device import Device
+from inferd_daemon.engine.residency.cache import WarmCache
+from inferd_daemon.runtime import exclusion
+from inferd_daemon.runtime.runner import Runner
+
+_QUIET_NS = 3 * 10**9
+_WORTH_IT = 32 << 20
+"""Taking memory again costs the next call some time, so less than this is left alone."""
+
+
+class Shrinker:
+    def __init__(self, models: WarmCache, device: Device) -> None:
+        self._models, self._device = models, device
+        self._checked_until_ns = 0
+        self._floor = device.memory_taken()
+
+    def tidy(self) -> None:
+        """Shrink the models that have just fallen quiet, if the engine has grown."""
+        since, until = self._checked_until_ns, time.monotonic_ns() - _QUIET_NS
+        self._checked_until_ns = until
+        if runners := self._models.last_used_between(since, until):
+            with suppress(Error):  # The device is lost, which its next call will find.
+                if self._device.memory_taken() - self._floor > _WORTH_IT:
+                    for runner in runners:
+                        for session in filter(None, (runner, runner.narrow)):
+                            _shrink(session, self._device.arenas)
+                    memory.give_back()
+
+
+def _shrink(runner: Runner, arenas: str) -> None:
+    """Only the end of a run can. This one is stopped before its first operator."""
+    if runner.artifact.recipe.options.cuda_graph:
+        return
+    options = onnxruntime.RunOptions()
+    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", arenas)
+    options.terminate = True
+    with suppress(Exception), exclusion.using(runner.device):
+        payload = codec.Payload()
+        made_up = random_inputs(runner.artifact.description.inputs)
+        values = {name: codec.encode(value, payload) for name, value in made_up.items()}
+        feed = runner.signature.feed(values, memoryview(b"".join(payload.chunks())))
+        runner.session.run(None, feed, options)

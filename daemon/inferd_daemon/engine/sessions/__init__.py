@@ -1,0 +1,1 @@
+"""State that callers keep in the engine from one call to the next."""

@@ -1,0 +1,1 @@
+"""Recording calls for the sinks that want them."""

@@ -1,0 +1,237 @@
+"""Two ways to time the operators of a run. Neither parses what onnxruntime writes."""
+
+import os
+import shutil
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import onnxruntime
+import structlog
+
+from inferd.errors import LoadFailed
+from inferd_daemon.devices.cpu import usable_cores
+from inferd_daemon.engine.tracing.sinks import Outlet
+from inferd_daemon.ipc.artifacts import Artifact
+from inferd_daemon.ipc.records import Profile, ProfileEvent
+from inferd_daemon.runtime import exclusion, run_profiling
+from inferd_daemon.runtime.runner import Runner
+
+log = structlog.get_logger()
+
+_ROTATION_SIZE = 8 << 20
+"""About 10,000 events. Ending a session's profile holds the GIL for 4 µs an event."""
+
+
+class Probe(NamedTuple):
+    """How to make one profiled run."""
+
+    twin: Runner | None
+    """The session to run, if not the usual one."""
+    options: onnxruntime.RunOptions
+    finish: Callable[[int, int], Profile]
+    """Takes the run's start and end."""
+
+
+class Profiler:
+    name: str
+
+    def can_time(self, artifact: Artifact) -> bool:
+        """A CUDA graph's replay runs no operators."""
+        return not artifact.recipe.options.cuda_graph
+
+    def prime(self, runner: Runner) -> None:
+        """Make a model that has not run yet safe to profile at any moment."""
+
+    def sweep(self) -> None:
+        """Free what this thread's unprofiled runs have left behind."""
+
+    def prepare(self, runner: Runner, outlets: list[Outlet]) -> Probe:
+        raise NotImplementedError
+
+    def flush(self, runner: Runner | None = None) -> None:
+        """Deliver the operators of the runs so far: of one model, or by default of all."""
+
+
+def choose(setting: str) -> Profiler:
+    """Call this before any thread starts."""
+    _clear_away_orphans()
+    if setting != "session":
+        if run_profiling.works():
+            return RunProfiler()
+        if setting == "run":
+            raise LoadFailed("this onnxruntime cannot profile single runs; set profiler to auto")
+        log.warning("this onnxruntime cannot profile single runs; a second session will do it")
+    return SessionProfiler()
+
+
+class RunProfiler(Profiler):
+    """Sets a flag on the run itself."""
+
+    name = "run"
+
+    def prime(self, runner: Runner) -> None:
+        artifact = runner.artifact
+        if (artifact.recipe.options.threads or usable_cores()) == 1 or not self.can_time(artifact):
+            return  # It has no thread pool, or is never profiled.
+        if artifact.description.is_seeded:
+            return  # It has one run at a time, and this one might draw a number.
+        with exclusion.using(runner.device):
+            is_primed = run_profiling.prime(runner.session)
+        if not is_primed:
+            log.info("the model's calls will run one at a time", model=runner.name)
+            runner.pacing.run_singly()
+
+    def sweep(self) -> None:
+        run_profiling.sweep()
+
+    def prepare(self, runner: Runner, outlets: list[Outlet]) -> Probe:
+        folder, options = _new_folder(), onnxruntime.RunOptions()
+        run_profiling.enable(options, f"{folder}/run")
+        limit = max(outlet.max_size for outlet in outlets)
+
+        def finish(start_ns: int, end_ns: int) -> Profile:
+            return Profile(start_ns, _collect(folder, limit))
+
+        return Probe(None, options, finish)
+
+
+class ProfiledSession:
+    """A session that profiles itself from its load until `end`, and cannot start again."""
+
+    def __init__(self, name: str, version: int, artifact: Artifact) -> None:
+        self._folder = _new_folder()
+        try:
+            self.runner = Runner(name, version, artifact, f"{self._folder}/session")
+        except BaseException:
+            shutil.rmtree(self._folder, ignore_errors=True)
+            raise
+        # Being preempted between the two readings only ever makes their difference smaller.
+        clocks_apart = max(time.time_ns() - time.monotonic_ns() for _ in range(3))
+        self.origin_ns = self.runner.session.get_profiling_start_time_ns() - clocks_apart
+
+    def end(self, limit: int = 1 << 30) -> Profile:
+        with exclusion.using(self.runner.device):
+            self.runner.session.end_profiling()
+        return Profile(self.origin_ns, _collect(self._folder, limit))
+
+
+class _Twin(ProfiledSession):
+    def __init__(self, original: Runner, allowance: tuple[int, int]) -> None:
+        if not original.artifact.is_intact():
+            raise LoadFailed("its files are no longer in the cache; unload it to rebuild them")
+        super().__init__(original.name, original.version, original.artifact)
+        self.original = original
+        self.allowed_ns, self.allowed_runs = allowance
+        self.busy_ns = self.runs = self.users = 0
+        self.outlets: set[Outlet] = set()
+        self.retired = False
+
+
+class SessionProfiler(Profiler):
+    """Runs traced calls on a second session of the model, and replaces that before it grows large.
+
+    How much a run writes depends on the graph and its loops, so each twin may run for as long as
+    its predecessor would have needed to fill `_ROTATION_SIZE`. The first makes a single run.
+    """
+
+    name = "session"
+
+    def __init__(self) -> None:
+        self._twins: dict[Runner, _Twin] = {}
+        self._allowances: dict[str, tuple[int, int]] = {}
+        self._lock = threading.Lock()
+        self._opening = threading.Lock()
+
+    def can_time(self, artifact: Artifact) -> bool:
+        """A second session would start a seeded model's sequence again."""
+        return super().can_time(artifact) and not artifact.description.is_seeded
+
+    def prepare(self, runner: Runner, outlets: list[Outlet]) -> Probe:
+        with self._opening:
+            with self._lock:
+                if twin := self._twins.get(runner):
+                    self._enter(twin, outlets)
+            if twin is None:
+                twin = _Twin(runner, self._allowances.get(runner.artifact.key, (0, 0)))
+                with self._lock:
+                    self._twins[runner] = twin
+                    self._enter(twin, outlets)
+        return Probe(twin.runner, onnxruntime.RunOptions(), lambda a, b: self._leave(twin, b - a))
+
+    def flush(self, runner: Runner | None = None) -> None:
+        with self._lock:
+            chosen = [twin for twin in self._twins.values() if runner in (None, twin.original)]
+            for twin in chosen:
+                self._retire(twin)
+            unused = [twin for twin in chosen if not twin.users]
+        for twin in unused:
+            self._deliver(twin)
+
+    def _enter(self, twin: _Twin, outlets: list[Outlet]) -> None:
+        twin.users += 1
+        twin.outlets.update(outlets)
+        for outlet in outlets:
+            outlet.pending.add(twin)
+
+    def _leave(self, twin: _Twin, elapsed_ns: int) -> Profile:
+        with self._lock:
+            twin.users -= 1
+            twin.busy_ns += elapsed_ns
+            twin.runs += 1
+            # Time alone would not do: one stalled run would allow the next twin far too many.
+            if twin.busy_ns >= twin.allowed_ns or twin.runs >= twin.allowed_runs:
+                self._retire(twin)
+            last = twin.retired and not twin.users
+        if last:
+            self._deliver(twin)
+        return Profile(twin.origin_ns, b"")
+
+    def _retire(self, twin: _Twin) -> None:
+        if not twin.retired:
+            twin.retired = True
+            del self._twins[twin.original]
+
+    def _deliver(self, twin: _Twin) -> None:
+        sizes = [outlet.max_size for outlet in twin.outlets]
+        try:
+            profile, runner = twin.end(max(sizes)), twin.original
+            growth = min(_ROTATION_SIZE, min(sizes) / 4) / (len(profile.data) or max(sizes))
+            allowance = int(twin.busy_ns * growth), int(twin.runs * growth)
+            self._allowances[runner.artifact.key] = allowance
+            for outlet in twin.outlets:
+                outlet.record(
+                    ProfileEvent(model=runner.name, version=runner.version, profile=profile)
+                )
+        except Exception:
+            log.exception("cannot end a profile", model=twin.original.name)
+        finally:
+            for outlet in twin.outlets:
+                outlet.pending.discard(twin)
+
+
+def _new_folder() -> str:
+    """onnxruntime names a profile by the millisecond, so each needs a folder of its own."""
+    return tempfile.mkdtemp(prefix=f"profile-{os.getpid()}-", dir=Path.cwd())
+
+
+def _clear_away_orphans() -> None:
+    """The folders of an engine that died. Those of other devices' engines lie beside them."""
+    for folder in Path.cwd().glob("profile-*-*"):
+        if not Path("/proc", folder.name.split("-")[1]).exists():
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _collect(folder: str, limit: int) -> bytes:
+    """Take the profile out of its folder. One over the limit could not be kept, so is not read."""
+    try:
+        with os.scandir(folder) as files:
+            kept = [file.path for file in files if file.stat().st_size <= limit]
+        return Path(kept[0]).read_bytes() if kept else b""
+    except OSError:
+        return b""
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,179 @@
+"""One traced call."""
+
+import itertools
+import os
+import re
+import threading
+import time
+
+import structlog
+from msgspec.structs import replace
+
+from inferd.errors import Error
+from inferd.wire import codec
+from inferd.wire.frames import Value
+from inferd_daemon.engine.tracing.profilers import Probe, Profiler
+from inferd_daemon.engine.tracing.sinks import Outlet
+from inferd_daemon.ipc.records import Profile, RequestEvent
+from inferd_daemon.runtime.calls import Call
+from inferd_daemon.runtime.signature import describe
+from inferd_daemon.sinks import Interest
+
+log = structlog.get_logger()
+
+_ID_PREFIX = os.urandom(4).hex()
+_numbers = itertools.count(1)
+_WHOLE_RUN = re.compile(rb'"dur" :(\d+),"ts" :(\d+),"ph" : "X","name" :"model_run"')
+
+
+def new_id() -> str:
+    return f"{_ID_PREFIX}-{next(_numbers)}"
+
+
+def probe(calls: list[Call], narrow: bool) -> Probe | None:
+    """How to make a run that is to be profiled, which it is if any of its calls is sampled."""
+    watches = [call.watch for call in calls if call.watch]
+    for watch in watches:
+        watch.forget_run()
+    if not (outlets := {outlet for watch in watches for outlet in watch.wanting_operators}):
+        return None
+    runner = calls[0].runner
+    try:
+        prepared = watches[0].profiler.prepare(runner, list(outlets))
+    except Exception as error:
+        log.error("cannot profile a run", model=runner.name, reason=str(error))
+        return None
+    run = _ProfiledRun(
+        prepared, sum(call.input_size() for call in calls), narrow and not prepared.twin
+    )
+    for watch in watches:
+        watch.run = run
+    return prepared
+
+
+class _ProfiledRun:
+    """The calls of a batch share it. Each sink gets its profile with the first that it is told of.
+
+    So a sink that keeps only some of them, such as the slow ones, still has their operators.
+    """
+
+    def __init__(self, probe: Probe, input_size: int, narrow: bool) -> None:
+        self._probe, self.input_size, self.narrow = probe, input_size, narrow
+        self._profile: Profile | None = None
+        self._told: set[Outlet] = set()
+        self._lock = threading.Lock()
+
+    def finish(self, call: Call) -> Profile:
+        with self._lock:
+            if self._profile is None:
+                self._profile = self._probe.finish(*call.run_ns or (0, 0))
+            return self._profile
+
+    def tell(self, outlet: Outlet, event: RequestEvent) -> None:
+        with self._lock:
+            outlet.record(event if outlet in self._told else replace(event, profile=self._profile))
+            self._told.add(outlet)
+
+
+class Watch:
+    """Gathers what the sinks asked for. Nothing here may fail the call."""
+
+    def __init__(
+        self, call: Call, interests: list[tuple[Outlet, Interest]], profiler: Profiler
+    ) -> None:
+        self._call, self._interests, self.profiler = call, interests, profiler
+        self._runner = runner = call.runner
+        self.wanting_operators = [outlet for outlet, interest in interests if interest.operators]
+        if not profiler.can_time(runner.artifact):
+            self.wanting_operators = []
+        self.run: _ProfiledRun | None = None
+        self._feed = b""
+        self._answer_ns = 0
+        self._id = call.request.request_id or new_id()
+        self._end_marks = []
+        for outlet, _ in interests:
+            outlet.pending.add(self)
+            if outlet.profiler_range:
+                self._end_marks.append(outlet.profiler_range.mark(f"{runner.name} {self._id}"))
+
+    def forget_run(self) -> None:
+        """The calls of a batch that failed run again."""
+        if failed := self.run:
+            self.run = None
+            failed.finish(self._call)
+
+    def before_answer(self, payload: memoryview) -> None:
+        """Once it has its answer, the caller may write over its inputs."""
+        self._answer_ns = time.monotonic_ns()
+        try:
+            for end_mark in self._end_marks:
+                end_mark()
+            self._keep_inputs(payload)
+        except Exception:
+            log.exception("cannot keep a call's inputs", model=self._runner.name)
+
+    def _keep_inputs(self, payload: memoryview) -> None:
+        elapsed = self._answer_ns - self._call.arrival_ns
+        for outlet, interest in self._interests:
+            # A session's call could not be replayed without the tensors that it keeps.
+            wanted = (
+                interest.inputs and not self._call.session and elapsed >= interest.slower_than_ns
+            )
+            if wanted and not self._feed and len(payload) < outlet.max_size / 2:
+                self._feed = codec.pack(self._call.request.inputs, payload)
+
+    def finish(self, outputs: dict[str, Value], error: Error | None) -> bool:
+        """Report the call, and say whether any sink took it."""
+        try:
+            return self._report(outputs, error)
+        except Exception:
+            log.exception("cannot trace a call", model=self._runner.name)
+            return False
+        finally:
+            for outlet, _ in self._interests:
+                outlet.pending.discard(self)
+
+    def _report(self, outputs: dict[str, Value], error: Error | None) -> bool:
+        call, runner, run = self._call, self._runner, self.run
+        profile = run.finish(call) if run else None
+        elapsed = self._answer_ns - call.arrival_ns - _writing_ns(profile, call)
+        takers = [pair for pair in self._interests if elapsed >= pair[1].slower_than_ns]
+        if not takers:
+            return False
+        event = RequestEvent(
+            model=runner.name,
+            version=runner.version,
+            request_id=self._id,
+            caller=call.caller.name,
+            thread=threading.get_native_id(),
+            arrival_ns=call.arrival_ns,
+            queue_ns=call.run_ns and (call.queued_ns, call.turn_ns),
+            run_ns=call.run_ns,
+            answer_ns=self._answer_ns,
+            inputs=_shapes(call.inputs()),
+            outputs=_shapes(outputs),
+            error=str(error or ""),
+            usual_ns=runner.pacing.usual_ns(run.input_size, run.narrow) if run else 0,
+            batch=call.batch,
+            session_id=call.session.id if call.session else "",
+            step=call.session.steps if call.session else 0,
+        )
+        for outlet, interest in takers:
+            outlet.introduce(runner.name, runner.version, runner.artifact)
+            its = replace(event, feed=self._feed) if interest.inputs else event
+            if run:
+                run.tell(outlet, its)
+            else:
+                outlet.record(its)
+        return True
+
+
+def _writing_ns(profile: Profile | None, call: Call) -> int:
+    """How long the run spent writing its profile, which must not make it count as slow."""
+    if profile and call.run_ns and (whole := _WHOLE_RUN.search(profile.data[-1024:])):
+        return max(call.run_ns[1] - profile.origin_ns - (int(whole[1]) + int(whole[2])) * 1000, 0)
+    return 0
+
+
+def _shapes(values: dict[str, Value]) -> str:
+    return " ".join(f"{name}={describe(value, plain=True)}" for name, value in values.items())

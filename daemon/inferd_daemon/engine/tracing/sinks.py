@@ -1,0 +1,158 @@
+"""The sink behind `trace start`.
+
+A sink, as the tracer holds it: safe to call from any thread, and unable to fail a request.
+
+The sinks that the administrator names in the config file.
+"""
+
+import itertools
+import pkgutil
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+
+import structlog
+
+from inferd_daemon.devices.cuda import ProfilerRange
+from inferd_daemon.ipc.artifacts import Artifact
+from inferd_daemon.ipc.commands import SinkSettings, StartCapture
+from inferd_daemon.sinks import Interest, ModelInfo, Record, RequestEvent, Sink
+from inferd_daemon.traces.spool import SpoolWriter
+
+log = structlog.get_logger()
+
+
+class Outlet:
+    def __init__(
+        self,
+        name: str,
+        sink: Sink,
+        models: Iterable[str] = (),
+        *,
+        max_size: int = 1 << 30,
+        profile_loads: bool = False,
+        private: bool = False,
+    ) -> None:
+        self.name, self.models = name, frozenset(models)
+        self.max_size, self.profile_loads, self.private = max_size, profile_loads, private
+        self.pending: set[object] = set()
+        """Whatever still owes it a record."""
+        self.profiler_range: ProfilerRange | None = None
+        """It ends with the outlet, even if the sink has been switched off."""
+        self._sink: Sink | None = sink
+        self._introduced: set[tuple[str, int, str]] = set()
+        self._lock = threading.Lock()
+
+    def sample(self, model: str, *, session: bool = False) -> Interest | None:
+        if not (sink := self._sink):
+            return None
+        try:
+            interest = sink.sample_session(model) if session else sink.sample(model)
+            if interest is not None and not isinstance(interest, Interest):
+                raise TypeError(f"sample() must return an Interest or None, not {interest!r}")
+        except Exception:
+            self._switch_off()
+            return None
+        return interest
+
+    def introduce(self, model: str, version: int, artifact: Artifact) -> None:
+        """Send a version's `ModelInfo`, unless it was sent before."""
+        if (model, version, artifact.key) not in self._introduced:
+            info = ModelInfo(
+                model=model,
+                version=version,
+                digest=artifact.digest,
+                provider=artifact.recipe.provider.runtime_name,
+                graph=artifact.graph,
+            )
+            with self._lock:
+                if (model, version, artifact.key) not in self._introduced:
+                    self._record(info)
+                    self._introduced.add((model, version, artifact.key))
+
+    def record(self, record: Record) -> None:
+        with self._lock:
+            self._record(record)
+
+    def close(self) -> None:
+        with self._lock:
+            try:
+                if self._sink:
+                    self._sink.close()
+            except Exception:
+                self._switch_off()
+            self._sink = None
+            if self.profiler_range:
+                self.profiler_range.close()
+                self.profiler_range = None
+
+    def _record(self, record: Record) -> None:
+        try:
+            if self._sink:
+                self._sink.record(record)
+        except Exception:
+            self._switch_off()
+
+    def _switch_off(self) -> None:
+        self._sink = None
+        log.exception("a trace sink raised, and is switched off", sink=self.name)
+
+
+def outlets(configured: Mapping[str, SinkSettings]) -> Iterator[Outlet]:
+    """One that cannot be made is logged and left out, like one that raises later."""
+    for name, settings in configured.items():
+        try:
+            sink = pkgutil.resolve_name(settings.factory)(**settings.options)
+            if not isinstance(sink, Sink):
+                raise TypeError(f"{settings.factory} is not a subclass of inferd_daemon.sinks.Sink")
+        except Exception:
+            log.exception("cannot make a trace sink", sink=name)
+        else:
+            yield Outlet(name, sink, settings.models)
+
+
+class CaptureSink(Sink):
+    def __init__(self, command: StartCapture, device: str, on_full: Callable[[], None]) -> None:
+        options = command.options
+        assert options.max_size
+        self._id, self._runs, self._on_full = command.id, options.runs, on_full
+        (folder := Path(command.folder, device)).mkdir(exist_ok=True)
+        self._spool = SpoolWriter(folder, options.max_size)
+        self._seen: dict[str, itertools.count[int]] = {}
+        """For each model, so that two that are called in turn are both sampled."""
+        self._complained = False
+        only_slow = options.slower_than is not None
+        threshold = round((options.slower_than or 0) * 1e9)
+        self._one_in = options.sample or 1
+        self._sampled = Interest(True, options.keep_inputs, threshold)
+        self._others = Interest(False, options.keep_inputs, threshold) if only_slow else None
+        if self._is_full():
+            on_full()
+
+    def sample(self, model: str) -> Interest | None:
+        if self._is_full():
+            return None
+        seen = self._seen.get(model) or self._seen.setdefault(model, itertools.count())
+        return self._others if next(seen) % self._one_in else self._sampled
+
+    def sample_session(self, model: str) -> Interest | None:
+        return self.sample("")  # Sessions take turns among themselves, whatever their models.
+
+    def record(self, record: Record) -> None:
+        is_run = isinstance(record, RequestEvent)
+        if is_run and self._is_full():
+            return
+        try:
+            self._spool.append(record)
+        except OSError as error:
+            if not self._complained:
+                self._complained = True
+                log.error("cannot write to a trace", trace=self._id, reason=str(error))
+        if is_run and self._is_full():
+            self._on_full()
+
+    def close(self) -> None:
+        self._spool.close()
+
+    def _is_full(self) -> bool:
+        return self._runs is not None and self._spool.written >= self._runs

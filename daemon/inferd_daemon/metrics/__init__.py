@@ -1,1 +1,0 @@
-"""The daemon's figures, for Prometheus."""

@@ -1,0 +1,1 @@
+"""Reading a model repository that is laid out for Triton."""

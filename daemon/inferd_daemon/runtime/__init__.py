@@ -1,0 +1,1 @@
+"""Opening, checking, scheduling and running models. The engine and the compiler stand on it."""

@@ -1,0 +1,38 @@
+"""Joining calls along their first dimension, and parting the outputs again. Nothing is padded."""
+
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+
+from inferd_daemon.runtime.calls import Call
+
+
+def likeness(call: Call) -> tuple[object, int]:
+    """What another call must share with this one to run with it, and how many rows this has."""
+    runner, arrays = call.runner, call.feed.values()
+    if not runner.pacing.batches or call.request.capture or call.session or not _are_rows(arrays):
+        return None, 0
+    if call.feed.keys() != runner.signature.required:  # An input with a default has no rows.
+        return None, 0
+    rows = {len(array) for array in arrays}
+    if len(rows) != 1 or 0 in rows:
+        return None, 0
+    shapes = tuple([array.shape[1:] for array in arrays])
+    return ((shapes, call.names), rows.pop()) if runner.shapes.allow(shapes) else (None, 0)
+
+
+def join(calls: list[Call]) -> dict[str, Any]:
+    return {name: np.concatenate([call.feed[name] for call in calls]) for name in calls[0].feed}
+
+
+def part(calls: list[Call], outputs: list[Any]) -> None:
+    """Give each call its rows, unless an output does not have one for each row that went in."""
+    edges = [0, *accumulate(call.rows for call in calls)]
+    if _are_rows(outputs) and all(len(output) == edges[-1] for output in outputs):
+        for call, (start, end) in zip(calls, pairwise(edges), strict=True):
+            call.results = [output[start:end] for output in outputs]
+
+
+def _are_rows(values: Any) -> bool:
+    return all(type(value) is np.ndarray and value.ndim for value in values)

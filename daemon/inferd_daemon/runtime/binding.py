@@ -1,0 +1,280 @@
+"""Running on an accelerator through IOBinding, with buffers that stay on the device.
+
+A tensor that stays in the engine between a session's calls.
+"""
+
+import itertools
+import math
+import traceback
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Self
+
+import numpy as np
+import onnxruntime
+from numpy.typing import NDArray
+from onnxruntime import OrtValue
+
+from inferd.errors import InvalidArgument, LoadFailed
+from inferd.types import ValueSpec
+from inferd.wire import codec, dtypes
+from inferd.wire.frames import Tensor, Value
+from inferd_daemon.ipc.artifacts import Description
+from inferd_daemon.runtime import exclusion, small_types
+
+_LEAST_SIZE = 512
+"""What even an empty one counts for, so that a limit on bytes bounds their number too."""
+_STRING_OVERHEAD = 64
+
+
+class Kept(exclusion.Owner):
+    """Its elements never change. They are an array, or an `OrtValue` in an accelerator's memory."""
+
+    def __init__(self, code: int, value: NDArray[Any] | OrtValue) -> None:
+        self.code, self.value = code, value
+        if isinstance(value, OrtValue):
+            self.device = value.device_name()
+            self.shape: tuple[int, ...] = tuple(value.shape())
+            size = math.prod(self.shape) * dtypes.to_numpy(code).itemsize
+        else:
+            self.shape, size = value.shape, value.nbytes
+            if code == dtypes.STRING:
+                size = sum(len(item) + _STRING_OVERHEAD for item in value.flat)
+        self.size: int = max(size, _LEAST_SIZE)
+
+    @classmethod
+    def uploaded(cls, value: Value, payload: memoryview) -> Self:
+        """It moves to an accelerator when a model first reads it there."""
+        if not isinstance(value, Tensor):
+            raise InvalidArgument("a session keeps only tensors")
+        codec.check_limits(value)
+        raw = small_types.as_raw(value) if value.dtype in dtypes.SMALL else value
+        return cls(value.dtype, codec.view(raw, payload).copy())
+
+    def move(self, value: OrtValue) -> None:
+        self.device, self.value = value.device_name(), value
+
+    def array(self) -> NDArray[Any]:
+        if not isinstance(self.value, OrtValue):
+            return self.value
+        with exclusion.using(self.device):
+            return self.value.numpy()  # type: ignore[no-any-return]
+
+    def on_host(self) -> Any:
+        """As a run takes it that binds nothing."""
+        array = self.array()
+        return small_types.to_ort(array, self.code) if self.code in dtypes.SMALL else array
+
+    def encode(self, payload: codec.Payload) -> Value:
+        tensor = codec.encode(self.array(), payload)
+        assert isinstance(tensor, Tensor)
+        tensor.dtype = self.code
+        return tensor
+
+
+_HOST = "Cpu"
+_REUSED_SIZE = 32 << 20
+"""Larger inputs give their buffers back to the arena, which can shrink."""
+_PLAIN = {name for code, name in dtypes.NAMES.items() if code not in dtypes.SMALL} - {"string"}
+
+
+def can_bind(description: Description) -> bool:
+    """Strings, containers and the small types cannot be bound, and take the ordinary way."""
+    return all(spec.type in _PLAIN for spec in (*description.inputs, *description.outputs))
+
+
+def run_unbound(session: onnxruntime.InferenceSession, device: str, *arguments: Any) -> Any:
+    with exclusion.using(device):
+        return session.run(*arguments)
+
+
+class _Buffers:
+    """For one run at a time.
+
+    Copies and runs return when they are done. A binding's own `synchronize_inputs` would also wait
+    for every other run on the device, and hold the GIL meanwhile.
+    """
+
+    def __init__(self, session: onnxruntime.InferenceSession, device: str) -> None:
+        self._session, self._device = session, device
+        self._binding = session.io_binding()
+        self._inputs: dict[str, tuple[tuple[int, ...], OrtValue]] = {}
+        self._input_names: list[str] = []
+        self._outputs_are_fixed = False
+        places = zip(session.get_inputs(), session.get_input_memory_infos(), strict=True)
+        self.on_device = {each.name for each, memory in places if memory.name != _HOST}
+        """The others go to nodes on the CPU, such as those that compute shapes."""
+
+    def run(
+        self,
+        outputs: list[ValueSpec],
+        feed: dict[str, NDArray[Any]],
+        options: onnxruntime.RunOptions,
+        *,
+        fixed: bool = False,
+    ) -> list[Any]:
+        """With `fixed`, the outputs keep their addresses too, as a captured graph needs."""
+        binding = self._binding
+        if sorted(feed) != self._input_names:  # One with a default may have been left out.
+            binding.clear_binding_inputs()
+            self._inputs, self._input_names = {}, sorted(feed)
+        for name, array in feed.items():
+            if name in self.on_device and array.size:
+                self._upload(name, array)
+            else:
+                self._inputs.pop(name, None)
+                # bind_cpu_input refuses an input that has a default.
+                binding.bind_ortvalue_input(name, OrtValue.ortvalue_from_numpy(array))
+        if not self._outputs_are_fixed:
+            self._bind_outputs(outputs, fixed)
+        self._session.run_with_iobinding(binding, options)
+        values = list(binding.copy_outputs_to_cpu())
+        if not fixed:
+            binding.clear_binding_outputs()
+        return values
+
+    def run_keeping(
+        self,
+        names: list[str],
+        feed: dict[str, NDArray[Any] | Kept],
+        options: onnxruntime.RunOptions,
+        keep: set[str],
+    ) -> list[Any]:
+        """For a session. Its own binding holds no tensor once the run is over."""
+        binding = self._session.io_binding()
+        for name, value in feed.items():
+            binding.bind_ortvalue_input(name, self._place(name, value))
+        for name in names:
+            binding.bind_output(name, self._device if name in keep else "cpu", 0)
+        self._session.run_with_iobinding(binding, options)
+        # Indexing gives values that outlive the binding, and `get_outputs` mere references into it.
+        bound = binding.get_outputs_as_ortvaluevector()
+        values = [OrtValue(bound[index]) for index in range(len(names))]
+        return [value.numpy() if value.device_name() == "cpu" else value for value in values]
+
+    def _place(self, name: str, value: NDArray[Any] | Kept) -> OrtValue:
+        if not isinstance(value, Kept):
+            return OrtValue.ortvalue_from_numpy(value)
+        if not isinstance(array := value.value, OrtValue):
+            if not (name in self.on_device and array.size):
+                return OrtValue.ortvalue_from_numpy(array)
+            (buffer := self._allocate(array.shape, array.dtype)).update_inplace(array)
+            # As it came, only this model could bind it.
+            value.move(OrtValue(buffer._get_c_value()))
+        return value.value
+
+    def _upload(self, name: str, array: NDArray[Any]) -> None:
+        shape, buffer = self._inputs.get(name, (None, None))
+        if buffer is None or shape != array.shape:
+            buffer = self._allocate(array.shape, array.dtype)
+            self._inputs[name] = array.shape, buffer
+            self._binding.bind_ortvalue_input(name, buffer)
+        buffer.update_inplace(array)
+
+    def _bind_outputs(self, outputs: list[ValueSpec], fixed: bool) -> None:
+        for spec in outputs:
+            if fixed:
+                buffer = self._allocate(spec.shape, np.dtype(spec.type))
+                self._binding.bind_ortvalue_output(spec.name, buffer)
+            else:  # Its shape may depend on the data, so the session's arena reuses the memory.
+                self._binding.bind_output(spec.name, self._device, 0)
+        self._outputs_are_fixed = fixed
+
+    def _allocate(self, shape: Any, dtype: np.dtype[Any]) -> OrtValue:
+        if hasattr(self._session, "create_ortvalue_from_shape_and_type"):
+            return self._session.create_ortvalue_from_shape_and_type(
+                shape, dtype.type, self._device
+            )
+        return OrtValue.ortvalue_from_shape_and_type(shape, dtype.type, self._device, 0)
+
+
+class Bound:
+    """Keeps a set of buffers for each run that is made at once."""
+
+    def __init__(
+        self, session: onnxruntime.InferenceSession, device: str, description: Description
+    ) -> None:
+        self._session, self._device = session, device
+        self._outputs = {spec.name: spec for spec in description.outputs}
+        self._idle: deque[_Buffers] = deque()
+
+    def run(
+        self,
+        names: list[str],
+        feed: dict[str, Any],
+        options: onnxruntime.RunOptions,
+        keep: set[str] | None = None,
+    ) -> list[Any]:
+        with exclusion.using(self._device):
+            try:
+                return self._run(names, feed, options, keep)
+            except Exception as error:
+                traceback.clear_frames(error.__traceback__)  # Which frees the buffers, here.
+                raise
+
+    def _run(
+        self,
+        names: list[str],
+        feed: dict[str, Any],
+        options: onnxruntime.RunOptions,
+        keep: set[str] | None,
+    ) -> list[Any]:
+        try:
+            buffers = self._idle.pop()
+        except IndexError:
+            buffers = _Buffers(self._session, self._device)
+        if keep is None:
+            values = buffers.run([self._outputs[name] for name in names], feed, options)
+        else:
+            values = buffers.run_keeping(names, feed, options, keep)
+        # After a failure they are dropped too, whatever state they are in.
+        if keep is not None or sum(array.nbytes for array in feed.values()) <= _REUSED_SIZE:
+            self._idle.append(buffers)
+        return values
+
+
+class Captured(exclusion.Owner):
+    """Replays a CUDA graph, which is tied to its buffers and to the thread that captured it."""
+
+    def __init__(
+        self, session: onnxruntime.InferenceSession, device: str, description: Description
+    ) -> None:
+        self.device = device
+        self._buffers, self._outputs = _Buffers(session, device), list(description.outputs)
+        self._thread = ThreadPoolExecutor(1, "graph")  # It ends when this object goes.
+        self._access = exclusion.capturing  # Until a run succeeds.
+        self._graph_ids = itertools.count()
+        self._options = self._new_options()
+        for spec in description.inputs:
+            if spec.name not in self._buffers.on_device:
+                raise LoadFailed(
+                    f"a CUDA graph would keep the first value of input {spec.name!r} for good, "
+                    "because no node reads it on the device"
+                )
+
+    def run(
+        self, names: list[str], feed: dict[str, Any], options: onnxruntime.RunOptions
+    ) -> list[Any]:
+        results = self._thread.submit(self._run, feed).result()
+        values = dict(zip((spec.name for spec in self._outputs), results, strict=True))
+        return [values[name] for name in names]
+
+    def _run(self, feed: dict[str, Any]) -> list[Any]:
+        try:
+            with self._access(self.device):
+                values = self._buffers.run(self._outputs, feed, self._options, fixed=True)
+        except Exception:
+            if self._access is exclusion.capturing:
+                self._options = self._new_options()
+            raise
+        self._access = exclusion.using
+        return values
+
+    def _new_options(self) -> onnxruntime.RunOptions:
+        """onnxruntime keeps the graph of a run that was cut short, and would replay that part.
+
+        So no caller's options can stop a run, and after a failure another graph is begun.
+        """
+        options = onnxruntime.RunOptions()
+        options.add_run_config_entry("gpu_graph_id", str(next(self._graph_ids)))
+        return options

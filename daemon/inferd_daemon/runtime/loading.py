@@ -1,0 +1,135 @@
+"""Opening onnxruntime's sessions. The compiler opens them this way too."""
+
+import re
+import shutil
+import weakref
+from pathlib import Path
+
+import onnxruntime
+from msgspec.structs import replace
+
+from inferd.errors import Error, LoadFailed, ResourceExhausted
+from inferd_daemon.devices.cpu import usable_cores
+from inferd_daemon.ipc.artifacts import Artifact, Recipe
+from inferd_daemon.runtime import exclusion, providers
+
+LEVELS = {
+    "none": onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL,
+    "basic": onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC,
+    "extended": onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED,
+    "all": onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL,
+}
+
+ERRORS, FATAL_ONLY = 3, 4
+_DEFAULTS = {
+    # A pool that spins on after its run takes the cores from the next model's.
+    "session.force_spinning_stop": "1",
+}
+_GRAPH_OPTIONS = {
+    "cuda": {"enable_cuda_graph": "1"},
+    "tensorrt": {"trt_cuda_graph_enable": "True"},
+    "webgpu": {"enableGraphCapture": "1"},
+}
+_TAKEN = "busy or unavailable"
+"""The end of CUDA's words for cudaErrorDevicesUnavailable."""
+_OUT_OF_MEMORY = re.compile(
+    r"Failed to allocate|bad_alloc|out.of.(device.)?memory|_ALLOC_FAILED|"
+    r"Available memory of \d+ is smaller",
+    re.IGNORECASE,
+)
+
+# Every failure is also an exception, which reaches the caller. Logging it too is only noise.
+onnxruntime.set_default_logger_severity(FATAL_ONLY)
+
+
+def session_options(recipe: Recipe, *, optimized: bool) -> onnxruntime.SessionOptions:
+    wanted = recipe.options
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = FATAL_ONLY
+    # onnxruntime's own default ignores the affinity mask and the cgroup's quota.
+    options.intra_op_num_threads = wanted.threads or usable_cores()
+    options.graph_optimization_level = LEVELS["none" if optimized else wanted.optimization]
+    if wanted.cuda_graph and recipe.provider.name == "webgpu":
+        options.enable_mem_pattern = False
+    for key, value in (_DEFAULTS | wanted.config).items():
+        options.add_session_config_entry(key, value)
+    for name, size in wanted.dimensions.items():
+        options.add_free_dimension_override_by_name(name, size)
+    for library in recipe.custom_ops:
+        options.register_custom_ops_library(library.path)
+    if recipe.provider.library:
+        options.add_provider_for_devices(
+            [providers.plugin_device(recipe.provider)], provider_options(recipe)
+        )
+    return options
+
+
+def open_session(
+    path: str | bytes, recipe: Recipe, options: onnxruntime.SessionOptions
+) -> onnxruntime.InferenceSession:
+    provider = recipe.provider
+    built_in = None if provider.library else providers.built_in(provider, provider_options(recipe))
+    if isinstance(path, str):  # onnxruntime would go by the file's name, which is not its owner's.
+        kind = "ORT" if is_ort_format(path) else "ONNX"
+        options.add_session_config_entry("session.load_model_format", kind)
+    session = onnxruntime.InferenceSession(path, options, built_in, enable_fallback=False)
+    if provider.runtime_name not in session.get_providers():  # It falls back whatever it is told.
+        raise LoadFailed(f"onnxruntime could not start provider {provider.name!r}")
+    return session
+
+
+def is_ort_format(path: str) -> bool:
+    with Path(path).open("rb") as file:
+        return file.read(8)[4:] == b"ORTM"
+
+
+def on_cpu(recipe: Recipe) -> Recipe:
+    """For a session that only shows what a graph is or does."""
+    options = replace(recipe.options, config={}, provider_options={}, cuda_graph=False)
+    return replace(recipe, options=options, provider=providers.find("cpu", {}))
+
+
+def load(artifact: Artifact, profile_prefix: str = "") -> onnxruntime.InferenceSession:
+    """With a prefix, the session profiles itself from its load until `end_profiling`."""
+    try:
+        recipe, caches = artifact.recipe, ""
+        if recipe.provider.name == "tensorrt":
+            recipe = providers.caching_in(recipe, caches := providers.private_copy(artifact))
+        options = session_options(recipe, optimized=artifact.optimized)
+        if profile_prefix:
+            options.enable_profiling, options.profile_file_prefix = True, profile_prefix
+        if caches:  # A session that opens keeps its options.
+            weakref.finalize(options, shutil.rmtree, caches, ignore_errors=True)
+        with exclusion.using(recipe.provider.device):
+            return open_session(artifact.path, recipe, options)
+    except Error:
+        raise
+    except Exception as error:
+        kind = ResourceExhausted if is_out_of_memory(error) else LoadFailed
+        raise kind(f"onnxruntime cannot load the model: {reason(error)}") from None
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)) is not None
+
+
+def reason(error: Exception) -> str:
+    """onnxruntime's message, without the status codes and the places in its C++ source."""
+    text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error))
+    # A place is a file, a line and then a function, with or without its signature.
+    signature = r"(?:[\w:<>,*&\[\] ]+?\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with .*?\])?|\w+) "
+    text = re.sub(rf"\S+\.(?:cc|h|cpp|cu):\d+ {signature}", "", text)
+    if _TAKEN in text:
+        text += (
+            " (a GPU in exclusive mode has no room for the compiler's process beside the engine's; "
+            "run `nvidia-smi -c DEFAULT`, or use MPS)"
+        )
+    return " ".join(text.split())
+
+
+def provider_options(recipe: Recipe) -> dict[str, str]:
+    provider, wanted = recipe.provider, recipe.options
+    if wanted.cuda_graph and provider.name not in _GRAPH_OPTIONS:
+        raise LoadFailed(f"a CUDA graph needs a GPU, and the model's provider is {provider.name!r}")
+    graph = _GRAPH_OPTIONS[provider.name] if wanted.cuda_graph else {}
+    return provider.options | wanted.provider_options | graph

@@ -1,0 +1,142 @@
+"""The shapes at which a model's calls may be joined, and those that are worth a proof.
+
+How a model's calls are best spread over the cores, judged by its last runs.
+
+A lone call is quickest with every core. But a small run scales badly, so once there is a call for
+each core, more gets done if each run has one core to itself, on a second session: the narrow one.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from statistics import median_low
+from time import monotonic_ns
+
+from inferd_daemon.devices.cpu import usable_cores
+from inferd_daemon.ipc.artifacts import Artifact, RowShapes
+from inferd_daemon.ipc.limits import MAX_PROOFS, USUAL_MAX_BATCH
+
+_LONG_NS = 100_000_000
+"""No batch should take longer, since it keeps others waiting. A longer call needs every core."""
+_GATHER_NS, _GATHER_SHARE = 5_000_000, 4
+"""A short batch is held for so long at most, and for no more than that share of a run."""
+_AMPLE = 8
+"""A batch of so many gains too little from more to be held."""
+_SHORT_NS = 100_000
+"""A shorter call is mostly Python, which a second core does nothing for."""
+
+
+class Pacing:
+    """The scheduler's lock guards the counts."""
+
+    def __init__(self, artifact: Artifact) -> None:
+        options, description = artifact.recipe.options, artifact.description
+        self._cores, self._max_batch = usable_cores(), options.max_batch
+        on_cpu = artifact.recipe.provider.name == "cpu"
+        self.batches = description.batching.enabled
+        # Batches keep their threads busy, so two on the same cores would only slow each other.
+        side_by_side = max(self._cores // (options.threads or self._cores), 1)
+        usual = side_by_side if self.batches and on_cpu else max(self._cores, 2)
+        self._parallel_runs = options.parallel_runs or usual
+        self._may_narrow = (
+            on_cpu
+            and self._cores > 1
+            and not (options.threads or options.parallel_runs or description.uncompiled_reason)
+        )
+        if description.is_seeded:  # Its runs take the numbers of one sequence, in turn.
+            self.run_singly()
+        self.wants_narrow = self.has_narrow = False
+        self.calls = 0
+        """Those that wait or run."""
+        self._returning = self._returned_by_ns = 0
+        self.runs = 0
+        self.served_ns = 0
+        """The time that its runs have had, on the scheduler's clock."""
+        self.recent: deque[tuple[int, int, int, bool]] = deque(maxlen=64)
+        """The last unprofiled runs: bytes of input, calls, nanoseconds, and whether narrow."""
+
+    def run_singly(self) -> None:
+        """Allow one run at a time, on one session."""
+        self._parallel_runs, self._may_narrow = 1, False
+
+    def arrive(self) -> None:
+        self.calls += 1
+        if self._returning:
+            self._returning -= 1
+
+    def finish(self, calls: int, elapsed_ns: int, now_ns: int) -> None:
+        self.calls -= calls
+        self.runs -= 1
+        self.served_ns += elapsed_ns
+        if self.batches and (self.calls or calls > 1):
+            self._returning = calls + (self._returning if now_ns < self._returned_by_ns else 0)
+            self._returned_by_ns = now_ns + min(elapsed_ns // _GATHER_SHARE, _GATHER_NS)
+
+    def gathering_ns(self, waiting: int) -> int:
+        """How much longer to hold a batch that is short, for the callers that were just answered.
+
+        They need the free core to read their answers anyway. With no other run, nothing is held.
+        """
+        if not (self.runs and self._returning) or waiting >= min(self.most_calls(), _AMPLE):
+            return 0
+        return max(self._returned_by_ns - monotonic_ns(), 0)
+
+    def has_room(self) -> bool:
+        return self.runs < self._parallel_runs or self.goes_narrow()
+
+    def goes_narrow(self) -> bool:
+        if self.calls < self._cores or not (self._may_narrow and self.recent):
+            return False
+        _, calls, elapsed_ns, _ = self.recent[-1]
+        if not _SHORT_NS < elapsed_ns // calls < _LONG_NS:
+            return False
+        self.wants_narrow = True
+        return self.has_narrow
+
+    def most_calls(self) -> int:
+        """For one batch, so that the runs beside it get their share."""
+        calls = self.calls + (self._returning if monotonic_ns() < self._returned_by_ns else 0)
+        return -(-calls // (self._cores if self.goes_narrow() else self._parallel_runs))
+
+    def most_rows(self, row_size: int) -> int:
+        if self._max_batch or not self.recent:
+            return self._max_batch or USUAL_MAX_BATCH
+        size, _, elapsed_ns, _ = self.recent[-1]
+        return min(USUAL_MAX_BATCH, _LONG_NS * max(size, 1) // max(elapsed_ns * row_size, 1))
+
+    def usual_ns(self, input_size: int, narrow: bool) -> int:
+        """How long a run on so much input takes when nothing measures it; 0 if none was seen."""
+        alike = [
+            ns for size, _, ns, was in list(self.recent) if (size, was) == (input_size, narrow)
+        ]
+        return median_low(alike) if alike else 0
+
+
+_MOST_REMEMBERED = 1024
+
+
+class ProvedShapes:
+    def __init__(self, artifact: Artifact) -> None:
+        self._any_shape = artifact.description.batching.any_shape
+        self._is_forced = artifact.recipe.options.batching == "on"
+        self.proved = frozenset(artifact.description.proved_shapes)
+        self._seen_once: set[RowShapes] = set()
+        self._asked: set[RowShapes] = set()
+        self._wanted: deque[RowShapes] = deque()
+
+    def allow(self, shapes: RowShapes) -> bool:
+        """For a call that has to wait. The second of some shapes makes their proof wanted."""
+        # The proof for all sizes leaves out 0, which a reshape reads otherwise.
+        if (self._any_shape and all(map(all, shapes))) or self._is_forced or shapes in self.proved:
+            return True
+        if shapes not in self._seen_once:
+            if len(self._seen_once) == _MOST_REMEMBERED:
+                self._seen_once.clear()
+            self._seen_once.add(shapes)
+        elif shapes not in self._asked and len(self._asked) < MAX_PROOFS:
+            self._asked.add(shapes)
+            self._wanted.append(shapes)
+        return False
+
+    def take_wanted(self) -> Iterator[RowShapes]:
+        while self._wanted:
+            yield self._wanted.popleft()

@@ -1,0 +1,141 @@
+"""A model in memory.
+
+The files that a session has mapped, which anything could write to while it runs.
+"""
+
+import os
+import weakref
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import onnxruntime
+from msgspec.structs import replace
+
+from inferd.errors import Error, ResourceExhausted, RunFailed
+from inferd.wire import codec, dtypes
+from inferd.wire.frames import Sequence, Tensor, Value
+from inferd_daemon.ipc.artifacts import Artifact
+from inferd_daemon.runtime import binding, exclusion, loading, small_types
+from inferd_daemon.runtime.binding import Kept
+from inferd_daemon.runtime.policy import Pacing, ProvedShapes
+from inferd_daemon.runtime.signature import Signature
+from inferd_daemon.storage import disk
+
+
+class MappedFile:
+    """Held open, since a session goes on reading a file that has been deleted."""
+
+    def __init__(self, path: str, changed_ns: int, checksum: str) -> None:
+        self._fd, self._changed_ns, self._checksum = (
+            os.open(path, os.O_RDONLY),
+            changed_ns,
+            checksum,
+        )
+        weakref.finalize(self, os.close, self._fd)
+
+    def is_sound(self) -> bool:
+        """Costs one `fstat`, unless the file has been touched in any way."""
+        if (changed_ns := os.fstat(self._fd).st_ctime_ns) != self._changed_ns:
+            if disk.checksum(f"/proc/self/fd/{self._fd}") != self._checksum:
+                return False
+            self._changed_ns = changed_ns
+        return True
+
+
+def mapped_files(artifact: Artifact) -> list[MappedFile]:
+    """The ONNX file itself is read once, and not mapped."""
+    return [
+        MappedFile(path, seal.stamp.changed_ns, seal.checksum)
+        for path, seal in artifact.seals.items()
+        if path != artifact.path
+    ]
+
+
+class Runner(exclusion.Owner):
+    """One session, with what is needed to call it. Any number of threads may run it at once."""
+
+    def __init__(
+        self, name: str, version: int, artifact: Artifact, profile_prefix: str = ""
+    ) -> None:
+        self.name, self.version, self.artifact = name, version, artifact
+        self.device = artifact.recipe.provider.device
+        self.signature = Signature(name, artifact.description)
+        self.files = mapped_files(artifact)
+        self.session = loading.load(artifact, profile_prefix)
+        # The Python wrapper only repeats the signature's checks, and they are slow.
+        self._run = getattr(self.session, "_sess", self.session).run
+        device, description = self.device, artifact.description
+        options = artifact.recipe.options
+        self._bound: binding.Bound | None = None
+        if device != "cpu" and binding.can_bind(description):
+            if options.cuda_graph:
+                self._run = binding.Captured(self.session, device, description).run
+            else:
+                self._bound = binding.Bound(self.session, device, description)
+                self._run = self._bound.run
+        elif device != "cpu":
+            self._run = partial(binding.run_unbound, self.session, device)
+        self.pacing, self.shapes = Pacing(artifact), ProvedShapes(artifact)
+        self.narrow: Runner | None = None
+        """The same model with one thread, once `pacing` has wanted it."""
+        self._small_outputs = {
+            spec.name: dtypes.CODES[spec.dtype]
+            for spec in artifact.description.outputs
+            if small_types.is_small(spec)
+        }
+
+    def open_narrow(self) -> None:
+        """It maps the same weights. If it fails, the model does without."""
+        recipe = self.artifact.recipe
+        recipe = replace(recipe, options=replace(recipe.options, threads=1))
+        with suppress(Error, OSError):
+            narrow = Runner(self.name, self.version, replace(self.artifact, recipe=recipe))
+            if self.artifact.is_intact():
+                self.narrow, self.pacing.has_narrow = narrow, True
+
+    def run(
+        self,
+        names: list[str],
+        feed: dict[str, Any],
+        options: onnxruntime.RunOptions,
+        keep: set[str] | None = None,
+    ) -> list[Any]:
+        """With `keep`, inputs may be `Kept`, and those outputs stay on the device if they can."""
+        try:
+            if keep is not None:
+                if self._bound:
+                    return self._bound.run(names, feed, options, keep)
+                feed = {n: v.on_host() if type(v) is Kept else v for n, v in feed.items()}
+            if self._small_outputs and not self._small_outputs.keys().isdisjoint(names):
+                specs = [self.signature.outputs[name] for name in names]
+                with exclusion.using(self.device):
+                    return small_types.run(self.session, specs, feed, options)
+            return self._run(names, feed, options)  # type: ignore[no-any-return]
+        except Error:
+            raise
+        except Exception as error:
+            reason = loading.reason(error)
+            if loading.is_out_of_memory(error):
+                raise ResourceExhausted(
+                    f"model {self.name!r} ran out of memory: {reason}"
+                ) from None
+            raise RunFailed(
+                f"model {self.name!r} failed: {reason.rstrip('.')}; "
+                f"it takes {self.signature.describe()}"
+            ) from None
+
+    def encode(
+        self, names: list[str], values: list[Any], payload: codec.Payload
+    ) -> dict[str, Value]:
+        outputs: dict[str, Value] = {}
+        for index, value in enumerate(values):
+            name = names[index]
+            if type(value) is list and not value:  # Which would otherwise be an empty tensor.
+                outputs[name] = Sequence([])
+            else:
+                outputs[name] = codec.encode(value, payload)
+        for name in self._small_outputs:
+            if isinstance(tensor := outputs.get(name), Tensor):
+                tensor.dtype = self._small_outputs[name]
+        return outputs

@@ -1,0 +1,255 @@
+"""The parts of a daemon, and how they are put together."""
+
+import asyncio
+import os
+import socket
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from datetime import UTC, datetime
+from functools import partial
+
+from inferd import types
+from inferd.transport.addresses import Address, boot_id
+from inferd.types import EventCount, Usage, device_name
+from inferd.version import __version__
+from inferd_daemon.calls.inference import Inference, Sessions
+from inferd_daemon.config.settings import Settings
+from inferd_daemon.history.journal import Journal
+from inferd_daemon.ipc.children import Nursery, Workers
+from inferd_daemon.ipc.commands import EngineSettings
+from inferd_daemon.ipc.counters import Counters
+from inferd_daemon.jobs.queue import Desk
+from inferd_daemon.jobs.runner import Runner
+from inferd_daemon.jobs.store import Store
+from inferd_daemon.models.builds import Builder
+from inferd_daemon.models.catalog import Catalog
+from inferd_daemon.models.exports import Exporter
+from inferd_daemon.models.inspections import Inspector
+from inferd_daemon.models.leftovers import Leftovers
+from inferd_daemon.models.planning import Planner
+from inferd_daemon.models.preloading import LastLoads, Preloader
+from inferd_daemon.models.proofs import Prover
+from inferd_daemon.models.quarantine import Strikes
+from inferd_daemon.models.registry import Registration
+from inferd_daemon.models.routes import Routes
+from inferd_daemon.models.tuning import Tuner
+from inferd_daemon.models.warming import Warmer
+from inferd_daemon.serving.kserve.loading import Repository
+from inferd_daemon.storage.blobs import Blobs
+from inferd_daemon.storage.cache import DiskCache
+from inferd_daemon.storage.state import State, Table
+from inferd_daemon.supervisor.engine import Engine
+from inferd_daemon.supervisor.engines import Engines
+from inferd_daemon.traces.profile_dir import ProfileDir
+from inferd_daemon.traces.recorder import Recorder
+from inferd_daemon.traces.recordings import Recordings, SingleCalls
+from inferd_daemon.traces.store import Stored, TraceStore
+
+
+class Parts:
+    def __init__(
+        self,
+        settings: Settings,
+        state: State,
+        engines: Engines,
+        counters: Counters,
+        writers: Workers,
+        jobs: Store,
+        group: asyncio.TaskGroup,
+    ) -> None:
+        self.settings, self.engines, self.scratch = settings, engines, state.scratch
+        self.start_time = datetime.now(UTC)
+        self.addresses: list[Address] = []
+        self.metrics_address = ""
+        self.preloaded = False
+        self._counters = counters
+
+        self.database = state.database
+        self.journal = Journal(state.database, settings.history_retention)
+        engines.observers.append(self.journal)
+
+        self._recordings = recordings = Recordings(engines, writers, int(settings.max_trace_size))
+        self.traces = TraceStore(
+            Table(state.database, "traces", Stored),
+            state.folder / "traces",
+            settings.trace_retention,
+            settings.trace_store_size,
+        )
+        self.recorder = Recorder(recordings, self.traces, state.scratch, group)
+        self.profiles = ProfileDir(settings.profile_dir, recordings, state.scratch)
+
+        registry = Table(state.database, "models", Registration)
+        self.blobs = Blobs(state.folder / "blobs", state.scratch, settings.max_model_size)
+        self.cache = DiskCache(settings.cache_dir, int(settings.cache_size))
+        self.routes = Routes(engines, counters, self.cache, self.journal)
+        self.leftovers = Leftovers(registry, self.blobs, self.cache, self.routes)
+        self._planner = planner = Planner(engines, self.blobs, settings.custom_ops)
+        builder = Builder(self.blobs, self.cache)
+        warmer = Warmer(planner, builder, self.routes, self.profiles)
+        self.catalog = Catalog(
+            registry,
+            self.routes,
+            warmer,
+            self.leftovers,
+            self.profiles,
+            settings.keep_versions,
+        )
+        self.exporter = Exporter(planner, builder, self.leftovers)
+        self.inspector = Inspector(
+            self.catalog,
+            planner,
+            builder,
+            self.leftovers,
+            state.scratch,
+            settings.max_request_size,
+        )
+        self.tuner = Tuner(
+            self.catalog,
+            self.routes,
+            planner,
+            builder,
+            self.leftovers,
+            state.scratch,
+            settings.max_request_size,
+        )
+        self.prover = Prover(self.catalog, self.routes, builder)
+        engines.observers.append(self.prover)
+        self.preloader = Preloader(
+            self.catalog,
+            self.blobs,
+            self.routes,
+            warmer,
+            Table(state.database, "config_loads", LastLoads),
+            Table(state.database, "repository_loads", LastLoads),
+        )
+        engines.observers.append(self.preloader)
+        self.repository = Repository(self.catalog, self.preloader, warmer)
+        self._strikes = strikes = Strikes(self.catalog, settings.max_crashes, group)
+        engines.observers.append(strikes)
+        self.inference = Inference(
+            engines,
+            self.routes,
+            self.catalog,
+            warmer,
+            strikes,
+            SingleCalls(recordings, state.scratch),
+            settings.max_request_size,
+            settings.max_queue,
+        )
+        self.sessions = Sessions(engines, self.inference, settings.max_request_size)
+        self.jobs = Desk(jobs, self.catalog, settings.max_request_size, settings.job_retention)
+        jobs.on_end.append(lambda job: self.journal.totals.update([("job", job.state)]))
+        self.job_runner = Runner(jobs, self.inference, settings.max_queue)
+
+    @property
+    def ready(self) -> bool:
+        return self.preloaded and all(engine.pid for engine in self.engines)
+
+    def reconfigure(self, settings: Settings) -> None:
+        """Take up the settings that are not `FIXED`, apart from access and the models to load."""
+        self.settings = settings
+        self.engines.reconfigure(partial(_engine_settings, settings, self._counters))
+        self.journal.retention = settings.history_retention
+        self._recordings.max_size = int(settings.max_trace_size)
+        self.traces.retention = settings.trace_retention
+        self.traces.max_size = settings.trace_store_size
+        self.blobs.max_size, self.cache.max_size = settings.max_model_size, int(settings.cache_size)
+        self._planner.custom_ops = settings.custom_ops
+        self.catalog.keep_versions = settings.keep_versions
+        self._strikes.limit = settings.max_crashes
+        self.inference.carriers.max_queue = self.job_runner.max_queue = settings.max_queue
+        self.jobs.retention = settings.job_retention
+        self.jobs.store.max_size = int(settings.job_store_size)
+        self.jobs.store.commits.changed.set()  # There may be room for more now.
+
+    def usage(self) -> Usage:
+        events = (EventCount(*key, count) for key, count in self.journal.totals.items())
+        return Usage(tuple(self.routes.usage()), tuple(events))
+
+    def status(self) -> types.Status:
+        return types.Status(
+            version=__version__,
+            pid=os.getpid(),
+            host=socket.gethostname(),
+            boot_id=boot_id(),
+            failed_models={
+                n: why for n, why in self.preloader.failures.items() if n not in self.catalog
+            },
+            start_time=self.start_time,
+            addresses=tuple(map(str, self.addresses)),
+            ready=self.ready,
+            engines=tuple(_describe(engine, self._counters) for engine in self.engines),
+            models=len(self.catalog),
+            warm_models=len(self.routes.warm_names()),
+            capture=self.recorder.running(),
+            jobs=self.jobs.store.totals(),
+            metrics_address=self.metrics_address,
+            state_dir=bytes(self.settings.state_dir).decode(errors="replace"),
+            cache_dir=bytes(self.settings.cache_dir).decode(errors="replace"),
+        )
+
+
+@asynccontextmanager
+async def assemble(
+    settings: Settings, state: State, addresses: list[Address]
+) -> AsyncIterator[Parts]:
+    """Start the children, and end them afterwards."""
+    nursery, counters = Nursery(state.scratch, settings.log_level), Counters.create()
+    async with AsyncExitStack() as stack:
+        group = await stack.enter_async_context(asyncio.TaskGroup())
+        devices = [device_name(device) for device in settings.device]
+        engines = Engines(
+            devices, partial(_engine_settings, settings, counters), addresses, nursery, group
+        )
+        writers = Workers("inferd_daemon.traces.writing", nursery, 2, group)
+        stack.push_async_callback(engines.close)
+        stack.push_async_callback(writers.close)
+        jobs = Store(state.folder, int(settings.job_store_size))
+        stack.push_async_callback(jobs.commits.close)
+        await engines.start()
+        yield Parts(settings, state, engines, counters, writers, jobs, group)
+
+
+def _describe(engine: Engine, counters: Counters) -> types.Engine:
+    sessions, size = (
+        counters.sessions(engine.settings.sessions_row).read() if engine.pid else (0, 0)
+    )
+    return types.Engine(
+        device=engine.device,
+        pid=engine.pid,
+        restarts=engine.restarts,
+        runtime_version=engine.hello.runtime_version,
+        profiler=engine.hello.profiler,
+        memory_used=engine.memory_used,
+        memory_budget=engine.memory_budget,
+        problem=engine.problem,
+        sessions=sessions,
+        session_size=size,
+        total_session_size=engine.settings.total_session_size,
+    )
+
+
+def _engine_settings(
+    settings: Settings, counters: Counters, device: str, listener_fd: int
+) -> EngineSettings:
+    budget = (device != "cpu" and settings.gpu_memory_budget) or settings.memory_budget
+    return EngineSettings(
+        device=device,
+        listener_fd=listener_fd,
+        counters_fd=counters.fd,
+        sessions_row=counters.index_for(device),
+        memory_budget=None if budget is None else int(budget),
+        keep_alive=float(settings.keep_alive),
+        max_request_size=int(settings.max_request_size),
+        max_lanes=settings.max_lanes,
+        max_queue=settings.max_queue,
+        max_run_time=float(settings.max_run_time),
+        max_sessions=settings.max_sessions,
+        max_session_size=int(settings.max_session_size),
+        total_session_size=int(settings.total_session_size),
+        session_timeout=float(settings.session_timeout),
+        log_level=settings.log_level,
+        profiler=settings.profiler,
+        providers=settings.providers,
+        sinks=settings.sinks,
+    )

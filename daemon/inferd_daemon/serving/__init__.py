@@ -1,0 +1,1 @@
+"""The ways in. Each checks who is calling, and translates to the daemon's own terms."""

@@ -1,0 +1,1 @@
+"""The gRPC server, and the services of inferd's own API."""

@@ -1,0 +1,115 @@
+"""JobService."""
+
+from collections.abc import AsyncIterator
+from typing import Any
+
+from inferd.errors import InvalidArgument, PermissionDenied
+from inferd.types import JobFilter, JobInfo
+from inferd.v1 import jobs_pb2 as pb
+from inferd.v1 import jobs_pb2_grpc
+from inferd.wire import protos
+from inferd.wire.frames import LOW, Reply
+from inferd.wire.messages import build, read
+from inferd_daemon.calls import payloads
+from inferd_daemon.jobs.bodies import Head
+from inferd_daemon.jobs.queue import Desk
+from inferd_daemon.serving.grpc.guard import caller
+from inferd_daemon.serving.grpc.interceptor import Activity
+from inferd_daemon.serving.grpc.streams import MAX_INLINE, LastingStreams, chunks_in
+
+_FETCH_SECONDS = 0.25
+"""A client has only so many streams, so it does its longer waits apart from them."""
+_STREAM_JOBS = "/inferd.v1.JobService/StreamJobs"
+
+
+class JobService(jobs_pb2_grpc.JobServiceServicer):
+    def __init__(self, desk: Desk, activity: Activity, streams: LastingStreams) -> None:
+        self._desk, self._store = desk, desk.store
+        self._activity, self._streams = activity, streams
+
+    async def SubmitJob(self, request: pb.SubmitJobRequest, context: Any) -> pb.SubmitJobResponse:
+        job = await self._submit(request.head, payloads.chunks_of(b""))
+        return build(pb.SubmitJobResponse, job=job)
+
+    async def StreamJobs(
+        self, parts: AsyncIterator[pb.StreamJobsRequest], context: Any
+    ) -> AsyncIterator[pb.StreamJobsResponse]:
+        async for part in self._streams.heads(parts := aiter(parts), _STREAM_JOBS, context):
+            if part.HasField("submit"):
+                job = await self._submit(
+                    part.submit, chunks_in(parts, part.submit.call.payload_size)
+                )
+                yield build(pb.StreamJobsResponse, job=job)
+                continue
+            job, outputs = await self._store.outputs(part.fetch, _scope(), _FETCH_SECONDS)
+            response = build(pb.StreamJobsResponse, job=job)
+            if not outputs:
+                yield response
+                continue
+            head, chunks = outputs
+            protos.fill_reply(response.outputs, _reply(job, head))
+            response.chunk = await anext(chunks, b"")
+            yield response
+            async for chunk in chunks:
+                yield pb.StreamJobsResponse(chunk=chunk)
+
+    async def GetJob(self, request: pb.GetJobRequest, context: Any) -> pb.GetJobResponse:
+        return build(pb.GetJobResponse, job=await self._store.get(request.id, _scope()))
+
+    async def ListJobs(self, request: pb.ListJobsRequest, context: Any) -> pb.ListJobsResponse:
+        wanted = _allowed(read(request.filter, JobFilter), "list jobs")
+        jobs, token = await self._desk.page(wanted, _scope(), request.page_token, request.page_size)
+        return build(pb.ListJobsResponse, jobs=jobs, next_page_token=token)
+
+    async def WaitJob(self, request: pb.WaitJobRequest, context: Any) -> pb.WaitJobResponse:
+        with self._activity.resting():
+            job = await self._store.wait(request.id, _scope(), read(request, JobFilter).state)
+        return build(pb.WaitJobResponse, job=job)
+
+    async def GetJobResult(
+        self, request: pb.GetJobResultRequest, context: Any
+    ) -> pb.GetJobResultResponse:
+        job, outputs = await self._store.outputs(request.id, _scope())
+        response = build(pb.GetJobResultResponse, job=job)
+        if outputs:
+            head, chunks = outputs
+            if head.payload_size > MAX_INLINE:
+                raise InvalidArgument("the outputs are too large for one message; use StreamJobs")
+            payload = memoryview(b"".join([chunk async for chunk in chunks]))
+            protos.fill_reply(response.outputs, _reply(job, head), inline=payload)
+        return response
+
+    async def CancelJob(self, request: pb.CancelJobRequest, context: Any) -> pb.CancelJobResponse:
+        return build(pb.CancelJobResponse, job=await self._desk.cancel(request.id, _scope()))
+
+    async def RemoveJobs(
+        self, request: pb.RemoveJobsRequest, context: Any
+    ) -> pb.RemoveJobsResponse:
+        wanted = _allowed(read(request.filter, JobFilter), "remove jobs by a filter")
+        count = await self._desk.remove(wanted, _scope())
+        return pb.RemoveJobsResponse(count=count)
+
+    async def _submit(self, head: pb.JobHead, chunks: AsyncIterator[bytes]) -> JobInfo:
+        call = protos.request_from_proto(head.call)
+        if not head.call.priority:
+            call.priority = LOW
+        return await self._desk.submit(call, caller.get().name, head.key, head.group, chunks)
+
+
+def _reply(job: JobInfo, head: Head) -> Reply:
+    return Reply(head.values, 0, head.payload_size, job.version)
+
+
+def _allowed(wanted: JobFilter, action: str) -> JobFilter:
+    """Anonymous callers share one owner, so only a job's id shows whose it is."""
+    if wanted.id is None and caller.get().is_anonymous:
+        raise PermissionDenied(
+            f"a caller with no credentials reaches a job only by its id; to {action}, use the "
+            "daemon's Unix socket, or give the daemon and the caller a token"
+        )
+    return wanted
+
+
+def _scope() -> str | None:
+    """Whose jobs the caller sees."""
+    return None if (who := caller.get()).is_admin else who.name

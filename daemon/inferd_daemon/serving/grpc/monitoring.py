@@ -1,0 +1,120 @@
+"""TraceService.
+
+StatusService.
+
+DeviceService.
+
+UsageService.
+
+HistoryService.
+"""
+
+import asyncio
+import sqlite3
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+from msgspec.structs import replace
+
+from inferd.types import CaptureOptions, Status, Usage
+from inferd.v1 import (
+    devices_pb2,
+    devices_pb2_grpc,
+    history_pb2,
+    history_pb2_grpc,
+    status_pb2,
+    status_pb2_grpc,
+    traces_pb2,
+    traces_pb2_grpc,
+    usage_pb2,
+    usage_pb2_grpc,
+)
+from inferd.wire.codec import CHUNK_SIZE
+from inferd.wire.messages import build, read
+from inferd_daemon.history import queries
+from inferd_daemon.history.journal import Journal
+from inferd_daemon.models.catalog import Catalog
+from inferd_daemon.serving.grpc.guard import caller
+from inferd_daemon.supervisor.engines import Engines
+from inferd_daemon.traces.recorder import Recorder
+
+
+class StatusService(status_pb2_grpc.StatusServiceServicer):
+    def __init__(self, status: Callable[[], Status]) -> None:
+        self._status = status
+
+    async def GetStatus(
+        self, request: status_pb2.GetStatusRequest, context: Any
+    ) -> status_pb2.GetStatusResponse:
+        status = replace(self._status(), balanced=caller.get().is_balanced)
+        return build(status_pb2.GetStatusResponse, status=status)
+
+
+class DeviceService(devices_pb2_grpc.DeviceServiceServicer):
+    def __init__(self, engines: Engines) -> None:
+        self._engines = engines
+
+    async def ListDevices(
+        self, request: devices_pb2.ListDevicesRequest, context: Any
+    ) -> devices_pb2.ListDevicesResponse:
+        return build(devices_pb2.ListDevicesResponse, devices=await self._engines.describe())
+
+
+class UsageService(usage_pb2_grpc.UsageServiceServicer):
+    def __init__(self, usage: Callable[[], Usage]) -> None:
+        self._usage = usage
+
+    async def GetUsage(
+        self, request: usage_pb2.GetUsageRequest, context: Any
+    ) -> usage_pb2.GetUsageResponse:
+        return build(usage_pb2.GetUsageResponse, usage=self._usage())
+
+
+class HistoryService(history_pb2_grpc.HistoryServiceServicer):
+    def __init__(self, database: sqlite3.Connection, journal: Journal, catalog: Catalog) -> None:
+        self._database, self._journal, self._catalog = database, journal, catalog
+
+    async def GetHistory(
+        self, request: history_pb2.GetHistoryRequest, context: Any
+    ) -> history_pb2.GetHistoryResponse:
+        history = await queries.read(self._database, self._journal, read(request, queries.Query))
+        if request.model and not history.periods and not any(i.model for i in history.incidents):
+            self._catalog.registration(request.model)  # A removed model still has its history.
+        return build(history_pb2.GetHistoryResponse, history=history)
+
+
+class TraceService(traces_pb2_grpc.TraceServiceServicer):
+    def __init__(self, recorder: Recorder, catalog: Catalog) -> None:
+        self._recorder, self._catalog = recorder, catalog
+
+    async def StartTrace(
+        self, request: traces_pb2.StartTraceRequest, context: Any
+    ) -> traces_pb2.StartTraceResponse:
+        options = read(request.options, CaptureOptions)
+        for name in options.models:
+            self._catalog.registration(name)
+        capture = await self._recorder.start(options, request.id)
+        return build(traces_pb2.StartTraceResponse, capture=capture)
+
+    async def StopTrace(
+        self, request: traces_pb2.StopTraceRequest, context: Any
+    ) -> traces_pb2.StopTraceResponse:
+        return build(traces_pb2.StopTraceResponse, capture=await self._recorder.stop(request.id))
+
+    async def ListTraces(
+        self, request: traces_pb2.ListTracesRequest, context: Any
+    ) -> traces_pb2.ListTracesResponse:
+        return build(traces_pb2.ListTracesResponse, captures=self._recorder.list())
+
+    async def PullTrace(
+        self, request: traces_pb2.PullTraceRequest, context: Any
+    ) -> AsyncIterator[traces_pb2.PullTraceResponse]:
+        with await self._recorder.open(request.id) as file:
+            while chunk := await asyncio.to_thread(file.read, CHUNK_SIZE):
+                yield traces_pb2.PullTraceResponse(chunk=chunk)
+
+    async def RemoveTrace(
+        self, request: traces_pb2.RemoveTraceRequest, context: Any
+    ) -> traces_pb2.RemoveTraceResponse:
+        await self._recorder.remove(request.id)
+        return traces_pb2.RemoveTraceResponse()

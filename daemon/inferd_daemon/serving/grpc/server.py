@@ -1,0 +1,162 @@
+"""The gRPC server: its services, its addresses, its health and its end."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from inferd.errors import FailedPrecondition
+from inferd.transport.addresses import Address, TcpAddress, UnixAddress
+from inferd.v1 import (
+    blobs_pb2_grpc,
+    cache_pb2_grpc,
+    compiler_pb2_grpc,
+    devices_pb2_grpc,
+    history_pb2_grpc,
+    inference_pb2_grpc,
+    intermediates_pb2_grpc,
+    jobs_pb2_grpc,
+    models_pb2_grpc,
+    sessions_pb2_grpc,
+    status_pb2_grpc,
+    traces_pb2_grpc,
+    tuning_pb2_grpc,
+    usage_pb2_grpc,
+)
+from inferd.wire.codec import expect_chunks
+from inferd_daemon.ipc.limits import MESSAGE_ALLOWANCE
+from inferd_daemon.services import Parts
+from inferd_daemon.serving import sockets
+from inferd_daemon.serving.access import Access
+from inferd_daemon.serving.grpc.guard import Guard
+from inferd_daemon.serving.grpc.inference import InferenceService, SessionService
+from inferd_daemon.serving.grpc.interceptor import Activity, Interceptor
+from inferd_daemon.serving.grpc.jobs import JobService
+from inferd_daemon.serving.grpc.models import (
+    BlobService,
+    CacheService,
+    CompilerService,
+    IntermediateService,
+    ModelService,
+    TuningService,
+)
+from inferd_daemon.serving.grpc.monitoring import (
+    DeviceService,
+    HistoryService,
+    StatusService,
+    TraceService,
+    UsageService,
+)
+from inferd_daemon.serving.grpc.streams import LastingStreams
+from inferd_daemon.serving.grpc.tls import server_credentials
+from inferd_daemon.serving.kserve import protocol_pb2_grpc
+from inferd_daemon.serving.kserve.service import GRPCInferenceService
+
+_LAST_WRITES_SECONDS = 0.5
+_BALANCER_MEMORY_SECONDS = 30.0
+_NOTICE_SECONDS = 3.0
+"""How long a daemon goes on as usual after failing its health check, for a balancer to see that."""
+
+
+class Server:
+    def __init__(self, parts: Parts, access: Access) -> None:
+        self.guard = Guard(access, parts.preloader.why_unfit)
+        self._tls = server_credentials(parts.settings)
+        expect_chunks()
+        self._activity = activity = Activity()
+        message_limit = min(parts.settings.max_request_size + MESSAGE_ALLOWANCE, 2**31 - 1)
+        self._server = server = grpc.aio.server(
+            interceptors=[Interceptor(activity, self.guard, parts.journal.totals)],
+            options=[
+                ("grpc.max_receive_message_length", message_limit),
+                ("grpc.max_send_message_length", -1),
+                # Or it would hang up on clients for their pings during a long call.
+                ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
+                ("grpc.so_reuseport", 0),  # Or a second daemon could take half of the calls.
+            ],
+        )
+        streams = LastingStreams(activity, self.guard)
+        servicers = [
+            (blobs_pb2_grpc, BlobService(parts.blobs)),
+            (cache_pb2_grpc, CacheService(parts.cache, parts.leftovers)),
+            (compiler_pb2_grpc, CompilerService(parts.exporter, parts.scratch)),
+            (devices_pb2_grpc, DeviceService(parts.engines)),
+            (history_pb2_grpc, HistoryService(parts.database, parts.journal, parts.catalog)),
+            (
+                inference_pb2_grpc,
+                InferenceService(parts.inference, parts.engines, streams),
+            ),
+            (intermediates_pb2_grpc, IntermediateService(parts.inspector)),
+            (jobs_pb2_grpc, JobService(parts.jobs, activity, streams)),
+            (models_pb2_grpc, ModelService(parts.catalog)),
+            (sessions_pb2_grpc, SessionService(parts.sessions, streams)),
+            (status_pb2_grpc, StatusService(parts.status)),
+            (traces_pb2_grpc, TraceService(parts.recorder, parts.catalog)),
+            (tuning_pb2_grpc, TuningService(parts.tuner)),
+            (usage_pb2_grpc, UsageService(parts.usage)),
+        ]
+        for stubs, servicer in servicers:
+            getattr(stubs, f"add_{type(servicer).__name__}Servicer_to_server")(servicer, server)
+        self._names = [f"inferd.v1.{type(servicer).__name__}" for _, servicer in servicers]
+        oip = GRPCInferenceService(parts, streams)
+        protocol_pb2_grpc.add_GRPCInferenceServiceServicer_to_server(oip, server)
+        self._names.append("inference.GRPCInferenceService")
+        self._health = health.aio.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        listed = [*self._names, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(listed, server)
+
+    async def start(self, addresses: Sequence[Address]) -> list[Address]:
+        """Listen, and give the addresses with the ports that were chosen."""
+        await self.set_ready(False)
+        # Ports first: if one is taken, a server that never started would leave its sockets behind.
+        ports_first = sorted(addresses, key=lambda address: isinstance(address, UnixAddress))
+        bound = {address: self._bind(address) for address in ports_first}
+        await self._server.start()
+        return [bound[address] for address in addresses]
+
+    async def set_ready(self, ready: bool) -> None:
+        answers = health_pb2.HealthCheckResponse
+        for name in ("", *self._names):
+            await self._health.set(name, answers.SERVING if ready else answers.NOT_SERVING)
+
+    async def stop(self, grace: float) -> None:
+        """Take no new calls, and give the running ones so many seconds, or until cancelled."""
+        await self._health.enter_graceful_shutdown()
+        stopping = None
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(grace):
+                    if time.monotonic() - self.guard.last_balanced < _BALANCER_MEMORY_SECONDS:
+                        # It must see this daemon as draining and not dead, so the port stays open.
+                        await asyncio.sleep(_NOTICE_SECONDS)
+                    else:
+                        # gRPC itself would wait the whole time for an endless stream, such as a
+                        # health watch.
+                        stop = self._server.stop(grace + _LAST_WRITES_SECONDS)
+                        stopping = asyncio.create_task(stop)
+                        await asyncio.sleep(0)
+                    await self._activity.wind_down()
+        finally:
+            await self._server.stop(_LAST_WRITES_SECONDS)
+            if stopping:
+                await stopping
+
+    def _bind(self, address: Address) -> Address:
+        try:
+            if self._tls and isinstance(address, TcpAddress):
+                port = self._server.add_secure_port(str(address), self._tls)
+            else:
+                port = self._server.add_insecure_port(str(address))
+        except RuntimeError:
+            raise FailedPrecondition(
+                f"cannot listen on {address}; is it in use, or not yours to use?"
+            ) from None
+        if isinstance(address, UnixAddress):
+            address.path.chmod(sockets.OWNER_AND_GROUP)
+            return address
+        return TcpAddress(address.host, port)

@@ -1,0 +1,83 @@
+"""Streaming the stages of a long call.
+
+Streams of requests that are a head and then chunks.
+"""
+
+import asyncio
+import itertools
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
+from typing import Any, TypeVar
+
+from inferd.errors import InvalidArgument
+from inferd.types import Progress
+from inferd_daemon.ipc.children import OnStage
+from inferd_daemon.ipc.limits import SESSION_PAUSE_SECONDS
+from inferd_daemon.serving.grpc.guard import Guard
+from inferd_daemon.serving.grpc.interceptor import Activity, request_id
+
+MAX_INLINE = 2**31 - 2**20
+"""The most bytes of tensors in one message."""
+
+
+class LastingStreams:
+    """Those that carry one call after another, for as long as their client likes."""
+
+    def __init__(self, activity: Activity, guard: Guard) -> None:
+        self.activity, self._guard = activity, guard
+
+    async def messages(
+        self, messages: AsyncIterator[Any], method: str, context: Any, *, in_session: bool = False
+    ) -> AsyncIterator[Any]:
+        """One for each call. A stop does not wait for the next, unless in a session."""
+        stream_id, access = request_id.get(), self._guard.access
+        for number in itertools.count():
+            with self.activity.resting(SESSION_PAUSE_SECONDS if in_session and number else 0):
+                message = await anext(messages, None)
+            if message is None:
+                return
+            request_id.set(f"{stream_id}.{number}" if number else stream_id)
+            if access is not (access := self._guard.access):  # Its token may have been revoked.
+                self._guard.admit(method, dict(context.invocation_metadata() or ()), context)
+            yield message
+
+    async def heads(
+        self, parts: AsyncIterator[Any], method: str, context: Any, *, in_session: bool = False
+    ) -> AsyncIterator[Any]:
+        """The same, where each call is a head and then chunks."""
+        async for part in self.messages(parts, method, context, in_session=in_session):
+            if part.WhichOneof("part") in (None, "chunk"):
+                raise InvalidArgument("a call must begin with a head, and have no chunks to spare")
+            yield part
+
+
+async def chunks_in(parts: AsyncIterator[Any], size: int) -> AsyncIterator[bytes]:
+    """Those of one call, which end when they add up to its size."""
+    while size > 0 and (part := await anext(parts, None)) is not None and part.HasField("chunk"):
+        size -= len(chunk := part.chunk)
+        yield chunk
+
+
+async def head_and_chunks(parts: AsyncIterator[Any]) -> tuple[Any, AsyncIterator[bytes]]:
+    first = await anext(parts := aiter(parts), None)
+    if first is None or not first.HasField("head"):
+        raise InvalidArgument("a call must begin with a head")
+    return first.head, (part.chunk async for part in parts)
+
+
+T = TypeVar("T")
+
+
+async def with_progress(
+    work: Callable[[OnStage], Coroutine[Any, Any, T]],
+) -> AsyncGenerator[Progress | T]:
+    """Yield each stage that the work reports, then its result. Closing this cancels the work."""
+    stages: asyncio.Queue[str | None] = asyncio.Queue()
+    task = asyncio.create_task(work(stages.put_nowait))
+    task.add_done_callback(lambda _: stages.put_nowait(None))
+    try:
+        while (stage := await stages.get()) is not None:
+            yield Progress(stage)
+        yield task.result()
+    finally:
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)

@@ -1,0 +1,207 @@
+"""The protocol's calls and answers, to a lane's and back. Raw contents are laid out alike."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from inferd.errors import InvalidArgument
+from inferd.wire import codec, dtypes
+from inferd.wire.codec import Payload
+from inferd.wire.frames import NORMAL, Reply, Request, Span, Tensor, Value
+from inferd_daemon.repository.config import Dims, TritonConfig, fits, reshaped
+from inferd_daemon.serving.kserve import protocol_pb2 as pb
+
+_TYPES = {
+    "BOOL": ("bool", "bool_contents"),
+    "INT8": ("int8", "int_contents"),
+    "INT16": ("int16", "int_contents"),
+    "INT32": ("int32", "int_contents"),
+    "INT64": ("int64", "int64_contents"),
+    "UINT8": ("uint8", "uint_contents"),
+    "UINT16": ("uint16", "uint_contents"),
+    "UINT32": ("uint32", "uint_contents"),
+    "UINT64": ("uint64", "uint64_contents"),
+    "FP16": ("float16", ""),
+    "BF16": ("bfloat16", ""),
+    "FP32": ("float32", "fp32_contents"),
+    "FP64": ("float64", "fp64_contents"),
+    "BYTES": ("string", "bytes_contents"),
+}
+"""Our name for each, and the field of its typed contents."""
+DATATYPES = {ours: theirs for theirs, (ours, _) in _TYPES.items()}
+_HIGH = 0
+
+
+def version_number(text: str) -> int:
+    if text and not (text.isascii() and text.isdecimal() and len(text) < 10 and int(text)):
+        raise InvalidArgument(f"a version is a number from 1, not {text!r:.40}")
+    return int(text or 0)
+
+
+def number(parameters: Any, name: str) -> int:
+    """Zero if it is absent."""
+    if (value := _parameter(parameters, name)) is None:
+        return 0
+    if type(value) is not int or value < 0:
+        raise InvalidArgument(f"the parameter {name} is an integer from 0, not {value!r:.40}")
+    return value
+
+
+def class_counts(message: pb.ModelInferRequest) -> dict[str, int]:
+    """For each output that the call wants classified, how many classes it wants."""
+    counts: dict[str, int] = {}
+    for wanted in message.outputs:
+        count = number(wanted.parameters, "classification")
+        if counts.setdefault(wanted.name, count) != count:
+            raise InvalidArgument(
+                f"output {wanted.name!r} is asked for twice, in different forms; ask for it once"
+            )
+    return {name: count for name, count in counts.items() if count}
+
+
+def to_request(message: pb.ModelInferRequest, config: TritonConfig) -> tuple[Request, Payload]:
+    _refuse_sequences(message.parameters)
+    raw, payload = message.raw_input_contents, Payload()
+    if raw and len(raw) != len(message.inputs):
+        raise InvalidArgument(
+            f"the call has {len(message.inputs)} inputs, and raw contents for {len(raw)}"
+        )
+    inputs: dict[str, Value] = {}
+    for index, given in enumerate(message.inputs):
+        try:
+            if given.name in inputs:
+                raise InvalidArgument("it is given twice")
+            inputs[given.name] = tensor = _tensor(given, raw[index] if raw else None, payload)
+            tensor.shape = _shape_for_model(tensor.shape, given.name, config)
+        except InvalidArgument as error:
+            raise InvalidArgument(f"input {given.name!r}: {error}") from None
+    for wanted in message.outputs:
+        _refuse_shared_memory(wanted.parameters)
+    outputs = [each.name for each in message.outputs] or list(config.outputs)
+    version = version_number(message.model_version)
+    request = Request(message.model_name, inputs, payload.size, outputs, version)
+    request.priority = _HIGH if number(message.parameters, "priority") == 1 else NORMAL
+    return request, payload
+
+
+def to_response(
+    asked: pb.ModelInferRequest,
+    reply: Reply,
+    payload: memoryview,
+    config: TritonConfig,
+    has_rows: bool,
+) -> pb.ModelInferResponse:
+    response = pb.ModelInferResponse(
+        model_name=asked.model_name, model_version=str(reply.version), id=asked.id
+    )
+    classes = class_counts(asked)
+    for name, value in reply.outputs.items():
+        if not isinstance(value, Tensor) or dtypes.NAMES[value.dtype] not in DATATYPES:
+            raise InvalidArgument(
+                f"output {name!r} is of a kind that this protocol cannot carry; ask for the "
+                "others by name, or use inferd's own"
+            )
+        shape = _shape_for_client(value.shape, name, config)
+        if count := classes.get(name):
+            labels = config.outputs[name].labels if name in config.outputs else ()
+            value = _top_classes(codec.view(value, payload), count, labels, has_rows)
+            shape = value.shape
+        if isinstance(data := value.data, Span):
+            data = bytes(payload[data.offset : data.offset + data.size])
+        datatype = DATATYPES[dtypes.NAMES[value.dtype]]
+        response.outputs.add(name=name, datatype=datatype, shape=shape)
+        response.raw_output_contents.append(data)
+    return response
+
+
+def _tensor(
+    given: pb.ModelInferRequest.InferInputTensor, raw: bytes | None, payload: Payload
+) -> Tensor:
+    _refuse_shared_memory(given.parameters)
+    if given.datatype not in _TYPES:
+        raise InvalidArgument(f"{given.datatype!r:.40} is none of {', '.join(_TYPES)}")
+    (name, field), shape = _TYPES[given.datatype], tuple(given.shape)
+    if shape and min(shape) < 0:
+        raise InvalidArgument(f"the shape {list(shape)} has a negative dimension")
+    if raw is not None:
+        if given.contents.ByteSize():
+            raise InvalidArgument("it has both raw and typed contents; send one or the other")
+        return Tensor(dtypes.CODES[name], shape, payload.add(np.frombuffer(raw, np.uint8)))
+    if not field:
+        raise InvalidArgument(f"{given.datatype} has no typed contents; send it raw")
+    items = getattr(given.contents, field)
+    if len(items) != math.prod(shape):
+        raise InvalidArgument(f"{field} has {len(items)} items, and the shape is {list(shape)}")
+    if name == "string":
+        return Tensor(
+            dtypes.STRING, shape, payload.add(codec.join_strings(np.array(items, object)))
+        )
+    narrow = field in ("int_contents", "uint_contents")
+    array = dtypes.cast(np.array(items, np.int64), name) if narrow else np.array(items, name)
+    return Tensor(dtypes.CODES[name], shape, payload.add(array))
+
+
+def _refuse_shared_memory(parameters: Any) -> None:
+    if "shared_memory_region" in parameters:
+        raise InvalidArgument("Triton's shared memory is not served; inferd's library has its own")
+
+
+def _refuse_sequences(parameters: Any) -> None:
+    """An id of 0 or "" means that a call is in no sequence."""
+    for name in ("sequence_id", "sequence_start", "sequence_end"):
+        if _parameter(parameters, name):
+            raise InvalidArgument(
+                f"the call has {name}, but Triton's sequences are not served, so no state would be "
+                "kept; leave it out, or use a session of inferd's library"
+            )
+
+
+def _parameter(parameters: Any, name: str) -> Any:
+    kind = parameters[name].WhichOneof("parameter_choice") if name in parameters else None
+    return getattr(parameters[name], kind) if kind else None
+
+
+def _shape_for_model(shape: Dims, name: str, config: TritonConfig) -> Dims:
+    tensor = config.inputs.get(name)
+    if tensor is None or tensor.dims is None:
+        return shape
+    if not fits(shape, dims := config.with_batch(tensor.dims)):
+        raise InvalidArgument(
+            f"its shape is {list(shape)}, but the model's config.pbtxt takes {list(dims)}"
+        )
+    if tensor.reshape is None:
+        return shape
+    return reshaped(shape, dims, config.with_batch(tensor.reshape))
+
+
+def _shape_for_client(shape: Dims, name: str, config: TritonConfig) -> Dims:
+    tensor = config.outputs.get(name)
+    if tensor is None or tensor.dims is None or tensor.reshape is None:
+        return shape
+    if not fits(shape, expected := config.with_batch(tensor.reshape)):
+        raise InvalidArgument(
+            f"the model gave output {name!r} the shape {list(shape)}, but its config.pbtxt "
+            f"expects {list(expected)}; correct that output's reshape"
+        )
+    return reshaped(shape, expected, config.with_batch(tensor.dims))
+
+
+def _top_classes(scores: NDArray[Any], count: int, labels: Sequence[str], per_row: bool) -> Tensor:
+    """The highest scores as `SCORE:INDEX[:LABEL]`, of each row or else of the whole tensor."""
+    if scores.dtype == object or not scores.size:
+        raise InvalidArgument("only an output that has numbers can be classified")
+    per_row, whole_numbers = per_row and scores.ndim > 0, scores.dtype.kind in "biu"
+    rows = scores.reshape(len(scores) if per_row else 1, -1)
+    # `~` reverses the order of integers, where `-` could overflow.
+    best = np.argsort(~rows if whole_numbers else -rows.astype(float), kind="stable")[:, :count]
+
+    def text(score: Any, index: int) -> str:
+        label = f":{labels[index]}" if index < len(labels) and labels[index] else ""
+        return f"{int(score) if whole_numbers else format(float(score), 'f')}:{index}{label}"
+
+    texts = [[text(row[n], n) for n in order] for row, order in zip(rows, best, strict=True)]
+    data = codec.join_strings(np.array(texts, object)).tobytes()
+    return Tensor(dtypes.STRING, best.shape if per_row else best.shape[1:], data)

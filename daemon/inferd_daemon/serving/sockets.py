@@ -1,0 +1,70 @@
+"""The addresses that the daemon listens on."""
+
+import socket
+import stat
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from inferd.errors import FailedPrecondition
+from inferd.transport import addresses as address
+from inferd.transport.addresses import MAX_SOCKET_PATH, Address, UnixAddress
+
+OWNER_AND_GROUP = 0o660
+
+_DYING_SECONDS = 5.0
+"""How long the engine of a daemon that was killed may still hold its socket."""
+
+
+def parse_all(texts: Sequence[str]) -> list[Address]:
+    return list(dict.fromkeys(map(address.parse, texts)))
+
+
+def claim(path: Path, patience: float = 0.0) -> None:
+    """Make way for a socket. One that a dead daemon left is replaced, and nothing else is."""
+    if not path.parent.exists():
+        path.parent.mkdir(parents=True)
+        path.parent.chmod(0o750)
+    if path == address.user_socket() and not address.is_own(path.parent):
+        raise FailedPrecondition(
+            f"{path.parent} belongs to another user; choose a --listen address"
+        )
+    if not path.exists() and not path.is_symlink():
+        return
+    if not stat.S_ISSOCK(path.lstat().st_mode):
+        raise FailedPrecondition(
+            f"{path} exists and is not a socket; choose another --listen address"
+        )
+    give_up = time.monotonic() + patience
+    while not isinstance(UnixAddress(path).probe(), ConnectionRefusedError | FileNotFoundError):
+        if time.monotonic() >= give_up:
+            raise FailedPrecondition(
+                f"something is listening on {path} already; "
+                "stop it, or choose another --listen address"
+            )
+        time.sleep(0.05)
+    path.unlink(missing_ok=True)
+
+
+@contextmanager
+def lane_listener(addresses: Sequence[Address], device: str) -> Iterator[socket.socket]:
+    """An engine's socket. It lies beside the daemon's, so that the same callers can reach it.
+
+    The daemon holds it, and hands it to each engine in turn.
+    """
+    with ExitStack() as stack:
+        near = [f"{each.path}.{device}" for each in addresses if isinstance(each, UnixAddress)]
+        if near and len(near[0].encode()) <= MAX_SOCKET_PATH:
+            path = Path(near[0])
+        else:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="inferd-", dir="/tmp"))
+            path = Path(folder, device)
+        claim(path, _DYING_SECONDS)
+        listener = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+        listener.bind(str(path))
+        stack.callback(path.unlink, missing_ok=True)
+        path.chmod(OWNER_AND_GROUP)
+        listener.listen(socket.SOMAXCONN)
+        yield listener

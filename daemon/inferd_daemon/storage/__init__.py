@@ -1,0 +1,1 @@
+"""What the daemon keeps on disk: its state folder, models' files and the cache."""

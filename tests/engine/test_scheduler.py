@@ -1,0 +1,172 @@
+"""Whose turn it is. The scheduler is driven directly, so that every order is certain."""
+
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import inferd
+from harness import wait_until
+from inferd.types import Batching, ModelOptions
+from inferd.wire.frames import PRIORITIES, Request
+from inferd_daemon.ipc.artifacts import Description
+from inferd_daemon.runtime import policy
+from inferd_daemon.runtime import scheduler as scheduling
+from inferd_daemon.runtime.calls import Call, Caller
+from inferd_daemon.runtime.policy import Pacing, ProvedShapes
+from inferd_daemon.runtime.scheduler import Scheduler
+
+
+class Model:
+    """What the scheduler reads of a runner."""
+
+    narrow = None
+    signature = SimpleNamespace(required={"x"})
+
+    def __init__(self, name="m", batches=False, **options):
+        recipe = SimpleNamespace(
+            options=ModelOptions(**{"parallel_runs": 1} | options),
+            provider=SimpleNamespace(name="cpu"),
+        )
+        batching = Batching(batches, any_shape=True)
+        description = Description(inputs=(), outputs=(), memory=0, batching=batching)
+        artifact = SimpleNamespace(recipe=recipe, description=description)
+        self.name, self.pacing, self.shapes = name, Pacing(artifact), ProvedShapes(artifact)
+
+
+class Stage:
+    """One slot, taken until `play`, and calls that queue behind it in the order given."""
+
+    def __init__(self, max_queue=100):
+        self.scheduler = Scheduler(1, max_queue)
+        self.runs, self.refused, self._threads = [], {}, []
+        self._first = self.scheduler.enter(self._call("first", Model()), True)
+
+    def queue(self, label, model, cost_ms=0, **how):
+        call = self._call(label, model, **how)
+
+        def take_turn():
+            try:
+                turn = self.scheduler.enter(call, True)
+            except inferd.Error as refusal:
+                self.refused[label] = refusal
+                return
+            if turn:
+                self.runs.append("+".join(each.request.request_id for each in turn.calls))
+                turn.start_ns -= cost_ms * 10**6
+                self.scheduler.leave(turn)
+
+        self._threads.append(thread := threading.Thread(target=take_turn, daemon=True))
+        thread.start()
+        wait_until(lambda: call.caller.call or call.refusal)
+        with self.scheduler._lock:
+            return call
+
+    def play(self):
+        self.scheduler.leave(self._first)
+        for thread in self._threads:
+            thread.join(30)
+        return self.runs
+
+    def _call(self, label, model, who="", priority="normal", shape=(1, 4), suspect=False):
+        request = Request(
+            model.name, {}, request_id=label, priority=PRIORITIES.index(priority), suspect=suspect
+        )
+        call = Call(request, Caller(who or label), model, 0)
+        call.feed, call.names = {"x": np.zeros(shape, np.float32)}, ["y"]
+        return call
+
+
+@pytest.fixture(autouse=True)
+def endless_patience(monkeypatch):
+    monkeypatch.setattr(scheduling, "_PATIENCE_NS", 10**15)
+
+
+def test_a_higher_priority_goes_first_and_equals_in_order_of_arrival():
+    stage, model = Stage(), Model()
+    for label in ("low 1", "normal 1", "high 1", "normal 2", "low 2", "high 2"):
+        stage.queue(label, model, priority=label.split()[0])
+    assert stage.play() == ["high 1", "high 2", "normal 1", "normal 2", "low 1", "low 2"]
+
+
+def test_a_priority_that_has_waited_long_gets_a_turn(monkeypatch):
+    stage, model = Stage(), Model()
+    stage.queue("low", model, priority="low")
+    stage.queue("high", model, priority="high")
+    monkeypatch.setattr(scheduling, "_PATIENCE_NS", 0)
+    assert stage.play() == ["low", "high"]
+
+
+def test_callers_take_turns_however_many_calls_each_has():
+    stage, model = Stage(), Model()
+    for label in ("a1", "a2", "a3", "b1", "b2", "c1"):
+        stage.queue(label, model, who=label[0])
+    assert stage.play() == ["a1", "b1", "c1", "a2", "b2", "a3"]
+
+
+def test_models_share_the_time_and_not_the_turns():
+    stage, slow, quick = Stage(), Model("slow"), Model("quick")
+    for number in range(2):
+        stage.queue(f"slow{number}", slow, cost_ms=25_000)
+    for number in range(4):
+        stage.queue(f"quick{number}", quick, cost_ms=10_000)
+    assert stage.play() == ["slow0", "quick0", "quick1", "quick2", "slow1", "quick3"]
+
+
+def test_a_full_queue_refuses_whoever_has_most_in_it_and_no_other_priority():
+    stage, model = Stage(max_queue=3), Model()
+    for label in ("a1", "a2", "a3", "a4", "b1"):
+        stage.queue(label, model, who=label[0])
+    stage.queue("high", model, who="a", priority="high")
+    assert sorted(stage.play()) == ["a1", "a2", "b1", "high"]
+    assert stage.refused.keys() == {"a3", "a4"}
+    assert isinstance(stage.refused["a3"], inferd.Overloaded)
+
+
+def test_a_call_whose_caller_has_gone_never_runs():
+    stage, model = Stage(), Model()
+    stage.scheduler.hang_up(stage.queue("gone", model).caller)
+    stage.queue("stays", model)
+    assert stage.play() == ["stays"]
+    assert model.pacing.calls == 0
+
+
+def test_a_batch_has_like_shapes_one_priority_and_at_most_max_batch_rows():
+    stage, model = Stage(), Model(batches=True, max_batch=4)
+    shapes = {"a": (2, 4), "wide": (1, 8), "b": (1, 4), "c": (2, 4), "d": (1, 4), "huge": (9, 4)}
+    for label, shape in shapes.items():
+        stage.queue(label, model, shape=shape)
+    stage.queue("low", model, priority="low")
+    assert stage.play() == ["a+b+d", "wide", "c", "huge", "low"]
+
+
+def test_a_suspect_goes_first_and_joins_no_batch():
+    stage, model = Stage(), Model(batches=True)
+    stage.queue("a", model)
+    stage.queue("suspect", model, suspect=True)
+    stage.queue("b", model)
+    assert stage.play() == ["suspect", "a+b"]
+
+
+def test_the_usual_time_of_a_run_comes_from_runs_with_as_many_cores():
+    scheduler, model = Scheduler(1, 1), Model()
+    for runner, elapsed_ns in [(model, 10), (Model(), 30), (Model(), 30)]:
+        call = Call(Request("m", {}), Caller("a"), model, 0)
+        turn = scheduler.enter(call, True)
+        turn.runner, call.run_ns = runner, (0, elapsed_ns)
+        scheduler.leave(turn)
+    assert [model.pacing.usual_ns(0, narrow) for narrow in (False, True)] == [10, 30]
+
+
+def test_a_batch_that_is_held_for_callers_who_never_return_runs_all_the_same(monkeypatch):
+    monkeypatch.setattr(policy, "_GATHER_NS", 200_000_000)
+    stage, model = Stage(), Model(batches=True, parallel_runs=2)
+    stage.scheduler._slots = 3
+    endless, ending = (stage.scheduler.enter(stage._call(label, model), True) for label in "ab")
+    stage.queue("held", model)
+    ending.start_ns -= 10**9
+    stage.scheduler.leave(ending)
+    assert stage.runs == []
+    wait_until(lambda: stage.runs == ["held"])
+    stage.scheduler.leave(endless)
