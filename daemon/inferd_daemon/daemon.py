@@ -17,7 +17,7 @@ from inferd_daemon.config.reloading import Source, reload
 from inferd_daemon.config.settings import Settings
 from inferd_daemon.ipc.commands import Drain
 from inferd_daemon.jobs import ledger
-from inferd_daemon.services import Parts, assemble
+from inferd_daemon.services import Services, assemble
 from inferd_daemon.serving import sockets
 from inferd_daemon.serving.grpc.server import Server
 from inferd_daemon.storage.state import open_state
@@ -45,42 +45,44 @@ async def serve(settings: Settings, source: Source, lifeline: socket.socket | No
         for address in addresses:
             if isinstance(address, UnixAddress):
                 sockets.claim(address.path)
-        parts = await stack.enter_async_context(assemble(settings, state, addresses))
+        services = await stack.enter_async_context(assemble(settings, state, addresses))
         if wanted := checking.metrics_address(settings):
             from inferd_daemon.serving.metrics import serving  # It takes memory that others save.
 
-            parts.metrics_address = str(await stack.enter_async_context(serving(wanted, parts)))
-        server = Server(parts, access)
-        parts.recorder.recover()
-        parts.journal.note("start", detail=f"inferd {__version__}")
-        parts.addresses = await server.start(addresses)
+            services.metrics_address = str(
+                await stack.enter_async_context(serving(wanted, services))
+            )
+        server = Server(services, access)
+        services.recorder.recover()
+        services.journal.note("start", detail=f"inferd {__version__}")
+        services.addresses = await server.start(addresses)
         # The watchdog goes on through the stop.
-        stack.callback(asyncio.create_task(notifier.keep_posted(parts.status)).cancel)
-        stack.push_async_callback(_drain, parts, server, notifier)
+        stack.callback(asyncio.create_task(notifier.keep_posted(services.status)).cancel)
+        stack.push_async_callback(_drain, services, server, notifier)
 
         def report_ready(remark: str = "") -> None:
-            failed = ", ".join(parts.preloader.failures)
+            failed = ", ".join(services.preloader.failures)
             notifier.remark = "; ".join(filter(None, [remark, failed and f"not loaded: {failed}"]))
-            notifier.ready(parts.status())
+            notifier.ready(services.status())
 
         async def follow_the_settings() -> None:
-            await _get_ready(parts, server, lifeline)
+            await _get_ready(services, server, lifeline)
             report_ready()
             while await hung_up.wait():
                 hung_up.clear()
                 notifier.reloading()
-                report_ready(await reload(source, parts, server.guard))
+                report_ready(await reload(source, services, server.guard))
 
         async with asyncio.TaskGroup() as group:
             duties = [
                 group.create_task(follow_the_settings()),
-                group.create_task(_report_health(parts, server)),
-                group.create_task(parts.preloader.restore()),
-                group.create_task(parts.prover.run()),
-                group.create_task(parts.journal.run()),
-                group.create_task(parts.job_runner.run()),
-                group.create_task(parts.jobs.expire()),
-                group.create_task(_tidy(parts)),
+                group.create_task(_report_health(services, server)),
+                group.create_task(services.preloader.restore()),
+                group.create_task(services.prover.run()),
+                group.create_task(services.journal.run()),
+                group.create_task(services.job_runner.run()),
+                group.create_task(services.jobs.expire()),
+                group.create_task(_tidy(services)),
             ]
             await stop.wait()
             for duty in duties:
@@ -114,54 +116,54 @@ class _Changes(Observer):
         self.happened.set()
 
 
-async def _get_ready(parts: Parts, server: Server, lifeline: socket.socket | None) -> None:
-    await parts.preloader.preload(parts.settings)
-    parts.preloaded = True
-    await server.set_ready(parts.ready)
-    log.info("ready", version=__version__, addresses=[str(each) for each in parts.addresses])
+async def _get_ready(services: Services, server: Server, lifeline: socket.socket | None) -> None:
+    await services.preloader.preload(services.settings)
+    services.preloaded = True
+    await server.set_ready(services.ready)
+    log.info("ready", version=__version__, addresses=[str(each) for each in services.addresses])
     if lifeline:
         with suppress(OSError):
-            lifeline.send(f"ready {parts.addresses[0]}".encode())
+            lifeline.send(f"ready {services.addresses[0]}".encode())
 
 
-async def _report_health(parts: Parts, server: Server) -> None:
-    parts.engines.observers.append(changes := _Changes())
+async def _report_health(services: Services, server: Server) -> None:
+    services.engines.observers.append(changes := _Changes())
     while await changes.happened.wait():
         changes.happened.clear()
-        await server.set_ready(parts.ready)
+        await server.set_ready(services.ready)
 
 
-async def _tidy(parts: Parts) -> None:
+async def _tidy(services: Services) -> None:
     while True:
         try:
-            await parts.leftovers.tidy()
-            parts.traces.expire()
+            await services.leftovers.tidy()
+            services.traces.expire()
         except (Error, OSError) as error:
             log.warning("cannot tidy up", reason=str(error))
         await asyncio.sleep(_TIDY_SECONDS)
 
 
-async def _drain(parts: Parts, server: Server, notifier: Notifier) -> None:
+async def _drain(services: Services, server: Server, notifier: Notifier) -> None:
     """Finish the running calls, unless Ctrl-C says not to wait, and then save the traces."""
-    notifier.stopping(parts.settings.drain_timeout + _SAVING_SECONDS)
-    finishing = asyncio.create_task(_finish_calls(parts, server))
+    notifier.stopping(services.settings.drain_timeout + _SAVING_SECONDS)
+    finishing = asyncio.create_task(_finish_calls(services, server))
     # Not a second SIGTERM, which wrappers such as `timeout` send as a matter of course.
     asyncio.get_running_loop().add_signal_handler(signal.SIGINT, finishing.cancel)
     with suppress(asyncio.CancelledError):
         await finishing
-    parts.inference.close()
-    parts.journal.note("stop")
-    parts.journal.flush()
-    await asyncio.gather(parts.recorder.close(), parts.profiles.close())
+    services.inference.close()
+    services.journal.note("stop")
+    services.journal.flush()
+    await asyncio.gather(services.recorder.close(), services.profiles.close())
 
 
-async def _finish_calls(parts: Parts, server: Server) -> None:
+async def _finish_calls(services: Services, server: Server) -> None:
     """Jobs and those that came by gRPC, and then those in lanes."""
     log.info("stopping")
-    deadline = time.monotonic() + (patience := parts.settings.drain_timeout)
-    await asyncio.gather(server.stop(patience), parts.job_runner.stop(patience))
+    deadline = time.monotonic() + (patience := services.settings.drain_timeout)
+    await asyncio.gather(server.stop(patience), services.job_runner.stop(patience))
     drain = Drain(deadline - time.monotonic())
-    drains = [engine.ask(drain) for engine in parts.engines if engine.pid]
+    drains = [engine.ask(drain) for engine in services.engines if engine.pid]
     with suppress(TimeoutError):  # One that hangs has had its time, and one that dies has drained.
         async with asyncio.timeout(max(drain.timeout, 0) + _ANSWER_SECONDS):
             await asyncio.gather(*drains, return_exceptions=True)

@@ -15,10 +15,10 @@ from inferd.version import __version__
 from inferd_daemon.calls.inference import Inference, Sessions
 from inferd_daemon.config.settings import Settings
 from inferd_daemon.history.journal import Journal
-from inferd_daemon.ipc.children import Nursery, Workers
+from inferd_daemon.ipc.children import ChildSettings, Workers
 from inferd_daemon.ipc.commands import EngineSettings
 from inferd_daemon.ipc.counters import Counters
-from inferd_daemon.jobs.queue import Desk
+from inferd_daemon.jobs.queue import JobQueue
 from inferd_daemon.jobs.runner import Runner
 from inferd_daemon.jobs.store import Store
 from inferd_daemon.models.builds import Builder
@@ -29,7 +29,7 @@ from inferd_daemon.models.leftovers import Leftovers
 from inferd_daemon.models.planning import Planner
 from inferd_daemon.models.preloading import LastLoads, Preloader
 from inferd_daemon.models.proofs import Prover
-from inferd_daemon.models.quarantine import Strikes
+from inferd_daemon.models.quarantine import Quarantine
 from inferd_daemon.models.registry import Registration
 from inferd_daemon.models.routes import Routes
 from inferd_daemon.models.tuning import Tuner
@@ -46,7 +46,7 @@ from inferd_daemon.traces.recordings import Recordings, SingleCalls
 from inferd_daemon.traces.store import Stored, TraceStore
 
 
-class Parts:
+class Services:
     def __init__(
         self,
         settings: Settings,
@@ -124,20 +124,20 @@ class Parts:
         )
         engines.observers.append(self.preloader)
         self.repository = Repository(self.catalog, self.preloader, warmer)
-        self._strikes = strikes = Strikes(self.catalog, settings.max_crashes, group)
-        engines.observers.append(strikes)
+        self._quarantine = quarantine = Quarantine(self.catalog, settings.max_crashes, group)
+        engines.observers.append(quarantine)
         self.inference = Inference(
             engines,
             self.routes,
             self.catalog,
             warmer,
-            strikes,
+            quarantine,
             SingleCalls(recordings, state.scratch),
             settings.max_request_size,
             settings.max_queue,
         )
         self.sessions = Sessions(engines, self.inference, settings.max_request_size)
-        self.jobs = Desk(jobs, self.catalog, settings.max_request_size, settings.job_retention)
+        self.jobs = JobQueue(jobs, self.catalog, settings.max_request_size, settings.job_retention)
         jobs.on_end.append(lambda job: self.journal.totals.update([("job", job.state)]))
         self.job_runner = Runner(jobs, self.inference, settings.max_queue)
 
@@ -156,7 +156,7 @@ class Parts:
         self.blobs.max_size, self.cache.max_size = settings.max_model_size, int(settings.cache_size)
         self._planner.custom_ops = settings.custom_ops
         self.catalog.keep_versions = settings.keep_versions
-        self._strikes.limit = settings.max_crashes
+        self._quarantine.limit = settings.max_crashes
         self.inference.carriers.max_queue = self.job_runner.max_queue = settings.max_queue
         self.jobs.retention = settings.job_retention
         self.jobs.store.max_size = int(settings.job_store_size)
@@ -192,22 +192,22 @@ class Parts:
 @asynccontextmanager
 async def assemble(
     settings: Settings, state: State, addresses: list[Address]
-) -> AsyncIterator[Parts]:
+) -> AsyncIterator[Services]:
     """Start the children, and end them afterwards."""
-    nursery, counters = Nursery(state.scratch, settings.log_level), Counters.create()
+    child_settings, counters = ChildSettings(state.scratch, settings.log_level), Counters.create()
     async with AsyncExitStack() as stack:
         group = await stack.enter_async_context(asyncio.TaskGroup())
         devices = [device_name(device) for device in settings.device]
         engines = Engines(
-            devices, partial(_engine_settings, settings, counters), addresses, nursery, group
+            devices, partial(_engine_settings, settings, counters), addresses, child_settings, group
         )
-        writers = Workers("inferd_daemon.traces.writing", nursery, 2, group)
+        writers = Workers("inferd_daemon.traces.writing", child_settings, 2, group)
         stack.push_async_callback(engines.close)
         stack.push_async_callback(writers.close)
         jobs = Store(state.folder, int(settings.job_store_size))
         stack.push_async_callback(jobs.commits.close)
         await engines.start()
-        yield Parts(settings, state, engines, counters, writers, jobs, group)
+        yield Services(settings, state, engines, counters, writers, jobs, group)
 
 
 def _describe(engine: Engine, counters: Counters) -> types.Engine:

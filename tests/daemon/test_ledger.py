@@ -13,11 +13,11 @@ import inferd
 from inferd.types import JobFilter
 from inferd_daemon.jobs import ledger
 from inferd_daemon.jobs.bodies import Body
-from inferd_daemon.jobs.ledger import RECORD_SIZE, Ending, Line, Submission
+from inferd_daemon.jobs.ledger import RECORD_SIZE, Ending, QueueKey, Submission
 
 ROOM = 8 * RECORD_SIZE
 OWNERS = st.sampled_from(["", "token:a"])
-LINES = st.sampled_from([Line(2, "m", ""), Line(2, "m", "token:a"), Line(0, "n", "")])
+LINES = st.sampled_from([QueueKey(2, "m", ""), QueueKey(2, "m", "token:a"), QueueKey(0, "n", "")])
 SIZES = st.sampled_from([0, 100, 2 * RECORD_SIZE])
 ERRORS = {"failed": inferd.RunFailed("no"), "cancelled": inferd.Cancelled("no")}
 
@@ -25,7 +25,7 @@ ERRORS = {"failed": inferd.RunFailed("no"), "cancelled": inferd.Cancelled("no")}
 @dataclass
 class Job:
     id: str
-    line: Line
+    line: QueueKey
     key: str
     inputs: str
     body: Body | None

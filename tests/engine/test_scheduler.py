@@ -14,14 +14,14 @@ from inferd_daemon.ipc.artifacts import Description
 from inferd_daemon.runtime import policy
 from inferd_daemon.runtime import scheduler as scheduling
 from inferd_daemon.runtime.calls import Call, Caller
-from inferd_daemon.runtime.policy import Pacing, ProvedShapes
+from inferd_daemon.runtime.policy import ProvedShapes, RunPolicy
 from inferd_daemon.runtime.scheduler import Scheduler
 
 
 class Model:
     """What the scheduler reads of a runner."""
 
-    narrow = None
+    single_threaded = None
     signature = SimpleNamespace(required={"x"})
 
     def __init__(self, name="m", batches=False, **options):
@@ -32,7 +32,7 @@ class Model:
         batching = Batching(batches, any_shape=True)
         description = Description(inputs=(), outputs=(), memory=0, batching=batching)
         artifact = SimpleNamespace(recipe=recipe, description=description)
-        self.name, self.pacing, self.shapes = name, Pacing(artifact), ProvedShapes(artifact)
+        self.name, self.policy, self.shapes = name, RunPolicy(artifact), ProvedShapes(artifact)
 
 
 class Stage:
@@ -129,7 +129,7 @@ def test_a_call_whose_caller_has_gone_never_runs():
     stage.scheduler.hang_up(stage.queue("gone", model).caller)
     stage.queue("stays", model)
     assert stage.play() == ["stays"]
-    assert model.pacing.calls == 0
+    assert model.policy.calls == 0
 
 
 def test_a_batch_has_like_shapes_one_priority_and_at_most_max_batch_rows():
@@ -156,7 +156,10 @@ def test_the_usual_time_of_a_run_comes_from_runs_with_as_many_cores():
         turn = scheduler.enter(call, True)
         turn.runner, call.run_ns = runner, (0, elapsed_ns)
         scheduler.leave(turn)
-    assert [model.pacing.usual_ns(0, narrow) for narrow in (False, True)] == [10, 30]
+    assert [model.policy.usual_ns(0, single_threaded) for single_threaded in (False, True)] == [
+        10,
+        30,
+    ]
 
 
 def test_a_batch_that_is_held_for_callers_who_never_return_runs_all_the_same(monkeypatch):

@@ -19,14 +19,14 @@ from inferd.types import Priority, SessionInfo, format_shape
 from inferd.v1 import sessions_pb2
 from inferd.wire import dtypes
 from inferd.wire.codec import Payload, encode
-from inferd.wire.frames import Held, Request, Step, Tensor
+from inferd.wire.frames import Request, Step, Tensor, TensorRef
 from inferd.wire.messages import read
 
 
 class Handle:
     """Serves as an input in the session that made it. Dropping it releases the tensor."""
 
-    def __init__(self, held: Held, session_id: str, drop: Callable[[int], None]) -> None:
+    def __init__(self, held: TensorRef, session_id: str, drop: Callable[[int], None]) -> None:
         self._held, self._session_id = held, session_id
         self._drop: Callable[[int], None] | None = drop
 
@@ -56,12 +56,12 @@ class Handle:
         drop, self._drop = self._drop, None
         return drop
 
-    def _within(self, session_id: str) -> Held:
+    def _within(self, session_id: str) -> TensorRef:
         if self._session_id != session_id:
             raise InvalidArgument(f"{self!r} belongs to another session")
         if not self._drop:
             raise InvalidArgument(f"{self!r} can no longer be used")
-        return Held(self._held.id)
+        return TensorRef(self._held.id)
 
 
 class Session:
@@ -140,7 +140,7 @@ class Session:
 
     def _handles(self, outputs: dict[str, Any]) -> dict[str, Any]:
         for name, value in outputs.items():
-            if type(value) is Held:
+            if type(value) is TensorRef:
                 outputs[name] = Handle(value, self.id, self._steps.drop)
         return outputs
 

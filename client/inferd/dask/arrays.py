@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from inferd.client.base import OnProgress, ignore
 from inferd.client.blocking import Client
 from inferd.dask import machine
-from inferd.dask.machine import Parcel
+from inferd.dask.machine import ModelPayload
 from inferd.errors import InvalidArgument
 from inferd.types import Model, Priority, Progress, format_shape
 
@@ -26,7 +26,7 @@ _CHUNKS_A_THREAD = 4
 
 
 class Plan(NamedTuple):
-    parcel: Parcel
+    payload: ModelPayload
     inputs: tuple[str, ...]
     outputs: Sequence[str] | None
     batch_size: int
@@ -81,7 +81,7 @@ def map_rows(
             *(blocks, (0,)),
             new_axes=axes,
             meta=like[:0],
-            token=f"{plan.parcel.name}-output",
+            token=f"{plan.payload.name}-output",
         )
     return results
 
@@ -112,7 +112,7 @@ def _run_blocks(plan: Plan, arrays: Sequence[da.Array], shapes: Any) -> da.Array
         *itertools.chain(*indexed),
         concatenate=True,
         meta=np.empty(0, object),
-        token=plan.parcel.name,
+        token=plan.payload.name,
     )
     return blocks
 
@@ -125,7 +125,7 @@ def _run(plan: Plan, shapes: Mapping[str, tuple[int, ...]] | None, *blocks: NDAr
         feeds = (dict(zip(plan.inputs, batch, strict=True)) for batch in batches)
         return [*client.infer_many(model.name, feeds, outputs=plan.outputs, priority=plan.priority)]
 
-    answers = machine.using(plan.parcel, infer)
+    answers = machine.using(plan.payload, infer)
     return {
         name: np.concatenate(
             [

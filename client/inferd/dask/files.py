@@ -12,7 +12,7 @@ import distributed
 from inferd.client.base import OnProgress
 from inferd.client.blocking import Client
 from inferd.dask import machine
-from inferd.dask.machine import Parcel
+from inferd.dask.machine import ModelPayload
 from inferd.errors import Error, Unavailable
 from inferd.inputs.files import read_inputs
 from inferd.types import Model, Priority, Progress
@@ -26,7 +26,7 @@ _MOST_FILES_A_TASK = 64
 
 
 class Plan(NamedTuple):
-    parcel: Parcel
+    payload: ModelPayload
     read: Read | None
     write: Write | None
     outputs: Sequence[str] | None
@@ -65,14 +65,14 @@ class _Task:
     """An object, so that Dask does not take a path for the key of another task."""
 
     def __init__(self, plan: Plan, paths: Sequence[Location]) -> None:
-        self._plan, self._paths, self.__name__ = plan, paths, plan.parcel.name
+        self._plan, self._paths, self.__name__ = plan, paths, plan.payload.name
         self._results: list[object] = []
 
     def __call__(self) -> tuple[list[object], Exception | None]:
         """The results up to the first failure, and that."""
         self._results = []
         try:
-            machine.using(self._plan.parcel, self._run)
+            machine.using(self._plan.payload, self._run)
         except Exception as failure:
             path = str(self._paths[len(self._results)])
             if isinstance(failure, Error) and not isinstance(failure, Unavailable):

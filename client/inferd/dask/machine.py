@@ -35,7 +35,7 @@ _PATIENCE_SECONDS = 5
 _CLOSED = "the model has been closed; compute its results inside its `with` block"
 
 
-class Parcel(NamedTuple):
+class ModelPayload(NamedTuple):
     name: str
     """Its own, so that it disturbs no model that a daemon serves."""
     description: str
@@ -54,13 +54,13 @@ class Parcel(NamedTuple):
     ) -> Self:
         name = f"dask-{secrets.token_hex(4)}-{source.default_name}"[:128]
         files = tuple(local.file for local in source.files)
-        parcel = cls(name, source.description, files, options, dict(settings))
+        payload = cls(name, source.description, files, options, dict(settings))
         for local in source.files:
             with local.open() as file:
-                for part in parcel._parts(cluster, local.file):
+                for part in payload._parts(cluster, local.file):
                     part.set(file.read(_PART_SIZE))
         cluster.set_metadata(["inferd", name], True)
-        return parcel
+        return payload
 
     def check_open(self) -> None:
         """On a worker."""
@@ -114,32 +114,32 @@ _attached: dict[str, tuple[Client, Model]] = {}
 _started: list[tuple[Client, ExitStack]] = []
 
 
-def using(parcel: Parcel, work: Callable[[Client, Model], T]) -> T:
+def using(payload: ModelPayload, work: Callable[[Client, Model], T]) -> T:
     """The work is repeated if the daemon goes, as a private one does with its worker."""
     for _ in range(_ATTEMPTS - 1):
         attachment = None
         try:
-            return work(*(attachment := _attach(parcel)))
+            return work(*(attachment := _attach(payload)))
         except (Unavailable, NotFound) as error:
             if isinstance(error, NotFound) and not (attachment and _lacks(*attachment)):
                 raise
             with _lock:
-                if _attached.get(parcel.name) is attachment:
-                    _attached.pop(parcel.name, None)
-    return work(*_attach(parcel))
+                if _attached.get(payload.name) is attachment:
+                    _attached.pop(payload.name, None)
+    return work(*_attach(payload))
 
 
-def describe(parcel: Parcel) -> Model:
-    return using(parcel, lambda _, model: model)
+def describe(payload: ModelPayload) -> Model:
+    return using(payload, lambda _, model: model)
 
 
-def forget(parcel: Parcel) -> None:
+def forget(payload: ModelPayload) -> None:
     """Take the model off this machine's daemon, whichever worker put it there."""
-    with _lock, _turn(parcel) as note, suppress(Error):
-        attachment = _attached.pop(parcel.name, None)
+    with _lock, _turn(payload) as note, suppress(Error):
+        attachment = _attached.pop(payload.name, None)
         if client := attachment[0] if attachment else _find(note):
             with client:
-                client.remove(parcel.name)
+                client.remove(payload.name)
 
 
 def stop_unused() -> None:
@@ -158,23 +158,23 @@ async def off_the_loop(work: Callable[..., None], *arguments: object) -> None:
     await asyncio.to_thread(work, *arguments)
 
 
-def _attach(parcel: Parcel) -> tuple[Client, Model]:
-    if attachment := _attached.get(parcel.name):
+def _attach(payload: ModelPayload) -> tuple[Client, Model]:
+    if attachment := _attached.get(payload.name):
         return attachment
-    parcel.check_open()
+    payload.check_open()
     with _lock:
-        if parcel.name not in _attached:
-            with _turn(parcel) as note:
-                client = _find(note) or _start(parcel, note)
+        if payload.name not in _attached:
+            with _turn(payload) as note:
+                client = _find(note) or _start(payload, note)
                 try:
                     model = client.load(
-                        parcel.source(), parcel.name, options=parcel.options, if_absent=True
+                        payload.source(), payload.name, options=payload.options, if_absent=True
                     )
                 except BaseException:
                     client.close()
                     raise
-            _attached[parcel.name] = client, model
-        return _attached[parcel.name]
+            _attached[payload.name] = client, model
+        return _attached[payload.name]
 
 
 def _find(note: TextIO) -> Client | None:
@@ -189,9 +189,9 @@ def _find(note: TextIO) -> Client | None:
     return None
 
 
-def _start(parcel: Parcel, note: TextIO) -> Client:
+def _start(payload: ModelPayload, note: TextIO) -> Client:
     stack = ExitStack()
-    _started.append((private := stack.enter_context(embedded(**parcel.settings)), stack))
+    _started.append((private := stack.enter_context(embedded(**payload.settings)), stack))
     note.truncate(0)
     note.write(private.address)
     return connect(private.address, reconnect_timeout=0)
@@ -205,12 +205,12 @@ def _lacks(client: Client, model: Model) -> bool:
 
 
 @contextmanager
-def _turn(parcel: Parcel) -> Iterator[TextIO]:
+def _turn(payload: ModelPayload) -> Iterator[TextIO]:
     """One worker of a machine at a time, so that the others find the model there."""
     (folder := addresses.user_socket().parent).mkdir(0o750, parents=True, exist_ok=True)
     if not addresses.is_own(folder):
         raise FailedPrecondition(f"{folder} belongs to another user; set XDG_RUNTIME_DIR")
-    settings = hashlib.sha256(repr(sorted(parcel.settings.items())).encode()).hexdigest()[:12]
+    settings = hashlib.sha256(repr(sorted(payload.settings.items())).encode()).hexdigest()[:12]
     with (folder / f"dask-{settings}.lock").open("a+") as note:
         fcntl.flock(note, fcntl.LOCK_EX)
         note.seek(0)

@@ -13,7 +13,7 @@ from inferd import sources, types
 from inferd.client import arguments
 from inferd.client.base import OnProgress, ignore
 from inferd.dask import arrays, files, machine
-from inferd.dask.machine import Parcel
+from inferd.dask.machine import ModelPayload
 from inferd.errors import FailedPrecondition, InvalidArgument
 from inferd.types import ModelOptions, Priority
 
@@ -21,9 +21,11 @@ from inferd.types import ModelOptions, Priority
 class Model:
     """Made by `load`. Closing it takes it off the scheduler and off every daemon."""
 
-    def __init__(self, cluster: distributed.Client, parcel: Parcel, first: types.Model) -> None:
-        self._cluster, self._parcel, self._first, self._closed = cluster, parcel, first, False
-        self.name, self.inputs, self.outputs = parcel.name, first.inputs, first.outputs
+    def __init__(
+        self, cluster: distributed.Client, payload: ModelPayload, first: types.Model
+    ) -> None:
+        self._cluster, self._parcel, self._first, self._closed = cluster, payload, first, False
+        self.name, self.inputs, self.outputs = payload.name, first.inputs, first.outputs
 
     def __enter__(self) -> Self:
         return self
@@ -107,18 +109,18 @@ def load(
     except ValueError:
         raise FailedPrecondition("there is no cluster; make a distributed.Client first") from None
     chosen = arguments.model_options(options, device)
-    parcel = Parcel.post(cluster, sources.resolve(source), chosen, settings or {})
+    payload = ModelPayload.post(cluster, sources.resolve(source), chosen, settings or {})
     try:
-        first = cluster.submit(partial(machine.describe, parcel), pure=False).result()
+        first = cluster.submit(partial(machine.describe, payload), pure=False).result()
     except BaseException:
-        _withdraw(cluster, parcel)
+        _withdraw(cluster, payload)
         raise
-    return Model(cluster, parcel, first)
+    return Model(cluster, payload, first)
 
 
-def _withdraw(cluster: distributed.Client, parcel: Parcel) -> None:
+def _withdraw(cluster: distributed.Client, payload: ModelPayload) -> None:
     if cluster.status == "running":
         with suppress(OSError):
-            parcel.withdraw(cluster)
-            cluster.run(machine.off_the_loop, machine.forget, parcel, on_error="ignore")
+            payload.withdraw(cluster)
+            cluster.run(machine.off_the_loop, machine.forget, payload, on_error="ignore")
             cluster.run(machine.off_the_loop, machine.stop_unused, on_error="ignore")

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from inferd.errors import InvalidArgument
 from inferd.wire import dtypes
 from inferd.wire.dtypes import EXACT_IN_FLOAT64
-from inferd.wire.frames import Held, Map, Sequence, Span, Tensor, Value
+from inferd.wire.frames import Map, Sequence, Span, Tensor, TensorRef, Value
 
 CHUNK_SIZE = 1 << 20
 """How much of anything large travels in one gRPC message."""
@@ -94,7 +94,7 @@ def encode(value: object, payload: Payload, depth: int = 0) -> Value:
         if code := dtypes.PLAIN_CODES.get(value.dtype):
             return Tensor(code, value.shape, payload.add(value))
         return _encode_array(value, payload)
-    if value is None or type(value) is Held:
+    if value is None or type(value) is TensorRef:
         return value
     if isinstance(value, Mapping):
         keys, values = _literal(list(value)), _literal(list(value.values()))

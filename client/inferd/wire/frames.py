@@ -45,7 +45,7 @@ class Map(_Frame, tag=3):
     values: Tensor
 
 
-class Held(_Frame, tag=4):
+class TensorRef(_Frame, tag=4):
     """A tensor that the lane's session keeps. As an input it needs only its id."""
 
     id: Count
@@ -53,7 +53,7 @@ class Held(_Frame, tag=4):
     shape: tuple[Count, ...] = ()
 
 
-Value: TypeAlias = Tensor | Sequence | Map | Held | None
+Value: TypeAlias = Tensor | Sequence | Map | TensorRef | None
 
 
 class Request(_Frame, tag=10):

@@ -9,7 +9,6 @@ from inferd.wire.frames import (
     NORMAL,
     PRIORITIES,
     Action,
-    Held,
     Map,
     Reply,
     Request,
@@ -17,6 +16,7 @@ from inferd.wire.frames import (
     Span,
     Step,
     Tensor,
+    TensorRef,
     Value,
 )
 
@@ -102,7 +102,7 @@ def _fill(message: values_pb2.Value, value: Value, inline: memoryview | None) ->
     elif isinstance(value, Map):
         _fill_tensor(message.map.keys, value.keys, inline)
         _fill_tensor(message.map.values, value.values, inline)
-    elif isinstance(value, Held):
+    elif isinstance(value, TensorRef):
         message.handle.id = value.id
         message.handle.data_type = value.dtype  # type: ignore[assignment]
         message.handle.shape.extend(value.shape)
@@ -133,7 +133,7 @@ def _value(message: values_pb2.Value) -> Value:
         case "map":
             return Map(_tensor(message.map.keys), _tensor(message.map.values))
         case "handle":
-            return Held(message.handle.id, message.handle.data_type, _shape(message.handle))
+            return TensorRef(message.handle.id, message.handle.data_type, _shape(message.handle))
     return None
 
 

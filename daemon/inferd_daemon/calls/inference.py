@@ -12,12 +12,12 @@ import structlog
 from inferd import errors
 from inferd.types import SessionInfo
 from inferd.wire.frames import Failure, Reply, Request, Step
-from inferd_daemon.calls import payloads
 from inferd_daemon.calls.lanes import Carrier, Carriers, LaneBroke
+from inferd_daemon.ipc import payloads
 from inferd_daemon.ipc.commands import ListSessions
 from inferd_daemon.ipc.limits import check_request
 from inferd_daemon.models.catalog import Catalog
-from inferd_daemon.models.quarantine import Strikes
+from inferd_daemon.models.quarantine import Quarantine
 from inferd_daemon.models.routes import Routes
 from inferd_daemon.models.warming import Warmer
 from inferd_daemon.supervisor.engine import Engine
@@ -36,13 +36,13 @@ class Inference:
         routes: Routes,
         catalog: Catalog,
         warmer: Warmer,
-        strikes: Strikes,
+        quarantine: Quarantine,
         traces: SingleCalls,
         max_request_size: int,
         max_queue: int,
     ) -> None:
         self._engines, self._routes = engines, routes
-        self._catalog, self._warmer, self._strikes = catalog, warmer, strikes
+        self._catalog, self._warmer, self._quarantine = catalog, warmer, quarantine
         self._traces, self._max_request_size = traces, max_request_size
         self.carriers = Carriers(max_queue, max_request_size)
 
@@ -90,7 +90,7 @@ class Inference:
                 if broken.alone:
                     log.warning("a request killed the engine", model=request.model)
                     version = self._catalog.registration(request.model).version(request.version)
-                    self._strikes.blame_call(request.model, version.number)
+                    self._quarantine.blame_call(request.model, version.number)
                     raise errors.EngineCrashed(
                         f"this call to model {request.model!r} killed the engine, and did so again "
                         "when it ran alone; check its inputs"

@@ -11,7 +11,7 @@ from inferd_daemon import logs
 from inferd_daemon.config import checking, loading
 from inferd_daemon.config.settings import FIELDS, FIXED
 from inferd_daemon.ipc.channel import explain
-from inferd_daemon.services import Parts
+from inferd_daemon.services import Services
 from inferd_daemon.serving.grpc.guard import Guard
 
 log = structlog.get_logger()
@@ -22,9 +22,9 @@ class Source(NamedTuple):
     config: Path | None
 
 
-async def reload(source: Source, parts: Parts, guard: Guard) -> str:
+async def reload(source: Source, services: Services, guard: Guard) -> str:
     """Returns what an operator should know, if anything. A mistake changes nothing."""
-    old = parts.settings
+    old = services.settings
     try:
         wanted = loading.load(*source)
         new = replace(wanted, **{name: getattr(old, name) for name in FIXED})
@@ -35,10 +35,10 @@ async def reload(source: Source, parts: Parts, guard: Guard) -> str:
         log.error("the new settings are refused", reason=str(error))
         return f"reload refused: {error}"
     logs.configure(new.log_level, "daemon")
-    parts.reconfigure(new)
+    services.reconfigure(new)
     changed = [name for name in FIELDS if getattr(wanted, name) != getattr(old, name)]
     if held := [name for name in changed if name in FIXED]:
         log.warning("some settings take a restart", settings=held)
-    await parts.preloader.preload(new)
+    await services.preloader.preload(new)
     log.info("reloaded", changed=[name for name in changed if name not in FIXED])
     return f"restart to change {', '.join(held)}" if held else ""

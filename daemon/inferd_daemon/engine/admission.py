@@ -25,7 +25,7 @@ _HANDSHAKE_SECONDS = 10.0
 _CREDENTIALS = struct.Struct("3i")
 
 
-class Gate:
+class Admission:
     """Gives each lane a thread. One more accepts them, and stops the runs of those that go."""
 
     def __init__(

@@ -20,7 +20,7 @@ from inferd.units import format_duration
 from inferd.wire.frames import Failure
 from inferd_daemon import logs
 from inferd_daemon.devices.cuda import ProfilerRange
-from inferd_daemon.engine.admission import Gate
+from inferd_daemon.engine.admission import Admission
 from inferd_daemon.engine.device import Recovery, open_device
 from inferd_daemon.engine.residency.cache import Absent, WarmCache
 from inferd_daemon.engine.residency.loading import IsolatedLoader, Loader
@@ -28,7 +28,7 @@ from inferd_daemon.engine.residency.shrinking import Shrinker
 from inferd_daemon.engine.service import Service
 from inferd_daemon.engine.sessions.state import Sessions
 from inferd_daemon.engine.tracing import profilers, sinks, tracer
-from inferd_daemon.engine.tracing.sinks import CaptureSink, Outlet
+from inferd_daemon.engine.tracing.sinks import AttachedSink, CaptureSink
 from inferd_daemon.engine.tracing.tracer import Tracer
 from inferd_daemon.ipc import commands
 from inferd_daemon.ipc.channel import Channel, attempt
@@ -36,7 +36,7 @@ from inferd_daemon.ipc.commands import Command, EngineSettings, Hello, Order, St
 from inferd_daemon.ipc.counters import Counters
 from inferd_daemon.ipc.limits import patience_with
 from inferd_daemon.runtime import providers
-from inferd_daemon.runtime.calls import Turn
+from inferd_daemon.runtime.calls import Slot
 from inferd_daemon.runtime.dispatch import Dispatcher
 from inferd_daemon.runtime.scheduler import Scheduler
 
@@ -92,7 +92,7 @@ class Engine:
             device.cpu.cores,
         )
         listener = socket.socket(fileno=settings.listener_fd)
-        self._gate = Gate(
+        self._gate = Admission(
             listener,
             settings.max_lanes,
             settings.max_request_size,
@@ -121,9 +121,9 @@ class Engine:
         match command:
             case commands.Route():
                 self._models.route(command)
-            case commands.Warm(name, version, rehearse):
+            case commands.Warm(name, version, warm_up):
                 try:
-                    self._models.release(self._models.acquire(name, version, rehearse=rehearse))
+                    self._models.release(self._models.acquire(name, version, warm_up=warm_up))
                 except Absent:
                     return False
                 return True
@@ -163,7 +163,7 @@ class Engine:
             sink = CaptureSink(
                 command, self._settings.device, lambda: self._send(commands.CaptureFull(command.id))
             )
-            outlet = Outlet(
+            outlet = AttachedSink(
                 command.id,
                 sink,
                 command.options.models,
@@ -185,7 +185,7 @@ class Engine:
             time.sleep(_TIDY_SECONDS)
             check(self._scheduler, self._settings.max_run_time, self._send)
             self._models.tidy()
-            self._models.open_narrow_sessions()
+            self._models.open_single_threaded_copies()
             for wanted in self._models.exchange_proofs():
                 self._send(wanted)
             shrinker.tidy()
@@ -207,7 +207,7 @@ _STUCK_STATUS = 75
 def check(scheduler: Scheduler, max_run_time: float, notify: Callable[[Stuck], None]) -> None:
     """onnxruntime stops between two operators. Inside one, only the end of the process will do."""
 
-    def why(turn: Turn) -> DeadlineExceeded:
+    def why(turn: Slot) -> DeadlineExceeded:
         return DeadlineExceeded(
             f"model {turn.runner.name!r} was stopped after {format_duration(max_run_time)}, "
             "which is the daemon's max_run_time"

@@ -38,7 +38,7 @@ def _messages_on_disk() -> list[bytes]:
 _MESSAGES = _messages_on_disk()
 
 
-class Nursery(NamedTuple):
+class ChildSettings(NamedTuple):
     """What all of a daemon's children have in common."""
 
     folder: Path
@@ -54,22 +54,24 @@ class Child:
         self.channel = channel
 
     @classmethod
-    async def start(cls, module: str, nursery: Nursery, fds: Sequence[int] = ()) -> Self:
+    async def start(
+        cls, module: str, child_settings: ChildSettings, fds: Sequence[int] = ()
+    ) -> Self:
         """Run a module, whose first act is to call `join_parent`."""
         if _messages_on_disk() != _MESSAGES:
             raise Unavailable("inferd was upgraded under the running daemon; restart the daemon")
         ours, theirs = socket.socketpair()
         with theirs:
-            arguments = [str(theirs.fileno()), str(os.getpid()), nursery.log_level]
+            arguments = [str(theirs.fileno()), str(os.getpid()), child_settings.log_level]
             channel = await AsyncChannel.open(ours)
             try:
                 process = subprocess.Popen(
                     [sys.executable, "-P", "-m", module, *arguments],
                     stdin=subprocess.DEVNULL,
                     stdout=sys.stderr,
-                    cwd=nursery.folder,
+                    cwd=child_settings.folder,
                     # numpy only copies there, and needs no threads.
-                    env={**os.environ, "OPENBLAS_NUM_THREADS": "1", **nursery.environment},
+                    env={**os.environ, "OPENBLAS_NUM_THREADS": "1", **child_settings.environment},
                     pass_fds=[theirs.fileno(), *fds],
                     start_new_session=True,  # Ctrl-C is for the daemon, which then drains.
                 )
@@ -132,13 +134,13 @@ class Workers:
     def __init__(
         self,
         module: str,
-        nursery: Nursery,
+        child_settings: ChildSettings,
         size: int,
         group: asyncio.TaskGroup,
         *,
         linger: bool = True,
     ) -> None:
-        self._start = partial(Child.start, module, nursery)
+        self._start = partial(Child.start, module, child_settings)
         self._room = asyncio.Semaphore(size)
         self._group, self._lingers = group, linger
         self._idle: dict[Child, asyncio.Task[None]] = {}

@@ -100,7 +100,7 @@ class Warm(_Message, frozen=True):
 
     name: str
     version: int
-    rehearse: bool
+    warm_up: bool
     """Whether to make a warm-up run."""
 
 

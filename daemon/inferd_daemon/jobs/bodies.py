@@ -12,7 +12,7 @@ from msgspec import Struct, msgpack
 from inferd.errors import Internal
 from inferd.wire.codec import CHUNK_SIZE
 from inferd.wire.frames import Value
-from inferd_daemon.calls import payloads
+from inferd_daemon.ipc import payloads
 from inferd_daemon.storage import disk
 
 

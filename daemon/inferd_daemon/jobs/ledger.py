@@ -61,7 +61,7 @@ _INFO = """number, salt, state, model, version, priority, key, label, owner,
     created, started, ended, error_reason, error, size"""
 
 
-class Line(NamedTuple):
+class QueueKey(NamedTuple):
     """Jobs start in the order of their submission within a line, and lines take turns."""
 
     priority: int
@@ -71,13 +71,13 @@ class Line(NamedTuple):
 
 class Tally(NamedTuple):
     state: JobState
-    line: Line
+    line: QueueKey
     jobs: int
     size: int
 
 
 class Submission(NamedTuple):
-    line: Line
+    line: QueueKey
     version: int
     key: str
     group: str
@@ -108,7 +108,9 @@ class Ended(NamedTuple):
 
 
 def tallies(db: Connection) -> list[Tally]:
-    return [Tally(row[0], Line(*row[1:4]), *row[4:]) for row in db.execute("SELECT * FROM tallies")]
+    return [
+        Tally(row[0], QueueKey(*row[1:4]), *row[4:]) for row in db.execute("SELECT * FROM tallies")
+    ]
 
 
 def why_no_room(used: int, size: int, max_size: int) -> ResourceExhausted | None:
@@ -174,7 +176,7 @@ def find(
     return [_info(row) for row in db.execute(query, (*values, before or 2**63 - 1, limit))]
 
 
-def claim(line: Line, most: int, most_bytes: int, db: Connection) -> list[Claim]:
+def claim(line: QueueKey, most: int, most_bytes: int, db: Connection) -> list[Claim]:
     """Start the first jobs of a line. One is started even if it has more bytes than that."""
     query = """SELECT number, size, interruptions FROM jobs WHERE state = 'queued'
         AND priority = ? AND model = ? AND owner = ? ORDER BY number LIMIT ?"""

@@ -11,7 +11,7 @@ from inferd.wire import codec
 from inferd.wire.frames import Request
 from inferd_daemon.ipc.limits import check_request
 from inferd_daemon.jobs.bodies import Head
-from inferd_daemon.jobs.ledger import Line, number_of
+from inferd_daemon.jobs.ledger import QueueKey, number_of
 from inferd_daemon.jobs.store import Store
 from inferd_daemon.models.catalog import Catalog
 
@@ -22,7 +22,7 @@ _USUAL_PAGE, _LARGEST_PAGE = 100, 1000
 _EXPIRY_SECONDS = 60.0
 
 
-class Desk:
+class JobQueue:
     def __init__(
         self, store: Store, catalog: Catalog, max_request_size: int, retention: float
     ) -> None:
@@ -40,7 +40,7 @@ class Desk:
             raise InvalidArgument(f"a job's key and group have at most {_LONGEST_LABEL} characters")
         self._catalog.registration(call.model).version(call.version).check_in_service(call.model)
         head = Head(call.inputs, call.payload_size, call.outputs)
-        line = Line(call.priority, call.model, owner)
+        line = QueueKey(call.priority, call.model, owner)
         return await self.store.add(line, call.version, key, group, head, chunks)
 
     async def page(

@@ -12,12 +12,12 @@ from inferd.errors import EngineCrashed, Error, Overloaded, ResourceExhausted, U
 from inferd.types import JobInfo
 from inferd.units import format_size
 from inferd.wire.frames import Reply, Request
-from inferd_daemon.calls import payloads
 from inferd_daemon.calls.inference import Inference
+from inferd_daemon.ipc import payloads
 from inferd_daemon.ipc.channel import explain
 from inferd_daemon.jobs import ledger
 from inferd_daemon.jobs.bodies import Head
-from inferd_daemon.jobs.ledger import Claim, Line
+from inferd_daemon.jobs.ledger import Claim, QueueKey
 from inferd_daemon.jobs.store import Store
 
 log = structlog.get_logger()
@@ -31,7 +31,7 @@ _MOST_INTERRUPTIONS = 8
 
 
 class _Running(NamedTuple):
-    line: Line
+    line: QueueKey
     size: int
     task: asyncio.Task[None]
 
@@ -41,7 +41,7 @@ class Runner:
         self._store, self._inference = store, inference
         self.max_queue = max_queue
         self._running: dict[str, _Running] = {}
-        self._last_turns: dict[Line, int] = {}
+        self._last_turns: dict[QueueKey, int] = {}
         self._turns = 0
         store.on_end.append(self._ended)
 
@@ -94,7 +94,7 @@ class Runner:
                 running.task.cancel()
             self._store.commits.changed.set()
 
-    async def _see_through(self, claim: Claim, line: Line) -> None:
+    async def _see_through(self, claim: Claim, line: QueueKey) -> None:
         while True:
             try:
                 return await self._attempt(claim, line)
@@ -106,7 +106,7 @@ class Runner:
                 await _insist(partial(self._store.fail, claim.job.id, None, error))
                 return None
 
-    async def _attempt(self, claim: Claim, line: Line) -> None:
+    async def _attempt(self, claim: Claim, line: QueueKey) -> None:
         job = claim.job
         if claim.interruptions >= _MOST_INTERRUPTIONS:
             raise EngineCrashed(

@@ -16,7 +16,7 @@ from inferd.wire.codec import inline_size
 from inferd_daemon.jobs import ledger
 from inferd_daemon.jobs.bodies import Bodies, Head
 from inferd_daemon.jobs.commits import Commits
-from inferd_daemon.jobs.ledger import Claim, Ending, Line, Submission
+from inferd_daemon.jobs.ledger import Claim, Ending, QueueKey, Submission
 
 _WAIT_SECONDS = 5.0
 _REMOVED_AT_ONCE = 100
@@ -49,7 +49,7 @@ class Store:
 
     async def add(
         self,
-        line: Line,
+        line: QueueKey,
         version: int,
         key: str,
         group: str,
@@ -99,7 +99,7 @@ class Store:
                 job, body = await self.commits.make(step)
         return job, body and self.bodies.read(body)
 
-    async def claim(self, line: Line, most: int, most_bytes: int) -> list[Claim]:
+    async def claim(self, line: QueueKey, most: int, most_bytes: int) -> list[Claim]:
         claims = await self.commits.make(partial(ledger.claim, line, most, most_bytes))
         for claim in claims:
             self._tell_watchers(claim.job)

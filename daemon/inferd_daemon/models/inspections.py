@@ -12,7 +12,7 @@ from inferd.errors import InvalidArgument, ResourceExhausted, RunFailed
 from inferd.types import File, ModelOptions
 from inferd.units import format_size
 from inferd.wire.frames import Request
-from inferd_daemon.calls import payloads
+from inferd_daemon.ipc import payloads
 from inferd_daemon.ipc.children import OnStage, WorkerDied
 from inferd_daemon.ipc.limits import check_request
 from inferd_daemon.ipc.tasks import Inspect

@@ -92,7 +92,7 @@ class Preloader(Observer):
         to_warm = in_repository | settings.models.keys() if self._lacking is None else set()
         for model in sorted(self._catalog.list(), key=lambda model: not model.pinned):
             if model.pinned or (model.name in to_warm and model.state != "warm"):
-                await self._warm(model.name, model.version, rehearse=True)
+                await self._warm(model.name, model.version, warm_up=True)
         failed = (self.failures.keys() & settings.models) - self._from_config.keys()
         lacking = {name for name in failed if name not in self._catalog}
         self._lacking = lacking if self._lacking is None else lacking & self._lacking
@@ -114,7 +114,7 @@ class Preloader(Observer):
         while await self._restarted.wait():
             self._restarted.clear()
             while self._routes.lost:
-                await self._warm(*self._routes.lost.pop(), rehearse=False)
+                await self._warm(*self._routes.lost.pop(), warm_up=False)
 
     def engine_started(self, engine: Engine) -> None:
         self._restarted.set()
@@ -188,10 +188,10 @@ class Preloader(Observer):
         else:
             self.failures.pop(name, None)
 
-    async def _warm(self, name: str, number: int, *, rehearse: bool) -> None:
+    async def _warm(self, name: str, number: int, *, warm_up: bool) -> None:
         try:
             version = self._catalog.registration(name).version(number)
-            await self._warmer.warm(name, version, rehearse=rehearse)
+            await self._warmer.warm(name, version, warm_up=warm_up)
         except (Error, OSError) as error:
             log.error("cannot load a model", model=name, version=number, reason=str(error))
 

@@ -17,7 +17,7 @@ _MEMORY_SECONDS = 600
 _CALLS, _LOADS = "calls to it", "loads of it"
 
 
-class Strikes(Observer):
+class Quarantine(Observer):
     def __init__(self, catalog: Catalog, limit: int, group: asyncio.TaskGroup) -> None:
         self._catalog, self.limit, self._group = catalog, limit, group
         self._times: dict[tuple[str, int, str], list[float]] = {}

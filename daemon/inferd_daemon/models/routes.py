@@ -32,7 +32,7 @@ from inferd_daemon.supervisor.engines import Engines
 log = structlog.get_logger()
 
 
-class _Slot:
+class _ServedVersion:
     """One version."""
 
     def __init__(self, row: int) -> None:
@@ -49,7 +49,7 @@ class _Slot:
 class _Name:
     def __init__(self, registration: Registration) -> None:
         self.registration = registration
-        self.slots: dict[int, _Slot] = {}
+        self.slots: dict[int, _ServedVersion] = {}
         self.past_calls = self.past_errors = 0
         """To versions that are gone."""
 
@@ -80,7 +80,7 @@ class Routes(Observer):
             self._journal.unfollow(registration.name, number)
             self._counters.free(row)
         for number in numbers - served.slots.keys():
-            served.slots[number] = _Slot(row := self._counters.allocate())
+            served.slots[number] = _ServedVersion(row := self._counters.allocate())
             self._journal.follow(registration.name, number, self._counters.row(row))
         if served.registration.current not in (0, registration.current) and numbers:
             self._announce_swap(served.registration.current, registration)
@@ -242,7 +242,7 @@ class Routes(Observer):
             if slot.artifact and notice.state != "loading":
                 self._cache.touch(slot.artifact.key)
 
-    def _tuning(self, version: Version, slot: _Slot) -> Tuning | None:
+    def _tuning(self, version: Version, slot: _ServedVersion) -> Tuning | None:
         at_load = (engine for engine in self._engines if engine.device == version.device)
         engine = version.tunings and (slot.engine or next(at_load, None))
         return version.tunings.get(engine.hello.fingerprint) if engine else None
@@ -266,10 +266,10 @@ class Routes(Observer):
                 with suppress(EngineCrashed):  # Its successor starts empty, and is told everything.
                     await engine.ask(command)
 
-    def _slot(self, name: str, number: int) -> _Slot | None:
+    def _slot(self, name: str, number: int) -> _ServedVersion | None:
         return self._names[name].slots.get(number) if name in self._names else None
 
-    def _slots(self) -> Iterator[tuple[str, int, _Slot]]:
+    def _slots(self) -> Iterator[tuple[str, int, _ServedVersion]]:
         for name, served in self._names.items():
             for number, slot in served.slots.items():
                 yield name, number, slot

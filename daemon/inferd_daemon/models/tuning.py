@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 from inferd.errors import FailedPrecondition, InvalidArgument, RunFailed
 from inferd.types import Model, TuneOptions, TuneReport
 from inferd.wire.frames import Request
-from inferd_daemon.calls import payloads
+from inferd_daemon.ipc import payloads
 from inferd_daemon.ipc.children import OnStage, WorkerDied
 from inferd_daemon.ipc.limits import check_request
 from inferd_daemon.ipc.tasks import Tune

@@ -94,7 +94,7 @@ class Warmer:
         self._routes.supply(name, number, artifact, engine, placement, cache_hit=not compile_ns)
 
     async def warm(
-        self, name: str, version: Version, on_stage: OnStage = _ignore, *, rehearse: bool = True
+        self, name: str, version: Version, on_stage: OnStage = _ignore, *, warm_up: bool = True
     ) -> None:
         """Return once a version is in memory."""
         crashes = 0
@@ -104,7 +104,7 @@ class Warmer:
             on_stage("loading")
             try:
                 # The warm-up's made-up inputs may be what killed the engine, so it gets one chance.
-                command = Warm(name, version.number, rehearse and not crashes)
+                command = Warm(name, version.number, warm_up and not crashes)
                 if await engine.ask(command, bool):
                     return
             except EngineCrashed as crash:

@@ -8,10 +8,10 @@ import numpy as np
 from inferd_daemon.runtime.calls import Call
 
 
-def likeness(call: Call) -> tuple[object, int]:
+def batch_key(call: Call) -> tuple[object, int]:
     """What another call must share with this one to run with it, and how many rows this has."""
     runner, arrays = call.runner, call.feed.values()
-    if not runner.pacing.batches or call.request.capture or call.session or not _are_rows(arrays):
+    if not runner.policy.batches or call.request.capture or call.session or not _are_rows(arrays):
         return None, 0
     if call.feed.keys() != runner.signature.required:  # An input with a default has no rows.
         return None, 0

@@ -27,7 +27,7 @@ _LEAST_SIZE = 512
 _STRING_OVERHEAD = 64
 
 
-class Kept(exclusion.Owner):
+class StoredTensor(exclusion.Owner):
     """Its elements never change. They are an array, or an `OrtValue` in an accelerator's memory."""
 
     def __init__(self, code: int, value: NDArray[Any] | OrtValue) -> None:
@@ -136,7 +136,7 @@ class _Buffers:
     def run_keeping(
         self,
         names: list[str],
-        feed: dict[str, NDArray[Any] | Kept],
+        feed: dict[str, NDArray[Any] | StoredTensor],
         options: onnxruntime.RunOptions,
         keep: set[str],
     ) -> list[Any]:
@@ -152,8 +152,8 @@ class _Buffers:
         values = [OrtValue(bound[index]) for index in range(len(names))]
         return [value.numpy() if value.device_name() == "cpu" else value for value in values]
 
-    def _place(self, name: str, value: NDArray[Any] | Kept) -> OrtValue:
-        if not isinstance(value, Kept):
+    def _place(self, name: str, value: NDArray[Any] | StoredTensor) -> OrtValue:
+        if not isinstance(value, StoredTensor):
             return OrtValue.ortvalue_from_numpy(value)
         if not isinstance(array := value.value, OrtValue):
             if not (name in self.on_device and array.size):

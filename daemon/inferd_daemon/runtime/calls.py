@@ -17,7 +17,7 @@ from inferd_daemon.runtime.runner import Runner
 
 if TYPE_CHECKING:
     from inferd_daemon.engine.sessions.state import Session
-    from inferd_daemon.engine.tracing.recorder import Watch
+    from inferd_daemon.engine.tracing.recorder import RequestRecorder
 
 
 class Caller:
@@ -56,15 +56,15 @@ class Call:
 
     row: Row | None = None
     """Where it is counted."""
-    watch: "Watch | None" = None
+    watch: "RequestRecorder | None" = None
     queued_ns = turn_ns = 0
     """When it began to wait, and when its turn came."""
     run_ns: tuple[int, int] | None = None
-    turn: "Turn | None" = None
+    turn: "Slot | None" = None
     refusal: Error | None = None
     """Why it was taken out of the queue."""
 
-    likeness: object = None
+    batch_key: object = None
     """Calls with the same may run together. None for a call that may not."""
     rows = 0
     batch: Batch | None = None
@@ -108,7 +108,7 @@ class Call:
         return size
 
 
-class Turn:
+class Slot:
     """One run, for one call or for several. The first call's thread makes it."""
 
     __slots__ = ("calls", "is_typical", "options", "runner", "start_ns", "stopped")

@@ -10,7 +10,7 @@ from inferd.errors import Error
 from inferd_daemon.engine.tracing.recorder import new_id, probe
 from inferd_daemon.ipc.records import Batch
 from inferd_daemon.runtime import batches
-from inferd_daemon.runtime.calls import Call, Turn
+from inferd_daemon.runtime.calls import Call, Slot
 from inferd_daemon.runtime.scheduler import Scheduler
 
 _SWEEP_NS = 250_000_000
@@ -57,7 +57,7 @@ class Dispatcher:
         if call.turn:
             self._scheduler.leave(call.turn)
 
-    def _run_batch(self, turn: Turn) -> None:
+    def _run_batch(self, turn: Slot) -> None:
         calls = turn.calls
         try:
             batch = Batch(new_id(), len(calls), threading.get_native_id())
@@ -68,7 +68,7 @@ class Dispatcher:
         finally:
             self._scheduler.leave(turn)
 
-    def _run(self, turn: Turn, feed: dict[str, Any]) -> list[Any]:
+    def _run(self, turn: Slot, feed: dict[str, Any]) -> list[Any]:
         calls, runner = turn.calls, turn.runner
         caller = (first := calls[0]).caller
         profiled = (first.watch or len(calls) > 1) and probe(calls, runner is not first.runner)

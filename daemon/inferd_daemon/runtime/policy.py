@@ -25,7 +25,7 @@ _SHORT_NS = 100_000
 """A shorter call is mostly Python, which a second core does nothing for."""
 
 
-class Pacing:
+class RunPolicy:
     """The scheduler's lock guards the counts."""
 
     def __init__(self, artifact: Artifact) -> None:
@@ -37,14 +37,14 @@ class Pacing:
         side_by_side = max(self._cores // (options.threads or self._cores), 1)
         usual = side_by_side if self.batches and on_cpu else max(self._cores, 2)
         self._parallel_runs = options.parallel_runs or usual
-        self._may_narrow = (
+        self._may_go_single_threaded = (
             on_cpu
             and self._cores > 1
             and not (options.threads or options.parallel_runs or description.uncompiled_reason)
         )
         if description.is_seeded:  # Its runs take the numbers of one sequence, in turn.
             self.run_singly()
-        self.wants_narrow = self.has_narrow = False
+        self.wants_single_threaded = self.has_single_threaded = False
         self.calls = 0
         """Those that wait or run."""
         self._returning = self._returned_by_ns = 0
@@ -56,7 +56,7 @@ class Pacing:
 
     def run_singly(self) -> None:
         """Allow one run at a time, on one session."""
-        self._parallel_runs, self._may_narrow = 1, False
+        self._parallel_runs, self._may_go_single_threaded = 1, False
 
     def arrive(self) -> None:
         self.calls += 1
@@ -81,21 +81,21 @@ class Pacing:
         return max(self._returned_by_ns - monotonic_ns(), 0)
 
     def has_room(self) -> bool:
-        return self.runs < self._parallel_runs or self.goes_narrow()
+        return self.runs < self._parallel_runs or self.goes_single_threaded()
 
-    def goes_narrow(self) -> bool:
-        if self.calls < self._cores or not (self._may_narrow and self.recent):
+    def goes_single_threaded(self) -> bool:
+        if self.calls < self._cores or not (self._may_go_single_threaded and self.recent):
             return False
         _, calls, elapsed_ns, _ = self.recent[-1]
         if not _SHORT_NS < elapsed_ns // calls < _LONG_NS:
             return False
-        self.wants_narrow = True
-        return self.has_narrow
+        self.wants_single_threaded = True
+        return self.has_single_threaded
 
     def most_calls(self) -> int:
         """For one batch, so that the runs beside it get their share."""
         calls = self.calls + (self._returning if monotonic_ns() < self._returned_by_ns else 0)
-        return -(-calls // (self._cores if self.goes_narrow() else self._parallel_runs))
+        return -(-calls // (self._cores if self.goes_single_threaded() else self._parallel_runs))
 
     def most_rows(self, row_size: int) -> int:
         if self._max_batch or not self.recent:
@@ -103,10 +103,12 @@ class Pacing:
         size, _, elapsed_ns, _ = self.recent[-1]
         return min(USUAL_MAX_BATCH, _LONG_NS * max(size, 1) // max(elapsed_ns * row_size, 1))
 
-    def usual_ns(self, input_size: int, narrow: bool) -> int:
+    def usual_ns(self, input_size: int, single_threaded: bool) -> int:
         """How long a run on so much input takes when nothing measures it; 0 if none was seen."""
         alike = [
-            ns for size, _, ns, was in list(self.recent) if (size, was) == (input_size, narrow)
+            ns
+            for size, _, ns, was in list(self.recent)
+            if (size, was) == (input_size, single_threaded)
         ]
         return median_low(alike) if alike else 0
 

@@ -17,8 +17,8 @@ from inferd.wire import codec, dtypes
 from inferd.wire.frames import Sequence, Tensor, Value
 from inferd_daemon.ipc.artifacts import Artifact
 from inferd_daemon.runtime import binding, exclusion, loading, small_types
-from inferd_daemon.runtime.binding import Kept
-from inferd_daemon.runtime.policy import Pacing, ProvedShapes
+from inferd_daemon.runtime.binding import StoredTensor
+from inferd_daemon.runtime.policy import ProvedShapes, RunPolicy
 from inferd_daemon.runtime.signature import Signature
 from inferd_daemon.storage import disk
 
@@ -76,23 +76,23 @@ class Runner(exclusion.Owner):
                 self._run = self._bound.run
         elif device != "cpu":
             self._run = partial(binding.run_unbound, self.session, device)
-        self.pacing, self.shapes = Pacing(artifact), ProvedShapes(artifact)
-        self.narrow: Runner | None = None
-        """The same model with one thread, once `pacing` has wanted it."""
+        self.policy, self.shapes = RunPolicy(artifact), ProvedShapes(artifact)
+        self.single_threaded: Runner | None = None
+        """The same model with one thread, once `policy` has wanted it."""
         self._small_outputs = {
             spec.name: dtypes.CODES[spec.dtype]
             for spec in artifact.description.outputs
             if small_types.is_small(spec)
         }
 
-    def open_narrow(self) -> None:
+    def open_single_threaded(self) -> None:
         """It maps the same weights. If it fails, the model does without."""
         recipe = self.artifact.recipe
         recipe = replace(recipe, options=replace(recipe.options, threads=1))
         with suppress(Error, OSError):
-            narrow = Runner(self.name, self.version, replace(self.artifact, recipe=recipe))
+            single_threaded = Runner(self.name, self.version, replace(self.artifact, recipe=recipe))
             if self.artifact.is_intact():
-                self.narrow, self.pacing.has_narrow = narrow, True
+                self.single_threaded, self.policy.has_single_threaded = single_threaded, True
 
     def run(
         self,
@@ -101,12 +101,12 @@ class Runner(exclusion.Owner):
         options: onnxruntime.RunOptions,
         keep: set[str] | None = None,
     ) -> list[Any]:
-        """With `keep`, inputs may be `Kept`, and those outputs stay on the device if they can."""
+        """With `keep`, inputs may be `StoredTensor`, and those outputs stay on the device if they can."""
         try:
             if keep is not None:
                 if self._bound:
                     return self._bound.run(names, feed, options, keep)
-                feed = {n: v.on_host() if type(v) is Kept else v for n, v in feed.items()}
+                feed = {n: v.on_host() if type(v) is StoredTensor else v for n, v in feed.items()}
             if self._small_outputs and not self._small_outputs.keys().isdisjoint(names):
                 specs = [self.signature.outputs[name] for name in names]
                 with exclusion.using(self.device):

@@ -14,18 +14,18 @@ from inferd.errors import Cancelled, Error
 from inferd.wire.frames import PRIORITIES
 from inferd_daemon.ipc.limits import overloaded
 from inferd_daemon.runtime import batches
-from inferd_daemon.runtime.calls import Call, Caller, Turn
+from inferd_daemon.runtime.calls import Call, Caller, Slot
 from inferd_daemon.runtime.runner import Runner
 
 _PATIENCE_NS = 10**9
 """A priority that has been passed over for so long gets one turn."""
 
 
-class Line:
+class ModelQueue:
     """The calls of one priority to one model. Their callers take turns."""
 
     def __init__(self, runner: Runner, priority: int) -> None:
-        self.pacing, self._urgent = runner.pacing, priority == 0
+        self.policy, self._urgent = runner.policy, priority == 0
         self.size = 0
         self._by_caller: dict[str, list[Call]] = {}
 
@@ -49,24 +49,24 @@ class Line:
         return next(iter(self._by_caller.values()))[0]
 
     def is_ready(self) -> bool:
-        return self.pacing.has_room() and not self.gathering_ns()
+        return self.policy.has_room() and not self.gathering_ns()
 
     def gathering_ns(self) -> int:
-        return 0 if self._urgent else self.pacing.gathering_ns(self.size)
+        return 0 if self._urgent else self.policy.gathering_ns(self.size)
 
     def next_batch(self) -> list[Call]:
         """The call whose turn it is, and those that it can take along."""
         in_turn = (call for rank in zip_longest(*self._by_caller.values()) for call in rank if call)
         calls = [first := next(in_turn)]
-        if first.likeness is not None:
-            most_calls = self.pacing.most_calls()
-            if self.pacing.runs and self.size <= most_calls * 3 // 2:
+        if first.batch_key is not None:
+            most_calls = self.policy.most_calls()
+            if self.policy.runs and self.size <= most_calls * 3 // 2:
                 most_calls = self.size  # The few left behind would wait out a whole run.
-            room = self.pacing.most_rows(first.input_size() // first.rows) - first.rows
+            room = self.policy.most_rows(first.input_size() // first.rows) - first.rows
             for call in in_turn:
                 if room <= 0 or len(calls) == most_calls:
                     break
-                if call.likeness == first.likeness and call.rows <= room:
+                if call.batch_key == first.batch_key and call.rows <= room:
                     calls.append(call)
                     room -= call.rows
         return calls
@@ -77,14 +77,16 @@ class Queues:
 
     def __init__(self) -> None:
         self.size = 0
-        self._lines: list[dict[Runner, Line]] = [{} for _ in PRIORITIES]
+        self._lines: list[dict[Runner, ModelQueue]] = [{} for _ in PRIORITIES]
         self._served_at = [0] * len(PRIORITIES)
 
-    def add(self, call: Call) -> Line:
+    def add(self, call: Call) -> ModelQueue:
         lines = self._lines[priority := call.request.priority]
         if not lines:
             self._served_at[priority] = monotonic_ns()
-        line = lines.get(call.runner) or lines.setdefault(call.runner, Line(call.runner, priority))
+        line = lines.get(call.runner) or lines.setdefault(
+            call.runner, ModelQueue(call.runner, priority)
+        )
         line.add(call)
         self.size += 1
         return line
@@ -107,7 +109,7 @@ class Queues:
         for priority in self._order(now):
             lines = self._lines[priority].values()
             if ready := [line for line in lines if line.is_ready()]:
-                calls = min(ready, key=lambda line: line.pacing.served_ns).next_batch()
+                calls = min(ready, key=lambda line: line.policy.served_ns).next_batch()
                 for call in calls:
                     self.remove(call)
                 self._served_at[priority] = now
@@ -134,7 +136,7 @@ class Scheduler:
     def __init__(self, slots: int, max_queue: int) -> None:
         self._slots, self.max_queue = slots, max_queue
         self._lock = threading.Lock()
-        self._running: set[Turn] = set()
+        self._running: set[Slot] = set()
         self.queues = Queues()
         self._suspects: deque[Call] = deque()
         """The first may be running."""
@@ -143,14 +145,14 @@ class Scheduler:
         self._clock_ns = 0
         """The `served_ns` of the model that began a run last. An idle model saves up no credit."""
 
-    def enter(self, call: Call, may_join: bool) -> Turn | None:
+    def enter(self, call: Call, may_join: bool) -> Slot | None:
         """Wait for a turn. None means that another call took this one along, and is done."""
         caller, line = call.caller, None
         with self._lock:
             if caller.gone:
                 raise Cancelled(_GONE)
             caller.call = call
-            call.runner.pacing.arrive()
+            call.runner.policy.arrive()
             if call.request.suspect:
                 self._suspects.append(call)
             elif not (self._running or self.queues.size or self._suspects):
@@ -165,20 +167,20 @@ class Scheduler:
             raise call.refusal
         return call.turn
 
-    def leave(self, turn: Turn) -> None:
+    def leave(self, turn: Slot) -> None:
         calls, now_ns = turn.calls, monotonic_ns()
         first = calls[0]
-        pacing = first.runner.pacing
+        policy = first.runner.policy
         with self._lock:
             self._running.remove(turn)
-            pacing.finish(len(calls), now_ns - turn.start_ns, now_ns)
+            policy.finish(len(calls), now_ns - turn.start_ns, now_ns)
             if turn.is_typical and first.run_ns:
                 size = sum([call.input_size() for call in calls])
-                elapsed_ns, narrow = (
+                elapsed_ns, single_threaded = (
                     first.run_ns[1] - first.run_ns[0],
                     turn.runner is not first.runner,
                 )
-                pacing.recent.append((size, len(calls), elapsed_ns, narrow))
+                policy.recent.append((size, len(calls), elapsed_ns, single_threaded))
             size = len(calls)
             for call in calls:
                 call.turn = call.caller.call = None
@@ -223,7 +225,7 @@ class Scheduler:
                 self._loads -= 1
                 self._dispatch()
 
-    def stop_overdue(self, started_before_ns: int, why: Callable[[Turn], Error]) -> list[Turn]:
+    def stop_overdue(self, started_before_ns: int, why: Callable[[Slot], Error]) -> list[Slot]:
         """Returns those runs, stopped now or earlier."""
         with self._lock:
             overdue = [turn for turn in self._running if turn.start_ns < started_before_ns]
@@ -231,16 +233,16 @@ class Scheduler:
                 turn.stop(turn.stopped or why(turn))
             return overdue
 
-    def _look_again(self, line: Line | None) -> int:
+    def _look_again(self, line: ModelQueue | None) -> int:
         """Returns how soon to do so once more, if the line's batch is being held."""
         patience_ns = line.gathering_ns() if line else 0
         self._dispatch()
         return patience_ns
 
-    def _queue(self, call: Call, may_join: bool) -> Line:
+    def _queue(self, call: Call, may_join: bool) -> ModelQueue:
         runner = call.runner
-        call.likeness, call.rows = batches.likeness(call) if may_join else (None, 0)
-        runner.pacing.served_ns = max(runner.pacing.served_ns, self._clock_ns)
+        call.batch_key, call.rows = batches.batch_key(call) if may_join else (None, 0)
+        runner.policy.served_ns = max(runner.policy.served_ns, self._clock_ns)
         line = self.queues.add(call)
         if line.size > self.max_queue:
             priority = PRIORITIES[call.request.priority]
@@ -251,7 +253,7 @@ class Scheduler:
         (self._suspects if call.request.suspect else self.queues).remove(call)
         self._no_suspects.notify_all()
         call.refusal, call.caller.call = why, None
-        call.runner.pacing.calls -= 1
+        call.runner.policy.calls -= 1
         call.caller.wake.put(True)
 
     def _dispatch(self) -> None:
@@ -264,14 +266,18 @@ class Scheduler:
     def _is_free(self) -> bool:
         return len(self._running) < self._slots and not self._suspects
 
-    def _begin(self, calls: list[Call]) -> Turn:
-        pacing = (runner := calls[0].runner).pacing
-        turn = Turn(calls, (pacing.calls > 1 and pacing.goes_narrow() and runner.narrow) or runner)
+    def _begin(self, calls: list[Call]) -> Slot:
+        policy = (runner := calls[0].runner).policy
+        turn = Slot(
+            calls,
+            (policy.calls > 1 and policy.goes_single_threaded() and runner.single_threaded)
+            or runner,
+        )
         self._running.add(turn)
-        pacing.runs += 1
-        if pacing.served_ns < self._clock_ns:
-            pacing.served_ns = self._clock_ns
-        self._clock_ns = pacing.served_ns
+        policy.runs += 1
+        if policy.served_ns < self._clock_ns:
+            policy.served_ns = self._clock_ns
+        self._clock_ns = policy.served_ns
         for call in calls:
             call.turn = turn
         return turn

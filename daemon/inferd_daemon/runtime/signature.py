@@ -10,15 +10,15 @@ from numpy.typing import NDArray
 from inferd.errors import InvalidArgument
 from inferd.types import ValueSpec, format_shape
 from inferd.wire import codec, dtypes
-from inferd.wire.frames import Held, Map, Sequence, Span, Tensor, Value
+from inferd.wire.frames import Map, Sequence, Span, Tensor, TensorRef, Value
 from inferd_daemon.ipc.artifacts import Description
 from inferd_daemon.runtime import small_types
-from inferd_daemon.runtime.binding import Kept
+from inferd_daemon.runtime.binding import StoredTensor
 
 _FLOATS = frozenset(dtypes.CODES[name] for name in ("float16", "float32", "float64"))
 _SMALL_TENSOR = 4096
 _MAX_EMPTY_ITEMS = 1 << 20
-_NONE: Mapping[str, Kept] = MappingProxyType({})
+_NONE: Mapping[str, StoredTensor] = MappingProxyType({})
 
 
 class _Mismatch(Exception):
@@ -48,7 +48,7 @@ class _Input:
             self.accepted = self.code, array.shape, array.nbytes
         return small_types.to_ort(array, self.code) if self.code in dtypes.SMALL else array
 
-    def take(self, kept: Kept) -> Kept:
+    def take(self, kept: StoredTensor) -> StoredTensor:
         if kept.code != self.code:
             raise _Mismatch
         self._check_shape(kept.shape)
@@ -74,7 +74,10 @@ class Signature:
         self._all_outputs = list(self.outputs)
 
     def feed(
-        self, values: dict[str, Value], payload: memoryview, kept: Mapping[str, Kept] = _NONE
+        self,
+        values: dict[str, Value],
+        payload: memoryview,
+        kept: Mapping[str, StoredTensor] = _NONE,
     ) -> dict[str, Any]:
         """The inputs as onnxruntime takes them. Only large float tensors stay in shared memory."""
         # gRPC does not keep the order of a call's inputs, so which mistake is reported must not
@@ -100,7 +103,7 @@ class Signature:
                 feed[name] = taken.take(kept[name]) if name in kept else taken.read(value, payload)
             except _Mismatch:
                 if name in kept:
-                    value = Held(0, kept[name].code, kept[name].shape)
+                    value = TensorRef(0, kept[name].code, kept[name].shape)
                 raise InvalidArgument(
                     f"input {name!r} of model {self._model!r} is {describe(value)}, "
                     f"but the model takes {taken.spec.describe()}"
@@ -140,7 +143,7 @@ def describe(value: Value, *, plain: bool = False) -> str:
             kind = "text" if value.dtype == dtypes.STRING else "a number"
             return f"a list of shape {format_shape(value.shape)}" if value.shape else kind
         return name + format_shape(value.shape)
-    if isinstance(value, Held):
+    if isinstance(value, TensorRef):
         tensor = dtypes.NAMES.get(value.dtype, "tensor") + format_shape(value.shape)
         return tensor if plain else f"a session's {tensor}"
     if isinstance(value, Sequence):

@@ -21,7 +21,7 @@ from prometheus_client.registry import Collector
 from inferd.errors import FailedPrecondition
 from inferd.transport.addresses import TcpAddress
 from inferd.types import Device, Histogram, Status, Usage, VersionUsage
-from inferd_daemon.services import Parts
+from inferd_daemon.services import Services
 
 _SECONDS = [2**power / 1e6 for power in range(4, 27)]
 _SIZES = [float(2**power) for power in range(9)]
@@ -132,16 +132,16 @@ _PATIENCE_SECONDS = 10
 
 
 class _Collector(Collector):
-    def __init__(self, parts: Parts) -> None:
-        self._parts, self._loop = parts, asyncio.get_running_loop()
+    def __init__(self, services: Services) -> None:
+        self._services, self._loop = services, asyncio.get_running_loop()
 
     def collect(self) -> Iterable[Metric]:
         snapshot = asyncio.run_coroutine_threadsafe(self._snapshot(), self._loop)
         return families(snapshot.result(_PATIENCE_SECONDS))
 
     async def _snapshot(self) -> Snapshot:
-        parts = self._parts
-        return Snapshot(parts.status(), parts.usage(), await parts.engines.describe())
+        services = self._services
+        return Snapshot(services.status(), services.usage(), await services.engines.describe())
 
 
 def _only_at_metrics(metrics: WSGIApplication) -> WSGIApplication:
@@ -157,9 +157,9 @@ def _only_at_metrics(metrics: WSGIApplication) -> WSGIApplication:
 
 
 @asynccontextmanager
-async def serving(address: TcpAddress, parts: Parts) -> AsyncIterator[TcpAddress]:
+async def serving(address: TcpAddress, services: Services) -> AsyncIterator[TcpAddress]:
     """Yields the address with the port that was chosen."""
-    (registry := CollectorRegistry()).register(_Collector(parts))
+    (registry := CollectorRegistry()).register(_Collector(services))
     try:
         server, _ = start_http_server(address.port, address.host, registry)
     except OSError as error:

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from inferd.errors import EngineCrashed, Error, FailedPrecondition, Unavailable
 from inferd_daemon.ipc.channel import Outcome
-from inferd_daemon.ipc.children import Child, Nursery, Workers
+from inferd_daemon.ipc.children import Child, ChildSettings, Workers
 from inferd_daemon.ipc.commands import (
     Command,
     EngineSettings,
@@ -39,9 +39,9 @@ class EngineProcess:
         self._awaited: dict[int, asyncio.Future[Outcome]] = {}
 
     @classmethod
-    async def start(cls, settings: EngineSettings, nursery: Nursery) -> Self:
+    async def start(cls, settings: EngineSettings, child_settings: ChildSettings) -> Self:
         fds = [settings.listener_fd, settings.counters_fd]
-        child = await Child.start("inferd_daemon.engine", nursery, fds)
+        child = await Child.start("inferd_daemon.engine", child_settings, fds)
         try:
             child.channel.send(settings)
             return cls(child, (await child.channel.receive(Outcome)).unwrap(Hello))
@@ -128,7 +128,7 @@ class Engine:
         self,
         settings: EngineSettings,
         socket_path: str,
-        nursery: Nursery,
+        child_settings: ChildSettings,
         compilers: Workers,
         observers: list[Observer],
     ) -> None:
@@ -141,7 +141,7 @@ class Engine:
         self.compilers, self._observers = compilers, observers
         self.compiling = asyncio.Lock()
         """Held by whoever has a part of the device's memory reserved for the compiler."""
-        self._nursery = nursery
+        self._child_settings = child_settings
         self._process: EngineProcess | None = None
         self._up = asyncio.Event()
 
@@ -160,7 +160,7 @@ class Engine:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """A failure of the first start is raised. Later ones are logged, and tried again."""
-        process = await EngineProcess.start(self.settings, self._nursery)
+        process = await EngineProcess.start(self.settings, self._child_settings)
         self._adopt(process)
         supervision = asyncio.create_task(self._supervise(process))
         try:
@@ -232,7 +232,7 @@ class Engine:
             await asyncio.sleep(delay)
             try:
                 settings = replace(self.settings, after_crash=True)
-                return await EngineProcess.start(settings, self._nursery)
+                return await EngineProcess.start(settings, self._child_settings)
             except (Error, OSError) as error:
                 self.problem, self._is_outdated = str(error), isinstance(error, Unavailable)
                 self._up.set()  # Those who wait look again.

@@ -12,7 +12,7 @@ from inferd.transport.addresses import Address
 from inferd.types import AUTO, Device, kind_of
 from inferd_daemon.devices import cuda, nvml, selection
 from inferd_daemon.devices.cpu import usable_cores
-from inferd_daemon.ipc.children import Nursery, WorkerDied, Workers
+from inferd_daemon.ipc.children import ChildSettings, WorkerDied, Workers
 from inferd_daemon.ipc.commands import EngineSettings
 from inferd_daemon.serving import sockets
 from inferd_daemon.supervisor.engine import Engine, Observer
@@ -28,11 +28,11 @@ class Engines:
         wanted: Sequence[str],
         settings_for: Callable[[str, int], EngineSettings],
         addresses: Sequence[Address],
-        nursery: Nursery,
+        child_settings: ChildSettings,
         group: asyncio.TaskGroup,
     ) -> None:
         self._wanted, self._settings_for = wanted, settings_for
-        self._addresses, self._nursery, self._group = addresses, nursery, group
+        self._addresses, self._child_settings, self._group = addresses, child_settings, group
         self._engines: dict[str, Engine] = {}
         self._gpus: dict[str, cuda.Listed] = {}
         self._starting: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -105,7 +105,7 @@ class Engines:
         try:
             cuda.check_driver()
             survey = Workers(
-                "inferd_daemon.devices.survey", self._nursery, 1, self._group, linger=False
+                "inferd_daemon.devices.survey", self._child_settings, 1, self._group, linger=False
             )
             listed = await survey.run(None, list[cuda.Listed])
             self._gpus = {f"cuda:{ordinal}": gpu for ordinal, gpu in enumerate(listed)}
@@ -120,15 +120,21 @@ class Engines:
         return [] if problem else ["webgpu"]
 
     async def _start(self, device: str) -> Engine:
-        nursery = self._nursery._replace(environment=selection.environment_for(device))
+        child_settings = self._child_settings._replace(
+            environment=selection.environment_for(device)
+        )
         # A compiler on an accelerator holds a context, so there is one, and only while it works.
         on_cpu = kind_of(device) == "cpu"
         size = min(max(usable_cores() // 4, 2), 4) if on_cpu else 1
-        compilers = Workers("inferd_daemon.compiler", nursery, size, self._group, linger=on_cpu)
+        compilers = Workers(
+            "inferd_daemon.compiler", child_settings, size, self._group, linger=on_cpu
+        )
         async with AsyncExitStack() as stack:
             listener = stack.enter_context(sockets.lane_listener(self._addresses, device))
             settings = self._settings_for(device, listener.fileno())
-            engine = Engine(settings, listener.getsockname(), nursery, compilers, self.observers)
+            engine = Engine(
+                settings, listener.getsockname(), child_settings, compilers, self.observers
+            )
             try:
                 await stack.enter_async_context(engine.running())
             except Error as error:

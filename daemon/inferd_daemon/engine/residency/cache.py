@@ -56,7 +56,7 @@ class Resident:
 
 
 class Loader(Protocol):
-    def load(self, resident: Resident, rehearse: bool) -> Runner: ...
+    def load(self, resident: Resident, warm_up: bool) -> Runner: ...
 
     def unloaded(self, runner: Runner, reason: str) -> None: ...
 
@@ -109,7 +109,7 @@ class WarmCache:
             self._changed.notify_all()
 
     def acquire(
-        self, name: str, version: int, *, rehearse: bool = False, hold: bool = False
+        self, name: str, version: int, *, warm_up: bool = False, hold: bool = False
     ) -> Resident:
         """A warm version, which stays so until `release`, or with `hold` until `let_go`."""
         with self._lock:
@@ -125,12 +125,12 @@ class WarmCache:
                 self._changed.wait()
             resident.users += 1
             resident.holds += hold
-            if rehearse:  # Which only a load asks for.
+            if warm_up:  # Which only a load asks for.
                 resident.reprieve()
             if resident.runner:
                 return resident
             if not resident.loading:
-                self._load(resident, rehearse)
+                self._load(resident, warm_up)
             while resident.loading:
                 self._changed.wait()
             if resident.runner:
@@ -205,11 +205,15 @@ class WarmCache:
         self._give_back()
         return bool(idle)
 
-    def open_narrow_sessions(self) -> None:
+    def open_single_threaded_copies(self) -> None:
         """Open the narrow sessions that are wanted, where the budget has room to spare."""
         for resident, runner in self._warm():
-            if runner.pacing.wants_narrow and not runner.narrow and self._grow(resident, runner):
-                runner.open_narrow()
+            if (
+                runner.policy.wants_single_threaded
+                and not runner.single_threaded
+                and self._grow(resident, runner)
+            ):
+                runner.open_single_threaded()
 
     def exchange_proofs(self) -> Iterator[ProofWanted]:
         """Tell each warm version which shapes are proved, and give those that it wants."""
@@ -241,7 +245,7 @@ class WarmCache:
         with self._lock:
             return [(each, each.runner) for each in self._in_memory if each.runner]
 
-    def _load(self, resident: Resident, rehearse: bool) -> None:
+    def _load(self, resident: Resident, warm_up: bool) -> None:
         """Called with the lock, which it lets go of meanwhile."""
         resident.loading = True
         try:
@@ -250,7 +254,7 @@ class WarmCache:
             self._lock.release()
             try:
                 self._give_back()
-                runner = self._loader.load(resident, rehearse)
+                runner = self._loader.load(resident, warm_up)
             finally:
                 self._lock.acquire()
             resident.runner, resident.last_use_ns = runner, time.monotonic_ns()

@@ -24,7 +24,7 @@ from inferd_daemon.runtime.scheduler import Scheduler
 
 log = structlog.get_logger()
 
-_REHEARSAL_SECONDS = 5.0
+_WARM_UP_SECONDS = 5.0
 _CHECK_SECONDS = 0.005
 
 
@@ -32,14 +32,14 @@ class Loader:
     def __init__(self, tracer: Tracer, recovery: Recovery) -> None:
         self._tracer, self._recovery = tracer, recovery
 
-    def load(self, resident: Resident, rehearse: bool) -> Runner:
+    def load(self, resident: Resident, warm_up: bool) -> Runner:
         try:
             runner = self._open(resident)
         except Error as error:
             if not self._recovery.is_worth_retrying(error):
                 raise
             runner = self._open(resident)
-        if rehearse and resident.users == 1 and (refusal := _rehearse(runner, resident)):
+        if warm_up and resident.users == 1 and (refusal := _warm_up(runner, resident)):
             self._recovery.check()
             log.info("warm-up run skipped", model=runner.name, reason=str(refusal))
         return runner
@@ -71,7 +71,7 @@ class Loader:
         return runner
 
 
-def _rehearse(runner: Runner, resident: Resident) -> Error | None:
+def _warm_up(runner: Runner, resident: Resident) -> Error | None:
     """Run once on made-up inputs, so that the first caller finds the weights and buffers ready.
 
     It stops when a real call is waiting, or if it goes on too long. A failure means only that the
@@ -83,7 +83,7 @@ def _rehearse(runner: Runner, resident: Resident) -> Error | None:
     options, finished = onnxruntime.RunOptions(), threading.Event()
 
     def watch() -> None:
-        give_up = time.monotonic() + _REHEARSAL_SECONDS
+        give_up = time.monotonic() + _WARM_UP_SECONDS
         while not finished.wait(_CHECK_SECONDS):
             options.terminate = resident.users > 1 or time.monotonic() > give_up
 
@@ -120,11 +120,11 @@ class IsolatedLoader:
         self._wary_until = time.monotonic() + _WARY_SECONDS if after_crash else 0.0
         self._one_at_a_time = threading.Lock()
 
-    def load(self, resident: Resident, rehearse: bool) -> Runner:
+    def load(self, resident: Resident, warm_up: bool) -> Runner:
         wary = time.monotonic() < self._wary_until
         with self._one_at_a_time if wary else nullcontext(), self._scheduler.loading():
             self._notify(LoadBegan(resident.name, resident.version))
-            return self._loader.load(resident, rehearse)
+            return self._loader.load(resident, warm_up)
 
     def unloaded(self, runner: Runner, reason: str) -> None:
         self._loader.unloaded(runner, reason)

@@ -33,7 +33,7 @@ class Shrinker:
             with suppress(Error):  # The device is lost, which its next call will find.
                 if self._device.memory_taken() - self._floor > _WORTH_IT:
                     for runner in runners:
-                        for session in filter(None, (runner, runner.narrow)):
+                        for session in filter(None, (runner, runner.single_threaded)):
                             _shrink(session, self._device.arenas)
                     memory.give_back()
 

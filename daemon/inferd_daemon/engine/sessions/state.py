@@ -18,15 +18,15 @@ from weakref import WeakKeyDictionary
 from inferd.errors import InvalidArgument, Overloaded, ResourceExhausted
 from inferd.types import SessionInfo
 from inferd.units import format_size
-from inferd.wire.frames import Held, Step, Value
+from inferd.wire.frames import Step, TensorRef, Value
 from inferd_daemon import memory
 from inferd_daemon.engine.residency.cache import Resident, WarmCache
 from inferd_daemon.engine.tracing.recorder import new_id
-from inferd_daemon.engine.tracing.sinks import Outlet
+from inferd_daemon.engine.tracing.sinks import AttachedSink
 from inferd_daemon.ipc.commands import EngineSettings
 from inferd_daemon.ipc.counters import SessionTotals
 from inferd_daemon.ipc.limits import MAX_ID
-from inferd_daemon.runtime.binding import Kept
+from inferd_daemon.runtime.binding import StoredTensor
 from inferd_daemon.sinks import Interest
 
 _MOST_STARS = 3
@@ -160,9 +160,9 @@ class Sessions:
 class Session:
     def __init__(self, all: Sessions, id: str, caller: str, carry: Carry) -> None:
         self._all, self.id, self._caller, self.carry = all, id, caller, carry
-        self.tensors: dict[Key, Kept] = {}
+        self.tensors: dict[Key, StoredTensor] = {}
         self.size = self.steps = 0
-        self.interests = WeakKeyDictionary[Outlet, Interest | None]()
+        self.interests = WeakKeyDictionary[AttachedSink, Interest | None]()
         """What each sink chose when it first saw the session, which holds for all its steps."""
         self.is_over = False
         self.idle_since: float | None = None
@@ -194,14 +194,14 @@ class Session:
         inputs = {spec.name for each in self._holds for spec in each.artifact.description.inputs}
         return [key for key in self.tensors if isinstance(key, str) and key not in inputs]
 
-    def find(self, value: Value) -> Kept:
-        if not isinstance(value, Held):
+    def find(self, value: Value) -> StoredTensor:
+        if not isinstance(value, TensorRef):
             raise InvalidArgument("only a handle can be read")
         if not (kept := self.tensors.get(value.id)):
             raise InvalidArgument(f"handle {value.id} was released, or is not this session's")
         return kept
 
-    def keep(self, tensors: Mapping[Key, Kept]) -> None:
+    def keep(self, tensors: Mapping[Key, StoredTensor]) -> None:
         """All of them, in place of any under the same keys, or else none."""
         replaced = sum(self.tensors[key].size for key in tensors if key in self.tensors)
         self._all.resize(self, self.size - replaced + sum(kept.size for kept in tensors.values()))
@@ -237,5 +237,5 @@ class Session:
         )
 
 
-def new_handle(kept: Kept) -> Held:
-    return Held(next(_ids), kept.code, kept.shape)
+def new_handle(kept: StoredTensor) -> TensorRef:
+    return TensorRef(next(_ids), kept.code, kept.shape)

@@ -5,11 +5,11 @@ from typing import Any
 from inferd.errors import InvalidArgument, StateLost, state_lost
 from inferd.wire import dtypes
 from inferd.wire.codec import Payload
-from inferd.wire.frames import Failure, Held, Step, Value
+from inferd.wire.frames import Failure, Step, TensorRef, Value
 from inferd_daemon.engine.residency.cache import Resident
 from inferd_daemon.engine.sessions import state
 from inferd_daemon.engine.sessions.state import Key, Session, new_handle
-from inferd_daemon.runtime.binding import Kept
+from inferd_daemon.runtime.binding import StoredTensor
 from inferd_daemon.runtime.calls import Call, Caller
 
 
@@ -25,14 +25,14 @@ class StepCall(Call):
         super().__init__(step.request, caller, resident.runner, arrival_ns)
         self.session, self._resident, self._patterns = session, resident, step.keep
         session.steps += 1
-        self._taken: dict[str, Kept] = {}
-        self._made: dict[Key, Kept] = {}
+        self._taken: dict[str, StoredTensor] = {}
+        self._made: dict[Key, StoredTensor] = {}
 
     def prepare(self, payload: memoryview) -> None:
         request, signature, tensors = self.request, self.runner.signature, self.session.tensors
         taken = {name: tensors[name] for name in signature.inputs if name in tensors}
         for name, value in request.inputs.items():
-            if type(value) is Held:
+            if type(value) is TensorRef:
                 taken[name] = self.session.find(value)
             else:
                 taken.pop(name, None)
@@ -57,7 +57,8 @@ class StepCall(Call):
     def encode(self, values: list[Any], payload: Payload) -> dict[str, Value]:
         results, specs = dict(zip(self.names, values, strict=True)), self.runner.signature.outputs
         kept = {
-            name: Kept(dtypes.CODES[specs[name].type], results[name]) for name in self.keep or ()
+            name: StoredTensor(dtypes.CODES[specs[name].type], results[name])
+            for name in self.keep or ()
         }
         self._made = {target: kept[output] for target, output in self._carried.items()}
         returned = [
@@ -82,7 +83,7 @@ class StepCall(Call):
         return super().input_size() + sum(kept.size for kept in self._taken.values())
 
     def inputs(self) -> dict[str, Value]:
-        taken = {name: Held(0, kept.code, kept.shape) for name, kept in self._taken.items()}
+        taken = {name: TensorRef(0, kept.code, kept.shape) for name, kept in self._taken.items()}
         return super().inputs() | taken
 
     def _check_carry(self, unfed: set[str]) -> None:
@@ -112,7 +113,7 @@ def transfer(
         return {name: session.find(value).encode(results) for name, value in inputs}
     if step.action != "upload":
         return {}
-    tensors = {name: Kept.uploaded(value, payload) for name, value in inputs}
+    tensors = {name: StoredTensor.uploaded(value, payload) for name, value in inputs}
     handles = {name: new_handle(kept) for name, kept in tensors.items()}
     session.keep({handles[name].id: kept for name, kept in tensors.items()})
     return dict(handles)

@@ -14,7 +14,7 @@ import structlog
 
 from inferd.errors import LoadFailed
 from inferd_daemon.devices.cpu import usable_cores
-from inferd_daemon.engine.tracing.sinks import Outlet
+from inferd_daemon.engine.tracing.sinks import AttachedSink
 from inferd_daemon.ipc.artifacts import Artifact
 from inferd_daemon.ipc.records import Profile, ProfileEvent
 from inferd_daemon.runtime import exclusion, run_profiling
@@ -49,7 +49,7 @@ class Profiler:
     def sweep(self) -> None:
         """Free what this thread's unprofiled runs have left behind."""
 
-    def prepare(self, runner: Runner, outlets: list[Outlet]) -> Probe:
+    def prepare(self, runner: Runner, outlets: list[AttachedSink]) -> Probe:
         raise NotImplementedError
 
     def flush(self, runner: Runner | None = None) -> None:
@@ -83,12 +83,12 @@ class RunProfiler(Profiler):
             is_primed = run_profiling.prime(runner.session)
         if not is_primed:
             log.info("the model's calls will run one at a time", model=runner.name)
-            runner.pacing.run_singly()
+            runner.policy.run_singly()
 
     def sweep(self) -> None:
         run_profiling.sweep()
 
-    def prepare(self, runner: Runner, outlets: list[Outlet]) -> Probe:
+    def prepare(self, runner: Runner, outlets: list[AttachedSink]) -> Probe:
         folder, options = _new_folder(), onnxruntime.RunOptions()
         run_profiling.enable(options, f"{folder}/run")
         limit = max(outlet.max_size for outlet in outlets)
@@ -127,7 +127,7 @@ class _Twin(ProfiledSession):
         self.original = original
         self.allowed_ns, self.allowed_runs = allowance
         self.busy_ns = self.runs = self.users = 0
-        self.outlets: set[Outlet] = set()
+        self.outlets: set[AttachedSink] = set()
         self.retired = False
 
 
@@ -150,7 +150,7 @@ class SessionProfiler(Profiler):
         """A second session would start a seeded model's sequence again."""
         return super().can_time(artifact) and not artifact.description.is_seeded
 
-    def prepare(self, runner: Runner, outlets: list[Outlet]) -> Probe:
+    def prepare(self, runner: Runner, outlets: list[AttachedSink]) -> Probe:
         with self._opening:
             with self._lock:
                 if twin := self._twins.get(runner):
@@ -171,7 +171,7 @@ class SessionProfiler(Profiler):
         for twin in unused:
             self._deliver(twin)
 
-    def _enter(self, twin: _Twin, outlets: list[Outlet]) -> None:
+    def _enter(self, twin: _Twin, outlets: list[AttachedSink]) -> None:
         twin.users += 1
         twin.outlets.update(outlets)
         for outlet in outlets:

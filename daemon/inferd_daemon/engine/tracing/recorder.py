@@ -13,7 +13,7 @@ from inferd.errors import Error
 from inferd.wire import codec
 from inferd.wire.frames import Value
 from inferd_daemon.engine.tracing.profilers import Probe, Profiler
-from inferd_daemon.engine.tracing.sinks import Outlet
+from inferd_daemon.engine.tracing.sinks import AttachedSink
 from inferd_daemon.ipc.records import Profile, RequestEvent
 from inferd_daemon.runtime.calls import Call
 from inferd_daemon.runtime.signature import describe
@@ -30,7 +30,7 @@ def new_id() -> str:
     return f"{_ID_PREFIX}-{next(_numbers)}"
 
 
-def probe(calls: list[Call], narrow: bool) -> Probe | None:
+def probe(calls: list[Call], single_threaded: bool) -> Probe | None:
     """How to make a run that is to be profiled, which it is if any of its calls is sampled."""
     watches = [call.watch for call in calls if call.watch]
     for watch in watches:
@@ -44,7 +44,7 @@ def probe(calls: list[Call], narrow: bool) -> Probe | None:
         log.error("cannot profile a run", model=runner.name, reason=str(error))
         return None
     run = _ProfiledRun(
-        prepared, sum(call.input_size() for call in calls), narrow and not prepared.twin
+        prepared, sum(call.input_size() for call in calls), single_threaded and not prepared.twin
     )
     for watch in watches:
         watch.run = run
@@ -57,10 +57,10 @@ class _ProfiledRun:
     So a sink that keeps only some of them, such as the slow ones, still has their operators.
     """
 
-    def __init__(self, probe: Probe, input_size: int, narrow: bool) -> None:
-        self._probe, self.input_size, self.narrow = probe, input_size, narrow
+    def __init__(self, probe: Probe, input_size: int, single_threaded: bool) -> None:
+        self._probe, self.input_size, self.single_threaded = probe, input_size, single_threaded
         self._profile: Profile | None = None
-        self._told: set[Outlet] = set()
+        self._told: set[AttachedSink] = set()
         self._lock = threading.Lock()
 
     def finish(self, call: Call) -> Profile:
@@ -69,17 +69,17 @@ class _ProfiledRun:
                 self._profile = self._probe.finish(*call.run_ns or (0, 0))
             return self._profile
 
-    def tell(self, outlet: Outlet, event: RequestEvent) -> None:
+    def tell(self, outlet: AttachedSink, event: RequestEvent) -> None:
         with self._lock:
             outlet.record(event if outlet in self._told else replace(event, profile=self._profile))
             self._told.add(outlet)
 
 
-class Watch:
+class RequestRecorder:
     """Gathers what the sinks asked for. Nothing here may fail the call."""
 
     def __init__(
-        self, call: Call, interests: list[tuple[Outlet, Interest]], profiler: Profiler
+        self, call: Call, interests: list[tuple[AttachedSink, Interest]], profiler: Profiler
     ) -> None:
         self._call, self._interests, self.profiler = call, interests, profiler
         self._runner = runner = call.runner
@@ -153,7 +153,7 @@ class Watch:
             inputs=_shapes(call.inputs()),
             outputs=_shapes(outputs),
             error=str(error or ""),
-            usual_ns=runner.pacing.usual_ns(run.input_size, run.narrow) if run else 0,
+            usual_ns=runner.policy.usual_ns(run.input_size, run.single_threaded) if run else 0,
             batch=call.batch,
             session_id=call.session.id if call.session else "",
             step=call.session.steps if call.session else 0,

@@ -22,7 +22,7 @@ from inferd_daemon.traces.spool import SpoolWriter
 log = structlog.get_logger()
 
 
-class Outlet:
+class AttachedSink:
     def __init__(
         self,
         name: str,
@@ -98,7 +98,7 @@ class Outlet:
         log.exception("a trace sink raised, and is switched off", sink=self.name)
 
 
-def outlets(configured: Mapping[str, SinkSettings]) -> Iterator[Outlet]:
+def outlets(configured: Mapping[str, SinkSettings]) -> Iterator[AttachedSink]:
     """One that cannot be made is logged and left out, like one that raises later."""
     for name, settings in configured.items():
         try:
@@ -108,7 +108,7 @@ def outlets(configured: Mapping[str, SinkSettings]) -> Iterator[Outlet]:
         except Exception:
             log.exception("cannot make a trace sink", sink=name)
         else:
-            yield Outlet(name, sink, settings.models)
+            yield AttachedSink(name, sink, settings.models)
 
 
 class CaptureSink(Sink):

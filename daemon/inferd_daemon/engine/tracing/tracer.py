@@ -11,8 +11,8 @@ import structlog
 from inferd_daemon import memory
 from inferd_daemon.devices import nvml
 from inferd_daemon.engine.tracing.profilers import ProfiledSession, Profiler
-from inferd_daemon.engine.tracing.recorder import Watch
-from inferd_daemon.engine.tracing.sinks import Outlet
+from inferd_daemon.engine.tracing.recorder import RequestRecorder
+from inferd_daemon.engine.tracing.sinks import AttachedSink
 from inferd_daemon.ipc.artifacts import Artifact
 from inferd_daemon.ipc.records import CounterEvent, ModelEvent, Profile
 from inferd_daemon.runtime.calls import Call
@@ -28,15 +28,15 @@ _READING_INTERVAL_NS = 10_000_000
 class Tracer:
     def __init__(self, profiler: Profiler) -> None:
         self.profiler = profiler
-        self.outlets: dict[str, Outlet] = {}
+        self.outlets: dict[str, AttachedSink] = {}
         """By name. Replaced and never changed, so that a call reads it with no lock."""
         self.attached = threading.Event()
         """Set while there is any."""
-        self._by_model: dict[str | None, list[Outlet]] = {}
+        self._by_model: dict[str | None, list[AttachedSink]] = {}
         self._changing = threading.Lock()
         self._last_reading_ns = 0
 
-    def attach(self, outlet: Outlet) -> None:
+    def attach(self, outlet: AttachedSink) -> None:
         with self._changing:
             self._set(self.outlets | {outlet.name: outlet})
 
@@ -57,13 +57,13 @@ class Tracer:
         if detach:
             outlet.close()
 
-    def watch(self, call: Call) -> Watch | None:
+    def watch(self, call: Call) -> RequestRecorder | None:
         model = call.runner.name
         outlets = self._covering(model)
         if (named := self.outlets.get(call.request.capture)) and named.private:
             outlets = [*outlets, named]
         interests = [(each, interest) for each in outlets if (interest := _sample(each, call))]
-        return Watch(call, interests, self.profiler) if interests else None
+        return RequestRecorder(call, interests, self.profiler) if interests else None
 
     def read_memory(self, model: str) -> None:
         if (now := time.monotonic_ns()) - self._last_reading_ns > _READING_INTERVAL_NS:
@@ -104,14 +104,14 @@ class Tracer:
             )
         )
 
-    def _covering(self, model: str) -> list[Outlet]:
+    def _covering(self, model: str) -> list[AttachedSink]:
         by_model = self._by_model
         return by_model.get(model) or by_model.get(None) or []
 
-    def _set(self, outlets: dict[str, Outlet]) -> None:
+    def _set(self, outlets: dict[str, AttachedSink]) -> None:
         public = [outlet for outlet in outlets.values() if not outlet.private]
         general = [outlet for outlet in public if not outlet.models]
-        by_model: dict[str | None, list[Outlet]] = {None: general}
+        by_model: dict[str | None, list[AttachedSink]] = {None: general}
         for outlet in public:
             for model in outlet.models:
                 by_model.setdefault(model, general.copy()).append(outlet)
@@ -119,7 +119,7 @@ class Tracer:
         (self.attached.set if outlets else self.attached.clear)()
 
 
-def _sample(outlet: Outlet, call: Call) -> Interest | None:
+def _sample(outlet: AttachedSink, call: Call) -> Interest | None:
     """A session is taken whole or not at all."""
     if not (session := call.session):
         return outlet.sample(call.runner.name)

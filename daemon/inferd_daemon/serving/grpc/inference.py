@@ -14,9 +14,9 @@ from inferd.wire import protos
 from inferd.wire.codec import CHUNK_SIZE
 from inferd.wire.frames import PROTOCOL_VERSION, Reply
 from inferd.wire.messages import build
-from inferd_daemon.calls import payloads
 from inferd_daemon.calls.inference import Inference, Relay, Sessions
 from inferd_daemon.calls.lanes import issue_ticket
+from inferd_daemon.ipc import payloads
 from inferd_daemon.ipc.limits import idled
 from inferd_daemon.serving.grpc.guard import caller, caller_name, check_version, require_admin
 from inferd_daemon.serving.grpc.interceptor import request_id

@@ -10,9 +10,9 @@ from inferd.v1 import jobs_pb2_grpc
 from inferd.wire import protos
 from inferd.wire.frames import LOW, Reply
 from inferd.wire.messages import build, read
-from inferd_daemon.calls import payloads
+from inferd_daemon.ipc import payloads
 from inferd_daemon.jobs.bodies import Head
-from inferd_daemon.jobs.queue import Desk
+from inferd_daemon.jobs.queue import JobQueue
 from inferd_daemon.serving.grpc.guard import caller
 from inferd_daemon.serving.grpc.interceptor import Activity
 from inferd_daemon.serving.grpc.streams import MAX_INLINE, LastingStreams, chunks_in
@@ -23,8 +23,8 @@ _STREAM_JOBS = "/inferd.v1.JobService/StreamJobs"
 
 
 class JobService(jobs_pb2_grpc.JobServiceServicer):
-    def __init__(self, desk: Desk, activity: Activity, streams: LastingStreams) -> None:
-        self._desk, self._store = desk, desk.store
+    def __init__(self, queue: JobQueue, activity: Activity, streams: LastingStreams) -> None:
+        self._queue, self._store = queue, queue.store
         self._activity, self._streams = activity, streams
 
     async def SubmitJob(self, request: pb.SubmitJobRequest, context: Any) -> pb.SubmitJobResponse:
@@ -58,7 +58,9 @@ class JobService(jobs_pb2_grpc.JobServiceServicer):
 
     async def ListJobs(self, request: pb.ListJobsRequest, context: Any) -> pb.ListJobsResponse:
         wanted = _allowed(read(request.filter, JobFilter), "list jobs")
-        jobs, token = await self._desk.page(wanted, _scope(), request.page_token, request.page_size)
+        jobs, token = await self._queue.page(
+            wanted, _scope(), request.page_token, request.page_size
+        )
         return build(pb.ListJobsResponse, jobs=jobs, next_page_token=token)
 
     async def WaitJob(self, request: pb.WaitJobRequest, context: Any) -> pb.WaitJobResponse:
@@ -80,20 +82,20 @@ class JobService(jobs_pb2_grpc.JobServiceServicer):
         return response
 
     async def CancelJob(self, request: pb.CancelJobRequest, context: Any) -> pb.CancelJobResponse:
-        return build(pb.CancelJobResponse, job=await self._desk.cancel(request.id, _scope()))
+        return build(pb.CancelJobResponse, job=await self._queue.cancel(request.id, _scope()))
 
     async def RemoveJobs(
         self, request: pb.RemoveJobsRequest, context: Any
     ) -> pb.RemoveJobsResponse:
         wanted = _allowed(read(request.filter, JobFilter), "remove jobs by a filter")
-        count = await self._desk.remove(wanted, _scope())
+        count = await self._queue.remove(wanted, _scope())
         return pb.RemoveJobsResponse(count=count)
 
     async def _submit(self, head: pb.JobHead, chunks: AsyncIterator[bytes]) -> JobInfo:
         call = protos.request_from_proto(head.call)
         if not head.call.priority:
             call.priority = LOW
-        return await self._desk.submit(call, caller.get().name, head.key, head.group, chunks)
+        return await self._queue.submit(call, caller.get().name, head.key, head.group, chunks)
 
 
 def _reply(job: JobInfo, head: Head) -> Reply:

@@ -29,7 +29,7 @@ from inferd.v1 import (
 )
 from inferd.wire.codec import expect_chunks
 from inferd_daemon.ipc.limits import MESSAGE_ALLOWANCE
-from inferd_daemon.services import Parts
+from inferd_daemon.services import Services
 from inferd_daemon.serving import sockets
 from inferd_daemon.serving.access import Access
 from inferd_daemon.serving.grpc.guard import Guard
@@ -63,14 +63,14 @@ _NOTICE_SECONDS = 3.0
 
 
 class Server:
-    def __init__(self, parts: Parts, access: Access) -> None:
-        self.guard = Guard(access, parts.preloader.why_unfit)
-        self._tls = server_credentials(parts.settings)
+    def __init__(self, services: Services, access: Access) -> None:
+        self.guard = Guard(access, services.preloader.why_unfit)
+        self._tls = server_credentials(services.settings)
         expect_chunks()
         self._activity = activity = Activity()
-        message_limit = min(parts.settings.max_request_size + MESSAGE_ALLOWANCE, 2**31 - 1)
+        message_limit = min(services.settings.max_request_size + MESSAGE_ALLOWANCE, 2**31 - 1)
         self._server = server = grpc.aio.server(
-            interceptors=[Interceptor(activity, self.guard, parts.journal.totals)],
+            interceptors=[Interceptor(activity, self.guard, services.journal.totals)],
             options=[
                 ("grpc.max_receive_message_length", message_limit),
                 ("grpc.max_send_message_length", -1),
@@ -81,28 +81,31 @@ class Server:
         )
         streams = LastingStreams(activity, self.guard)
         servicers = [
-            (blobs_pb2_grpc, BlobService(parts.blobs)),
-            (cache_pb2_grpc, CacheService(parts.cache, parts.leftovers)),
-            (compiler_pb2_grpc, CompilerService(parts.exporter, parts.scratch)),
-            (devices_pb2_grpc, DeviceService(parts.engines)),
-            (history_pb2_grpc, HistoryService(parts.database, parts.journal, parts.catalog)),
+            (blobs_pb2_grpc, BlobService(services.blobs)),
+            (cache_pb2_grpc, CacheService(services.cache, services.leftovers)),
+            (compiler_pb2_grpc, CompilerService(services.exporter, services.scratch)),
+            (devices_pb2_grpc, DeviceService(services.engines)),
+            (
+                history_pb2_grpc,
+                HistoryService(services.database, services.journal, services.catalog),
+            ),
             (
                 inference_pb2_grpc,
-                InferenceService(parts.inference, parts.engines, streams),
+                InferenceService(services.inference, services.engines, streams),
             ),
-            (intermediates_pb2_grpc, IntermediateService(parts.inspector)),
-            (jobs_pb2_grpc, JobService(parts.jobs, activity, streams)),
-            (models_pb2_grpc, ModelService(parts.catalog)),
-            (sessions_pb2_grpc, SessionService(parts.sessions, streams)),
-            (status_pb2_grpc, StatusService(parts.status)),
-            (traces_pb2_grpc, TraceService(parts.recorder, parts.catalog)),
-            (tuning_pb2_grpc, TuningService(parts.tuner)),
-            (usage_pb2_grpc, UsageService(parts.usage)),
+            (intermediates_pb2_grpc, IntermediateService(services.inspector)),
+            (jobs_pb2_grpc, JobService(services.jobs, activity, streams)),
+            (models_pb2_grpc, ModelService(services.catalog)),
+            (sessions_pb2_grpc, SessionService(services.sessions, streams)),
+            (status_pb2_grpc, StatusService(services.status)),
+            (traces_pb2_grpc, TraceService(services.recorder, services.catalog)),
+            (tuning_pb2_grpc, TuningService(services.tuner)),
+            (usage_pb2_grpc, UsageService(services.usage)),
         ]
         for stubs, servicer in servicers:
             getattr(stubs, f"add_{type(servicer).__name__}Servicer_to_server")(servicer, server)
         self._names = [f"inferd.v1.{type(servicer).__name__}" for _, servicer in servicers]
-        oip = GRPCInferenceService(parts, streams)
+        oip = GRPCInferenceService(services, streams)
         protocol_pb2_grpc.add_GRPCInferenceServiceServicer_to_server(oip, server)
         self._names.append("inference.GRPCInferenceService")
         self._health = health.aio.HealthServicer()

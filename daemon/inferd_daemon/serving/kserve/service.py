@@ -12,7 +12,7 @@ from inferd.wire.codec import Payload
 from inferd_daemon.ipc.channel import explain
 from inferd_daemon.ipc.limits import MAX_ID
 from inferd_daemon.repository.config import TritonConfig
-from inferd_daemon.services import Parts
+from inferd_daemon.services import Services
 from inferd_daemon.serving.grpc.guard import caller, caller_name, check_version
 from inferd_daemon.serving.grpc.interceptor import request_id
 from inferd_daemon.serving.grpc.streams import LastingStreams
@@ -26,15 +26,15 @@ _STREAM_INFER = "/inference.GRPCInferenceService/ModelStreamInfer"
 
 
 class GRPCInferenceService(protocol_pb2_grpc.GRPCInferenceServiceServicer):
-    def __init__(self, parts: Parts, streams: LastingStreams) -> None:
-        self._parts, self._streams = parts, streams
-        self._control = parts.repository
+    def __init__(self, services: Services, streams: LastingStreams) -> None:
+        self._services, self._streams = services, streams
+        self._control = services.repository
 
     async def ServerLive(self, request: Any, context: Any) -> pb.ServerLiveResponse:
         return pb.ServerLiveResponse(live=True)
 
     async def ServerReady(self, request: Any, context: Any) -> pb.ServerReadyResponse:
-        return pb.ServerReadyResponse(ready=self._parts.ready)
+        return pb.ServerReadyResponse(ready=self._services.ready)
 
     async def ServerMetadata(self, request: Any, context: Any) -> pb.ServerMetadataResponse:
         extensions = _EXTENSIONS + ([] if caller.get().is_balanced else _OF_ONE_DAEMON)
@@ -53,13 +53,13 @@ class GRPCInferenceService(protocol_pb2_grpc.GRPCInferenceServiceServicer):
         return pb.ModelConfigResponse(config=descriptions.config(*self._described(request)))
 
     async def ModelStatistics(self, request: Any, context: Any) -> pb.ModelStatisticsResponse:
-        number, catalog = tensors.version_number(request.version), self._parts.catalog
+        number, catalog = tensors.version_number(request.version), self._services.catalog
         if request.name:
             catalog.registration(request.name).version(number)
         return pb.ModelStatisticsResponse(
             model_stats=[
                 descriptions.statistics(usage, catalog.get(usage.model))
-                for usage in self._parts.routes.usage()
+                for usage in self._services.routes.usage()
                 if request.name in ("", usage.model) and number in (0, usage.version)
                 if usage.model in catalog
             ]
@@ -73,7 +73,7 @@ class GRPCInferenceService(protocol_pb2_grpc.GRPCInferenceServiceServicer):
         try:
             async with asyncio.timeout(tensors.number(message.parameters, "timeout") / 1e6 or None):
                 while True:  # A swap during the call may bring another config. It then runs again.
-                    config = self._parts.catalog.registration(name).version(version).triton
+                    config = self._services.catalog.registration(name).version(version).triton
                     try:
                         response = await self._infer(message, config, context)
                     except InvalidArgument:
@@ -147,19 +147,19 @@ class GRPCInferenceService(protocol_pb2_grpc.GRPCInferenceServiceServicer):
 
     @property
     def _repository(self) -> Path | None:
-        return self._parts.settings.model_repository
+        return self._services.settings.model_repository
 
     def _model(self, request: Any) -> Model:
         self._check(request.name, version := tensors.version_number(request.version))
-        return self._parts.catalog.get(request.name, version)
+        return self._services.catalog.get(request.name, version)
 
     def _described(self, request: Any) -> tuple[Model, TritonConfig]:
         model = self._model(request)
-        return model, self._parts.catalog.registration(model.name).version(model.version).triton
+        return model, self._services.catalog.registration(model.name).version(model.version).triton
 
     def _still_has(self, config: TritonConfig, name: str, version: int) -> bool:
         try:
-            return self._parts.catalog.registration(name).version(version).triton == config
+            return self._services.catalog.registration(name).version(version).triton == config
         except NotFound:  # It has been removed since, which leaves the call's outcome as it is.
             return True
 
@@ -171,15 +171,15 @@ class GRPCInferenceService(protocol_pb2_grpc.GRPCInferenceServiceServicer):
         request.peer = caller_name(context)
         has_rows = False
         if tensors.class_counts(message):  # Only a classification needs to know.
-            model = self._parts.catalog.get(request.model, request.version)
+            model = self._services.catalog.get(request.model, request.version)
             has_rows = descriptions.max_batch_size(model, config) > 0
-        run = self._parts.inference.run(request, _chunks(payload), profile=False)
+        run = self._services.inference.run(request, _chunks(payload), profile=False)
         async with run as (reply, outputs):
             return tensors.to_response(message, reply, outputs, config, has_rows)
 
     def _check(self, name: str, version: int) -> None:
         self._control.check_offered(name)
-        if version and not self._parts.preloader.numbers_versions(name):
+        if version and not self._services.preloader.numbers_versions(name):
             check_version(version)
 
     async def _answer_in_stream(
