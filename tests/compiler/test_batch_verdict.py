@@ -117,6 +117,28 @@ def test_the_verdict_is_for_any_shape_only_if_no_size_can_mix_rows(client, kind)
     assert (batching.enabled, batching.any_shape) == (True, kind in AT_ALL_SIZES), batching.reason
 
 
+@pytest.mark.parametrize(("declared", "enabled"), [("1,16", False), ("N,16", True)])
+def test_a_stale_declared_shape_holds_the_verdict_back(client, declared, enabled):
+    """onnxruntime folds `Shape(h)` to what is declared, and then groups any length by 16."""
+    nodes = """h = Relu(x)  s = Shape(h)  w = Gather(s, one)  flat = Concat<axis = 0>(rest, w)
+        r = Reshape(h, flat)  c = Softmax(r)  all = Shape(x)  y = Reshape(c, all)"""
+    text = f"(float[N,T] x) => (float[N,T] y) <float[{declared}] h> {{ {nodes} }}"
+    batching = client.load(model(text, {"one": [1], "rest": [-1]}), "verdict").batching
+    assert (batching.enabled, batching.any_shape) == (enabled, False)
+    assert "that the file declares for 'h'" in batching.reason
+
+
+def test_a_table_of_embeddings_that_comes_from_the_callers_mixes_them(client):
+    text = """(int32[N,2] ids, float[N,4] table) => (float[N,2,4] y) {
+        first = Mul(ids, zero)
+        y, mask = com.microsoft.EmbedLayerNormalization(first, , table, places, , gain, bias)
+    }"""
+    ones = np.ones(4, np.float32)
+    weights = {"zero": np.int32(0), "places": np.stack([ones] * 2), "gain": ones, "bias": ones}
+    reason = client.load(model(text, weights), "verdict").batching.reason
+    assert reason == "EmbedLayerNormalization node 'y' mixes rows"
+
+
 def test_random_numbers_inside_a_function_rule_batching_out(client):
     proto = onnx.load_from_string(graph("r = com.microsoft.Noise()  y = Add(x, r)"))
     body = [helper.make_node("RandomUniform", [], ["r"], shape=[4])]

@@ -112,6 +112,21 @@ def test_a_removed_model_is_left_out_and_drains_no_balancer_until_it_is_wanted(
     assert (added(client, "removed"), added(client, "r-removed")) == (1, 3)
 
 
+def test_a_new_pin_in_its_table_undoes_no_swap(daemon, client, folder):
+    pinned = config(folder, TABLES).replace('swapped.onnx"\n', 'swapped.onnx"\npin = true\n')
+    daemon.settings["config"].write_text(pinned)
+    reload(daemon)
+    assert (client.model("swapped").pinned, added(client, "swapped")) == (True, 2)
+
+
+def test_a_repositorys_model_rolls_back_to_its_next_lower_version(daemon, client, folder):
+    for number in (1, 4):
+        put(folder / f"repository/r-both/{number}/model.onnx", add(number))
+    put(folder / "repository/r-both/config.pbtxt", b"version_policy { all {} }")
+    reload(daemon)
+    assert client.rollback("r-both").version == added(client, "r-both") == 1
+
+
 def test_a_new_daemon_refuses_a_repository_that_is_not_there(folder):
     with closing(Daemon(model_repository=folder / "misspelt")) as new:
         done = subprocess.run(new.command(), env=environment(), capture_output=True, text=True)

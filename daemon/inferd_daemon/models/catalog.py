@@ -177,7 +177,8 @@ class Catalog:
         self.registration(name)
         async with self._locks[name]:
             before = self.registration(name)
-            number = number or before.version().replaced
+            lower = (each.number for each in before.versions if each.number < before.current)
+            number = number or before.version().replaced or max(lower, default=0)
             if not number:
                 raise FailedPrecondition(f"model {name!r} has no version before {before.current}")
             with self._trying(before, replace(before, pinned=False)):  # The old may need its room.

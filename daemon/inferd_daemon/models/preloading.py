@@ -16,7 +16,7 @@ from inferd.sources import LocalFile, Source
 from inferd.wire.codec import CHUNK_SIZE
 from inferd_daemon.config.settings import Preload, Settings
 from inferd_daemon.ipc.channel import explain
-from inferd_daemon.models.catalog import Catalog, Load
+from inferd_daemon.models.catalog import Catalog, Load, Update
 from inferd_daemon.models.routes import Routes
 from inferd_daemon.models.warming import Warmer
 from inferd_daemon.repository import reading
@@ -128,6 +128,10 @@ class Preloader(Observer):
             pinned=preload.pin,
             keep_alive=None if preload.keep_alive is None else float(preload.keep_alive),
         )
+        last = self._from_config.get(name)
+        if last and last[0] != load and name in self._catalog and _is_same_model(last[0], load):
+            await self._catalog.update(Update(name, load.pinned, load.keep_alive))
+            self._from_config.put(name, (load,))
         await self._apply([load], [source], self._from_config)
 
     async def _apply(
@@ -194,6 +198,11 @@ class Preloader(Observer):
             await self._warmer.warm(name, version, warm_up=warm_up)
         except (Error, OSError) as error:
             log.error("cannot load a model", model=name, version=number, reason=str(error))
+
+
+def _is_same_model(a: Load, b: Load) -> bool:
+    """The pin and the keep-alive belong to the name, so to change them undoes no swap."""
+    return (a.files, a.options) == (b.files, b.options)
 
 
 async def _chunks(local: LocalFile) -> AsyncIterator[bytes]:

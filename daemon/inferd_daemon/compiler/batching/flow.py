@@ -9,6 +9,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from onnx import NodeProto
 
+from inferd.types import Shape as DeclaredShape
+from inferd.types import format_shape
 from inferd_daemon.compiler.batching import arithmetic
 from inferd_daemon.compiler.batching.arithmetic import MEASURES, as_sizes
 from inferd_daemon.compiler.batching.rules import DOMAINS, RULES
@@ -27,6 +29,7 @@ def prove(
     inputs: Mapping[str, Shape],
     nodes: Iterable[NodeProto],
     outputs: Iterable[str],
+    declared: Mapping[str, DeclaredShape],
     trials: Sequence[Trial],
     opset: int,
 ) -> None:
@@ -44,9 +47,20 @@ def prove(
             if name:
                 step = Step(node, opset, given, index, trials[0].shapes[name])
                 tensors[name] = _output(step, name, trials)
+                _check_declared(name, tensors[name].shape, declared.get(name))
     for name in outputs:
         if name not in tensors or tensors[name].shape[:1] != (ROWS,):
             raise Unsafe(f"output {name!r}", "does not have one row for each row of the inputs")
+
+
+def _check_declared(name: str, shape: Shape, declared: DeclaredShape | None) -> None:
+    """onnxruntime builds the sizes that a file declares into the graph that it runs."""
+    if declared is not None and not (
+        len(declared) == len(shape)
+        and all(Size(a) == b for a, b in zip(declared, shape, strict=True) if isinstance(a, int))
+    ):
+        culprit = f"the shape {format_shape(declared)} that the file declares for {name!r}"
+        raise Unsafe(culprit, "does not hold for a batch; export the model with free dimensions")
 
 
 def _constant(name: str, trial: Trial) -> Tensor:

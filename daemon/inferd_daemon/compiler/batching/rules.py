@@ -128,6 +128,12 @@ def _per_item_unchanged(step: Step) -> Shape:
     return step.shape
 
 
+def _attention(step: Step) -> Shape:
+    """ONNX's takes keys and values where onnxruntime's own takes weights."""
+    require(step.node.domain != "com.microsoft" or step.inputs[1].is_constant)
+    return _per_item(step)
+
+
 def _convolution(step: Step) -> Shape:
     """Or a pool. Their channels do not depend on the size of the image."""
     require(not step.attribute("channels_last") and not step.output)  # MaxPool's indices span rows.
@@ -320,9 +326,8 @@ _GROUPS: list[tuple[Rule, str]] = [
         TreeEnsembleClassifier TreeEnsembleRegressor""",
     ),
     (
-        Rule(_per_item, _EVERY_INPUT),
-        """GridSample Attention MultiHeadAttention EmbedLayerNormalization SkipLayerNormalization
-        SkipSimplifiedLayerNormalization""",
+        Rule(_per_item, (0, 1)),
+        "GridSample SkipLayerNormalization SkipSimplifiedLayerNormalization",
     ),
     (
         Rule(_per_item_unchanged),
@@ -339,15 +344,18 @@ _GROUPS: list[tuple[Rule, str]] = [
 
 RULES: dict[str, Rule] = {name: rule for rule, names in _GROUPS for name in names.split()} | {
     "ArrayFeatureExtractor": Rule(_feature_extractor, (0, 1)),
+    "Attention": Rule(_attention, range(7)),
     "CastLike": Rule(_unchanged, (0, 1)),
     "Concat": Rule(_concat, _EVERY_INPUT),
     "ConstantOfShape": Rule(lambda step: tuple(step.sizes(0)), (), sizes=0),
     "Einsum": Rule(_einsum, _EVERY_INPUT),
+    "EmbedLayerNormalization": Rule(_per_item, (0, 1, 7, 8)),
     "Expand": Rule(lambda step: step.broadcast([step.shape, tuple(step.sizes(1))]), sizes=1),
     "Flatten": Rule(_flatten),
     "Gather": Rule(_gather, (0, 1)),
     "GatherElements": Rule(_gather_elements, (0, 1)),
     "MatMulNBits": Rule(lambda step: step.resized([len(step.shape) - 1])),
+    "MultiHeadAttention": Rule(_per_item, (0, 1, 2, 4, 5, 6, 7)),
     "OneHot": Rule(_one_hot),
     "Pad": Rule(_pad),
     "QGemm": Rule(_gemm, (0, 3, 6)),

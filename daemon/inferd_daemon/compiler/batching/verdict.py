@@ -6,6 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from inferd.analysis.graph.onnx_models import shape_of
 from inferd.inputs.dimensions import Dimensions
 from inferd.inputs.random import random_inputs
 from inferd.types import Batching, ValueSpec
@@ -63,6 +64,8 @@ class _Graph:
         self.feed = _made_up_rows(self._inputs, shapes)
         self._nodes = layers.in_order(model.graph)
         self._outputs = [value.name for value in model.graph.output]
+        typed = (*model.graph.value_info, *model.graph.output)
+        self._declared = {v.name: shape for v in typed if (shape := shape_of(v.type)) is not None}
         opsets = (each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
         self._opset = next(opsets, 0)
         folder = Path(task.source.path).parent
@@ -71,7 +74,7 @@ class _Graph:
     def prove(self, *, any_shape: bool) -> None:
         """With `any_shape`, for free dimensions of every size from 1."""
         inputs = {spec.name: self._shape(spec, any_shape) for spec in self._inputs}
-        flow.prove(inputs, self._nodes, self._outputs, self._trials, self._opset)
+        flow.prove(inputs, self._nodes, self._outputs, self._declared, self._trials, self._opset)
 
     def _shape(self, spec: ValueSpec, any_shape: bool) -> Shape:
         pairs = list(zip(spec.shape or (), self.feed[spec.name].shape, strict=True))[1:]
