@@ -8,9 +8,9 @@ from inferd.client.calls import Calls
 from inferd.client.jobs import Job
 from inferd.client.sessions import Session
 from inferd.transport import addresses, credentials
-from inferd.transport.connection import Connection
+from inferd.transport.asyncio_waiter import AsyncioWaiter
+from inferd.transport.channel import Channel
 from inferd.transport.credentials import Tls
-from inferd.transport.transport import AsyncioTransport
 from inferd.types import Capture
 
 __all__ = ["Client", "Job", "Session", "connect"]
@@ -35,15 +35,15 @@ def _tracing(
 class Client(Calls):
     """A connection to a daemon, made by `connect`. Safe to share between the tasks of one loop."""
 
-    def __init__(self, connection: Connection) -> None:
-        super().__init__(connection)
-        self.address = str(connection.address)
+    def __init__(self, channel: Channel) -> None:
+        super().__init__(channel)
+        self.address = str(channel.address)
 
     def __await__(self) -> Generator[Any, None, Self]:
         return self.__aenter__().__await__()
 
     async def __aenter__(self) -> Self:
-        await self._connection.open()
+        await self._channel.open()
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -61,5 +61,5 @@ def connect(
 ) -> Client:
     """As `inferd.connect`. Use the result in `async with`, or await it."""
     found = addresses.find(address)
-    transport = AsyncioTransport(str(found), credentials.find(found, token, tls))
-    return Client(Connection(found, transport, reconnect_timeout))
+    shown = credentials.find(found, token, tls)
+    return Client(Channel(found, shown, AsyncioWaiter(), reconnect_timeout))

@@ -18,6 +18,7 @@ from inferd_daemon.history.journal import Journal
 from inferd_daemon.ipc.children import ChildSettings, Workers
 from inferd_daemon.ipc.commands import EngineSettings
 from inferd_daemon.ipc.counters import Counters
+from inferd_daemon.ipc.limits import affordable_lanes
 from inferd_daemon.jobs.queue import JobQueue
 from inferd_daemon.jobs.runner import Runner
 from inferd_daemon.jobs.store import Store
@@ -157,7 +158,7 @@ class Services:
         self._planner.custom_ops = settings.custom_ops
         self.catalog.keep_versions = settings.keep_versions
         self._quarantine.limit = settings.max_crashes
-        self.inference.carriers.max_queue = self.job_runner.max_queue = settings.max_queue
+        self.inference.lanes.max_queue = self.job_runner.max_queue = settings.max_queue
         self.jobs.retention = settings.job_retention
         self.jobs.store.max_size = int(settings.job_store_size)
         self.jobs.store.commits.changed.set()  # There may be room for more now.
@@ -241,7 +242,7 @@ def _engine_settings(
         memory_budget=None if budget is None else int(budget),
         keep_alive=float(settings.keep_alive),
         max_request_size=int(settings.max_request_size),
-        max_lanes=settings.max_lanes,
+        max_lanes=min(settings.max_lanes, affordable_lanes()),
         max_queue=settings.max_queue,
         max_run_time=float(settings.max_run_time),
         max_sessions=settings.max_sessions,

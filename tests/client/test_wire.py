@@ -109,7 +109,7 @@ def test_one_end_sees_what_the_other_wrote_after_growing_and_trimming_frees_it()
         assert bytes(theirs.read(far, 3)) == b"far"
         with pytest.raises(PermissionError):
             os.ftruncate(ours.fd, 0)
-        ours.trim(far + 3)
+        ours.trim()
         assert bytes(theirs.read(far, 3)) == bytes(3)
 
 

@@ -26,7 +26,7 @@ import inferd
 import inferd_daemon
 import small_models
 from harness import Daemon, environment, infer_ctl, is_running, wait_until
-from inferd.transport import transport
+from inferd.transport import http2
 from inferd.transport.addresses import UnixAddress
 from inferd.v1 import models_pb2, models_pb2_grpc
 from inferd_daemon.serving import sockets
@@ -266,8 +266,8 @@ def test_a_wrong_flag_is_a_usage_error(unstarted):
 def test_a_call_to_a_daemon_that_falls_silent_ends_with_no_timeout_of_its_own(
     start_daemon, monkeypatch
 ):
-    quick = [(name, min(value, 1000)) for name, value in transport._TCP_OPTIONS]
-    monkeypatch.setattr(transport, "_TCP_OPTIONS", quick)
+    monkeypatch.setattr(http2, "QUIET_SECONDS", 0.2)
+    monkeypatch.setattr(http2, "PING_SECONDS", 0.2)
     daemon = start_daemon()
     client = inferd.connect(daemon.tcp_address, reconnect_timeout=0)
     with client, paused(daemon.process.pid), pytest.raises(inferd.Unavailable):

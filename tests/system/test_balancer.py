@@ -217,7 +217,7 @@ def test_a_balancer_on_the_unix_socket_gets_neither_a_lane_nor_its_trust(fleet):
 
 
 def test_a_unix_socket_that_leads_to_another_machine_is_offered_no_lane(daemon, name, monkeypatch):
-    monkeypatch.setattr("inferd.transport.connection.boot_id", lambda: "that of another machine")
+    monkeypatch.setattr("inferd.transport.channel.boot_id", lambda: "that of another machine")
     monkeypatch.setattr("inferd.wire.lane.Lane.connect", lambda *_: pytest.fail("offered a lane"))
     with inferd.connect(daemon.address) as client, client.session() as session:
         client.load(small_models.add(1), name)

@@ -1,9 +1,4 @@
-"""What every group of calls builds on.
-
-Telling a caller how a long call is getting on.
-
-Sending a model's files, unless the daemon has them.
-"""
+"""What the calls of every resource share: the channel, uploads, and reports of progress."""
 
 from collections.abc import AsyncGenerator, Callable, Iterator
 from functools import partial
@@ -12,7 +7,8 @@ from typing import Any, TypeAlias, TypeVar
 from inferd import sources
 from inferd.errors import Internal
 from inferd.sources import LocalFile
-from inferd.transport.connection import Connection, deadline_after
+from inferd.transport.channel import Channel
+from inferd.transport.waiting import Deadline, deadline_after
 from inferd.types import Progress
 from inferd.v1 import blobs_pb2
 from inferd.wire.codec import CHUNK_SIZE
@@ -36,11 +32,11 @@ async def follow(kind: type[T], progress: OnProgress, events: AsyncGenerator[Any
 
 
 async def upload_missing(
-    connection: Connection, files: list[LocalFile], progress: OnProgress, deadline: float | None
+    channel: Channel, files: list[LocalFile], progress: OnProgress, deadline: Deadline
 ) -> None:
     by_digest = {local.file.digest: local for local in files}
     request = blobs_pb2.FindMissingBlobsRequest(digests=by_digest)
-    response = await connection.call(connection.blobs.FindMissingBlobs, request, deadline)
+    response = await channel.call(request, deadline)
     missing = [by_digest[digest] for digest in response.digests]
     total, before = sum(local.file.size for local in missing), 0
 
@@ -52,29 +48,26 @@ async def upload_missing(
                 done += len(chunk)
                 progress(Progress("sending", done, total))
 
-    async def attempt(local: LocalFile, done: int, left: float | None) -> None:
-        await connection.transport.call(connection.blobs.UploadBlob, chunks(local, done), left)
-
     for local in missing:
-        await connection.persist(partial(attempt, local, before), deadline)
+        await channel.stream(partial(chunks, local, before), anext, deadline)
         before += local.file.size
 
 
 class Base:
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
 
-    async def _call(self, method: Any, request: Any, timeout: float | None) -> Any:
-        return await self._connection.call(method, request, deadline_after(timeout))
+    async def _call(self, request: Any, timeout: float | None) -> Any:
+        return await self._channel.call(request, deadline_after(timeout))
 
-    async def _call_once(self, method: Any, request: Any, timeout: float | None) -> Any:
-        return await self._connection.call_once(method, request, deadline_after(timeout))
+    async def _call_once(self, request: Any, timeout: float | None) -> Any:
+        return await self._channel.call_once(request, deadline_after(timeout))
 
     async def _send(
         self, source: sources.ModelSource, progress: OnProgress, timeout: float | None
     ) -> tuple[sources.Source, float | None]:
         """See that the daemon has a model's files. The deadline runs from when they are found."""
-        found = await self._connection.transport.offload(lambda: sources.resolve(source))
+        found = await self._channel.waiter.offload(lambda: sources.resolve(source))
         deadline = deadline_after(timeout)
-        await upload_missing(self._connection, found.files, progress, deadline)
+        await upload_missing(self._channel, found.files, progress, deadline)
         return found, deadline

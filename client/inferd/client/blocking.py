@@ -9,10 +9,9 @@ from inferd.client.calls import Calls
 from inferd.client.job import Job
 from inferd.client.session import Session
 from inferd.transport import addresses, credentials
-from inferd.transport.connection import Connection
-from inferd.transport.coroutines import blocking, finish, iterate
+from inferd.transport.channel import Channel
 from inferd.transport.credentials import Tls
-from inferd.transport.transport import BlockingTransport
+from inferd.transport.waiting import BlockingWaiter, blocking, finish, iterate
 from inferd.types import Capture
 
 P = ParamSpec("P")
@@ -51,9 +50,9 @@ def _tracing(
 class Client:
     """A connection to a daemon, made by `connect`. Safe to share between threads."""
 
-    def __init__(self, connection: Connection) -> None:
-        self._calls = Calls(connection)
-        self.address = str(connection.address)
+    def __init__(self, channel: Channel) -> None:
+        self._calls = Calls(channel)
+        self.address = str(channel.address)
 
     def __enter__(self) -> Self:
         return self
@@ -122,7 +121,7 @@ def connect(
     `token` and `tls` are for TCP, and by default come from the environment too.
     """
     found = addresses.find(address)
-    transport = BlockingTransport(str(found), credentials.find(found, token, tls))
-    connection = Connection(found, transport, reconnect_timeout)
-    finish(connection.open())
-    return Client(connection)
+    shown = credentials.find(found, token, tls)
+    channel = Channel(found, shown, BlockingWaiter(), reconnect_timeout)
+    finish(channel.open())
+    return Client(channel)

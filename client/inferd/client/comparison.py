@@ -17,7 +17,7 @@ from inferd.client.arguments import Duration, Size
 from inferd.client.base import OnProgress, ignore
 from inferd.client.inference import InferenceCalls
 from inferd.client.intermediates import IntermediateCalls, over, patterns
-from inferd.transport.connection import deadline_after, time_left
+from inferd.transport.waiting import Deadline, deadline_after, time_left
 from inferd.types import File, Model, ModelOptions, Progress
 from inferd.units import parse_duration, parse_size
 from inferd.v1 import intermediates_pb2, models_pb2
@@ -78,7 +78,7 @@ class ComparisonCalls(IntermediateCalls, InferenceCalls):
             report(Progress("timing"))
             speed = await self._race(model_a, model_b, feed, seconds, deadline)
         report(Progress("comparing"))
-        layers = await self._connection.transport.offload(lambda: comparison.layer_gaps(of_a, of_b))
+        layers = await self._channel.waiter.offload(lambda: comparison.layer_gaps(of_a, of_b))
         known_to_b = {gap.name for gap in layers} | {tensor.name for tensor in of_b.left_out}
         outputs = comparison.output_gaps(*answers)
         return Comparison(
@@ -100,7 +100,7 @@ class ComparisonCalls(IntermediateCalls, InferenceCalls):
         source: sources.ModelSource,
         given: Options,
         progress: OnProgress,
-        deadline: float | None,
+        deadline: Deadline,
     ) -> AsyncIterator[_Contender]:
         """The served model if it has these options, and otherwise one loaded for the block."""
         served = await self._served(source, time_left(deadline))
@@ -131,13 +131,12 @@ class ComparisonCalls(IntermediateCalls, InferenceCalls):
             with suppress(errors.NotFound):  # The load failed, or was cut short.
                 await self.remove(name, timeout=_REMOVAL_SECONDS)
 
-    async def _files(self, model: Model, deadline: float | None) -> list[File]:
+    async def _files(self, model: Model, deadline: Deadline) -> list[File]:
         request = intermediates_pb2.ListModelFilesRequest(name=model.name, version=model.version)
-        method = self._connection.intermediates.ListModelFiles
-        response = await self._connection.call(method, request, deadline)
+        response = await self._channel.call(request, deadline)
         return [read(file, File) for file in response.files]
 
-    async def _answer(self, model: Model, feed: Feed, deadline: float | None) -> dict[str, Any]:
+    async def _answer(self, model: Model, feed: Feed, deadline: Deadline) -> dict[str, Any]:
         return await self.infer(
             model.name, feed, version=model.version, timeout=time_left(deadline)
         )
@@ -149,7 +148,7 @@ class ComparisonCalls(IntermediateCalls, InferenceCalls):
         feed: Feed,
         selection: Selection,
         progress: OnProgress,
-        deadline: float | None,
+        deadline: Deadline,
     ) -> tuple[Intermediates, Intermediates]:
         """The selection of A's tensors, and those of B's that have the same names."""
         of_a = await self._inspect(a.name, a.version, feed, selection, progress, deadline)
@@ -159,7 +158,7 @@ class ComparisonCalls(IntermediateCalls, InferenceCalls):
         return of_a, await self._inspect(b.name, b.version, feed, same, progress, deadline)
 
     async def _race(
-        self, a: Model, b: Model, feed: Feed, seconds: float, deadline: float | None
+        self, a: Model, b: Model, feed: Feed, seconds: float, deadline: Deadline
     ) -> Speed:
         times: tuple[list[float], list[float]] = [], []
         turns, end = list(zip((a, b), times, strict=True)), time.perf_counter() + seconds
@@ -169,9 +168,7 @@ class ComparisonCalls(IntermediateCalls, InferenceCalls):
             turns.reverse()  # So that a drift in the machine's speed favours neither.
         return Speed.of(*times)
 
-    async def _turn(
-        self, model: Model, feed: Feed, seconds: float, deadline: float | None
-    ) -> float:
+    async def _turn(self, model: Model, feed: Feed, seconds: float, deadline: Deadline) -> float:
         """The median time of a call. The first finds the other side's weights in the caches."""
         end = time.perf_counter() + seconds
         await self._answer(model, feed, deadline)

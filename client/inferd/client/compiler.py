@@ -132,23 +132,20 @@ class CompilerCalls(Base):
 
     async def cache_entries(self, *, timeout: float | None = None) -> list[CacheEntry]:
         """The compiled models on the daemon's disk, most recently used first."""
-        method, request = (
-            self._connection.cache.ListCacheEntries,
-            cache_pb2.ListCacheEntriesRequest(),
-        )
-        return _entries(await self._call(method, request, timeout))
+        request = cache_pb2.ListCacheEntriesRequest()
+        return _entries(await self._call(request, timeout))
 
     async def verify_cache(self, *, timeout: float | None = None) -> list[CacheEntry]:
         """Checksum every entry. The damaged ones come back with a `problem`, and are deleted."""
-        method, request = self._connection.cache.VerifyCache, cache_pb2.VerifyCacheRequest()
-        return _entries(await self._call(method, request, timeout))
+        request = cache_pb2.VerifyCacheRequest()
+        return _entries(await self._call(request, timeout))
 
     async def prune_cache(
         self, max_size: Size | None = None, *, timeout: float | None = None
     ) -> list[CacheEntry]:
         """Delete the entries that no model can use, or the oldest until the rest fit a size."""
         request = build(cache_pb2.PruneCacheRequest, max_size=arguments.size(max_size))
-        return _entries(await self._call(self._connection.cache.PruneCache, request, timeout))
+        return _entries(await self._call(request, timeout))
 
     async def _compile(
         self,
@@ -160,9 +157,8 @@ class CompilerCalls(Base):
     ) -> CompiledModel:
         found, deadline = await self._send(source, progress, timeout)
         request.MergeFrom(build(type(request), files=[local.file for local in found.files]))
-        method = self._connection.compiler.CompileModel
-        return await self._connection.stream(
-            method, lambda: request, partial(receive, destination, progress), deadline
+        return await self._channel.stream(
+            lambda: [request], partial(receive, destination, progress), deadline
         )
 
 

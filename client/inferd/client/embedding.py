@@ -1,6 +1,8 @@
 """A private daemon, for scripts, notebooks and tests."""
 
 import importlib.util
+import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -28,7 +30,7 @@ def embedded(**settings: object) -> Iterator[Client]:
         raise FailedPrecondition(
             "a private daemon needs the whole of inferd, and only its client is installed"
         )
-    with tempfile.TemporaryDirectory(prefix="inferd-") as folder:
+    with _own_folder() as folder:
         defaults = {
             "listen": f"unix:{folder}/inferd.sock",
             "state_dir": Path(folder, "state"),
@@ -46,9 +48,20 @@ def embedded(**settings: object) -> Iterator[Client]:
 
 
 @contextmanager
+def _own_folder() -> Iterator[str]:
+    folder, owner = tempfile.mkdtemp(prefix="inferd-"), os.getpid()
+    try:
+        yield folder
+    finally:
+        if os.getpid() == owner:  # A forked child may leave the block too.
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
 def _daemon(flags: list[str]) -> Iterator[str]:
     """Run a daemon that says on a lifeline how its start went, and stops when that closes."""
     ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    owner = os.getpid()
     with ours:
         with theirs:
             process = subprocess.Popen(
@@ -71,9 +84,14 @@ def _daemon(flags: list[str]) -> Iterator[str]:
                 raise Unavailable(f"the private daemon did not start: {cause}")
             yield detail.decode()
         finally:
-            process.terminate()
-            try:
-                process.wait(_STOP_SECONDS)
-            except subprocess.TimeoutExpired:
-                process.kill()
-                process.wait()
+            if os.getpid() == owner:
+                _stop(process)
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    process.terminate()
+    try:
+        process.wait(_STOP_SECONDS)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()

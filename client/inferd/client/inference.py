@@ -9,9 +9,9 @@ from inferd.analysis.trace.file import Trace
 from inferd.client.arguments import prepare
 from inferd.client.base import Base
 from inferd.errors import InvalidArgument
-from inferd.transport.connection import Connection, deadline_after
-from inferd.transport.paths import Flight, Paths
-from inferd.transport.streams import call_parts, receive_reply
+from inferd.transport.channel import Channel
+from inferd.transport.routing import InFlightCall, Router
+from inferd.transport.waiting import deadline_after
 from inferd.types import Priority
 from inferd.wire.codec import Payload
 from inferd.wire.frames import NORMAL, PRIORITIES, Request
@@ -23,9 +23,9 @@ _WINDOW_BYTES = 256 << 20
 
 
 class InferenceCalls(Base):
-    def __init__(self, connection: Connection) -> None:
-        super().__init__(connection)
-        self._paths = [Paths(connection) for _ in PRIORITIES]
+    def __init__(self, channel: Channel) -> None:
+        super().__init__(channel)
+        self._routers = [Router(channel) for _ in PRIORITIES]
 
     async def infer(
         self,
@@ -44,7 +44,7 @@ class InferenceCalls(Base):
         """
         deadline = None if timeout is None else deadline_after(timeout)
         request, payload = prepare(model, inputs, outputs, version, priority)
-        return await self._paths[request.priority].call(request, payload, deadline)
+        return await self._routers[request.priority].call(request, payload, deadline)
 
     async def infer_many(
         self,
@@ -61,23 +61,32 @@ class InferenceCalls(Base):
         It reads ahead, so that the engine always has work. A failure is raised in its own place,
         after the outputs of all the inputs before it.
         """
-        flights: deque[Flight] = deque()
+        calls: deque[InFlightCall] = deque()
+        failure = None
         try:
             async with aclosing(_requests(model, inputs, outputs, version, priority)) as requests:
                 async for each in requests:
                     if isinstance(each, Exception):
-                        flights.append(Flight.failed(each))
+                        failure = each
                         break
-                    request, payload = each
-                    paths = self._paths[request.priority]
-                    while flights and not (paths.has_room() and _fits(len(flights), payload)):
-                        yield await flights.popleft().land(deadline_after(timeout))
-                    flights.append(await paths.launch(request, payload, deadline_after(timeout)))
-            while flights:
-                yield await flights.popleft().land(deadline_after(timeout))
+                    router = self._routers[each[0].priority]
+                    while calls and not _fits(len(calls), each[1]):
+                        yield await calls.popleft().finish(deadline_after(timeout))
+                    while (
+                        not (call := await router.start(*each, deadline_after(timeout))) and calls
+                    ):
+                        yield await calls.popleft().finish(deadline_after(timeout))
+                    if call:
+                        calls.append(call)
+                    else:
+                        yield await router.call(*each, deadline_after(timeout), True)
+            while calls:
+                yield await calls.popleft().finish(deadline_after(timeout))
         finally:
-            for flight in flights:
-                flight.abandon()
+            for call in calls:
+                call.abandon()
+        if failure:
+            raise failure
 
     async def profile(
         self,
@@ -91,8 +100,9 @@ class InferenceCalls(Base):
         """As `infer`, and also return this one call's trace. It needs and disturbs no capture."""
         deadline = deadline_after(timeout)
         request, payload = prepare(model, inputs, outputs, version)
-        parts, streams = call_parts(request, payload, profile=True), self._paths[NORMAL].streams
-        result, reply = await streams.exchange(parts, receive_reply, deadline)
+        result, reply = await self._routers[NORMAL].by_grpc(
+            request, payload, deadline, profile=True
+        )
         return result, Trace(reply.trace)
 
 

@@ -15,8 +15,8 @@ from inferd.client import arguments
 from inferd.client.arguments import Size, prepare
 from inferd.client.base import OnProgress, follow, ignore
 from inferd.client.models import ModelCalls
-from inferd.transport.connection import deadline_after
-from inferd.transport.streams import with_chunks
+from inferd.transport.grpc_connections import with_chunks
+from inferd.transport.waiting import Deadline, deadline_after
 from inferd.types import File, Model, ModelOptions, Progress
 from inferd.units import parse_size
 from inferd.v1 import intermediates_pb2 as pb
@@ -58,7 +58,7 @@ class IntermediateCalls(ModelCalls):
         found = await self._inspect(
             name, version, inputs, selection, report, deadline, files=files, options=chosen
         )
-        owned = await self._connection.transport.offload(
+        owned = await self._channel.waiter.offload(
             lambda: {name: array.copy() for name, array in found.values.items()}
         )
         return replace(found, values=owned)
@@ -81,7 +81,7 @@ class IntermediateCalls(ModelCalls):
         inputs: Mapping[str, object],
         selection: Selection,
         progress: OnProgress,
-        deadline: float | None,
+        deadline: Deadline,
         *,
         files: Sequence[File] = (),
         options: ModelOptions | None = None,
@@ -91,11 +91,8 @@ class IntermediateCalls(ModelCalls):
         head = build(pb.IntermediatesHead, files=files, options=options, selection=selection)
         protos.fill_request(head.call, request)
         parts = partial(with_chunks, pb.GetIntermediatesRequest(head=head), payload)
-        method = self._connection.intermediates.GetIntermediates
         try:
-            return await self._connection.stream(
-                method, parts, partial(_receive, progress), deadline
-            )
+            return await self._channel.stream(parts, partial(_receive, progress), deadline)
         except OSError as error:
             raise errors.ResourceExhausted(
                 f"cannot keep the inner tensors in {tempfile.gettempdir()}: {error.strerror}; "

@@ -6,7 +6,7 @@ from typing import Any, Self
 from msgspec.structs import asdict
 
 from inferd.client import jobs
-from inferd.transport.coroutines import finish, iterate
+from inferd.transport.waiting import finish, iterate
 from inferd.types import JobInfo
 
 

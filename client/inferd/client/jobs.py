@@ -1,19 +1,23 @@
 """The calls that submit jobs and find them again, and a job's own calls."""
 
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, Self, get_args
+from typing import Any, Self, TypeVar, get_args
 
 from inferd import errors, names
 from inferd.client.arguments import prepare
 from inferd.client.base import Base
-from inferd.transport.connection import Connection, deadline_after, time_left
-from inferd.transport.duplex import Duplex
-from inferd.transport.streams import Streams, receive_outputs, with_chunks
+from inferd.transport.channel import Channel
+from inferd.transport.grpc_connections import GrpcConnection, with_chunks
+from inferd.transport.pool import Pool
+from inferd.transport.waiting import Deadline, deadline_after
 from inferd.types import JobFilter, JobInfo, JobState, Priority
 from inferd.v1 import jobs_pb2 as pb
 from inferd.wire import protos
+from inferd.wire.codec import decode_all
 from inferd.wire.messages import build, read
+
+T = TypeVar("T")
 
 _PAGE = 1000
 
@@ -30,10 +34,8 @@ class Job(JobInfo, frozen=True, dict=True):
     async def result(self, timeout: float | None = None) -> dict[str, Any]:
         """Wait for its outputs, or raise the error that it ended with. A timeout leaves it be."""
         deadline, request = deadline_after(timeout), pb.StreamJobsRequest(fetch=self.id)
-        fetch = partial(
-            self._calls._job_streams.exchange, partial(iter, [request]), _receive_result
-        )
-        while (outputs := await fetch(deadline)) is None:
+        fetch = partial(self._calls._exchange, lambda: [request], _receive_result, deadline)
+        while (outputs := await fetch()) is None:
             await self._wait_out(None, deadline)
         return outputs
 
@@ -55,7 +57,7 @@ class Job(JobInfo, frozen=True, dict=True):
     async def cancel(self, timeout: float | None = None) -> "Job":
         """End it, and stop its run. If it has an outcome already, it keeps that."""
         calls, request = self._calls, pb.CancelJobRequest(id=self.id)
-        response = await calls._call(calls._connection.jobs.CancelJob, request, timeout)
+        response = await calls._call(request, timeout)
         return Job.of(response.job, calls)
 
     @property
@@ -64,17 +66,17 @@ class Job(JobInfo, frozen=True, dict=True):
             raise errors.FailedPrecondition("a copy of a job has no client; use `client.job(id)`")
         return vars(self)["calls"]  # type: ignore[no-any-return]
 
-    async def _wait_out(self, state: JobState | None, deadline: float | None) -> "Job":
-        connection = self._calls._connection
+    async def _wait_out(self, state: JobState | None, deadline: Deadline) -> "Job":
+        channel = self._calls._channel
         request = build(pb.WaitJobRequest, id=self.id, state=state)
-        response = await connection.call(connection.jobs.WaitJob, request, deadline)
+        response = await channel.call(request, deadline)
         return Job.of(response.job, self._calls)
 
 
 class JobCalls(Base):
-    def __init__(self, connection: Connection) -> None:
-        super().__init__(connection)
-        self._job_streams = Streams(connection, connection.jobs.StreamJobs)
+    def __init__(self, channel: Channel) -> None:
+        super().__init__(channel)
+        self._job_streams: Pool[GrpcConnection] = channel.new_pool()
 
     async def submit(
         self,
@@ -100,12 +102,12 @@ class JobCalls(Base):
         head = build(pb.JobHead, key=key or names.secret_key(), group=group)
         protos.fill_request((first := pb.StreamJobsRequest(submit=head)).submit.call, request)
         parts = partial(with_chunks, first, payload)
-        return Job.of(await self._job_streams.exchange(parts, _receive_job, deadline), self)
+        return Job.of(await self._exchange(parts, _receive_job, deadline), self)
 
     async def job(self, id: str, *, timeout: float | None = None) -> Job:
         """Find a job, whichever process submitted it."""
         request = build(pb.GetJobRequest, id=id)
-        response = await self._call(self._connection.jobs.GetJob, request, timeout)
+        response = await self._call(request, timeout)
         return Job.of(response.job, self)
 
     async def jobs(
@@ -118,12 +120,12 @@ class JobCalls(Base):
         timeout: float | None = None,
     ) -> list[Job]:
         """The newest jobs that match, newest first. With a `limit` of None, all of them."""
-        connection, deadline = self._connection, deadline_after(timeout)
+        channel, deadline = self._channel, deadline_after(timeout)
         request = build(pb.ListJobsRequest, filter=_filter(None, model, state, group))
         found: list[Job] = []
         while limit is None or len(found) < limit:
             request.page_size = _PAGE if limit is None else min(limit - len(found), _PAGE)
-            page = await connection.call(connection.jobs.ListJobs, request, deadline)
+            page = await channel.call(request, deadline)
             found += [Job.of(job, self) for job in page.jobs]
             request.page_token = page.next_page_token
             if not request.page_token:
@@ -141,7 +143,22 @@ class JobCalls(Base):
     ) -> int:
         """Delete the jobs that match and have ended, with their results, and return how many."""
         request = build(pb.RemoveJobsRequest, filter=_filter(id, model, state, group))
-        return int((await self._call(self._connection.jobs.RemoveJobs, request, timeout)).count)
+        return int((await self._call(request, timeout)).count)
+
+    async def _exchange(
+        self,
+        requests: Callable[[], Iterable[pb.StreamJobsRequest]],
+        receive: Callable[[GrpcConnection, Deadline], Awaitable[T]],
+        deadline: Deadline,
+    ) -> T:
+        """On an RPC that stays open, since to open one costs as much as a small job."""
+
+        async def converse(stream: GrpcConnection) -> T:
+            await stream.write(requests(), deadline, is_all=False)
+            return await receive(stream, deadline)
+
+        attempt = partial(self._channel.using, self._job_streams, converse, deadline)
+        return await self._channel.retrying(attempt, deadline)
 
 
 def _filter(
@@ -154,18 +171,17 @@ def _filter(
     return JobFilter(id, model, state, group)
 
 
-async def _receive_job(stream: Duplex, deadline: float | None) -> pb.Job:
-    response: pb.StreamJobsResponse = await stream.receive(time_left(deadline))
+async def _receive_job(stream: GrpcConnection, deadline: Deadline) -> pb.Job:
+    response: pb.StreamJobsResponse = await stream.read_more(deadline)
     return response.job
 
 
-async def _receive_result(stream: Duplex, deadline: float | None) -> dict[str, Any] | None:
+async def _receive_result(stream: GrpcConnection, deadline: Deadline) -> dict[str, Any] | None:
     """None if the job has not ended."""
-    first = await stream.receive(time_left(deadline))
+    first = await stream.read_more(deadline)
     if first.job.error_reason:
         raise errors.from_reason(first.job.error_reason, first.job.error)
     if not first.HasField("outputs"):
         return None
-    return await receive_outputs(
-        protos.reply_from_proto(first.outputs), first.chunk, stream, deadline
-    )
+    reply = protos.reply_from_proto(first.outputs)
+    return decode_all(reply.outputs, await stream.read_payload(reply, first.chunk, deadline))

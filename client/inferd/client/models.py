@@ -12,8 +12,8 @@ from inferd import errors, names, sources
 from inferd.client import arguments
 from inferd.client.arguments import Duration, prepare
 from inferd.client.base import Base, OnProgress, follow, ignore, upload_missing
-from inferd.transport.connection import deadline_after
-from inferd.transport.streams import with_chunks
+from inferd.transport.grpc_connections import with_chunks
+from inferd.transport.waiting import Deadline, deadline_after
 from inferd.types import Goal, Model, ModelOptions, TuneOptions, TuneReport
 from inferd.units import parse_duration
 from inferd.v1 import models_pb2
@@ -65,7 +65,7 @@ class ModelCalls(Base):
         try:
             return await self._load(request, report, deadline)
         except errors.NotFound:  # Removing another model took a file that the daemon had just now.
-            await upload_missing(self._connection, found.files, report, deadline)
+            await upload_missing(self._channel, found.files, report, deadline)
             return await self._load(request, report, deadline)
 
     async def model(
@@ -73,13 +73,13 @@ class ModelCalls(Base):
     ) -> Model:
         """Describe one model, by its current version or by another."""
         request = build(models_pb2.GetModelRequest, name=name, version=version)
-        response = await self._call(self._connection.models.GetModel, request, timeout)
+        response = await self._call(request, timeout)
         return read(response.model, Model)
 
     async def models(self, *, timeout: float | None = None) -> list[Model]:
         """Describe every model, in order of name."""
         request = models_pb2.ListModelsRequest()
-        response = await self._call(self._connection.models.ListModels, request, timeout)
+        response = await self._call(request, timeout)
         return [read(model, Model) for model in response.models]
 
     async def update(
@@ -103,7 +103,7 @@ class ModelCalls(Base):
             keep_alive=seconds,
             reinstate=reinstate,
         )
-        response = await self._call(self._connection.models.UpdateModel, request, timeout)
+        response = await self._call(request, timeout)
         return read(response.model, Model)
 
     async def rollback(
@@ -111,24 +111,24 @@ class ModelCalls(Base):
     ) -> Model:
         """Serve an earlier version: by default, the one that the current version replaced."""
         request = build(models_pb2.RollbackModelRequest, name=name, version=version)
-        response = await self._call_once(self._connection.models.RollbackModel, request, timeout)
+        response = await self._call_once(request, timeout)
         return read(response.model, Model)
 
     async def unload(self, name: str, *, timeout: float | None = None) -> None:
         """Free a model's memory. The next call loads it again."""
         request = build(models_pb2.UnloadModelRequest, name=name)
-        await self._call(self._connection.models.UnloadModel, request, timeout)
+        await self._call(request, timeout)
 
     async def remove(self, name: str, *, timeout: float | None = None) -> None:
         """Forget a model, and delete the files that no other model uses."""
         request = build(models_pb2.RemoveModelRequest, name=name)
-        await self._call_once(self._connection.models.RemoveModel, request, timeout)
+        await self._call_once(request, timeout)
 
     async def _load(
-        self, request: models_pb2.LoadModelRequest, progress: OnProgress, deadline: float | None
+        self, request: models_pb2.LoadModelRequest, progress: OnProgress, deadline: Deadline
     ) -> Model:
-        method, receive = self._connection.models.LoadModel, partial(follow, Model, progress)
-        return await self._connection.stream(method, lambda: request, receive, deadline)
+        receive = partial(follow, Model, progress)
+        return await self._channel.stream(lambda: [request], receive, deadline)
 
 
 class TuningCalls(ModelCalls):
@@ -155,11 +155,10 @@ class TuningCalls(ModelCalls):
         protos.fill_request((head := build(pb.TuneHead, options=options)).call, request)
         parts = partial(with_chunks, pb.TuneModelRequest(head=head), payload)
         receive = partial(follow, TuneReport, progress or ignore)
-        method = self._connection.tuning.TuneModel
-        return await self._connection.stream(method, parts, receive, deadline_after(timeout))
+        return await self._channel.stream(parts, receive, deadline_after(timeout))
 
     async def reset_tuning(self, name: str, *, timeout: float | None = None) -> Model:
         """Serve a model as it was before any tuning."""
         request = build(pb.ResetTuningRequest, name=name)
-        response = await self._call(self._connection.tuning.ResetTuning, request, timeout)
+        response = await self._call(request, timeout)
         return read(response.model, Model)

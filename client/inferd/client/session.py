@@ -3,7 +3,7 @@
 from typing import Self
 
 from inferd.client import sessions
-from inferd.transport.coroutines import blocking
+from inferd.transport.waiting import blocking
 
 
 class Session:

@@ -3,7 +3,6 @@
 A tensor that stays in the engine.
 """
 
-import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
@@ -13,8 +12,8 @@ from numpy.typing import NDArray
 from inferd.client.arguments import names, prepare
 from inferd.client.base import Base
 from inferd.errors import InvalidArgument
-from inferd.transport.connection import Connection, deadline_after
-from inferd.transport.steps import Steps
+from inferd.transport.sessions import SessionConnection
+from inferd.transport.waiting import deadline_after
 from inferd.types import Priority, SessionInfo, format_shape
 from inferd.v1 import sessions_pb2
 from inferd.wire import dtypes
@@ -67,7 +66,7 @@ class Handle:
 class Session:
     """Made by `Client.session`. It takes one call at a time, and others wait their turn."""
 
-    def __init__(self, steps: Steps) -> None:
+    def __init__(self, steps: SessionConnection) -> None:
         self._steps = steps
         self.id = steps.id
         """What traces and `infer-ctl top` call it."""
@@ -146,10 +145,6 @@ class Session:
 
 
 class SessionCalls(Base):
-    def __init__(self, connection: Connection) -> None:
-        super().__init__(connection)
-        self._sessions = weakref.WeakSet[Steps]()
-
     def session(self, carry: Mapping[str, str] | None = None) -> Session:
         """State in the engine that lasts from call to call. Its first call opens it.
 
@@ -158,13 +153,12 @@ class SessionCalls(Base):
         if not isinstance(carry := carry or {}, Mapping):
             raise InvalidArgument(f"carry is a dict from output to input, not {carry!r:.40}")
         rules = zip(names(carry, "carry"), names(carry.values(), "carry"), strict=True)
-        self._sessions.add(steps := Steps(self._connection, dict(rules)))
-        return Session(steps)
+        return Session(SessionConnection(self._channel, dict(rules)))
 
     async def sessions(self, *, timeout: float | None = None) -> list[SessionInfo]:
         """The open sessions of every caller."""
-        method, request = self._connection.sessions.ListSessions, sessions_pb2.ListSessionsRequest()
-        found: Iterable[Any] = (await self._call(method, request, timeout)).sessions
+        request = sessions_pb2.ListSessionsRequest()
+        found: Iterable[Any] = (await self._call(request, timeout)).sessions
         return [read(each, SessionInfo) for each in found]
 
 

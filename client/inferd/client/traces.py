@@ -8,7 +8,7 @@ from inferd.analysis.trace.file import Trace
 from inferd.client import arguments
 from inferd.client.arguments import Duration, Size
 from inferd.client.base import Base
-from inferd.transport.connection import deadline_after
+from inferd.transport.waiting import deadline_after
 from inferd.types import Capture, CaptureOptions, History
 from inferd.v1 import history_pb2, traces_pb2
 from inferd.wire.messages import build, read
@@ -47,19 +47,19 @@ class TraceCalls(Base):
             cuda_gpu_trace=cuda_gpu_trace,
         )
         request = build(traces_pb2.StartTraceRequest, options=options, id=id)
-        response = await self._call_once(self._connection.traces.StartTrace, request, timeout)
+        response = await self._call_once(request, timeout)
         return read(response.capture, Capture)
 
     async def stop_trace(self, id: str | None = None, *, timeout: float | None = None) -> Capture:
         """End the running capture, or the one with that id, and return once it is stored."""
         request = build(traces_pb2.StopTraceRequest, id=id)
-        response = await self._call_once(self._connection.traces.StopTrace, request, timeout)
+        response = await self._call_once(request, timeout)
         return read(response.capture, Capture)
 
     async def traces(self, *, timeout: float | None = None) -> list[Capture]:
         """The stored traces and the running capture, oldest first."""
         request = traces_pb2.ListTracesRequest()
-        response = await self._call(self._connection.traces.ListTraces, request, timeout)
+        response = await self._call(request, timeout)
         return [read(capture, Capture) for capture in response.captures]
 
     async def pull_trace(
@@ -73,17 +73,17 @@ class TraceCalls(Base):
                 data.write(part.chunk)
             return data.getvalue()
 
-        connection, request = self._connection, build(traces_pb2.PullTraceRequest, id=id)
-        method, deadline = connection.traces.PullTrace, deadline_after(timeout)
-        trace = Trace(await connection.stream(method, lambda: request, join, deadline))
+        channel, request = self._channel, build(traces_pb2.PullTraceRequest, id=id)
+        deadline = deadline_after(timeout)
+        trace = Trace(await channel.stream(lambda: [request], join, deadline))
         if path is not None:
-            await connection.transport.offload(lambda: trace.save(path))
+            await channel.waiter.offload(lambda: trace.save(path))
         return trace
 
     async def remove_trace(self, id: str, *, timeout: float | None = None) -> None:
         """Delete a stored trace."""
         request = build(traces_pb2.RemoveTraceRequest, id=id)
-        await self._call_once(self._connection.traces.RemoveTrace, request, timeout)
+        await self._call_once(request, timeout)
 
     async def history(
         self,
@@ -96,5 +96,5 @@ class TraceCalls(Base):
         """A day of latency for each model and version, by the minute, and what happened to them."""
         times = {"since": arguments.seconds(since), "step": arguments.seconds(step)}
         request = build(history_pb2.GetHistoryRequest, model=model, **times)
-        response = await self._call(self._connection.history.GetHistory, request, timeout)
+        response = await self._call(request, timeout)
         return read(response.history, History)

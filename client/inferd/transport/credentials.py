@@ -1,14 +1,18 @@
 """What a client shows a daemon over TCP, and how it knows that daemon."""
 
+import functools
 import os
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from msgspec import Struct
 
 from inferd.errors import InvalidArgument
 from inferd.files import decode_text
 from inferd.transport.addresses import Address, TcpAddress
+
+if TYPE_CHECKING:
+    import ssl
 
 Location: TypeAlias = str | os.PathLike[str]
 
@@ -51,6 +55,30 @@ def find(address: Address, token: str | None, tls: Tls | bool | None) -> Credent
     if isinstance(tls, Tls) and bool(tls.cert) != bool(tls.key):
         raise InvalidArgument("a client certificate and its key go together")
     return Credentials(token.strip() if token else None, Tls() if tls is True else tls or None)
+
+
+def tls_context(tls: Tls) -> "ssl.SSLContext":
+    """It is made again when one of the files changes, so a renewed certificate is used."""
+    files = (tls.ca, tls.cert, tls.key)
+    return _context(tls, tuple(read_bytes(path) for path in files if path))
+
+
+@functools.lru_cache(8)
+def _context(tls: Tls, contents: tuple[bytes, ...]) -> "ssl.SSLContext":
+    import ssl
+
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.set_alpn_protocols(["h2"])
+    try:
+        context.load_verify_locations(tls.ca) if tls.ca else context.load_default_certs()
+        if tls.cert:
+            context.load_cert_chain(tls.cert, tls.key, password=b"")
+    except OSError:
+        named = ", ".join(str(path) for path in (tls.ca, tls.cert, tls.key) if path)
+        raise InvalidArgument(
+            f"cannot use {named} for TLS: each must be in PEM, and a key unencrypted"
+        ) from None
+    return context
 
 
 def read_bytes(path: Location) -> bytes:

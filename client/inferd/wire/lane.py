@@ -3,7 +3,6 @@
 A lane's shared memory.
 """
 
-import asyncio
 import fcntl
 import math
 import mmap
@@ -78,9 +77,9 @@ class Arena:
             self._remap()
         return self._view[offset : offset + size]
 
-    def trim(self, used: int) -> None:
+    def trim(self) -> None:
         """Give back the memory of an unusually large call."""
-        if used > _KEPT_SIZE and len(self._view) > _KEPT_SIZE:
+        if len(self._view) > _KEPT_SIZE:
             self._map.madvise(mmap.MADV_REMOVE, _KEPT_SIZE)
 
     def close(self) -> None:
@@ -174,17 +173,6 @@ class Lane:
     def wait(self, timeout: float | None) -> bool:
         """Sleep until a frame comes, and say whether it did."""
         return bool(self._poll.poll(None if timeout is None else min(timeout * 1e3, 2**31 - 1)))
-
-    async def readable(self) -> None:
-        """Wait for a frame without blocking the event loop."""
-        loop = asyncio.get_running_loop()
-        ready = asyncio.Event()
-        fd = self.socket.fileno()
-        loop.add_reader(fd, ready.set)
-        try:
-            await ready.wait()
-        finally:
-            loop.remove_reader(fd)
 
     def close(self) -> None:
         self.socket.close()

@@ -1,6 +1,7 @@
-"""Calls that come through the daemon: the remote ones, and those that a lane could not answer.
+"""Running calls and sessions' steps on the daemon's own lanes.
 
-The daemon's part in sessions. The engines hold them, so this only finds the way there.
+These are the remote ones, and those that a client's lane could not answer. The engines hold the
+sessions, so for them this only finds the way.
 """
 
 import asyncio
@@ -10,9 +11,11 @@ from contextlib import asynccontextmanager, suppress
 import structlog
 
 from inferd import errors
+from inferd.transport.connections import LaneBroke
+from inferd.transport.retries import Retry, retrying
 from inferd.types import SessionInfo
-from inferd.wire.frames import Failure, Reply, Request, Step
-from inferd_daemon.calls.lanes import Carrier, Carriers, LaneBroke
+from inferd.wire.frames import Answer, Failure, Reply, Request, Step
+from inferd_daemon.calls.lanes import DaemonLane, Lanes
 from inferd_daemon.ipc import payloads
 from inferd_daemon.ipc.commands import ListSessions
 from inferd_daemon.ipc.limits import check_request
@@ -26,7 +29,7 @@ from inferd_daemon.traces.recordings import SingleCalls
 
 log = structlog.get_logger()
 
-_ATTEMPTS = 12
+_LISTING_SECONDS = 2.0
 
 
 class Inference:
@@ -44,7 +47,7 @@ class Inference:
         self._engines, self._routes = engines, routes
         self._catalog, self._warmer, self._quarantine = catalog, warmer, quarantine
         self._traces, self._max_request_size = traces, max_request_size
-        self.carriers = Carriers(max_queue, max_request_size)
+        self.lanes = Lanes(max_queue, max_request_size)
 
     @asynccontextmanager
     async def run(
@@ -53,65 +56,56 @@ class Inference:
         """Yield the reply and its payload. Takes only as many chunks as the request has."""
         check_request(request, self._max_request_size)
         self._catalog.registration(request.model)
-        with self.carriers.borrow(request.priority, request.payload_size) as carrier:
-            carrier.used = request.payload_size
-            await payloads.fill(carrier.arena.reserve(0, request.payload_size), chunks)
-            reply = await (self._deliver_traced if profile else self._deliver)(carrier, request)
-            carrier.used = reply.payload_offset + reply.payload_size
-            yield reply, carrier.arena.read(reply.payload_offset, reply.payload_size)
+        async with self.lanes.borrow(request.priority, request.payload_size) as lane:
+            await payloads.fill(lane.arena.reserve(0, request.payload_size), chunks)
+            yield await (self._deliver_traced if profile else self._deliver)(lane, request)
 
     async def place(self, name: str, number: int) -> Engine | None:
         """The engine that can now load a version. None if that has just been removed."""
         return await self._warmer.ensure(name, self._catalog.registration(name).version(number))
 
     def close(self) -> None:
-        self.carriers.close()
+        self.lanes.close()
 
-    async def _deliver_traced(self, carrier: Carrier, request: Request) -> Reply:
+    async def _deliver_traced(self, lane: DaemonLane, request: Request) -> tuple[Reply, memoryview]:
         await self.place(request.model, request.version)  # Its engine may have yet to start.
         async with self._traces.recording() as recording:
             request.capture = recording.id
-            reply = await self._deliver(carrier, request)
+            reply, payload = await self._deliver(lane, request)
             reply.trace = await self._traces.finish(recording)
-            return reply
+            return reply, payload
 
-    async def _deliver(self, carrier: Carrier, request: Request) -> Reply:
+    async def _deliver(self, lane: DaemonLane, request: Request) -> tuple[Reply, memoryview]:
         engine = self._routes.home(request.model, request.version)
-        for _ in range(_ATTEMPTS):
+
+        async def attempt() -> tuple[Reply, memoryview]:
+            nonlocal engine
             if not (engine := engine or await self.place(request.model, request.version)):
-                continue
+                raise Retry
+            lane.may_spin = engine.hello.cpu.cores > 1 and self.lanes.has_one_call()
             try:
-                answer = await carrier.exchange(
-                    engine,
-                    request,
-                    poll=engine.hello.cpu.cores > 1 and self.carriers.has_one_borrower(),
-                )
+                answer, payload = await lane.deliver(engine, request)
             except LaneBroke as broken:
-                if broken.alone:
-                    log.warning("a request killed the engine", model=request.model)
-                    version = self._catalog.registration(request.model).version(request.version)
-                    self._quarantine.blame_call(request.model, version.number)
-                    raise errors.EngineCrashed(
-                        f"this call to model {request.model!r} killed the engine, and did so again "
-                        "when it ran alone; check its inputs"
-                    ) from None
+                if broken.ran_alone:
+                    raise self._blame(request) from None
                 # Nobody knows which call killed the engine, so each of them now runs alone.
-                request.suspect |= broken.sent
-                continue
-            if isinstance(answer, Reply):
-                answer.lane_device = "" if engine is self._engines.first else engine.device
-                return answer
-            if isinstance(answer, Failure):
-                raise errors.from_reason(answer.reason, answer.message)
-            engine = None
-        raise errors.Unavailable(
-            f"the engine failed {_ATTEMPTS} times to take up a call to model {request.model!r}; "
-            "the daemon's log has more"
+                request.suspect |= broken.was_sent
+                raise
+            engine, tried = None, engine
+            reply = _replied(answer)
+            reply.lane_device = "" if tried is self._engines.first else tried.device
+            return reply, payload
+
+        return await retrying(attempt, self.lanes.waiter)
+
+    def _blame(self, request: Request) -> errors.EngineCrashed:
+        log.warning("a request killed the engine", model=request.model)
+        version = self._catalog.registration(request.model).version(request.version)
+        self._quarantine.blame_call(request.model, version.number)
+        return errors.EngineCrashed(
+            f"this call to model {request.model!r} killed the engine, and did so again "
+            "when it ran alone; check its inputs"
         )
-
-
-_ATTEMPTS_SESSIONS = 5
-_LISTING_SECONDS = 2.0
 
 
 class Sessions:
@@ -146,13 +140,12 @@ class Sessions:
         return found
 
 
-class Relay:
+class RemoteSession:
     """The session of a gRPC caller, on a lane that the daemon holds for it alone."""
 
     def __init__(self, sessions: Sessions) -> None:
-        self._sessions = sessions
-        self._carrier: Carrier | None = None
-        self._engine: Engine | None = None
+        self._sessions, self._lanes = sessions, sessions.inference.lanes
+        self._lane = DaemonLane(self._lanes.waiter)
 
     @asynccontextmanager
     async def step(
@@ -161,34 +154,39 @@ class Relay:
         """Yield the reply and its payload. After `StateLost` there can be no other step."""
         request, size = step.request, step.request.payload_size
         check_request(request, self._sessions.max_request_size)
-        with self._sessions.inference.carriers.admit(request.priority, size):
-            carrier = self._carrier = self._carrier or Carrier()
+        with self._lanes.admit(request.priority, size):
             try:
-                await payloads.fill(carrier.arena.reserve(0, size), chunks)
-                reply = await self._deliver(carrier, step)
-                size = reply.payload_offset + reply.payload_size
-                yield reply, carrier.arena.read(reply.payload_offset, reply.payload_size)
+                await payloads.fill(self._lane.arena.reserve(0, size), chunks)
+                yield await self._deliver(step)
             finally:
-                carrier.arena.trim(size)
+                self._lane.trim()
 
     def close(self) -> None:
-        if self._carrier:
-            self._carrier.close()
+        self._lane.close()
 
-    async def _deliver(self, carrier: Carrier, step: Step) -> Reply:
-        request, engine = step.request, self._engine
-        for _ in range(_ATTEMPTS_SESSIONS):
-            device = self._engine.device if self._engine else ""
+    async def _deliver(self, step: Step) -> tuple[Reply, memoryview]:
+        lane, request = self._lane, step.request
+        engine = lane.engine
+
+        async def attempt() -> tuple[Reply, memoryview]:
+            nonlocal engine
+            device = lane.engine.device if lane.engine else ""
             engine = engine or await self._sessions.place(request.model, request.version, device)
             try:
-                answer = await carrier.exchange(engine, step, poll=False)
+                answer, payload = await lane.deliver(engine, step)
             except LaneBroke as broken:
-                if broken.sent or self._engine:
+                if broken.was_sent:
                     raise errors.state_lost() from None
-                continue
-            self._engine, engine = engine, None
-            if isinstance(answer, Reply):
-                return answer
-            if isinstance(answer, Failure):
-                raise errors.from_reason(answer.reason, answer.message)
-        raise errors.Unavailable("the engine does not take up the session's call; see the log")
+                raise
+            engine = None
+            return _replied(answer), payload
+
+        return await retrying(attempt, self._lanes.waiter)
+
+
+def _replied(answer: Answer) -> Reply:
+    if isinstance(answer, Failure):
+        raise errors.from_reason(answer.reason, answer.message)
+    if not isinstance(answer, Reply):  # The engine lacks the model, which has to be placed again.
+        raise Retry
+    return answer

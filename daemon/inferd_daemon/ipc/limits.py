@@ -1,5 +1,7 @@
 """Limits that the daemon and the engine both enforce, in the same words."""
 
+import resource
+
 from inferd.errors import Overloaded, ResourceExhausted, StateLost, state_lost
 from inferd.units import format_duration, format_size
 from inferd.wire.codec import inline_size
@@ -15,6 +17,16 @@ MAX_ID = 128
 """Of a request or a session."""
 SESSION_PAUSE_SECONDS = 1.0
 """A stop waits for a session until it has made no step for so long."""
+
+
+def spare_descriptors() -> int:
+    """Those that a process may use for callers. The rest are for models, databases and traces."""
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 3 // 4
+
+
+def affordable_lanes() -> int:
+    """How many lanes the clients may have, and the daemon as many. Each takes three descriptors."""
+    return spare_descriptors() // 2 // 3
 
 
 def patience_with(max_run_time: float) -> float:

@@ -1,7 +1,4 @@
-"""InferenceService.
-
-SessionService.
-"""
+"""The services that run models: InferenceService and SessionService."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -14,7 +11,7 @@ from inferd.wire import protos
 from inferd.wire.codec import CHUNK_SIZE
 from inferd.wire.frames import PROTOCOL_VERSION, Reply
 from inferd.wire.messages import build
-from inferd_daemon.calls.inference import Inference, Relay, Sessions
+from inferd_daemon.calls.inference import Inference, RemoteSession, Sessions
 from inferd_daemon.calls.lanes import issue_ticket
 from inferd_daemon.ipc import payloads
 from inferd_daemon.ipc.limits import idled
@@ -24,6 +21,7 @@ from inferd_daemon.serving.grpc.streams import MAX_INLINE, LastingStreams, chunk
 from inferd_daemon.supervisor.engines import Engines
 
 _STREAM_INFER = "/inferd.v1.InferenceService/StreamInfer"
+_RUN_SESSION = "/inferd.v1.SessionService/RunSession"
 
 
 class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
@@ -80,9 +78,6 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
         return self._inference.run(call, chunks, profile=message.profile)
 
 
-_RUN_SESSION = "/inferd.v1.SessionService/RunSession"
-
-
 class SessionService(sessions_pb2_grpc.SessionServiceServicer):
     def __init__(self, sessions: Sessions, streams: LastingStreams) -> None:
         self._sessions, self._streams = sessions, streams
@@ -91,14 +86,14 @@ class SessionService(sessions_pb2_grpc.SessionServiceServicer):
         self, parts: AsyncIterator[sessions_pb2.RunSessionRequest], context: Any
     ) -> AsyncIterator[sessions_pb2.RunSessionResponse]:
         heads = self._streams.heads(parts := aiter(parts), _RUN_SESSION, context, in_session=True)
-        with closing(Relay(self._sessions)) as relay:
+        with closing(RemoteSession(self._sessions)) as session:
             while part := await self._next(heads):
                 chunks = chunks_in(parts, part.head.call.payload_size)
                 peer = caller_name(context)
                 try:
                     check_version(part.head.call.version)
                     step = protos.step_from_proto(part.head, request_id.get(), peer)
-                    async with relay.step(step, chunks) as (reply, payload):
+                    async with session.step(step, chunks) as (reply, payload):
                         protos.fill_reply(
                             (response := sessions_pb2.RunSessionResponse()).head, reply
                         )

@@ -27,8 +27,8 @@ from inferd.v1 import (
     tuning_pb2_grpc,
     usage_pb2_grpc,
 )
-from inferd.wire.codec import expect_chunks
-from inferd_daemon.ipc.limits import MESSAGE_ALLOWANCE
+from inferd.wire.codec import CHUNK_SIZE, expect_chunks
+from inferd_daemon.ipc.limits import MESSAGE_ALLOWANCE, spare_descriptors
 from inferd_daemon.services import Services
 from inferd_daemon.serving import sockets
 from inferd_daemon.serving.access import Access
@@ -56,6 +56,7 @@ from inferd_daemon.serving.grpc.tls import server_credentials
 from inferd_daemon.serving.kserve import protocol_pb2_grpc
 from inferd_daemon.serving.kserve.service import GRPCInferenceService
 
+_FOR_EVER = 2**31 - 1
 _LAST_WRITES_SECONDS = 0.5
 _BALANCER_MEMORY_SECONDS = 30.0
 _NOTICE_SECONDS = 3.0
@@ -76,6 +77,12 @@ class Server:
                 ("grpc.max_send_message_length", -1),
                 # Or it would hang up on clients for their pings during a long call.
                 ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
+                # The library reads a connection only during a call, so it answers these late.
+                ("grpc.http2.ping_timeout_ms", _FOR_EVER),
+                ("grpc.http2.settings_timeout", _FOR_EVER),
+                ("grpc.http2.max_frame_size", CHUNK_SIZE),
+                # One more is hung up on at once, where it would otherwise wait to be accepted.
+                ("grpc.max_allowed_incoming_connections", spare_descriptors() // 2),
                 ("grpc.so_reuseport", 0),  # Or a second daemon could take half of the calls.
             ],
         )

@@ -15,7 +15,7 @@ from inferd.cli.tables import Cell, table
 from inferd.client.blocking import Client, connect
 from inferd.client.job import Job
 from inferd.errors import Error, NotFound
-from inferd.transport.connection import deadline_after, time_left
+from inferd.transport.waiting import deadline_after, time_left
 from inferd.types import JobState, Progress
 from inferd.units import format_duration, format_size
 

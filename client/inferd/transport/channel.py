@@ -1,0 +1,196 @@
+"""A client's way to its daemon: the RPCs, and the pools that they and its lanes come from."""
+
+import weakref
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
+from contextlib import aclosing
+from functools import partial
+from typing import Any, TypeVar
+
+from inferd import errors
+from inferd.transport.addresses import Address, UnixAddress, boot_id
+from inferd.transport.connections import LaneConnection, NoDescriptors
+from inferd.transport.credentials import Credentials
+from inferd.transport.grpc_connections import CONNECT_SECONDS, GrpcConnection, Stale
+from inferd.transport.pool import POOL_SIZE, Pool
+from inferd.transport.retries import DaemonAway, Retry, retrying
+from inferd.transport.waiting import Deadline, Waiter, deadline_after
+from inferd.v1 import inference_pb2, status_pb2
+from inferd.wire.frames import PROTOCOL_VERSION
+
+T = TypeVar("T")
+
+_MOST_RPCS = 128
+"""At once, apart from those that run models."""
+_BALANCED_SECONDS = 2.0
+"""A balancer picks a daemon for each RPC. One that lasted could be neither drained nor moved."""
+_CLOSED = "this client is closed"
+
+
+class Channel:
+    def __init__(
+        self, address: Address, credentials: Credentials, waiter: Waiter, reconnect_timeout: float
+    ) -> None:
+        self.address, self._credentials, self.waiter = address, credentials, waiter
+        self._reconnect_timeout = reconnect_timeout
+        self._is_balanced = self._is_closed = False
+        self.is_local = False
+        """Whether lanes can be had. A Unix socket may be a balancer's, or a tunnel's."""
+        self._pools = weakref.WeakSet[Pool[Any]]()
+        self._rpcs: Pool[GrpcConnection] = self.new_pool(_MOST_RPCS)
+
+    async def open(self) -> None:
+        """Fail at once if no daemon is there: only one that was seen before is waited for."""
+
+        async def greet() -> Any:
+            try:
+                return await self._unary(status_pb2.GetStatusRequest(), deadline)
+            except DaemonAway as away:
+                # A balancer may have chosen a daemon that was just going.
+                raise Retry() if away.was_reached and next(retries, False) else away from None
+
+        deadline, retries = deadline_after(CONNECT_SECONDS), iter([True] * 3)
+        try:
+            status = (await retrying(greet, self.waiter)).status
+        except errors.Error as error:
+            self.close()
+            if isinstance(error, errors.DeadlineExceeded):
+                raise errors.Unavailable(f"the daemon at {self.address} does not answer") from None
+            raise
+        self._is_balanced = status.balanced
+        if isinstance(self.address, UnixAddress) and not status.balanced:
+            self.is_local = status.boot_id in ("", ours := boot_id()) or not ours
+
+    def close(self) -> None:
+        self._is_closed = True
+        for pool in list(self._pools):
+            pool.close(errors.FailedPrecondition(_CLOSED))
+
+    def new_pool(self, size: int = POOL_SIZE, *, expires: bool = True) -> Pool[Any]:
+        """One that closes with the client."""
+        self._pools.add(pool := Pool[Any](self.waiter, size, expires=expires))
+        if self._is_closed:
+            pool.close(errors.FailedPrecondition(_CLOSED))
+        return pool
+
+    async def call(self, request: Any, deadline: Deadline) -> Any:
+        """Make the RPC that takes this request, which must be safe to repeat."""
+        return await self.retrying(partial(self._unary, request, deadline), deadline)
+
+    async def call_once(self, request: Any, deadline: Deadline) -> Any:
+        """Wait until the daemon is there, and then make an RPC that must not happen twice."""
+        await self.call(status_pb2.GetStatusRequest(), deadline)
+        try:
+            return await self._unary(request, deadline)
+        except (Stale, DaemonAway):
+            self._rpcs.check_open()
+            raise errors.Unavailable(
+                f"the call to {self.address} was cut off, and may or may not have taken effect"
+            ) from None
+
+    async def stream(
+        self,
+        requests: Callable[[], Iterable[Any]],
+        consume: Callable[[AsyncGenerator[Any]], Awaitable[T]],
+        deadline: Deadline,
+    ) -> T:
+        """Make an RPC with many requests or responses. Each attempt calls both functions afresh."""
+
+        async def responses(connection: GrpcConnection) -> AsyncGenerator[Any]:
+            while (response := await connection.read(deadline)) is not None:
+                yield response
+
+        async def converse(connection: GrpcConnection) -> T:
+            await connection.write(requests(), deadline, is_all=True)
+            async with aclosing(responses(connection)) as each:
+                result = await consume(each)
+                async for _ in each:  # Up to the status.
+                    pass
+                return result
+
+        return await self.retrying(partial(self.using, self._rpcs, converse, deadline), deadline)
+
+    async def retrying(
+        self, attempt: Callable[[], Awaitable[T]], deadline: Deadline, **policy: bool
+    ) -> T:
+        """Apply the retry policy, with this client's patience for a daemon that is away."""
+        try:
+            return await retrying(
+                attempt, self.waiter, deadline, patience=self._reconnect_timeout, **policy
+            )
+        except errors.Unavailable:
+            self._rpcs.check_open()
+            raise
+
+    async def using(
+        self,
+        pool: Pool[GrpcConnection],
+        converse: Callable[[GrpcConnection], Awaitable[T]],
+        deadline: Deadline,
+        connection: GrpcConnection | None = None,
+    ) -> T:
+        """Make one attempt, on a connection from the pool. Any failure cancels its RPC."""
+        connection = connection or await self.acquire(pool, deadline)
+        try:
+            result = await converse(connection)
+        except BaseException as failure:
+            if isinstance(failure, errors.Error) and connection.has_ended:  # A plain refusal.
+                pool.release(connection)
+            else:
+                pool.discard(connection)
+            if isinstance(failure, Stale):
+                pool.discard_idle()
+            raise
+        pool.release(connection)
+        return result
+
+    async def acquire(
+        self, pool: Pool[GrpcConnection], deadline: Deadline, *, may_wait: bool = True
+    ) -> GrpcConnection:
+        connect = partial(self.connect, deadline)
+        while True:
+            found = pool.take_idle() or await pool.acquire(connect, deadline, may_wait=may_wait)
+            if not found.idle_since or found.resume(_BALANCED_SECONDS * self._is_balanced):
+                return found
+            pool.discard(found)
+
+    async def connect(self, deadline: Deadline) -> GrpcConnection:
+        connection = GrpcConnection(self.address, self._credentials, self.waiter)
+        try:
+            await connection.connect(deadline)
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    async def open_lane(self, device: str, deadline: Deadline) -> LaneConnection:
+        """Raises NoLane if none is to be had, as in a container that lacks the engine's socket."""
+        request = inference_pb2.OpenLaneRequest(protocol_versions=[PROTOCOL_VERSION], device=device)
+        lane = None
+        try:
+            grant = await self.call(request, deadline)
+            lane = LaneConnection(self.waiter)
+            await lane.connect(grant.socket_path, grant.ticket, deadline)
+        except BaseException as failure:
+            if lane:
+                lane.close()
+            passed_on = errors.Unavailable | errors.DeadlineExceeded | NoDescriptors
+            if isinstance(failure, errors.Error | Retry | OSError) and not isinstance(
+                failure, passed_on
+            ):
+                raise NoLane from None
+            raise
+        lane.may_spin = self.waiter.may_spin
+        return lane
+
+    async def _unary(self, request: Any, deadline: Deadline) -> Any:
+        async def converse(connection: GrpcConnection) -> Any:
+            await connection.write([request], deadline, is_all=True)
+            response = await connection.read_more(deadline)
+            await connection.read(deadline)  # The status.
+            return response
+
+        return await self.using(self._rpcs, converse, deadline)
+
+
+class NoLane(Exception):
+    """The call has to go by gRPC."""
