@@ -6,6 +6,7 @@ import signal
 import socket
 import time
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 
 import structlog
 
@@ -45,7 +46,8 @@ async def serve(settings: Settings, source: Source, lifeline: socket.socket | No
         for address in addresses:
             if isinstance(address, UnixAddress):
                 sockets.claim(address.path)
-        services = await stack.enter_async_context(assemble(settings, state, addresses))
+        listen = partial(sockets.lane_listener, addresses)
+        services = await stack.enter_async_context(assemble(settings, state, listen))
         if wanted := checking.metrics_address(settings):
             from inferd_daemon.serving.metrics import serving  # It takes memory that others save.
 

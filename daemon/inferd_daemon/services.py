@@ -34,12 +34,11 @@ from inferd_daemon.models.registry import Registration
 from inferd_daemon.models.routes import Routes
 from inferd_daemon.models.tuning import Tuner
 from inferd_daemon.models.warming import Warmer
-from inferd_daemon.serving.kserve.loading import Repository
 from inferd_daemon.storage.blobs import Blobs
 from inferd_daemon.storage.cache import DiskCache
 from inferd_daemon.storage.state import State, Table
 from inferd_daemon.supervisor.engine import Engine
-from inferd_daemon.supervisor.engines import Engines
+from inferd_daemon.supervisor.engines import Engines, Listen
 from inferd_daemon.traces.profile_dir import ProfileDir
 from inferd_daemon.traces.recorder import Recorder
 from inferd_daemon.traces.recordings import Recordings, SingleCalls
@@ -85,7 +84,7 @@ class Services:
         self.leftovers = Leftovers(registry, self.blobs, self.cache, self.routes)
         self._planner = planner = Planner(engines, self.blobs, settings.custom_ops)
         builder = Builder(self.blobs, self.cache)
-        warmer = Warmer(planner, builder, self.routes, self.profiles)
+        self.warmer = warmer = Warmer(planner, builder, self.routes, self.profiles)
         self.catalog = Catalog(
             registry,
             self.routes,
@@ -123,7 +122,6 @@ class Services:
             Table(state.database, "repository_loads", LastLoads),
         )
         engines.observers.append(self.preloader)
-        self.repository = Repository(self.catalog, self.preloader, warmer)
         self._quarantine = quarantine = Quarantine(self.catalog, settings.max_crashes, group)
         engines.observers.append(quarantine)
         self.inference = Inference(
@@ -190,16 +188,14 @@ class Services:
 
 
 @asynccontextmanager
-async def assemble(
-    settings: Settings, state: State, addresses: list[Address]
-) -> AsyncIterator[Services]:
+async def assemble(settings: Settings, state: State, listen: Listen) -> AsyncIterator[Services]:
     """Start the children, and end them afterwards."""
     child_settings, counters = ChildSettings(state.scratch, settings.log_level), Counters.create()
     async with AsyncExitStack() as stack:
         group = await stack.enter_async_context(asyncio.TaskGroup())
         devices = [device_name(device) for device in settings.device]
         engines = Engines(
-            devices, partial(_engine_settings, settings, counters), addresses, child_settings, group
+            devices, partial(_engine_settings, settings, counters), listen, child_settings, group
         )
         writers = Workers("inferd_daemon.traces.writing", child_settings, 2, group)
         stack.push_async_callback(engines.close)

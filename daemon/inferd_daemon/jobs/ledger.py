@@ -24,7 +24,6 @@ from inferd.types import JobFilter, JobInfo, JobState
 from inferd.units import format_size
 from inferd.wire.frames import PRIORITIES
 from inferd_daemon.jobs.bodies import Body
-from inferd_daemon.serving.access import ANONYMOUS
 from inferd_daemon.storage.state import Schema
 
 _FORMAT_1 = """
@@ -54,6 +53,8 @@ CREATE TRIGGER removed AFTER DELETE ON jobs BEGIN {subtract} END;
 )
 SCHEMA = Schema("jobs.db", [_FORMAT_1])
 
+ANONYMOUS_OWNER = "anonymous"
+"""The one owner that all callers without credentials share."""
 RECORD_SIZE = 512
 """What a job counts for beside its inputs or outputs."""
 _BY_KEY = "owner = ? AND key = ? AND key != ''"
@@ -130,7 +131,7 @@ def has_key(owner: str, key: str, db: Connection) -> bool:
 def add(new: Submission, max_size: int, db: Connection) -> tuple[JobInfo, bool]:
     """The job, and whether it is new."""
     line, request = new.line, f"{new.line.model} {new.version} {new.body.checksum}"
-    is_anonymous = line.owner == ANONYMOUS.name  # Then only the id keeps others from the job.
+    is_anonymous = line.owner == ANONYMOUS_OWNER  # Then only the id keeps others from the job.
     query = f"SELECT request, {_INFO} FROM jobs WHERE {_BY_KEY}"
     if known := db.execute(query, (line.owner, new.key)).fetchone():
         if is_anonymous and not names.is_secret_key(new.key):

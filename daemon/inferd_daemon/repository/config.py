@@ -12,6 +12,28 @@ from inferd.types import ValueSpec
 
 Dims = tuple[int, ...]
 FREE = -1
+TYPES = {
+    "BOOL": ("bool", "bool_contents"),
+    "INT8": ("int8", "int_contents"),
+    "INT16": ("int16", "int_contents"),
+    "INT32": ("int32", "int_contents"),
+    "INT64": ("int64", "int64_contents"),
+    "UINT8": ("uint8", "uint_contents"),
+    "UINT16": ("uint16", "uint_contents"),
+    "UINT32": ("uint32", "uint_contents"),
+    "UINT64": ("uint64", "uint64_contents"),
+    "FP16": ("float16", ""),
+    "BF16": ("bfloat16", ""),
+    "FP32": ("float32", "fp32_contents"),
+    "FP64": ("float64", "fp64_contents"),
+    "BYTES": ("string", "bytes_contents"),
+}
+"""For each of the protocol's types: inferd's name, and the field that holds typed contents."""
+DATATYPES = {ours: theirs for theirs, (ours, _) in TYPES.items()}
+PLATFORM, BACKEND = "onnxruntime_onnx", "onnxruntime"
+CONFIG_TYPES = {
+    ours: "TYPE_" + theirs.replace("BYTES", "STRING") for ours, theirs in DATATYPES.items()
+}
 _TRITONS_MAX_BATCH = 4
 """What Triton takes where a config lacks its inputs or its outputs, and the model has rows."""
 

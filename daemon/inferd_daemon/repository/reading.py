@@ -16,8 +16,15 @@ from inferd.errors import LoadFailed
 from inferd.files import decode_text
 from inferd.types import ModelOptions
 from inferd_daemon.repository import model_config_pb2 as pb
-from inferd_daemon.repository.config import FREE, TensorConfig, TritonConfig, can_reshape
-from inferd_daemon.serving.kserve.descriptions import BACKEND, CONFIG_TYPES, PLATFORM
+from inferd_daemon.repository.config import (
+    BACKEND,
+    CONFIG_TYPES,
+    FREE,
+    PLATFORM,
+    TensorConfig,
+    TritonConfig,
+    can_reshape,
+)
 
 _THREADS = "intra_op_thread_count"
 _HONOURED = {

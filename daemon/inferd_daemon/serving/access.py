@@ -10,6 +10,7 @@ from inferd.errors import InvalidArgument, Unauthenticated
 from inferd.transport.addresses import Address, TcpAddress
 from inferd.transport.credentials import read_secret
 from inferd_daemon.config.settings import Settings, Token
+from inferd_daemon.jobs.ledger import ANONYMOUS_OWNER
 
 _TOKEN = re.compile(r"[!-~]{16,1024}")
 
@@ -28,7 +29,7 @@ class Principal(NamedTuple):
 
 TRUSTED = Principal("", True)
 """Whoever can open the Unix socket."""
-ANONYMOUS = Principal("anonymous", False)
+ANONYMOUS = Principal(ANONYMOUS_OWNER, False)
 """Whoever reaches a port that asks for no credentials. Such callers cannot be told apart."""
 
 

@@ -1,23 +1,26 @@
 """One engine for each device."""
 
 import asyncio
+import socket
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AbstractContextManager, AsyncExitStack
+from typing import TypeAlias
 
 import structlog
 
 from inferd.errors import Error, FailedPrecondition
-from inferd.transport.addresses import Address
 from inferd.types import AUTO, Device, kind_of
 from inferd_daemon.devices import cuda, nvml, selection
 from inferd_daemon.devices.cpu import usable_cores
 from inferd_daemon.ipc.children import ChildSettings, WorkerDied, Workers
 from inferd_daemon.ipc.commands import EngineSettings
-from inferd_daemon.serving import sockets
 from inferd_daemon.supervisor.engine import Engine, Observer
 
 log = structlog.get_logger()
+
+Listen: TypeAlias = Callable[[str], AbstractContextManager[socket.socket]]
+"""Opens the socket on which a device's engine accepts lanes."""
 
 
 class Engines:
@@ -27,12 +30,12 @@ class Engines:
         self,
         wanted: Sequence[str],
         settings_for: Callable[[str, int], EngineSettings],
-        addresses: Sequence[Address],
+        listen: Listen,
         child_settings: ChildSettings,
         group: asyncio.TaskGroup,
     ) -> None:
         self._wanted, self._settings_for = wanted, settings_for
-        self._addresses, self._child_settings, self._group = addresses, child_settings, group
+        self._listen, self._child_settings, self._group = listen, child_settings, group
         self._engines: dict[str, Engine] = {}
         self._gpus: dict[str, cuda.Listed] = {}
         self._starting: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -130,7 +133,7 @@ class Engines:
             "inferd_daemon.compiler", child_settings, size, self._group, linger=on_cpu
         )
         async with AsyncExitStack() as stack:
-            listener = stack.enter_context(sockets.lane_listener(self._addresses, device))
+            listener = stack.enter_context(self._listen(device))
             settings = self._settings_for(device, listener.fileno())
             engine = Engine(
                 settings, listener.getsockname(), child_settings, compilers, self.observers

@@ -7,15 +7,18 @@ from msgspec.structs import replace
 
 from inferd.types import Histogram, Model, ValueSpec, VersionUsage
 from inferd_daemon.ipc.limits import USUAL_MAX_BATCH
-from inferd_daemon.repository.config import FREE, TensorConfig, TritonConfig, declared_dims
+from inferd_daemon.repository.config import (
+    BACKEND,
+    CONFIG_TYPES,
+    DATATYPES,
+    FREE,
+    PLATFORM,
+    TensorConfig,
+    TritonConfig,
+    declared_dims,
+)
 from inferd_daemon.repository.model_config_pb2 import ModelConfig, ModelParameter
 from inferd_daemon.serving.kserve import protocol_pb2 as pb
-from inferd_daemon.serving.kserve.tensors import DATATYPES
-
-PLATFORM, BACKEND = "onnxruntime_onnx", "onnxruntime"
-CONFIG_TYPES = {
-    ours: "TYPE_" + theirs.replace("BYTES", "STRING") for ours, theirs in DATATYPES.items()
-}
 
 
 def max_batch_size(model: Model, given: TritonConfig) -> int:

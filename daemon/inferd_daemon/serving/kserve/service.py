@@ -18,6 +18,7 @@ from inferd_daemon.serving.grpc.interceptor import request_id
 from inferd_daemon.serving.grpc.streams import LastingStreams
 from inferd_daemon.serving.kserve import descriptions, protocol_pb2_grpc, tensors
 from inferd_daemon.serving.kserve import protocol_pb2 as pb
+from inferd_daemon.serving.kserve.loading import Repository
 
 _EXTENSIONS = ["classification", "model_configuration"]
 _OF_ONE_DAEMON = ["model_repository", "statistics"]
@@ -28,7 +29,7 @@ _STREAM_INFER = "/inference.GRPCInferenceService/ModelStreamInfer"
 class GRPCInferenceService(protocol_pb2_grpc.GRPCInferenceServiceServicer):
     def __init__(self, services: Services, streams: LastingStreams) -> None:
         self._services, self._streams = services, streams
-        self._control = services.repository
+        self._control = Repository(services.catalog, services.preloader, services.warmer)
 
     async def ServerLive(self, request: Any, context: Any) -> pb.ServerLiveResponse:
         return pb.ServerLiveResponse(live=True)

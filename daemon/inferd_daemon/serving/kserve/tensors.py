@@ -11,27 +11,9 @@ from inferd.errors import InvalidArgument
 from inferd.wire import codec, dtypes
 from inferd.wire.codec import Payload
 from inferd.wire.frames import NORMAL, Reply, Request, Span, Tensor, Value
-from inferd_daemon.repository.config import Dims, TritonConfig, fits, reshaped
+from inferd_daemon.repository.config import DATATYPES, TYPES, Dims, TritonConfig, fits, reshaped
 from inferd_daemon.serving.kserve import protocol_pb2 as pb
 
-_TYPES = {
-    "BOOL": ("bool", "bool_contents"),
-    "INT8": ("int8", "int_contents"),
-    "INT16": ("int16", "int_contents"),
-    "INT32": ("int32", "int_contents"),
-    "INT64": ("int64", "int64_contents"),
-    "UINT8": ("uint8", "uint_contents"),
-    "UINT16": ("uint16", "uint_contents"),
-    "UINT32": ("uint32", "uint_contents"),
-    "UINT64": ("uint64", "uint64_contents"),
-    "FP16": ("float16", ""),
-    "BF16": ("bfloat16", ""),
-    "FP32": ("float32", "fp32_contents"),
-    "FP64": ("float64", "fp64_contents"),
-    "BYTES": ("string", "bytes_contents"),
-}
-"""Our name for each, and the field of its typed contents."""
-DATATYPES = {ours: theirs for theirs, (ours, _) in _TYPES.items()}
 _HIGH = 0
 
 
@@ -121,9 +103,9 @@ def _tensor(
     given: pb.ModelInferRequest.InferInputTensor, raw: bytes | None, payload: Payload
 ) -> Tensor:
     _refuse_shared_memory(given.parameters)
-    if given.datatype not in _TYPES:
-        raise InvalidArgument(f"{given.datatype!r:.40} is none of {', '.join(_TYPES)}")
-    (name, field), shape = _TYPES[given.datatype], tuple(given.shape)
+    if given.datatype not in TYPES:
+        raise InvalidArgument(f"{given.datatype!r:.40} is none of {', '.join(TYPES)}")
+    (name, field), shape = TYPES[given.datatype], tuple(given.shape)
     if shape and min(shape) < 0:
         raise InvalidArgument(f"the shape {list(shape)} has a negative dimension")
     if raw is not None:
