@@ -8,8 +8,6 @@ import time
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 
-import structlog
-
 from inferd import __version__
 from inferd.errors import Error
 from inferd.transport.addresses import UnixAddress
@@ -18,14 +16,13 @@ from inferd_daemon.config.reloading import Source, reload
 from inferd_daemon.config.settings import Settings
 from inferd_daemon.ipc.commands import Drain
 from inferd_daemon.jobs import ledger
+from inferd_daemon.logs import log
 from inferd_daemon.services import Services, assemble
 from inferd_daemon.serving import sockets
 from inferd_daemon.serving.grpc.server import Server
 from inferd_daemon.storage.state import open_state
 from inferd_daemon.supervisor.engine import Engine, Observer
 from inferd_daemon.systemd import Notifier
-
-log = structlog.get_logger()
 
 _TIDY_SECONDS = 600
 _ANSWER_SECONDS = 5

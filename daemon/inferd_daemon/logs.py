@@ -1,20 +1,75 @@
-"""Logging to standard error: for people on a terminal, and as JSON lines anywhere else."""
+"""Logging to standard error: for people on a terminal, and as JSON lines anywhere else.
 
+Every process logs, so this stands on the standard library alone. structlog, whose two formats these
+are, would bring asyncio, ssl and rich into each engine and compiler.
+"""
+
+import json
 import logging
 import os
 import sys
 from contextlib import suppress
-from typing import Literal, TextIO, TypeAlias
-
-import structlog
+from contextvars import ContextVar
+from datetime import UTC, datetime
+from typing import Any, Literal, TypeAlias
 
 Level: TypeAlias = Literal["debug", "info", "warning", "error"]
 
 _PRIORITIES = {"debug": 7, "info": 6, "warning": 4, "error": 3, "critical": 2}
+_COLORS = {"debug": 32, "info": 32, "warning": 33}
+_NEED_QUOTES = frozenset(" \t=\r\n\"'")
+
+_logger = logging.getLogger("inferd")
+rpc_id = ContextVar("rpc_id", default="")
+"""While it is set, every line carries it as `request_id`."""
+
+
+class Log:
+    """A line is an event in fixed words, with fields for whatever varies."""
+
+    def debug(self, event: str, **fields: Any) -> None:
+        self._write(logging.DEBUG, event, fields)
+
+    def info(self, event: str, **fields: Any) -> None:
+        self._write(logging.INFO, event, fields)
+
+    def warning(self, event: str, **fields: Any) -> None:
+        self._write(logging.WARNING, event, fields)
+
+    def error(self, event: str, **fields: Any) -> None:
+        """An exception given as `exc_info` adds its traceback."""
+        self._write(logging.ERROR, event, fields)
+
+    def exception(self, event: str, **fields: Any) -> None:
+        """Log an error with the traceback of the exception that is being handled."""
+        self.error(event, **{"exc_info": True, **fields})
+
+    def _write(self, level: int, event: str, fields: dict[str, Any]) -> None:
+        _logger.log(level, event, exc_info=fields.pop("exc_info", None), extra={"fields": fields})
+
+
+log = Log()
+
+
+def configure(level: str, process: str) -> None:
+    # Going through `logging` gives the libraries' messages the same form, and means that a closed
+    # or full standard error fails no request.
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter(process))
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    _logger.setLevel(level.upper())
+    logging.captureWarnings(True)
+    if structlog := sys.modules.get("structlog"):
+        structlog.configure(processors=[lambda _, __, event: event], logger_factory=lambda *_: log)
+
+
+def is_verbose() -> bool:
+    """Whether debug lines are written. A hot path asks first, since a dropped line costs too."""
+    return _logger.level == logging.DEBUG
 
 
 def journal_prefix(level: str) -> str:
-    """What tells journald a line's priority, if standard error goes there."""
+    """The prefix that tells journald a line's priority, if standard error goes to journald."""
     with suppress(OSError, ValueError):
         stream = os.fstat(sys.stderr.fileno())
         if os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}":
@@ -22,42 +77,35 @@ def journal_prefix(level: str) -> str:
     return ""
 
 
-class _Handler(logging.StreamHandler[TextIO]):
+class _Formatter(logging.Formatter):
+    def __init__(self, process: str) -> None:
+        super().__init__()
+        self._process, self._is_terminal = process, sys.stderr.isatty()
+
     def format(self, record: logging.LogRecord) -> str:
-        return journal_prefix(record.levelname.lower()) + super().format(record)
+        level, now = record.levelname.lower(), datetime.fromtimestamp(record.created, UTC)
+        fields = {**getattr(record, "fields", {}), "event": record.getMessage()}
+        if id := rpc_id.get():
+            fields.setdefault("request_id", id)
+        fields |= {"level": level, "process": self._process}
+        fields["timestamp"] = f"{now:%Y-%m-%dT%H:%M:%S.%fZ}"
+        if record.exc_info:
+            fields["exception"] = self.formatException(record.exc_info)
+        if self._is_terminal:
+            return _for_terminal(fields | {"timestamp": f"{now.astimezone():%H:%M:%S}"})
+        return journal_prefix(level) + json.dumps(fields, default=str)
 
 
-def is_verbose() -> bool:
-    """For a hot path, where even a line that is left out costs too much."""
-    return logging.getLogger("inferd").level == logging.DEBUG
+def _for_terminal(fields: dict[str, Any]) -> str:
+    time, level, event = (fields.pop(key) for key in ("timestamp", "level", "event"))
+    traceback = f"\n{fields.pop('exception')}" if "exception" in fields else ""
+    words = [_styled(time, 2), f"[{_styled(level.ljust(9), _COLORS.get(level, 31), 1)}]"]
+    words.append(_styled(event.ljust(30), 1))
+    for key, value in sorted(fields.items()):
+        is_plain = isinstance(value, str) and _NEED_QUOTES.isdisjoint(value)
+        words.append(f"{_styled(key, 36)}={_styled(value if is_plain else repr(value), 35)}")
+    return " ".join(words) + traceback
 
 
-def configure(level: str, process: str) -> None:
-    terminal = sys.stderr.isatty()
-    stamp = structlog.processors.TimeStamper("%H:%M:%S" if terminal else "iso", utc=not terminal)
-    shared: list[structlog.typing.Processor] = [
-        structlog.contextvars.merge_contextvars,
-        structlog.processors.add_log_level,
-        lambda _logger, _method, event: {**event, "process": process},
-        stamp,
-    ]
-    render: list[structlog.typing.Processor] = (
-        [structlog.dev.ConsoleRenderer(exception_formatter=structlog.dev.plain_traceback)]
-        if terminal
-        else [structlog.processors.format_exc_info, structlog.processors.JSONRenderer(default=str)]
-    )
-    structlog.configure(
-        processors=[*shared, structlog.stdlib.ProcessorFormatter.wrap_for_formatter],
-        wrapper_class=structlog.make_filtering_bound_logger(level),
-        logger_factory=lambda *_: logging.getLogger("inferd"),
-    )
-    # Going through `logging` gives the libraries' messages the same form, and means that a closed
-    # or full standard error fails no request.
-    handler = _Handler()
-    strip = structlog.stdlib.ProcessorFormatter.remove_processors_meta
-    handler.setFormatter(
-        structlog.stdlib.ProcessorFormatter(processors=[strip, *render], foreign_pre_chain=shared)
-    )
-    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
-    logging.getLogger("inferd").setLevel(level.upper())
-    logging.captureWarnings(True)
+def _styled(text: str, *codes: int) -> str:
+    return "".join(f"\x1b[{code}m" for code in codes) + f"{text}\x1b[0m"

@@ -4,17 +4,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import structlog
 from msgspec.structs import replace
 
 from inferd_daemon import logs
 from inferd_daemon.config import checking, loading
 from inferd_daemon.config.settings import FIELDS, FIXED
 from inferd_daemon.ipc.channel import explain
+from inferd_daemon.logs import log
 from inferd_daemon.services import Services
 from inferd_daemon.serving.grpc.guard import Guard
-
-log = structlog.get_logger()
 
 
 class Source(NamedTuple):

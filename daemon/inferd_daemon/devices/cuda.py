@@ -9,11 +9,10 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-import structlog
-
 from inferd.errors import Error, FailedPrecondition
 from inferd.types import NO_DRIVER, GpuFacts
 from inferd_daemon.devices import nvml
+from inferd_daemon.logs import log
 
 HOW_TO_INSTALL = (
     "`make install-cuda` in inferd's folder installs it, "
@@ -151,9 +150,6 @@ def _name(device: Any) -> str:
 
 def _uuid(device: Any) -> str:
     return str(uuid.UUID(bytes=bytes(_call("cuDeviceGetUuid", device).bytes)))
-
-
-log = structlog.get_logger()
 
 
 class ProfilerRange:

@@ -7,14 +7,12 @@ from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
-import structlog
 from msgspec import msgpack
 
 from inferd_daemon.ipc.commands import Notice, StateChanged
 from inferd_daemon.ipc.counters import Counts, Row
+from inferd_daemon.logs import log
 from inferd_daemon.supervisor.engine import Engine, Observer
-
-log = structlog.get_logger()
 
 MINUTE = 60
 

@@ -10,10 +10,10 @@ import threading
 from collections.abc import Callable
 from typing import Any, Self
 
-import structlog
 from msgspec import Struct, msgpack
 
 from inferd import errors
+from inferd_daemon.logs import log
 
 _LENGTH = struct.Struct("<I")
 
@@ -74,9 +74,6 @@ class AsyncChannel:
 
     def close(self) -> None:
         self._writer.close()
-
-
-log = structlog.get_logger()
 
 
 class Outcome(Struct, tag=True):

@@ -3,8 +3,6 @@
 import asyncio
 from collections.abc import AsyncIterator
 
-import structlog
-
 from inferd.errors import Cancelled, Error, FailedPrecondition, InvalidArgument
 from inferd.types import JobFilter, JobInfo
 from inferd.wire import codec
@@ -13,9 +11,8 @@ from inferd_daemon.ipc.limits import check_request
 from inferd_daemon.jobs.bodies import Head
 from inferd_daemon.jobs.ledger import QueueKey, number_of
 from inferd_daemon.jobs.store import Store
+from inferd_daemon.logs import log
 from inferd_daemon.models.catalog import Catalog
-
-log = structlog.get_logger()
 
 _LONGEST_LABEL = 256
 _USUAL_PAGE, _LARGEST_PAGE = 100, 1000

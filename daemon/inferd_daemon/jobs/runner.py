@@ -6,8 +6,6 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-import structlog
-
 from inferd.errors import EngineCrashed, Error, Overloaded, ResourceExhausted, Unavailable
 from inferd.types import JobInfo
 from inferd.units import format_size
@@ -19,8 +17,7 @@ from inferd_daemon.jobs import ledger
 from inferd_daemon.jobs.bodies import Head
 from inferd_daemon.jobs.ledger import Claim, QueueKey
 from inferd_daemon.jobs.store import Store
-
-log = structlog.get_logger()
+from inferd_daemon.logs import log
 
 T = TypeVar("T")
 

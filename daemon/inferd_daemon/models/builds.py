@@ -10,7 +10,6 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-import structlog
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -20,6 +19,7 @@ from inferd_daemon.ipc.artifacts import Artifact, Description
 from inferd_daemon.ipc.children import OnStage, WorkerDied
 from inferd_daemon.ipc.commands import Reserve
 from inferd_daemon.ipc.tasks import MODEL_FILE, Build, Built, Probe, Source
+from inferd_daemon.logs import log
 from inferd_daemon.models.planning import Plan
 from inferd_daemon.storage.blobs import Blobs, content_digest
 from inferd_daemon.storage.cache import DiskCache, Found, Manifest
@@ -45,8 +45,6 @@ async def run_compiler(plan: Plan, task: object, result: Any, on_stage: OnStage)
         finally:
             engine.tell(Reserve(0))
 
-
-log = structlog.get_logger()
 
 _ATTEMPTS = 3
 

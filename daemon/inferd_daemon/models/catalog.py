@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 
-import structlog
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -14,6 +13,7 @@ from inferd import names
 from inferd.errors import Error, FailedPrecondition, InvalidArgument, NotFound
 from inferd.types import File, Model, ModelOptions, Tuning
 from inferd_daemon.ipc.children import OnStage
+from inferd_daemon.logs import log
 from inferd_daemon.models.leftovers import Leftovers
 from inferd_daemon.models.registry import Registration, Version
 from inferd_daemon.models.routes import Routes
@@ -22,8 +22,6 @@ from inferd_daemon.repository.config import TritonConfig
 from inferd_daemon.storage.blobs import check_files, content_digest
 from inferd_daemon.storage.state import Table
 from inferd_daemon.traces.profile_dir import ProfileDir
-
-log = structlog.get_logger()
 
 
 class Load(Struct, frozen=True):

@@ -7,7 +7,6 @@ from itertools import takewhile
 from pathlib import Path
 from typing import TypeAlias
 
-import structlog
 from msgspec.structs import replace
 
 from inferd import sources
@@ -16,6 +15,7 @@ from inferd.sources import LocalFile, Source
 from inferd.wire.codec import CHUNK_SIZE
 from inferd_daemon.config.settings import Preload, Settings
 from inferd_daemon.ipc.channel import explain
+from inferd_daemon.logs import log
 from inferd_daemon.models.catalog import Catalog, Load
 from inferd_daemon.models.routes import Routes
 from inferd_daemon.models.warming import Warmer
@@ -23,8 +23,6 @@ from inferd_daemon.repository import reading
 from inferd_daemon.storage.blobs import Blobs
 from inferd_daemon.storage.state import Table
 from inferd_daemon.supervisor.engine import Engine, Observer
-
-log = structlog.get_logger()
 
 LastLoads: TypeAlias = tuple[Load, ...]
 """What a table or a folder last had loaded, with the version that it made current first.

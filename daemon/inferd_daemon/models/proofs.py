@@ -2,8 +2,6 @@
 
 import asyncio
 
-import structlog
-
 from inferd.errors import Error
 from inferd.types import format_shape
 from inferd_daemon.ipc.artifacts import Artifact, RowShapes
@@ -11,12 +9,11 @@ from inferd_daemon.ipc.children import WorkerDied
 from inferd_daemon.ipc.commands import Notice, ProofWanted
 from inferd_daemon.ipc.limits import MAX_PROOFS
 from inferd_daemon.ipc.tasks import Prove
+from inferd_daemon.logs import log
 from inferd_daemon.models.builds import Builder
 from inferd_daemon.models.catalog import Catalog
 from inferd_daemon.models.routes import Routes
 from inferd_daemon.supervisor.engine import Engine, Observer
-
-log = structlog.get_logger()
 
 _LONGEST_SECONDS = 60
 

@@ -4,14 +4,11 @@ import asyncio
 import time
 from collections import defaultdict
 
-import structlog
-
 from inferd.errors import Error
 from inferd_daemon.ipc.commands import LoadBegan, Notice, StateChanged, Stuck
+from inferd_daemon.logs import log
 from inferd_daemon.models.catalog import Catalog
 from inferd_daemon.supervisor.engine import Engine, Observer
-
-log = structlog.get_logger()
 
 _MEMORY_SECONDS = 600
 _CALLS, _LOADS = "calls to it", "loads of it"

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 
-import structlog
 from msgspec.structs import replace
 
 from inferd.errors import EngineCrashed
@@ -24,12 +23,11 @@ from inferd_daemon.ipc.commands import (
 )
 from inferd_daemon.ipc.counters import Counters
 from inferd_daemon.ipc.records import ModelEvent
+from inferd_daemon.logs import log
 from inferd_daemon.models.registry import Registration, Version
 from inferd_daemon.storage.cache import DiskCache
 from inferd_daemon.supervisor.engine import Engine, Observer
 from inferd_daemon.supervisor.engines import Engines
-
-log = structlog.get_logger()
 
 
 class _ServedVersion:

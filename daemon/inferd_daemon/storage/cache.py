@@ -17,16 +17,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
-import structlog
 import xxhash
 from msgspec import Struct
 
 from inferd.types import CacheEntry, ModelOptions
 from inferd_daemon.ipc.artifacts import Seal, stamp
 from inferd_daemon.ipc.tasks import Built
+from inferd_daemon.logs import log
 from inferd_daemon.storage import disk
-
-log = structlog.get_logger()
 
 FORMAT_VERSION = 1
 _MANIFEST = "manifest"

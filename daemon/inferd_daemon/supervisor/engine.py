@@ -10,7 +10,6 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any, Self
 
-import structlog
 from msgspec.structs import replace
 
 from inferd.errors import EngineCrashed, Error, FailedPrecondition, Unavailable
@@ -27,6 +26,7 @@ from inferd_daemon.ipc.commands import (
     StateChanged,
 )
 from inferd_daemon.ipc.limits import patience_with
+from inferd_daemon.logs import log
 
 _STEPS = 6
 
@@ -99,8 +99,6 @@ class EngineProcess:
                 outcome.set_exception(EngineCrashed(f"the engine {how}"))
         return how
 
-
-log = structlog.get_logger()
 
 _ATTEMPTS = 5
 _PATIENCE_SECONDS = 30.0

@@ -5,13 +5,10 @@ from collections.abc import AsyncIterator, Container
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-import structlog
-
 from inferd.errors import Error
 from inferd.types import CaptureOptions
+from inferd_daemon.logs import log
 from inferd_daemon.traces.recordings import Recording, Recordings
-
-log = structlog.get_logger()
 
 
 class ProfileDir:

@@ -7,16 +7,14 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import BinaryIO
 
-import structlog
 from msgspec.structs import replace
 
 from inferd.errors import Error, FailedPrecondition, Internal, InvalidArgument, NotFound
 from inferd.types import Capture, CaptureOptions
 from inferd_daemon.ipc.channel import explain
+from inferd_daemon.logs import log
 from inferd_daemon.traces.recordings import Recording, Recordings
 from inferd_daemon.traces.store import TraceStore
-
-log = structlog.get_logger()
 
 _SMALLEST = 4096
 _ID = re.compile("[A-Za-z0-9-]{0,64}")

@@ -4,16 +4,14 @@ import shutil
 from datetime import UTC, datetime
 from pathlib import Path
 
-import structlog
 from msgspec import Struct
 
 from inferd.analysis.trace.format import Header
 from inferd.errors import Error, NotFound
 from inferd.types import Capture
+from inferd_daemon.logs import log
 from inferd_daemon.storage.state import Table
 from inferd_daemon.traces.recordings import Recording
-
-log = structlog.get_logger()
 
 
 class Stored(Struct, frozen=True):

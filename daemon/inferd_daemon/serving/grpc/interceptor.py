@@ -16,7 +16,6 @@ from functools import partial
 from typing import Any
 
 import grpc
-import structlog
 from google.protobuf.message import DecodeError
 from google.rpc import error_details_pb2, status_pb2
 
@@ -24,6 +23,7 @@ from inferd.errors import Error, InvalidArgument, Unavailable
 from inferd_daemon import logs
 from inferd_daemon.ipc.channel import explain
 from inferd_daemon.ipc.limits import MAX_ID
+from inferd_daemon.logs import log
 from inferd_daemon.serving.grpc.guard import Guard
 
 
@@ -81,8 +81,6 @@ class Activity:
             self._idle.set()
 
 
-log = structlog.get_logger()
-
 request_id = ContextVar("request_id", default="")
 
 _ID_PREFIX = os.urandom(4).hex()
@@ -118,7 +116,7 @@ class Interceptor(grpc.aio.ServerInterceptor):
         self, handler: Any, method: str, id: str, metadata: Any, requests: Any, context: Any
     ) -> Any:
         request_id.set(id)
-        structlog.contextvars.bind_contextvars(request_id=id)
+        logs.rpc_id.set(id)
         name, start = method.rpartition("/")[2], time.perf_counter()
         try:
             # A stop does not wait for gRPC's own services, such as a health watch.

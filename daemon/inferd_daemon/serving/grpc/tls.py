@@ -4,14 +4,12 @@ import ssl
 from typing import Any
 
 import grpc
-import structlog
 
 from inferd.errors import InvalidArgument
 from inferd.transport.credentials import read_bytes
 from inferd_daemon.config.settings import Settings
 from inferd_daemon.ipc.artifacts import stamp
-
-log = structlog.get_logger()
+from inferd_daemon.logs import log
 
 
 def server_credentials(settings: Settings) -> grpc.ServerCredentials | None:
