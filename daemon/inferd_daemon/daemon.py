@@ -7,22 +7,28 @@ import socket
 import time
 from contextlib import AsyncExitStack, suppress
 from functools import partial
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 from inferd import __version__
 from inferd.errors import Error
 from inferd.transport.addresses import UnixAddress
+from inferd_daemon import memory
 from inferd_daemon.config import checking
-from inferd_daemon.config.reloading import Source, reload
+from inferd_daemon.config.loading import Source
+from inferd_daemon.config.reloading import reload
 from inferd_daemon.config.settings import Settings
 from inferd_daemon.ipc.commands import Drain
 from inferd_daemon.jobs import ledger
 from inferd_daemon.logs import log
 from inferd_daemon.services import Services, assemble
 from inferd_daemon.serving import sockets
-from inferd_daemon.serving.grpc.server import Server
 from inferd_daemon.storage.state import open_state
 from inferd_daemon.supervisor.engine import Engine, Observer
 from inferd_daemon.systemd import Notifier
+
+if TYPE_CHECKING:
+    from inferd_daemon.serving.grpc.server import Server
 
 _TIDY_SECONDS = 600
 _ANSWER_SECONDS = 5
@@ -43,15 +49,21 @@ async def serve(settings: Settings, source: Source, lifeline: socket.socket | No
         for address in addresses:
             if isinstance(address, UnixAddress):
                 sockets.claim(address.path)
+        # gRPC and the stubs take about as long to import as an engine to start, so the two overlap.
+        importing = asyncio.get_running_loop().run_in_executor(
+            None, import_module, "inferd_daemon.serving.grpc.server"
+        )
         listen = partial(sockets.lane_listener, addresses)
         services = await stack.enter_async_context(assemble(settings, state, listen))
+        grpc_server = await importing
         if wanted := checking.metrics_address(settings):
             from inferd_daemon.serving.metrics import serving  # It takes memory that others save.
 
             services.metrics_address = str(
                 await stack.enter_async_context(serving(wanted, services))
             )
-        server = Server(services, access)
+        server: Server = grpc_server.Server(services, access)
+        memory.finish_starting()
         services.recorder.recover()
         services.journal.note("start", detail=f"inferd {__version__}")
         services.addresses = await server.start(addresses)
@@ -115,7 +127,7 @@ class _Changes(Observer):
         self.happened.set()
 
 
-async def _get_ready(services: Services, server: Server, lifeline: socket.socket | None) -> None:
+async def _get_ready(services: Services, server: "Server", lifeline: socket.socket | None) -> None:
     await services.preloader.preload(services.settings)
     services.preloaded = True
     await server.set_ready(services.ready)
@@ -125,7 +137,7 @@ async def _get_ready(services: Services, server: Server, lifeline: socket.socket
             lifeline.send(f"ready {services.addresses[0]}".encode())
 
 
-async def _report_health(services: Services, server: Server) -> None:
+async def _report_health(services: Services, server: "Server") -> None:
     services.engines.observers.append(changes := _Changes())
     while await changes.happened.wait():
         changes.happened.clear()
@@ -142,7 +154,7 @@ async def _tidy(services: Services) -> None:
         await asyncio.sleep(_TIDY_SECONDS)
 
 
-async def _drain(services: Services, server: Server, notifier: Notifier) -> None:
+async def _drain(services: Services, server: "Server", notifier: Notifier) -> None:
     """Finish the running calls, unless Ctrl-C says not to wait, and then save the traces."""
     notifier.stopping(services.settings.drain_timeout + _SAVING_SECONDS)
     finishing = asyncio.create_task(_finish_calls(services, server))
@@ -156,7 +168,7 @@ async def _drain(services: Services, server: Server, notifier: Notifier) -> None
     await asyncio.gather(services.recorder.close(), services.profiles.close())
 
 
-async def _finish_calls(services: Services, server: Server) -> None:
+async def _finish_calls(services: Services, server: "Server") -> None:
     """Jobs and those that came by gRPC, and then those in lanes."""
     log.info("stopping")
     deadline = time.monotonic() + (patience := services.settings.drain_timeout)

@@ -1,19 +1,16 @@
 """The `inferd` command."""
 
 import argparse
+import gc
 import os
 import shutil
 import socket
 import sys
 from pathlib import Path
 
-import uvloop
-
 from inferd import Error, InvalidArgument, __version__
 from inferd_daemon import logs
-from inferd_daemon.config import checking, loading, settings
-from inferd_daemon.config.reloading import Source
-from inferd_daemon.daemon import serve
+from inferd_daemon.config import loading, settings
 
 _EXAMPLES = """\
 examples:
@@ -41,19 +38,27 @@ _PLACEHOLDERS = {
 
 
 def main() -> None:
+    gc.disable()  # Imports make little garbage. `memory.finish_starting` enables it again.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # For the children too: numpy only copies here.
     arguments, unknown = _parser().parse_known_args()
     lifeline = None if arguments.lifeline is None else socket.socket(fileno=arguments.lifeline)
     try:
         if unknown:
             raise InvalidArgument(f"unrecognized argument {unknown[0]}; see `inferd --help`")
-        source = Source(vars(arguments), arguments.config)
+        source = loading.Source(vars(arguments), arguments.config)
         chosen = loading.load(*source)
         if arguments.check_config:
+            from inferd_daemon.config import checking
+
             checking.check(chosen, arguments.config, sources=True)
             for refusal in checking.refusals(chosen):
                 print(f"inferd: warning: {refusal}", file=sys.stderr)
             print(f"{arguments.config or 'With no config file, the settings'}: no mistake found")
             return
+        import uvloop  # Only now, so that `--help` and a mistake in the settings answer quickly.
+
+        from inferd_daemon.daemon import serve
+
         logs.configure(chosen.log_level, "daemon")
         os.umask(0o077)  # Models, inputs and traces are private. Sockets are opened up one by one.
         uvloop.run(serve(chosen, source, lifeline))

@@ -1,6 +1,7 @@
 """This process's own memory."""
 
 import ctypes
+import gc
 import os
 from pathlib import Path
 
@@ -11,6 +12,14 @@ def give_back() -> None:
     """Return freed memory to the system, which glibc otherwise keeps for itself."""
     if trim := getattr(_LIBC, "malloc_trim", None):
         trim(0)
+
+
+def finish_starting() -> None:
+    """Free the garbage of start-up, and exempt what is left from all later collections."""
+    gc.collect()
+    gc.freeze()
+    gc.enable()
+    give_back()
 
 
 def resident() -> int:

@@ -15,7 +15,6 @@ from inferd.version import __version__
 from inferd_daemon.calls.inference import Inference, Sessions
 from inferd_daemon.config.settings import Settings
 from inferd_daemon.history.journal import Journal
-from inferd_daemon.ipc.children import ChildSettings, Workers
 from inferd_daemon.ipc.commands import EngineSettings
 from inferd_daemon.ipc.counters import Counters
 from inferd_daemon.jobs.queue import JobQueue
@@ -39,6 +38,7 @@ from inferd_daemon.storage.cache import DiskCache
 from inferd_daemon.storage.state import State, Table
 from inferd_daemon.supervisor.engine import Engine
 from inferd_daemon.supervisor.engines import Engines, Listen
+from inferd_daemon.supervisor.processes import ChildSettings, Workers
 from inferd_daemon.traces.profile_dir import ProfileDir
 from inferd_daemon.traces.recorder import Recorder
 from inferd_daemon.traces.recordings import Recordings, SingleCalls

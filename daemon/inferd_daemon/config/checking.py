@@ -16,9 +16,9 @@ from inferd.types import ModelOptions, device_name
 from inferd_daemon.config.loading import ConfigFile
 from inferd_daemon.config.settings import Settings
 from inferd_daemon.models.options import check_config_entries, check_options
+from inferd_daemon.repository import folders
 from inferd_daemon.serving import sockets
 from inferd_daemon.serving.access import Access
-from inferd_daemon.serving.grpc.tls import server_credentials
 from inferd_daemon.storage.state import SCHEMA
 
 _CREDENTIALS = ("tls_cert", "tls_key", "tls_client_ca", "token_file")
@@ -38,7 +38,10 @@ def check(settings: Settings, config: Path | None, *, sources: bool = False) -> 
 
     try:
         access = Access(settings)
-        server_credentials(settings)
+        if settings.tls_cert:  # Otherwise gRPC is imported later, while the engines start.
+            from inferd_daemon.serving.grpc.tls import server_credentials
+
+            server_credentials(settings)
     except Error as error:
         with at(*_credential_in(str(error), settings)):
             raise
@@ -78,7 +81,7 @@ def refusals(settings: Settings) -> Iterator[str]:
     """Why models of the repository would be left out. The daemon serves the others."""
     from inferd_daemon.repository import reading  # Whose protos clash with tritonclient's.
 
-    for folder in reading.folders(settings.model_repository):
+    for folder in folders(settings.model_repository):
         try:
             reading.read(folder)
         except (Error, OSError) as error:

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import msgspec
 
@@ -67,6 +67,13 @@ def _split(dotted: str) -> list[str]:
             ((key, nested),) = nested.items()
             keys.append(key)
     return keys
+
+
+class Source(NamedTuple):
+    """What the settings were loaded from, so that a reload can read them again."""
+
+    flags: Mapping[str, Any]
+    config: Path | None
 
 
 def load(flags: Mapping[str, Any], config: Path | None) -> Settings:

@@ -1,9 +1,5 @@
 """Reading the settings again while the daemon serves."""
 
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any, NamedTuple
-
 from msgspec.structs import replace
 
 from inferd_daemon import logs
@@ -15,12 +11,7 @@ from inferd_daemon.services import Services
 from inferd_daemon.serving.grpc.guard import Guard
 
 
-class Source(NamedTuple):
-    flags: Mapping[str, Any]
-    config: Path | None
-
-
-async def reload(source: Source, services: Services, guard: Guard) -> str:
+async def reload(source: loading.Source, services: Services, guard: Guard) -> str:
     """Returns what an operator should know, if anything. A mistake changes nothing."""
     old = services.settings
     try:

@@ -6,7 +6,6 @@ import time
 from collections import Counter
 from typing import NamedTuple
 
-import numpy as np
 from msgspec import msgpack
 
 from inferd_daemon.ipc.commands import Notice, StateChanged
@@ -93,8 +92,7 @@ class Journal(Observer):
         row, before = self._rows[model, version]
         if (counts := row.read()).calls == before.counts.calls:
             return
-        cells = row.histogram()
-        now = _Seen(counts, Counter({int(n): int(cells[n]) for n in np.flatnonzero(cells)}))
+        now = _Seen(counts, Counter(row.histogram()))
         self._rows[model, version] = row, now
         calls, errors = counts.calls - before.counts.calls, counts.errors - before.counts.errors
         histogram = msgpack.encode(dict(now.histogram - before.histogram))

@@ -3,24 +3,23 @@
 The result of work that a child did for the daemon.
 """
 
-import asyncio
 import socket
 import struct
 import threading
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 from msgspec import Struct, msgpack
 
 from inferd import errors
 from inferd_daemon.logs import log
 
-_LENGTH = struct.Struct("<I")
+LENGTH = struct.Struct("<I")
 
 
-def _frame(message: object) -> bytes:
+def frame(message: object) -> bytes:
     data = msgpack.encode(message)
-    return _LENGTH.pack(len(data)) + data
+    return LENGTH.pack(len(data)) + data
 
 
 class Channel:
@@ -33,11 +32,11 @@ class Channel:
 
     def send(self, message: object) -> None:
         with self._sending:
-            self._socket.sendall(_frame(message), socket.MSG_NOSIGNAL)
+            self._socket.sendall(frame(message), socket.MSG_NOSIGNAL)
 
     def receive(self, kind: Any) -> Any:
         """The next message. Raises EOFError once the daemon has hung up."""
-        return msgpack.decode(self._read(*_LENGTH.unpack(self._read(_LENGTH.size))), type=kind)
+        return msgpack.decode(self._read(*LENGTH.unpack(self._read(LENGTH.size))), type=kind)
 
     def _read(self, size: int) -> bytes:
         try:
@@ -47,33 +46,6 @@ class Channel:
         if len(data) < size:
             raise EOFError
         return data
-
-
-class AsyncChannel:
-    """The daemon's end. Messages arrive in the order of the calls to `send`."""
-
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader, self._writer = reader, writer
-
-    @classmethod
-    async def open(cls, sock: socket.socket) -> Self:
-        return cls(*await asyncio.open_unix_connection(sock=sock))
-
-    def send(self, message: object) -> None:
-        """A message to a dead child is dropped: `receive` is where its death is noticed."""
-        if not self._writer.is_closing():
-            self._writer.write(_frame(message))
-
-    async def receive(self, kind: Any) -> Any:
-        """The next message. Raises EOFError once the child is gone."""
-        try:
-            (size,) = _LENGTH.unpack(await self._reader.readexactly(_LENGTH.size))
-            return msgpack.decode(await self._reader.readexactly(size), type=kind)
-        except ConnectionError:
-            raise EOFError from None
-
-    def close(self) -> None:
-        self._writer.close()
 
 
 class Outcome(Struct, tag=True):

@@ -1,6 +1,5 @@
 """What the daemon tells an engine, and what an engine says unasked."""
 
-import hashlib
 from typing import Any, TypeAlias
 
 from msgspec import Struct, field, json
@@ -71,6 +70,8 @@ class Hello(_Message, frozen=True, kw_only=True):
     @property
     def fingerprint(self) -> str:
         """Equal wherever a model should be equally fast."""
+        import hashlib  # It loads OpenSSL, which an engine does not need.
+
         facts = self.runtime_version, self.name, self.cpu, self.gpu and replace(self.gpu, uuid="")
         return hashlib.sha256(json.encode(facts, order="deterministic")).hexdigest()[:16]
 

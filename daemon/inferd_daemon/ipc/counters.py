@@ -8,9 +8,6 @@ import mmap
 import os
 from typing import NamedTuple, Self
 
-import numpy as np
-from numpy.typing import NDArray
-
 from inferd.errors import ResourceExhausted
 from inferd.types import Histogram
 
@@ -70,10 +67,9 @@ class Row:
         cells = self._cells
 
         def spread(start: int, count: int, step: float, unit: float, total: float) -> Histogram:
-            found = np.array(cells[start : start + count], np.int64)
-            used = np.flatnonzero(found)
-            bounds = unit * 2.0 ** (used * step + (step if step < 1 else 0))
-            return Histogram(tuple(bounds.tolist()), tuple(found[used].tolist()), total)
+            used = self._nonzero(start, count)
+            bounds = (unit * 2.0 ** (n * step + (step if step < 1 else 0)) for n in used)
+            return Histogram(tuple(bounds), tuple(used.values()), total)
 
         fine = 1 / BUCKETS_PER_DOUBLING
         return {
@@ -86,12 +82,15 @@ class Row:
     def read(self) -> Counts:
         return Counts(*self._cells[:_LATENCY_NS])
 
-    def histogram(self) -> NDArray[np.int64]:
+    def histogram(self) -> dict[int, int]:
         """How many calls succeeded in each range of latency. See `microseconds`."""
-        return np.array(self._cells[_HISTOGRAM:_QUEUES], np.int64)
+        return self._nonzero(_HISTOGRAM, _BUCKETS)
 
     def clear(self) -> None:
-        np.asarray(self._cells)[:] = 0
+        self._cells.cast("B")[:] = bytes(self._cells.nbytes)
+
+    def _nonzero(self, start: int, count: int) -> dict[int, int]:
+        return {n: cell for n, cell in enumerate(self._cells[start : start + count]) if cell}
 
 
 class SessionTotals:

@@ -16,13 +16,14 @@ from msgspec.structs import replace
 from inferd.errors import LoadFailed, ResourceExhausted
 from inferd.types import Batching, File
 from inferd_daemon.ipc.artifacts import Artifact, Description
-from inferd_daemon.ipc.children import OnStage, WorkerDied
+from inferd_daemon.ipc.children import OnStage
 from inferd_daemon.ipc.commands import Reserve
 from inferd_daemon.ipc.tasks import MODEL_FILE, Build, Built, Probe, Source
 from inferd_daemon.logs import log
 from inferd_daemon.models.planning import Plan
 from inferd_daemon.storage.blobs import Blobs, content_digest
 from inferd_daemon.storage.cache import DiskCache, Found, Manifest
+from inferd_daemon.supervisor.processes import WorkerDied
 
 _COPIES = 2
 """Of the weights, which optimising may hold on the device at once."""

@@ -13,7 +13,7 @@ from inferd.types import File, ModelOptions
 from inferd.units import format_size
 from inferd.wire.frames import Request
 from inferd_daemon.ipc import payloads
-from inferd_daemon.ipc.children import OnStage, WorkerDied
+from inferd_daemon.ipc.children import OnStage
 from inferd_daemon.ipc.limits import check_request
 from inferd_daemon.ipc.tasks import Inspect
 from inferd_daemon.models.builds import Builder, run_compiler
@@ -21,6 +21,7 @@ from inferd_daemon.models.catalog import Catalog
 from inferd_daemon.models.leftovers import Leftovers
 from inferd_daemon.models.planning import Planner
 from inferd_daemon.storage.blobs import check_files
+from inferd_daemon.supervisor.processes import WorkerDied
 
 _MOST_AT_ONCE = 8
 _MOST_PATTERNS, _LONGEST_PATTERN = 256, 1024

@@ -13,13 +13,13 @@ from inferd import sources
 from inferd.errors import Error, ResourceExhausted
 from inferd.sources import LocalFile, Source
 from inferd.wire.codec import CHUNK_SIZE
+from inferd_daemon import repository
 from inferd_daemon.config.settings import Preload, Settings
 from inferd_daemon.ipc.channel import explain
 from inferd_daemon.logs import log
 from inferd_daemon.models.catalog import Catalog, Load
 from inferd_daemon.models.routes import Routes
 from inferd_daemon.models.warming import Warmer
-from inferd_daemon.repository import reading
 from inferd_daemon.storage.blobs import Blobs
 from inferd_daemon.storage.state import Table
 from inferd_daemon.supervisor.engine import Engine, Observer
@@ -80,7 +80,7 @@ class Preloader(Observer):
         self._forget_all_but(set(settings.models), self._from_config)
         in_repository = set(self._from_repository)  # For a repository that cannot be read.
         with self._noting_failure("model_repository"):
-            folders = reading.folders(settings.model_repository)
+            folders = repository.folders(settings.model_repository)
             in_repository = {folder.name for folder in folders}
             for folder in folders:
                 with self._noting_failure(folder.name):
@@ -97,6 +97,8 @@ class Preloader(Observer):
 
     async def load_from_repository(self, folder: Path, *, only_if_changed: bool = False) -> None:
         """Its versions keep their folders' numbers, and the highest becomes the current one."""
+        from inferd_daemon.repository import reading  # Most daemons never need its parser.
+
         entry = await asyncio.to_thread(reading.read, folder)
         name, loads, found = folder.name, list[Load](), list[Source]()
         for number, path in list(entry.versions.items())[: self._catalog.keep_versions]:

@@ -5,7 +5,6 @@ import asyncio
 from inferd.errors import Error
 from inferd.types import format_shape
 from inferd_daemon.ipc.artifacts import Artifact, RowShapes
-from inferd_daemon.ipc.children import WorkerDied
 from inferd_daemon.ipc.commands import Notice, ProofWanted
 from inferd_daemon.ipc.limits import MAX_PROOFS
 from inferd_daemon.ipc.tasks import Prove
@@ -14,6 +13,7 @@ from inferd_daemon.models.builds import Builder
 from inferd_daemon.models.catalog import Catalog
 from inferd_daemon.models.routes import Routes
 from inferd_daemon.supervisor.engine import Engine, Observer
+from inferd_daemon.supervisor.processes import WorkerDied
 
 _LONGEST_SECONDS = 60
 

@@ -8,7 +8,7 @@ from inferd.errors import FailedPrecondition, InvalidArgument, RunFailed
 from inferd.types import Model, TuneOptions, TuneReport
 from inferd.wire.frames import Request
 from inferd_daemon.ipc import payloads
-from inferd_daemon.ipc.children import OnStage, WorkerDied
+from inferd_daemon.ipc.children import OnStage
 from inferd_daemon.ipc.limits import check_request
 from inferd_daemon.ipc.tasks import Tune
 from inferd_daemon.models.builds import Builder, run_compiler
@@ -16,6 +16,7 @@ from inferd_daemon.models.catalog import Catalog
 from inferd_daemon.models.leftovers import Leftovers
 from inferd_daemon.models.planning import Plan, Planner
 from inferd_daemon.models.routes import Routes
+from inferd_daemon.supervisor.processes import WorkerDied
 
 _MOST_CALLERS = 1024
 _LONGEST_TRIAL = 600

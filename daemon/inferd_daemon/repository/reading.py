@@ -197,11 +197,6 @@ class Entry(NamedTuple):
     """The settings in its config.pbtxt that have no effect."""
 
 
-def folders(repository: Path | None) -> list[Path]:
-    found = sorted(repository.iterdir()) if repository else []
-    return [each for each in found if each.is_dir() and not each.name.startswith(".")]
-
-
 def read(folder: Path) -> Entry:
     config = parse(path := folder / "config.pbtxt")
     found = {

@@ -1,6 +1,5 @@
 """Making what was written survive a power cut, and noticing when it did not."""
 
-import hashlib
 import os
 from pathlib import Path
 
@@ -25,5 +24,8 @@ def publish(partial: Path, path: Path) -> None:
 
 def checksum(path: Path | str) -> str:
     """A hash that finds damage, many times faster than SHA-256. It does not resist an attacker."""
+    hashed = xxhash.xxh3_128()  # Not by hashlib, which would load OpenSSL into the engine.
     with Path(path).open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+        while block := file.read(1 << 16):
+            hashed.update(block)
+    return hashed.hexdigest()

@@ -14,7 +14,6 @@ from msgspec.structs import replace
 
 from inferd.errors import EngineCrashed, Error, FailedPrecondition, Unavailable
 from inferd_daemon.ipc.channel import Outcome
-from inferd_daemon.ipc.children import Child, ChildSettings, Workers
 from inferd_daemon.ipc.commands import (
     Command,
     EngineSettings,
@@ -27,6 +26,7 @@ from inferd_daemon.ipc.commands import (
 )
 from inferd_daemon.ipc.limits import patience_with
 from inferd_daemon.logs import log
+from inferd_daemon.supervisor.processes import Child, ChildSettings, Workers
 
 _STEPS = 6
 

@@ -11,10 +11,10 @@ from inferd.errors import Error, FailedPrecondition
 from inferd.types import AUTO, Device, kind_of
 from inferd_daemon.devices import cuda, nvml, selection
 from inferd_daemon.devices.cpu import usable_cores
-from inferd_daemon.ipc.children import ChildSettings, WorkerDied, Workers
 from inferd_daemon.ipc.commands import EngineSettings
 from inferd_daemon.logs import log
 from inferd_daemon.supervisor.engine import Engine, Observer
+from inferd_daemon.supervisor.processes import ChildSettings, WorkerDied, Workers
 
 Listen: TypeAlias = Callable[[str], AbstractContextManager[socket.socket]]
 """Opens the socket on which a device's engine accepts lanes."""

@@ -21,10 +21,10 @@ from inferd.errors import EngineCrashed, FailedPrecondition, Internal
 from inferd.names import new_trace_id
 from inferd.types import CaptureOptions
 from inferd.version import __version__
-from inferd_daemon.ipc.children import WorkerDied, Workers
 from inferd_daemon.ipc.commands import CaptureFull, FlushCapture, Notice, StartCapture
 from inferd_daemon.supervisor.engine import Engine, Observer
 from inferd_daemon.supervisor.engines import Engines
+from inferd_daemon.supervisor.processes import WorkerDied, Workers
 from inferd_daemon.traces import spool
 from inferd_daemon.traces.spool import Tally
 from inferd_daemon.traces.writing import WriteTrace, Written

@@ -7,7 +7,7 @@ from inferd.errors import FailedPrecondition
 from inferd_daemon.models.catalog import Catalog
 from inferd_daemon.models.preloading import Preloader
 from inferd_daemon.models.warming import Warmer
-from inferd_daemon.repository import reading
+from inferd_daemon.repository import folders
 
 _UNLOADED = "unloaded"
 
@@ -55,4 +55,4 @@ class Repository:
 
 def _folders(folder: Path | None) -> list[Path]:
     """The daemon has its own copies, so it goes on without a repository that has gone."""
-    return reading.folders(folder) if folder and folder.exists() else []
+    return folders(folder) if folder and folder.exists() else []

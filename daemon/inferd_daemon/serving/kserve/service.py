@@ -1,14 +1,13 @@
 """GRPCInferenceService: the Open Inference Protocol, as Triton's and KServe's clients speak it."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from pathlib import Path
 from typing import Any
 
 from inferd.errors import DeadlineExceeded, Error, InvalidArgument, NotFound
 from inferd.types import Model
 from inferd.version import __version__
-from inferd.wire.codec import Payload
 from inferd_daemon.ipc.channel import explain
 from inferd_daemon.ipc.limits import MAX_ID
 from inferd_daemon.repository.config import TritonConfig
@@ -16,7 +15,7 @@ from inferd_daemon.services import Services
 from inferd_daemon.serving.grpc.guard import caller, caller_name, check_version
 from inferd_daemon.serving.grpc.interceptor import request_id
 from inferd_daemon.serving.grpc.streams import LastingStreams
-from inferd_daemon.serving.kserve import descriptions, protocol_pb2_grpc, tensors
+from inferd_daemon.serving.kserve import descriptions, parameters, protocol_pb2_grpc
 from inferd_daemon.serving.kserve import protocol_pb2 as pb
 from inferd_daemon.serving.kserve.loading import Repository
 
@@ -54,7 +53,7 @@ class GRPCInferenceService(protocol_pb2_grpc.GRPCInferenceServiceServicer):
         return pb.ModelConfigResponse(config=descriptions.config(*self._described(request)))
 
     async def ModelStatistics(self, request: Any, context: Any) -> pb.ModelStatisticsResponse:
-        number, catalog = tensors.version_number(request.version), self._services.catalog
+        number, catalog = parameters.version_number(request.version), self._services.catalog
         if request.name:
             catalog.registration(request.name).version(number)
         return pb.ModelStatisticsResponse(
@@ -69,10 +68,12 @@ class GRPCInferenceService(protocol_pb2_grpc.GRPCInferenceServiceServicer):
     async def ModelInfer(
         self, message: pb.ModelInferRequest, context: Any
     ) -> pb.ModelInferResponse:
-        name, version = message.model_name, tensors.version_number(message.model_version)
+        name, version = message.model_name, parameters.version_number(message.model_version)
         self._check(name, version)
         try:
-            async with asyncio.timeout(tensors.number(message.parameters, "timeout") / 1e6 or None):
+            async with asyncio.timeout(
+                parameters.number(message.parameters, "timeout") / 1e6 or None
+            ):
                 while True:  # A swap during the call may bring another config. It then runs again.
                     config = self._services.catalog.registration(name).version(version).triton
                     try:
@@ -151,7 +152,7 @@ class GRPCInferenceService(protocol_pb2_grpc.GRPCInferenceServiceServicer):
         return self._services.settings.model_repository
 
     def _model(self, request: Any) -> Model:
-        self._check(request.name, version := tensors.version_number(request.version))
+        self._check(request.name, version := parameters.version_number(request.version))
         return self._services.catalog.get(request.name, version)
 
     def _described(self, request: Any) -> tuple[Model, TritonConfig]:
@@ -167,14 +168,16 @@ class GRPCInferenceService(protocol_pb2_grpc.GRPCInferenceServiceServicer):
     async def _infer(
         self, message: pb.ModelInferRequest, config: TritonConfig, context: Any
     ) -> pb.ModelInferResponse:
+        from inferd_daemon.serving.kserve import tensors  # Nothing else in the daemon needs numpy.
+
         request, payload = tensors.to_request(message, config)
         request.request_id = message.id[:MAX_ID] or request_id.get()
         request.peer = caller_name(context)
         has_rows = False
-        if tensors.class_counts(message):  # Only a classification needs to know.
+        if parameters.class_counts(message):  # Only a classification needs to know.
             model = self._services.catalog.get(request.model, request.version)
             has_rows = descriptions.max_batch_size(model, config) > 0
-        run = self._services.inference.run(request, _chunks(payload), profile=False)
+        run = self._services.inference.run(request, _as_async(payload.chunks()), profile=False)
         async with run as (reply, outputs):
             return tensors.to_response(message, reply, outputs, config, has_rows)
 
@@ -203,6 +206,6 @@ def _model_name(request: pb.RepositoryModelLoadRequest | pb.RepositoryModelUnloa
     return request.model_name or request.repository_name
 
 
-async def _chunks(payload: Payload) -> AsyncIterator[bytes]:
-    for chunk in payload.chunks():
+async def _as_async(chunks: Iterable[bytes]) -> AsyncIterator[bytes]:
+    for chunk in chunks:
         yield chunk

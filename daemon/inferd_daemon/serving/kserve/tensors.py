@@ -13,39 +13,19 @@ from inferd.wire.codec import Payload
 from inferd.wire.frames import NORMAL, Reply, Request, Span, Tensor, Value
 from inferd_daemon.repository.config import DATATYPES, TYPES, Dims, TritonConfig, fits, reshaped
 from inferd_daemon.serving.kserve import protocol_pb2 as pb
+from inferd_daemon.serving.kserve.parameters import (
+    class_counts,
+    number,
+    refuse_sequences,
+    refuse_shared_memory,
+    version_number,
+)
 
 _HIGH = 0
 
 
-def version_number(text: str) -> int:
-    if text and not (text.isascii() and text.isdecimal() and len(text) < 10 and int(text)):
-        raise InvalidArgument(f"a version is a number from 1, not {text!r:.40}")
-    return int(text or 0)
-
-
-def number(parameters: Any, name: str) -> int:
-    """Zero if it is absent."""
-    if (value := _parameter(parameters, name)) is None:
-        return 0
-    if type(value) is not int or value < 0:
-        raise InvalidArgument(f"the parameter {name} is an integer from 0, not {value!r:.40}")
-    return value
-
-
-def class_counts(message: pb.ModelInferRequest) -> dict[str, int]:
-    """For each output that the call wants classified, how many classes it wants."""
-    counts: dict[str, int] = {}
-    for wanted in message.outputs:
-        count = number(wanted.parameters, "classification")
-        if counts.setdefault(wanted.name, count) != count:
-            raise InvalidArgument(
-                f"output {wanted.name!r} is asked for twice, in different forms; ask for it once"
-            )
-    return {name: count for name, count in counts.items() if count}
-
-
 def to_request(message: pb.ModelInferRequest, config: TritonConfig) -> tuple[Request, Payload]:
-    _refuse_sequences(message.parameters)
+    refuse_sequences(message.parameters)
     raw, payload = message.raw_input_contents, Payload()
     if raw and len(raw) != len(message.inputs):
         raise InvalidArgument(
@@ -61,7 +41,7 @@ def to_request(message: pb.ModelInferRequest, config: TritonConfig) -> tuple[Req
         except InvalidArgument as error:
             raise InvalidArgument(f"input {given.name!r}: {error}") from None
     for wanted in message.outputs:
-        _refuse_shared_memory(wanted.parameters)
+        refuse_shared_memory(wanted.parameters)
     outputs = [each.name for each in message.outputs] or list(config.outputs)
     version = version_number(message.model_version)
     request = Request(message.model_name, inputs, payload.size, outputs, version)
@@ -102,7 +82,7 @@ def to_response(
 def _tensor(
     given: pb.ModelInferRequest.InferInputTensor, raw: bytes | None, payload: Payload
 ) -> Tensor:
-    _refuse_shared_memory(given.parameters)
+    refuse_shared_memory(given.parameters)
     if given.datatype not in TYPES:
         raise InvalidArgument(f"{given.datatype!r:.40} is none of {', '.join(TYPES)}")
     (name, field), shape = TYPES[given.datatype], tuple(given.shape)
@@ -124,26 +104,6 @@ def _tensor(
     narrow = field in ("int_contents", "uint_contents")
     array = dtypes.cast(np.array(items, np.int64), name) if narrow else np.array(items, name)
     return Tensor(dtypes.CODES[name], shape, payload.add(array))
-
-
-def _refuse_shared_memory(parameters: Any) -> None:
-    if "shared_memory_region" in parameters:
-        raise InvalidArgument("Triton's shared memory is not served; inferd's library has its own")
-
-
-def _refuse_sequences(parameters: Any) -> None:
-    """An id of 0 or "" means that a call is in no sequence."""
-    for name in ("sequence_id", "sequence_start", "sequence_end"):
-        if _parameter(parameters, name):
-            raise InvalidArgument(
-                f"the call has {name}, but Triton's sequences are not served, so no state would be "
-                "kept; leave it out, or use a session of inferd's library"
-            )
-
-
-def _parameter(parameters: Any, name: str) -> Any:
-    kind = parameters[name].WhichOneof("parameter_choice") if name in parameters else None
-    return getattr(parameters[name], kind) if kind else None
 
 
 def _shape_for_model(shape: Dims, name: str, config: TritonConfig) -> Dims:
