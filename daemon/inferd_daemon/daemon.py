@@ -33,11 +33,11 @@ if TYPE_CHECKING:
 _TIDY_SECONDS = 600
 _ANSWER_SECONDS = 5
 _SAVING_SECONDS = 60
-"""What a stop may need after its calls, to store a capture."""
+"""The time that a stop may need, after the last call, to store a capture."""
 
 
 async def serve(settings: Settings, source: Source, lifeline: socket.socket | None) -> None:
-    """Serve until a signal comes, or the lifeline closes."""
+    """Serve until a signal comes, or the parent of an embedded daemon closes `lifeline`."""
     stop, hung_up, notifier = _stop_requests(lifeline), asyncio.Event(), Notifier()
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hung_up.set)
     access, addresses = checking.check(settings, source.config), sockets.parse_all(settings.listen)
@@ -68,7 +68,7 @@ async def serve(settings: Settings, source: Source, lifeline: socket.socket | No
         services.journal.note("start", detail=f"inferd {__version__}")
         services.addresses = await server.start(addresses)
         # The watchdog goes on through the stop.
-        stack.callback(asyncio.create_task(notifier.keep_posted(services.status)).cancel)
+        stack.callback(asyncio.create_task(notifier.run_watchdog(services.status)).cancel)
         stack.push_async_callback(_drain, services, server, notifier)
 
         def report_ready(remark: str = "") -> None:
@@ -85,7 +85,7 @@ async def serve(settings: Settings, source: Source, lifeline: socket.socket | No
                 report_ready(await reload(source, services, server.guard))
 
         async with asyncio.TaskGroup() as group:
-            duties = [
+            tasks = [
                 group.create_task(follow_the_settings()),
                 group.create_task(_report_health(services, server)),
                 group.create_task(services.preloader.restore()),
@@ -96,8 +96,8 @@ async def serve(settings: Settings, source: Source, lifeline: socket.socket | No
                 group.create_task(_tidy(services)),
             ]
             await stop.wait()
-            for duty in duties:
-                duty.cancel()
+            for task in tasks:
+                task.cancel()
     log.info("stopped")
 
 
@@ -116,7 +116,7 @@ def _stop_requests(lifeline: socket.socket | None) -> asyncio.Event:
     return stop
 
 
-class _Changes(Observer):
+class _EngineChanges(Observer):
     def __init__(self) -> None:
         self.happened = asyncio.Event()
 
@@ -138,7 +138,7 @@ async def _get_ready(services: Services, server: "Server", lifeline: socket.sock
 
 
 async def _report_health(services: Services, server: "Server") -> None:
-    services.engines.observers.append(changes := _Changes())
+    services.engines.observers.append(changes := _EngineChanges())
     while await changes.happened.wait():
         changes.happened.clear()
         await server.set_ready(services.ready)
@@ -169,12 +169,12 @@ async def _drain(services: Services, server: "Server", notifier: Notifier) -> No
 
 
 async def _finish_calls(services: Services, server: "Server") -> None:
-    """Jobs and those that came by gRPC, and then those in lanes."""
+    """Wait for the running jobs and gRPC calls, and then for the calls in lanes."""
     log.info("stopping")
     deadline = time.monotonic() + (patience := services.settings.drain_timeout)
     await asyncio.gather(server.stop(patience), services.job_runner.stop(patience))
     drain = Drain(deadline - time.monotonic())
     drains = [engine.ask(drain) for engine in services.engines if engine.pid]
-    with suppress(TimeoutError):  # One that hangs has had its time, and one that dies has drained.
+    with suppress(TimeoutError):  # An engine that hangs or dies now needs no more waiting.
         async with asyncio.timeout(max(drain.timeout, 0) + _ANSWER_SECONDS):
             await asyncio.gather(*drains, return_exceptions=True)

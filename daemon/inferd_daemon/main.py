@@ -34,7 +34,7 @@ _PLACEHOLDERS = {
     **dict.fromkeys(["alive", "time", "timeout", "retention"], "TIME"),
     **dict.fromkeys(["file", "cert", "key", "ca"], "FILE"),
 }
-"""By a setting's last word. The rest are counts."""
+"""A flag's placeholder in the help, by the last word of its name. Any other flag takes a count."""
 
 
 def main() -> None:
@@ -70,7 +70,7 @@ def main() -> None:
             print(f"{logs.journal_prefix('error')}inferd: {error}", file=sys.stderr)
         sys.exit(2 if type(error) is InvalidArgument else 1)
     finally:
-        if lifeline and arguments.temporary:  # Its parent, if it was killed, cannot.
+        if lifeline and arguments.temporary:  # A parent that was killed cannot delete it.
             shutil.rmtree(arguments.temporary, ignore_errors=True)
 
 
@@ -100,15 +100,15 @@ def _parser() -> argparse.ArgumentParser:
             nargs="?" if settings.is_switch(name) else None,
             const="true" if settings.is_switch(name) else None,
             metavar=_PLACEHOLDERS.get(name.rpartition("_")[2], "N"),
-            help=description + _usual(name),
+            help=description + _default_text(name),
         )
     parser.add_argument("--lifeline", type=int, help=argparse.SUPPRESS)  # See inferd.embedded.
     parser.add_argument("--temporary", help=argparse.SUPPRESS)
     return parser
 
 
-def _usual(name: str) -> str:
-    """A setting's default, as it would be written."""
+def _default_text(name: str) -> str:
+    """A setting's default for the help, written as a user would write it."""
     value, units = getattr(settings.Settings(), name), dict[str, int]()
     if isinstance(value, settings.Size):
         units = {"GiB": 2**30, "GB": 10**9, "MB": 10**6}

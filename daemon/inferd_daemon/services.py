@@ -1,4 +1,4 @@
-"""The parts of a daemon, and how they are put together."""
+"""The daemon's services, and how they are wired together."""
 
 import asyncio
 import os
@@ -144,7 +144,7 @@ class Services:
         return self.preloaded and all(engine.pid for engine in self.engines)
 
     def reconfigure(self, settings: Settings) -> None:
-        """Take up the settings that are not `FIXED`, apart from access and the models to load."""
+        """Apply reloaded settings, except the `FIXED` ones, access, and the models to load."""
         self.settings = settings
         self.engines.reconfigure(partial(_engine_settings, settings, self._counters))
         self.journal.retention = settings.history_retention
@@ -189,7 +189,7 @@ class Services:
 
 @asynccontextmanager
 async def assemble(settings: Settings, state: State, listen: Listen) -> AsyncIterator[Services]:
-    """Start the children, and end them afterwards."""
+    """Start the engines and build the services. On exit, end every child process."""
     child_settings, counters = ChildSettings(state.scratch, settings.log_level), Counters.create()
     async with AsyncExitStack() as stack:
         group = await stack.enter_async_context(asyncio.TaskGroup())

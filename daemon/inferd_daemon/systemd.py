@@ -1,4 +1,4 @@
-"""Telling systemd how the daemon is, as a unit of Type=notify does. Elsewhere it does nothing."""
+"""Notifications to systemd, for a unit of Type=notify. Outside one, nothing is sent."""
 
 import asyncio
 import os
@@ -29,7 +29,7 @@ class Notifier:
                 sock.sendto(text.encode(errors="replace"), socket.MSG_DONTWAIT, self._path)
 
     def ready(self, status: Status) -> None:
-        self.send(READY=1, STATUS=self._line(status))
+        self.send(READY=1, STATUS=self._status_text(status))
 
     def reloading(self) -> None:
         self.send(RELOADING=1, MONOTONIC_USEC=time.monotonic_ns() // 1000, STATUS="Reloading")
@@ -38,13 +38,13 @@ class Notifier:
         self._stopping = True
         self.send(STOPPING=1, STATUS="Finishing calls", EXTEND_TIMEOUT_USEC=int(seconds * 1e6))
 
-    async def keep_posted(self, status: Callable[[], Status]) -> None:
-        """Until cancelled. If the event loop gets stuck, this falls silent, and systemd notices."""
+    async def run_watchdog(self, status: Callable[[], Status]) -> None:
+        """Ping the watchdog until cancelled, so that systemd notices a stuck event loop."""
         while self._path:
-            self.send(WATCHDOG=1, STATUS=self._line(status()))
+            self.send(WATCHDOG=1, STATUS=self._status_text(status()))
             await asyncio.sleep(self._period)
 
-    def _line(self, status: Status) -> str:
+    def _status_text(self, status: Status) -> str:
         down = [engine.device for engine in status.engines if not engine.pid]
         state = "Serving" if status.ready else "Loading models"
         state = f"Restarting the engine for {', '.join(down)}" if down else state

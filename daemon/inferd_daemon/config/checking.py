@@ -1,4 +1,4 @@
-"""The mistakes in settings that their types do not show."""
+"""Finding the mistakes in settings that their types do not catch."""
 
 import os
 import re
@@ -25,7 +25,10 @@ _CREDENTIALS = ("tls_cert", "tls_key", "tls_client_ca", "token_file")
 
 
 def check(settings: Settings, config: Path | None, *, sources: bool = False) -> Access:
-    """With `sources`, a missing model is a mistake too. A daemon starts without it."""
+    """Raise InvalidArgument at the first mistake, or else return the rules of access.
+
+    With `sources`, a missing model file is a mistake too, though a daemon would start without it.
+    """
     file = ConfigFile(config) if config else None
 
     @contextmanager
@@ -79,7 +82,7 @@ def check(settings: Settings, config: Path | None, *, sources: bool = False) -> 
 
 def refusals(settings: Settings) -> Iterator[str]:
     """Why models of the repository would be left out. The daemon serves the others."""
-    from inferd_daemon.repository import reading  # Whose protos clash with tritonclient's.
+    from inferd_daemon.repository import reading  # Its protos clash with tritonclient's.
 
     for folder in folders(settings.model_repository):
         try:
@@ -101,7 +104,7 @@ def metrics_address(settings: Settings) -> addresses.TcpAddress | None:
 
 
 def _credential_in(message: str, settings: Settings) -> tuple[str, ...]:
-    """The keys of the file that an error about tokens or TLS names."""
+    """The config keys of the credential file that an error about tokens or TLS names."""
     files: dict[tuple[str, ...], Path | None] = {
         (key,): getattr(settings, key) for key in _CREDENTIALS
     }

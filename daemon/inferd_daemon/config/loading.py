@@ -1,7 +1,4 @@
-"""Where settings come from: a flag beats an INFERD_* variable, which beats the config file.
-
-Reading a TOML file, and finding the line that a key is on, which tomllib does not keep.
-"""
+"""Loading settings: a flag beats an INFERD_* variable, which beats the config file."""
 
 import difflib
 import operator
@@ -33,42 +30,6 @@ _HEADER = re.compile(r"\s*\[\[?([^\]]+)\]")
 _KEY = re.compile(r"""\s*((?:[\w.\s-]|"[^"]*"|'[^']*')+)=""")
 
 
-class ConfigFile:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        try:
-            self._text = decode_text(path.read_bytes())
-            self.table = tomllib.loads(self._text)
-        except OSError as error:
-            raise InvalidArgument(f"cannot read {path}: {error.strerror}") from None
-        except (ValueError, RecursionError) as error:
-            raise InvalidArgument(f"{path} is not valid TOML: {error}") from None
-
-    def place(self, *keys: str) -> str:
-        """Such as `inferd.toml, line 12`: the key's, or else its nearest table's."""
-        best, table = (0, 0), list[str]()
-        for number, line in enumerate(self._text.split("\n"), start=1):
-            if header := _HEADER.match(line):
-                found = table = _split(header[1]) or table
-            elif key := _KEY.match(line):
-                found = table + _split(key[1])
-            else:
-                continue
-            shared = takewhile(bool, map(operator.eq, found, keys))
-            best = max(best, (sum(shared), -number))
-        return f"{self.path}, line {-best[1]}" if best[0] else str(self.path)
-
-
-def _split(dotted: str) -> list[str]:
-    keys: list[str] = []
-    with suppress(tomllib.TOMLDecodeError):
-        nested: Any = tomllib.loads(f"{dotted} = 0")
-        while nested:
-            ((key, nested),) = nested.items()
-            keys.append(key)
-    return keys
-
-
 class Source(NamedTuple):
     """What the settings were loaded from, so that a reload can read them again."""
 
@@ -89,6 +50,35 @@ def load(flags: Mapping[str, Any], config: Path | None) -> Settings:
     return Settings(**values)
 
 
+class ConfigFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self._text = decode_text(path.read_bytes())
+            self.table = tomllib.loads(self._text)
+        except OSError as error:
+            raise InvalidArgument(f"cannot read {path}: {error.strerror}") from None
+        except (ValueError, RecursionError) as error:
+            raise InvalidArgument(f"{path} is not valid TOML: {error}") from None
+
+    def place(self, *keys: str) -> str:
+        """Where a key is, or else its nearest table, as in `inferd.toml, line 12`.
+
+        The text is searched, since tomllib keeps no line numbers.
+        """
+        best, table = (0, 0), list[str]()
+        for number, line in enumerate(self._text.split("\n"), start=1):
+            if header := _HEADER.match(line):
+                found = table = _split(header[1]) or table
+            elif key := _KEY.match(line):
+                found = table + _split(key[1])
+            else:
+                continue
+            shared = takewhile(bool, map(operator.eq, found, keys))
+            best = max(best, (sum(shared), -number))
+        return f"{self.path}, line {-best[1]}" if best[0] else str(self.path)
+
+
 def _from_file(file: ConfigFile) -> dict[str, Any]:
     values, base = {}, file.path.absolute().parent
     for name, value in file.table.items():
@@ -106,7 +96,7 @@ def _from_file(file: ConfigFile) -> dict[str, Any]:
 
 
 def _entry(file: ConfigFile, table: str, name: str, base: Path) -> Any:
-    """Such as one model. Its keys are converted one by one first, so that a mistake has a line."""
+    """Convert an entry such as `[models.NAME]`, key by key so that an error can give the line."""
     kind, value = get_args(FIELDS[table])[1], file.table[table][name]
     if isinstance(value, dict) and issubclass(kind, msgspec.Struct):
         fields = {each.encode_name: each.type for each in msgspec.structs.fields(kind)}
@@ -119,6 +109,16 @@ def _entry(file: ConfigFile, table: str, name: str, base: Path) -> Any:
                 raise InvalidArgument(f"{place}: [{table}.{name}] has no key {key!r}; {hint}")
             _convert(item, fields[key], f"{place}: {table}.{name}.{key}", base)
     return _convert(value, kind, f"{file.place(table, name)}: {table}.{name}", base)
+
+
+def _split(dotted: str) -> list[str]:
+    keys: list[str] = []
+    with suppress(tomllib.TOMLDecodeError):
+        nested: Any = tomllib.loads(f"{dotted} = 0")
+        while nested:
+            ((key, nested),) = nested.items()
+            keys.append(key)
+    return keys
 
 
 def _suggest(wrong: str, known: Iterable[str]) -> str:

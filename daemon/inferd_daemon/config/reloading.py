@@ -12,7 +12,10 @@ from inferd_daemon.serving.grpc.guard import Guard
 
 
 async def reload(source: loading.Source, services: Services, guard: Guard) -> str:
-    """Returns what an operator should know, if anything. A mistake changes nothing."""
+    """Apply the settings as they are now, and return a remark for the operator, if any.
+
+    Settings with a mistake are refused as a whole.
+    """
     old = services.settings
     try:
         wanted = loading.load(*source)
@@ -26,8 +29,8 @@ async def reload(source: loading.Source, services: Services, guard: Guard) -> st
     logs.configure(new.log_level, "daemon")
     services.reconfigure(new)
     changed = [name for name in FIELDS if getattr(wanted, name) != getattr(old, name)]
-    if held := [name for name in changed if name in FIXED]:
-        log.warning("some settings take a restart", settings=held)
+    if fixed := [name for name in changed if name in FIXED]:
+        log.warning("some settings take a restart", settings=fixed)
     await services.preloader.preload(new)
     log.info("reloaded", changed=[name for name in changed if name not in FIXED])
-    return f"restart to change {', '.join(held)}" if held else ""
+    return f"restart to change {', '.join(fixed)}" if fixed else ""

@@ -59,7 +59,7 @@ def usable_memory() -> int:
 
 
 def _cgroup_values(controller: str, name: str) -> Iterator[str]:
-    """A file of this process's cgroup and of those above it. Version 2 has the empty controller."""
+    """Read a file of this process's cgroup and its parents. In v2 the controller is empty."""
     for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
         _, controllers, group = line.split(":", 2)
         if controller in controllers.split(","):

@@ -1,7 +1,4 @@
-"""The CUDA driver, through cuda-bindings. Only the daemon's children call this.
-
-Steering a profiler that is attached to the daemon, such as Nsight Systems.
-"""
+"""The CUDA driver, through cuda-bindings. Only the daemon's children initialise it."""
 
 import ctypes
 import uuid
@@ -26,7 +23,7 @@ class Listed(NamedTuple):
 
 
 def check_driver() -> None:
-    """Cheap enough for every start: it initialises nothing."""
+    """Raise if there is no NVIDIA driver. This initialises nothing, so the daemon may call it."""
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -72,7 +69,7 @@ class Context:
         return int(_call("cuMemGetInfo")[0])
 
     def fatal_error(self) -> str:
-        """After some errors every call fails, and only a new process can use the GPU again."""
+        """The error, if any, after which every call fails until a new process takes the GPU."""
         try:
             self._make_current()
             _call("cuStreamQuery", 0, tolerate=("NOT_READY", "STREAM_CAPTURE_IMPLICIT"))
@@ -117,6 +114,31 @@ def context() -> Context:
     return Context()
 
 
+class ProfilerRange:
+    """The span that an attached profiler, such as Nsight Systems, records.
+
+    It lasts from cuProfilerStart to cuProfilerStop, which do nothing when none is attached.
+    """
+
+    def __init__(self, context: Context) -> None:
+        try:
+            import nvtx
+        except ImportError:
+            raise FailedPrecondition(f"the package nvtx is missing; {HOW_TO_INSTALL}") from None
+        self._nvtx, self._context = nvtx, context
+        context.start_profiler()
+
+    def mark(self, message: str) -> Callable[[], None]:
+        """Begin an NVTX range, and return the function that ends it."""
+        return partial(self._nvtx.end_range, self._nvtx.start_range(message, domain="inferd"))
+
+    def close(self) -> None:
+        try:
+            self._context.stop_profiler()
+        except Error as error:
+            log.error("cannot stop the CUDA profiler", reason=str(error))
+
+
 @cache
 def _driver() -> Any:
     check_driver()
@@ -134,7 +156,7 @@ def _driver() -> Any:
 
 
 def _call(name: str, *arguments: object, tolerate: tuple[str, ...] = ()) -> Any:
-    """A function's result, or results; or None after an error that is tolerated."""
+    """Call a driver function, and return its result or results, or None for a tolerated error."""
     try:
         status, *results = getattr(_driver(), name)(*arguments)
     except RuntimeError as error:  # As for a function that this driver is too old to have.
@@ -150,25 +172,3 @@ def _name(device: Any) -> str:
 
 def _uuid(device: Any) -> str:
     return str(uuid.UUID(bytes=bytes(_call("cuDeviceGetUuid", device).bytes)))
-
-
-class ProfilerRange:
-    """From cuProfilerStart to cuProfilerStop. Both do nothing unless a profiler is attached."""
-
-    def __init__(self, context: Context) -> None:
-        try:
-            import nvtx
-        except ImportError:
-            raise FailedPrecondition(f"the package nvtx is missing; {HOW_TO_INSTALL}") from None
-        self._nvtx, self._context = nvtx, context
-        context.start_profiler()
-
-    def mark(self, message: str) -> Callable[[], None]:
-        """Begin an NVTX range, and give the means to end it."""
-        return partial(self._nvtx.end_range, self._nvtx.start_range(message, domain="inferd"))
-
-    def close(self) -> None:
-        try:
-            self._context.stop_profiler()
-        except Error as error:
-            log.error("cannot stop the CUDA profiler", reason=str(error))

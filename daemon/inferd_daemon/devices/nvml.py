@@ -1,4 +1,4 @@
-"""A GPU's live figures, from NVML. Its numbers for GPUs are not CUDA's, so they go by UUID."""
+"""A GPU's live figures, from NVML. GPUs go by UUID, since NVML's numbers are not CUDA's."""
 
 from collections.abc import Callable, Container
 from contextlib import suppress

@@ -12,7 +12,7 @@ _DEVICE_KINDS = {"cuda": "cuda", "tensorrt": "cuda", "webgpu": "webgpu"}
 
 
 def device_kind_for(provider: str) -> str:
-    """Any other provider, such as one for an NPU, runs in the CPU's engine."""
+    """A provider that is not for a GPU, such as one for an NPU, runs in the CPU's engine."""
     return _DEVICE_KINDS.get(provider, "cpu")
 
 
@@ -27,7 +27,7 @@ def environment_for(device: str) -> dict[str, str]:
 
 
 def why_not_webgpu() -> str:
-    """Why `auto` need not even try it. A software adapter is slower than the CPU itself."""
+    """Why `auto` should skip WebGPU, if it should. A software adapter is slower than the CPU."""
     if not any(Path("/dev/dri").glob("renderD*")):
         return "there is no GPU under /dev/dri"
     if importlib.util.find_spec(WEBGPU_PACKAGE) is None:

@@ -16,12 +16,12 @@ from inferd_daemon.supervisor.engine import Engine, Observer
 MINUTE = 60
 
 
-class _Seen(NamedTuple):
+class _Snapshot(NamedTuple):
     counts: Counts
     histogram: Counter[int]
 
 
-class _Kind(NamedTuple):
+class _IncidentKey(NamedTuple):
     kind: str
     model: str
     version: int
@@ -31,16 +31,16 @@ class _Kind(NamedTuple):
 class Journal(Observer):
     def __init__(self, database: sqlite3.Connection, retention: float) -> None:
         self._database, self.retention = database, retention
-        self._rows: dict[tuple[str, int], tuple[Row, _Seen]] = {}
+        self._rows: dict[tuple[str, int], tuple[Row, _Snapshot]] = {}
         self.totals = Counter[tuple[str, str]]()
-        """Since the start, by kind and subject. Others add what needs no place in the history."""
+        """Events since the start, by kind and subject. Others add counts that are only metrics."""
         self._minute = _this_minute()
         self._periods: list[tuple[int, str, int, int, int, bytes]] = []
-        self._incidents: dict[_Kind, tuple[float, int]] = {}
-        """Not yet written. Repeats are counted, since a tight budget evicts many times a second."""
+        self._incidents: dict[_IncidentKey, tuple[float, int]] = {}
+        """Unwritten incidents. Repeats are counted, since evictions can be many a second."""
 
     def follow(self, model: str, version: int, row: Row) -> None:
-        self._rows[model, version] = row, _Seen(Counts(0, 0, 0), Counter())
+        self._rows[model, version] = row, _Snapshot(Counts(0, 0, 0), Counter())
 
     def unfollow(self, model: str, version: int) -> None:
         self._read(model, version)
@@ -48,7 +48,7 @@ class Journal(Observer):
 
     def note(self, kind: str, model: str = "", version: int = 0, detail: str = "") -> None:
         self.totals[kind, model] += 1
-        key = _Kind(kind, model, version, detail)
+        key = _IncidentKey(kind, model, version, detail)
         first, count = self._incidents.get(key, (time.time(), 0))
         self._incidents[key] = first, count + 1
 
@@ -85,14 +85,14 @@ class Journal(Observer):
             self.note("load", name, version)
         elif reason in ("unloaded", "removed"):
             self.note("unload", name, version, "" if reason == "unloaded" else reason)
-        elif notice.state == "cold" and reason != "replaced":  # Which its swap has told of.
+        elif notice.state == "cold" and reason != "replaced":  # A swap is noted as a swap.
             self.note("eviction", name, version, reason)
 
     def _read(self, model: str, version: int) -> None:
         row, before = self._rows[model, version]
         if (counts := row.read()).calls == before.counts.calls:
             return
-        now = _Seen(counts, Counter(row.histogram()))
+        now = _Snapshot(counts, Counter(row.latency_buckets()))
         self._rows[model, version] = row, now
         calls, errors = counts.calls - before.counts.calls, counts.errors - before.counts.errors
         histogram = msgpack.encode(dict(now.histogram - before.histogram))

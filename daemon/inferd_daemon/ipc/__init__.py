@@ -1,1 +1,1 @@
-"""How the daemon starts its children, and everything that passes between them."""
+"""What the daemon and its children share. Each child imports it, so keep its imports light."""

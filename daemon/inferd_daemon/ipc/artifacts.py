@@ -23,7 +23,7 @@ class Provider(Struct, frozen=True):
     library: str = ""
     """The plugin's file. Empty for a provider that is built into onnxruntime."""
     options: dict[str, str] = {}
-    """The administrator's. Unlike a client's, they may name paths."""
+    """Options from the config file. Unlike a client's, they may name paths."""
     compiles: bool = False
     """Whether it turns graphs into code of its own, which onnxruntime saves as EPContext nodes."""
     device: str = "cpu"
@@ -39,7 +39,7 @@ class Library(Struct, frozen=True):
 
 
 class Recipe(Struct, frozen=True):
-    """Everything but the model's files that decides what a session does."""
+    """Everything besides its files that decides how onnxruntime compiles and runs a model."""
 
     options: ModelOptions
     provider: Provider
@@ -47,7 +47,7 @@ class Recipe(Struct, frozen=True):
 
 
 def tuned(own: ModelOptions, added: ModelOptions) -> ModelOptions:
-    """What a model's owner chose always stands."""
+    """Add a tuning's options to a model's own. Where both give a value, the model's wins."""
     return replace(
         own,
         threads=own.threads or added.threads,
@@ -75,13 +75,13 @@ class Description(Struct, frozen=True, kw_only=True):
     memory: int
     """The size of its files, and the memory that loading them added."""
     session_memory: int = 0
-    """The latter alone, which a second session on the same files takes again."""
+    """The memory that loading added, which a second copy of the model takes again."""
     uncompiled_reason: str = ""
     precompiled: bool = False
     cpu_nodes: tuple[str, ...] = ()
     batching: Batching = Batching()
     proved_shapes: tuple[RowShapes, ...] = ()
-    """Where batching is not for any shape, those that it is for."""
+    """The shapes for which batching is proved, if it is not proved for all."""
     metadata: Metadata | None = None
     """None in a version that was stored in format 1, until it is described again."""
     is_seeded: bool = False
@@ -89,7 +89,7 @@ class Description(Struct, frozen=True, kw_only=True):
 
 
 class Stamp(NamedTuple):
-    """Changes whenever a file does, so that a file is checksummed only once."""
+    """A file's metadata, which changes whenever the file does. It saves repeating a checksum."""
 
     inode: int
     size: int
@@ -117,7 +117,7 @@ class Artifact(Struct, frozen=True, kw_only=True):
 
     key: str
     digest: str
-    """Of the model that it was made from."""
+    """The digest of the source model."""
     path: str
     """The ONNX file."""
     optimized: bool
@@ -126,7 +126,7 @@ class Artifact(Struct, frozen=True, kw_only=True):
     graph: bytes
     """An `inferd.analysis.graph.Graph`, as gzipped JSON. Only traces need it."""
     seals: dict[str, Seal]
-    """Of its files in the cache, by path."""
+    """The seal of each of its files in the cache, by path."""
 
     def is_intact(self) -> bool:
         return all(stamp(path) == seal.stamp for path, seal in self.seals.items())

@@ -1,7 +1,4 @@
-"""Messages over a stream socket: a length, then MessagePack.
-
-The result of work that a child did for the daemon.
-"""
+"""Messages between the daemon and a child, over a stream socket: a length, then MessagePack."""
 
 import socket
 import struct
@@ -54,7 +51,7 @@ class Outcome(Struct, tag=True):
     error: tuple[str, str] | None = None
 
     def unwrap(self, kind: Any) -> Any:
-        """The result, as a `kind`; or the child's error, raised again."""
+        """Decode the result as a `kind`, or raise the child's error."""
         if self.error:
             raise errors.from_reason(*self.error)
         return msgpack.decode(self.result, type=kind)

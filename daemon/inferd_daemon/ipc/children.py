@@ -1,7 +1,4 @@
-"""Children that do one heavy task at a time: compiling a model, or writing a trace.
-
-Child processes that never outlive the daemon.
-"""
+"""A child's side of its life: joining the daemon, and for a worker, performing its tasks."""
 
 import ctypes
 import os
@@ -30,7 +27,7 @@ class Stage(Struct, tag=True):
 
 
 def join_parent(role: str) -> Channel:
-    """In a child: arrange to die with the daemon, and return the channel to it."""
+    """Arrange to die with the daemon, and return the channel to it."""
     fd, parent, log_level = sys.argv[1:]
     prctl = ctypes.CDLL(None).prctl
     prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -46,7 +43,7 @@ def join_parent(role: str) -> Channel:
 
 
 def work(role: str, tasks: Any, perform: Callable[[Any, OnStage], object]) -> None:
-    """In a worker: perform the daemon's tasks until it hangs up."""
+    """Perform the daemon's tasks, one at a time, until it hangs up."""
     channel = join_parent(role)
     with suppress(EOFError):
         while True:

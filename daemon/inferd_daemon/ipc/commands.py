@@ -60,16 +60,16 @@ class Hello(_Message, frozen=True, kw_only=True):
     runtime_version: str
     profiler: str
     name: str
-    """Of the device."""
+    """The device's name."""
     cpu: CpuFacts
     gpu: GpuFacts | None
     usual_budget: int
-    """For when the settings give none."""
+    """The memory budget that applies when the settings give none."""
     context_size: int
 
     @property
     def fingerprint(self) -> str:
-        """Equal wherever a model should be equally fast."""
+        """A hash that is equal on all machines where a model should be equally fast."""
         import hashlib  # It loads OpenSSL, which an engine does not need.
 
         facts = self.runtime_version, self.name, self.cpu, self.gpu and replace(self.gpu, uuid="")
@@ -78,7 +78,7 @@ class Hello(_Message, frozen=True, kw_only=True):
 
 class Target(Struct, frozen=True):
     row: int
-    """Where its calls are counted."""
+    """The row of the shared counters in which its calls are counted."""
     artifact: Artifact
 
 
@@ -93,7 +93,7 @@ class Route(_Message, frozen=True):
 
 
 class Ping(_Message, frozen=True):
-    """Its outcome shows that every earlier `Route` is in force."""
+    """Does nothing. Its answer shows that every earlier `Route` is in force."""
 
 
 class Warm(_Message, frozen=True):
@@ -113,13 +113,13 @@ class Unload(_Message, frozen=True):
 
 
 class Reserve(_Message, frozen=True):
-    """Set so much of the budget aside for the compiler, in all. Zero gives it back."""
+    """Reserve this much of the budget for the compiler, in all. Zero gives it back."""
 
     size: int
 
 
 class Admit(_Message, frozen=True):
-    """Give one lane to whoever shows this ticket."""
+    """Open one lane for the caller that shows this ticket."""
 
     ticket: bytes
     for_daemon: bool
@@ -141,11 +141,11 @@ class StartCapture(_Message, frozen=True):
     options: CaptureOptions
     profile_loads: bool = False
     private: bool = False
-    """It records only the requests that name it."""
+    """Whether the capture records only the requests that carry its id."""
 
 
 class FlushCapture(_Message, frozen=True):
-    """Ends once every request that began before it is in the spool."""
+    """Answered once every request that began before it is in the spool."""
 
     id: str
     stop: bool
@@ -158,13 +158,13 @@ class Note(_Message, frozen=True):
 
 
 class Drain(_Message, frozen=True):
-    """Turn new calls away, and wait for the running ones."""
+    """Refuse new calls, and wait for the running ones."""
 
     timeout: float
 
 
 class Reconfigure(_Message, frozen=True):
-    """Take up those of the settings that can change in an engine's life."""
+    """Apply the settings that can change while an engine runs."""
 
     settings: EngineSettings
 
@@ -199,11 +199,11 @@ class StateChanged(_Message, frozen=True):
     state: ModelState
     reason: str
     memory_used: int
-    """By all models, after the change."""
+    """The memory that all models use, after the change."""
 
 
 class CaptureFull(_Message, frozen=True):
-    """It has all the runs that were asked for."""
+    """A capture has recorded as many runs as were asked for."""
 
     id: str
 

@@ -1,6 +1,6 @@
 """Counts of calls, in memory that the daemon owns and an engine writes.
 
-So they reach the daemon with no message for each call, and outlive the engine.
+The counts therefore reach the daemon with no message for each call, and outlive the engine.
 """
 
 import math
@@ -28,7 +28,7 @@ class Counts(NamedTuple):
 
 
 class Row:
-    """One version's counts. Each way of counting is done under a lock."""
+    """One version's counts. The caller of each counting method holds a lock."""
 
     __slots__ = ("_cells",)
 
@@ -37,7 +37,7 @@ class Row:
 
     @classmethod
     def scratch(cls) -> Self:
-        """One that nobody reads."""
+        """A row outside the shared memory, for calls that should not be counted."""
         return cls(memoryview(bytearray(_ROW * 8)).cast("q"))
 
     def count(self, arrival_ns: int, now_ns: int, failed: bool) -> None:
@@ -52,7 +52,7 @@ class Row:
             cells[_HISTOGRAM + bucket if bucket < _BUCKETS else _QUEUES - 1] += 1
 
     def count_turn(self, queue_ns: int, run_ns: int, batch_size: int) -> None:
-        """For each call that ran. Only the first of a batch has a size."""
+        """Count a call that ran. Only the first call of a batch gives a `batch_size`."""
         cells = self._cells
         cells[_QUEUE_NS] += queue_ns
         cells[_QUEUES + (queue_ns // 1000).bit_length()] += 1
@@ -62,27 +62,27 @@ class Row:
             cells[_BATCHED] += batch_size
             cells[_BATCHES + (batch_size - 1).bit_length()] += 1
 
-    def spreads(self) -> dict[str, Histogram]:
-        """Those of a `VersionUsage`, by field."""
+    def histograms(self) -> dict[str, Histogram]:
+        """The histograms of a `VersionUsage`, by field name."""
         cells = self._cells
 
-        def spread(start: int, count: int, step: float, unit: float, total: float) -> Histogram:
+        def histogram(start: int, count: int, step: float, unit: float, total: float) -> Histogram:
             used = self._nonzero(start, count)
             bounds = (unit * 2.0 ** (n * step + (step if step < 1 else 0)) for n in used)
             return Histogram(tuple(bounds), tuple(used.values()), total)
 
         fine = 1 / BUCKETS_PER_DOUBLING
         return {
-            "latency": spread(_HISTOGRAM, _BUCKETS, fine, 1e-6, cells[_LATENCY_NS] / 1e9),
-            "queue": spread(_QUEUES, _DOUBLINGS, 1, 1e-6, cells[_QUEUE_NS] / 1e9),
-            "run": spread(_RUNS, _DOUBLINGS, 1, 1e-6, cells[_RUN_NS] / 1e9),
-            "batch_size": spread(_BATCHES, _DOUBLINGS, 1, 1, cells[_BATCHED]),
+            "latency": histogram(_HISTOGRAM, _BUCKETS, fine, 1e-6, cells[_LATENCY_NS] / 1e9),
+            "queue": histogram(_QUEUES, _DOUBLINGS, 1, 1e-6, cells[_QUEUE_NS] / 1e9),
+            "run": histogram(_RUNS, _DOUBLINGS, 1, 1e-6, cells[_RUN_NS] / 1e9),
+            "batch_size": histogram(_BATCHES, _DOUBLINGS, 1, 1, cells[_BATCHED]),
         }
 
     def read(self) -> Counts:
         return Counts(*self._cells[:_LATENCY_NS])
 
-    def histogram(self) -> dict[int, int]:
+    def latency_buckets(self) -> dict[int, int]:
         """How many calls succeeded in each range of latency. See `microseconds`."""
         return self._nonzero(_HISTOGRAM, _BUCKETS)
 
@@ -132,7 +132,7 @@ class Counters:
         return SessionTotals(self._cells[index * _ROW :])
 
     def index_for(self, device: str) -> int:
-        """Of the row in which a device's engine counts its sessions."""
+        """The index of the row in which a device's engine counts its sessions."""
         if device not in self._by_device:
             self._by_device[device] = self.allocate()
         return self._by_device[device]

@@ -12,7 +12,7 @@ USUAL_MAX_BATCH = 32
 MESSAGE_ALLOWANCE = 4 << 20
 """How far a call's names and shapes may take it past max_request_size."""
 MAX_ID = 128
-"""Of a request or a session."""
+"""The most characters in the id of a request or a session."""
 SESSION_PAUSE_SECONDS = 1.0
 """A stop waits for a session until it has made no step for so long."""
 
@@ -23,7 +23,7 @@ def patience_with(max_run_time: float) -> float:
 
 
 def check_request(request: Request, limit: int) -> None:
-    """For one that came by gRPC. A few inline bytes do not count beside a payload, as in a lane."""
+    """Check the size of a gRPC call. As in a lane, inline bytes are not added to a payload's."""
     inline = sum(map(inline_size, request.inputs.values()))
     check_request_size(max(request.payload_size, inline), limit)
 

@@ -26,7 +26,7 @@ class Batch(Struct, frozen=True):
     id: str
     size: int
     thread: int
-    """The one that made the run."""
+    """The thread that made the run."""
 
 
 class ModelInfo(_Record, frozen=True, kw_only=True):
@@ -51,20 +51,20 @@ class RequestEvent(_Record, frozen=True, kw_only=True):
     thread: int
     arrival_ns: int
     queue_ns: tuple[int, int] | None
-    """From when to when it waited for its turn. None, like `run_ns`, if it failed before."""
+    """When its wait in the queue began and ended. None, like `run_ns`, if it failed before."""
     run_ns: tuple[int, int] | None
     answer_ns: int
     inputs: str
     outputs: str
     error: str = ""
     profile: Profile | None = None
-    """With the session profiler it has no data: that comes in the `ProfileEvent` of its origin."""
+    """With the `session` profiler, its data comes in the `ProfileEvent` of the same origin."""
     usual_ns: int = 0
     """For a profiled run: how long the model's last unprofiled runs took on as much input."""
     feed: bytes = b""
     """The inputs themselves, for `inferd.wire.codec.unpack`, if the sink asked for them."""
     batch: Batch | None = None
-    """If it ran with others. Only the first of them that a sink is told of has the profile."""
+    """Its batch, if any. Of a batch's requests, only the first that a sink gets has the profile."""
     session_id: str = ""
     step: int = 0
     """Its number among the calls of its session, from 1."""

@@ -37,7 +37,7 @@ class Built(Struct, frozen=True):
     description: Description
     graph: bytes
     checksums: dict[str, str]
-    """Of the files in the folder. With none, the model is to be loaded from its source."""
+    """The checksum of each file in the folder. With none, the model is loaded from its source."""
 
 
 class Probe(Struct, frozen=True, tag=True):
@@ -77,7 +77,7 @@ class Inspect(Struct, frozen=True, tag=True):
     source: Source
     recipe: Recipe
     model: str
-    """Its name in errors."""
+    """The model's name, for error messages."""
     inputs: dict[str, Value]
     payload: str
     """The file that holds the large inputs."""
@@ -93,7 +93,7 @@ class Tune(Struct, frozen=True, tag=True):
 
     source: Source
     artifact: Artifact
-    """As it is with no tuning."""
+    """The model as compiled with no tuning."""
     model: str
     inputs: dict[str, Value]
     payload: str

@@ -1,1 +1,1 @@
-"""Calls that are kept on disk until they have run."""
+"""Jobs: calls that are stored on disk until they have run."""

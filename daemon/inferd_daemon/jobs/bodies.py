@@ -20,16 +20,16 @@ class Head(Struct, frozen=True):
     values: dict[str, Value]
     payload_size: int
     outputs: list[str] | None = None
-    """Those that a job asks for."""
+    """The outputs that a job asks for."""
 
 
 class Body(NamedTuple):
     head: bytes
     payload: bytes
     file: str
-    """Where the payload is instead."""
+    """The name of the payload's file, if it is too large for the database."""
     checksum: str
-    """Of the head and the payload."""
+    """The checksum of the head and the payload."""
 
 
 class Bodies:
@@ -38,7 +38,7 @@ class Bodies:
         folder.mkdir(exist_ok=True)
 
     async def write(self, head: Head, chunks: AsyncIterator[bytes]) -> Body:
-        """A file is on the disk when this returns, and is the caller's to keep or to delete."""
+        """Store a body. A file is flushed on return, and the caller deletes it if unused."""
         hashed = xxhash.xxh3_128(encoded := msgpack.encode(head))
         if head.payload_size <= CHUNK_SIZE:
             await payloads.fill(memoryview(payload := bytearray(head.payload_size)), chunks)
@@ -55,7 +55,7 @@ class Bodies:
         return Body(encoded, b"", path.name, hashed.hexdigest())
 
     def read(self, body: Body) -> tuple[Head, AsyncIterator[bytes]]:
-        """Damage raises an error before the last byte is given out."""
+        """Read a body. If it is damaged, an error is raised before its last chunk is yielded."""
         if not body.file:
             _check(xxhash.xxh3_128(body.head + body.payload), body)
         head = msgpack.decode(body.head, type=Head)

@@ -13,31 +13,37 @@ S = TypeVar("S")
 T = TypeVar("T")
 
 _GATHER_SECONDS = 0.003
-"""After a commit that several callers shared, so that they share the next one too."""
+"""The pause after a commit that several callers shared, so that they share the next too."""
 
 Step: TypeAlias = Callable[[sqlite3.Connection], T]
-"""It may be made twice, if the first is rolled back. It raises an Error only before it writes."""
+"""A read or change of the database.
+
+After a rollback it runs again, and it may raise an Error only before it writes.
+"""
 
 
 class Commits(Generic[S]):
-    """A step is made even if its caller gives up, and its result comes only once it is durable."""
+    """Runs steps in batches.
+
+    A step runs even if its caller gives up, and its result comes only once it is durable.
+    """
 
     def __init__(self, database: sqlite3.Connection, summarize: Step[S]) -> None:
         self._database, self._summarize = database, summarize
         self.summary = summarize(database)
-        """As of the last commit."""
+        """The result of `summarize` at the last commit."""
         self.changed = asyncio.Event()
         self._thread = ThreadPoolExecutor(1, "jobs")
-        self._waiting: list[tuple[Step[Any], asyncio.Future[Any]]] = []
+        self._pending: list[tuple[Step[Any], asyncio.Future[Any]]] = []
         self._committing: asyncio.Task[None] | None = None
 
     def make(self, step: Step[T]) -> asyncio.Future[T]:
-        self._waiting.append((step, result := asyncio.get_running_loop().create_future()))
+        self._pending.append((step, result := asyncio.get_running_loop().create_future()))
         self._committing = self._committing or asyncio.create_task(self._commit_all())
         return result
 
     async def shrink(self) -> None:
-        """Give the pages of deleted rows back to the file system, as far as it lets itself."""
+        """Give the pages of deleted rows back to the file system, if SQLite can just now."""
         script = "PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE);"
         with suppress(sqlite3.OperationalError):
             await asyncio.wrap_future(self._thread.submit(self._database.executescript, script))
@@ -50,8 +56,8 @@ class Commits(Generic[S]):
 
     async def _commit_all(self) -> None:
         loop = asyncio.get_running_loop()
-        while self._waiting:
-            (steps, futures), self._waiting = zip(*self._waiting, strict=True), []
+        while self._pending:
+            (steps, futures), self._pending = zip(*self._pending, strict=True), []
             before = self._database.total_changes
             results = await loop.run_in_executor(self._thread, self._commit, steps)
             if self._database.total_changes != before:
@@ -65,7 +71,7 @@ class Commits(Generic[S]):
         self._committing = None
 
     def _commit(self, steps: tuple[Step[Any], ...]) -> list[Any]:
-        """If they fail together, each is tried alone: a full disk may still take some."""
+        """Commit steps together, or else one by one, since a full disk may still take some."""
         try:
             with self._database as database:
                 database.execute("BEGIN")

@@ -56,14 +56,14 @@ SCHEMA = Schema("jobs.db", [_FORMAT_1])
 ANONYMOUS_OWNER = "anonymous"
 """The one owner that all callers without credentials share."""
 RECORD_SIZE = 512
-"""What a job counts for beside its inputs or outputs."""
+"""The bytes that a job counts for, besides its inputs or outputs."""
 _BY_KEY = "owner = ? AND key = ? AND key != ''"
 _INFO = """number, salt, state, model, version, priority, key, label, owner,
     created, started, ended, error_reason, error, size"""
 
 
 class QueueKey(NamedTuple):
-    """Jobs start in the order of their submission within a line, and lines take turns."""
+    """Identifies a queue. A queue's jobs start in order, and queues are served round-robin."""
 
     priority: int
     model: str
@@ -72,13 +72,13 @@ class QueueKey(NamedTuple):
 
 class Tally(NamedTuple):
     state: JobState
-    line: QueueKey
+    queue: QueueKey
     jobs: int
     size: int
 
 
 class Submission(NamedTuple):
-    line: QueueKey
+    queue: QueueKey
     version: int
     key: str
     group: str
@@ -129,11 +129,11 @@ def has_key(owner: str, key: str, db: Connection) -> bool:
 
 
 def add(new: Submission, max_size: int, db: Connection) -> tuple[JobInfo, bool]:
-    """The job, and whether it is new."""
-    line, request = new.line, f"{new.line.model} {new.version} {new.body.checksum}"
-    is_anonymous = line.owner == ANONYMOUS_OWNER  # Then only the id keeps others from the job.
+    """Add a job, or find the one with the same key. Return it, and whether it is new."""
+    queue, request = new.queue, f"{new.queue.model} {new.version} {new.body.checksum}"
+    is_anonymous = queue.owner == ANONYMOUS_OWNER  # Then only the id keeps others from the job.
     query = f"SELECT request, {_INFO} FROM jobs WHERE {_BY_KEY}"
-    if known := db.execute(query, (line.owner, new.key)).fetchone():
+    if known := db.execute(query, (queue.owner, new.key)).fetchone():
         if is_anonymous and not names.is_secret_key(new.key):
             raise PermissionDenied(
                 f"the key {new.key!r} is in use, and a caller with no credentials cannot find a "
@@ -147,7 +147,7 @@ def add(new: Submission, max_size: int, db: Connection) -> tuple[JobInfo, bool]:
         return _info(known[1:]), False
     if refusal := why_no_room(sum(tally.size for tally in tallies(db)), new.size, max_size):
         raise refusal
-    values = (*line, new.version, new.key, new.group, request, new.size + RECORD_SIZE)
+    values = (*queue, new.version, new.key, new.group, request, new.size + RECORD_SIZE)
     row = db.execute(
         f"""INSERT INTO jobs (state, salt, created, priority, model, owner, version, key, label,
         request, size) VALUES ('queued', ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) RETURNING {_INFO}""",
@@ -158,7 +158,7 @@ def add(new: Submission, max_size: int, db: Connection) -> tuple[JobInfo, bool]:
 
 
 def get(id: str, owner: str | None, db: Connection) -> JobInfo:
-    """With an owner, only among that owner's jobs."""
+    """Find a job by id: among one owner's jobs, or with None among all."""
     if not (found := find(JobFilter(id), owner, 0, 1, db)):
         raise NotFound(f"there is no job {id!r:.60}; it may have been removed, or have expired")
     return found[0]
@@ -177,13 +177,13 @@ def find(
     return [_info(row) for row in db.execute(query, (*values, before or 2**63 - 1, limit))]
 
 
-def claim(line: QueueKey, most: int, most_bytes: int, db: Connection) -> list[Claim]:
-    """Start the first jobs of a line. One is started even if it has more bytes than that."""
+def claim(queue: QueueKey, most: int, most_bytes: int, db: Connection) -> list[Claim]:
+    """Start the first jobs of a queue, and at least one even if it exceeds `most_bytes`."""
     query = """SELECT number, size, interruptions FROM jobs WHERE state = 'queued'
         AND priority = ? AND model = ? AND owner = ? ORDER BY number LIMIT ?"""
     change = f"UPDATE jobs SET state = 'running', started = ? WHERE number = ? RETURNING {_INFO}"
     claims = []
-    for number, size, interruptions in db.execute(query, (*line, most)).fetchall():
+    for number, size, interruptions in db.execute(query, (*queue, most)).fetchall():
         job = _info(db.execute(change, (time.time(), number)).fetchone())
         claims.append(Claim(job, _body(db, number), interruptions))
         if (most_bytes := most_bytes - size) <= 0:
@@ -210,7 +210,7 @@ def end(id: str, owner: str | None, ending: Ending, db: Connection) -> Ended:
 
 
 def requeue(interrupted: bool, db: Connection) -> None:
-    """For when no job is running, whatever the ledger says."""
+    """Queue again the jobs that are marked as running. Call this only while none really runs."""
     change = "state = 'queued', started = NULL, interruptions = interruptions + ?"
     db.execute(f"UPDATE jobs SET {change} WHERE state = 'running'", [interrupted])
 
@@ -218,7 +218,7 @@ def requeue(interrupted: bool, db: Connection) -> None:
 def remove(
     wanted: JobFilter, owner: str | None, ended_before: float, limit: int, db: Connection
 ) -> tuple[int, list[str]]:
-    """How many jobs went, and their files."""
+    """Remove ended jobs. Return their count, and the files that they leave behind."""
     where, values = _matching(wanted, owner)
     query = f"SELECT number FROM jobs WHERE {where} AND ended <= ? LIMIT ?"
     numbers = [number for (number,) in db.execute(query, (*values, ended_before, limit))]
@@ -231,7 +231,7 @@ def files(db: Connection) -> set[str]:
 
 
 def number_of(id: str) -> int:
-    """Zero for what is not the id of any job."""
+    """The number in a job's id, or zero if the id is malformed."""
     number = id.partition("-")[0]
     return int(number) if number.isascii() and number.isdecimal() and len(number) < 19 else 0
 

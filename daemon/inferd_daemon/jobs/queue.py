@@ -1,4 +1,4 @@
-"""What callers may ask about jobs."""
+"""The operations that callers have on jobs: submit, list, cancel and remove."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -29,7 +29,7 @@ class JobQueue:
     async def submit(
         self, call: Request, owner: str, key: str, group: str, chunks: AsyncIterator[bytes]
     ) -> JobInfo:
-        """Whether the inputs suit the model shows when the job runs: it may be another by then."""
+        """Store a job. Its inputs are checked when it runs, since the model may change by then."""
         check_request(call, self._max_request_size)
         for value in call.inputs.values():
             codec.check_limits(value)
@@ -37,8 +37,8 @@ class JobQueue:
             raise InvalidArgument(f"a job's key and group have at most {_LONGEST_LABEL} characters")
         self._catalog.registration(call.model).version(call.version).check_in_service(call.model)
         head = Head(call.inputs, call.payload_size, call.outputs)
-        line = QueueKey(call.priority, call.model, owner)
-        return await self.store.add(line, call.version, key, group, head, chunks)
+        queue = QueueKey(call.priority, call.model, owner)
+        return await self.store.add(queue, call.version, key, group, head, chunks)
 
     async def page(
         self, wanted: JobFilter, owner: str | None, token: str, size: int
@@ -59,7 +59,7 @@ class JobQueue:
         return await self.store.remove(wanted, owner)
 
     async def expire(self) -> None:
-        """Until cancelled."""
+        """Remove the jobs that are past their retention, until cancelled."""
         while True:
             try:
                 if self.retention:

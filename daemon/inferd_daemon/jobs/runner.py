@@ -22,13 +22,13 @@ from inferd_daemon.logs import log
 T = TypeVar("T")
 
 _WINDOW, _WINDOW_BYTES = 64, 256 << 20
-"""For the jobs of one priority, whose lines share it."""
+"""The most jobs, and bytes, that run at once. The queues of one priority share these."""
 _RETRY_SECONDS = 0.5
 _MOST_INTERRUPTIONS = 8
 
 
 class _Running(NamedTuple):
-    line: QueueKey
+    queue: QueueKey
     size: int
     task: asyncio.Task[None]
 
@@ -38,21 +38,21 @@ class Runner:
         self._store, self._inference = store, inference
         self.max_queue = max_queue
         self._running: dict[str, _Running] = {}
-        self._last_turns: dict[QueueKey, int] = {}
-        self._turns = 0
+        self._last_served: dict[QueueKey, int] = {}
+        self._claims = 0
         store.on_end.append(self._ended)
 
     async def run(self) -> None:
-        """Until cancelled. Jobs that were running when the last daemon died start again."""
-        await _insist(lambda: self._store.commits.make(partial(ledger.requeue, True)))
+        """Start jobs until cancelled, including those that were running when a daemon died."""
+        await _retry_on_disk_error(lambda: self._store.commits.make(partial(ledger.requeue, True)))
         changed = self._store.commits.changed
         while True:
             changed.clear()
-            await _insist(self._start_some)
+            await _retry_on_disk_error(self._start_some)
             await changed.wait()
 
     async def stop(self, patience: float) -> None:
-        """After `run`. The jobs that do not end in time are queued for the next daemon."""
+        """Wait for the running jobs, after `run` has ended. Any that are late are queued again."""
         tasks = [each.task for each in self._running.values()]
         try:
             if tasks:
@@ -66,24 +66,28 @@ class Runner:
 
     async def _start_some(self) -> None:
         if (totals := self._store.totals()).size > totals.max_size and totals.ended:
-            return  # Results have filled it, and each that expires or is removed makes room.
-        waiting = {t.line: t.jobs for t in self._store.commits.summary if t.state == "queued"}
-        self._last_turns = {line: self._last_turns.get(line, 0) for line in waiting}
-        rivals = Counter(line.priority for line in waiting)
-        for line in sorted(waiting, key=lambda line: (line.priority, self._last_turns[line])):
-            peers = [each for each in self._running.values() if each.line.priority == line.priority]
-            share = min(max(_WINDOW // rivals[line.priority], _WINDOW // 8), self.max_queue)
-            own = sum(each.line == line for each in peers)
-            # A line that has just come need not wait for the slow jobs that fill the window.
+            return  # Results fill the store. Wait for some to expire or be removed.
+        waiting = {t.queue: t.jobs for t in self._store.commits.summary if t.state == "queued"}
+        self._last_served = {queue: self._last_served.get(queue, 0) for queue in waiting}
+        queues_by_priority = Counter(queue.priority for queue in waiting)
+        for queue in sorted(waiting, key=lambda queue: (queue.priority, self._last_served[queue])):
+            peers = [
+                each for each in self._running.values() if each.queue.priority == queue.priority
+            ]
+            share = min(
+                max(_WINDOW // queues_by_priority[queue.priority], _WINDOW // 8), self.max_queue
+            )
+            own = sum(each.queue == queue for each in peers)
+            # A new queue need not wait for the slow jobs that fill the window.
             most = min(share - own, (_WINDOW if own else 2 * _WINDOW) - len(peers))
             most_bytes = _WINDOW_BYTES - sum(each.size for each in peers)
             # Each claim is a commit, so while the engine has plenty, let some gather.
-            worth_it = own < share // 2 or min(most, waiting[line]) >= share // 4
+            worth_it = own < share // 2 or min(most, waiting[queue]) >= share // 4
             if most > 0 and most_bytes > 0 and worth_it:
-                self._last_turns[line] = self._turns = self._turns + 1
-                for claim in await self._store.claim(line, most, most_bytes):
-                    task = asyncio.create_task(self._see_through(claim, line))
-                    self._running[claim.job.id] = _Running(line, claim.job.size, task)
+                self._last_served[queue] = self._claims = self._claims + 1
+                for claim in await self._store.claim(queue, most, most_bytes):
+                    task = asyncio.create_task(self._run_job(claim, queue))
+                    self._running[claim.job.id] = _Running(queue, claim.job.size, task)
 
     def _ended(self, job: JobInfo) -> None:
         if running := self._running.pop(job.id, None):
@@ -91,19 +95,19 @@ class Runner:
                 running.task.cancel()
             self._store.commits.changed.set()
 
-    async def _see_through(self, claim: Claim, line: QueueKey) -> None:
+    async def _run_job(self, claim: Claim, queue: QueueKey) -> None:
         while True:
             try:
-                return await self._attempt(claim, line)
+                return await self._attempt(claim, queue)
             except (Overloaded, Unavailable):
                 await asyncio.sleep(_RETRY_SECONDS)
             except Exception as exception:
                 error = explain(exception)
                 log.info("job failed", job=claim.job.id, reason=error.reason, message=str(error))
-                await _insist(partial(self._store.fail, claim.job.id, None, error))
+                await _retry_on_disk_error(partial(self._store.fail, claim.job.id, None, error))
                 return None
 
-    async def _attempt(self, claim: Claim, line: QueueKey) -> None:
+    async def _attempt(self, claim: Claim, queue: QueueKey) -> None:
         job = claim.job
         if claim.interruptions >= _MOST_INTERRUPTIONS:
             raise EngineCrashed(
@@ -111,7 +115,7 @@ class Runner:
             )
         head, chunks = self._store.bodies.read(claim.body)
         request = Request(job.model, head.values, head.payload_size, head.outputs, job.version)
-        request.request_id, request.priority = job.id, line.priority
+        request.request_id, request.priority = job.id, queue.priority
         request.peer, request.suspect = f"jobs of {job.owner}", claim.interruptions > 1
         async with self._inference.run(request, chunks, profile=False) as (reply, payload):
             if len(payload) > self._store.max_size:
@@ -119,15 +123,15 @@ class Runner:
                     f"the job's outputs take {format_size(len(payload))}, and the daemon's "
                     f"job_store_size is {format_size(self._store.max_size)}"
                 )
-            await _insist(partial(self._keep, job.id, reply, payload))
+            await _retry_on_disk_error(partial(self._store_outputs, job.id, reply, payload))
 
-    async def _keep(self, id: str, reply: Reply, payload: memoryview) -> None:
+    async def _store_outputs(self, id: str, reply: Reply, payload: memoryview) -> None:
         head = Head(reply.outputs, len(payload))
         await self._store.succeed(id, reply.version, head, payloads.chunks_of(payload))
 
 
-async def _insist(write: Callable[[], Awaitable[T]]) -> T:
-    """A disk that is full, or failing, loses no job: the work waits for it."""
+async def _retry_on_disk_error(write: Callable[[], Awaitable[T]]) -> T:
+    """Retry a write until it succeeds, so that a full or failing disk loses no job."""
     complained = False
     while True:
         try:

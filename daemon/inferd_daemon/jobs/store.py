@@ -34,9 +34,7 @@ class Store:
         self.bodies.sweep(ledger.files(database))
         self.commits = Commits(database, ledger.tallies)
         self.on_end: list[Callable[[JobInfo], None]] = []
-        self._watchers: dict[str, dict[asyncio.Future[JobInfo], JobState | None]] = defaultdict(
-            dict
-        )
+        self._waiters: dict[str, dict[asyncio.Future[JobInfo], JobState | None]] = defaultdict(dict)
 
     def totals(self) -> JobTotals:
         counts = Counter[str]()
@@ -49,7 +47,7 @@ class Store:
 
     async def add(
         self,
-        line: QueueKey,
+        queue: QueueKey,
         version: int,
         key: str,
         group: str,
@@ -59,17 +57,17 @@ class Store:
         size = _size(head)
         refusal = self._why_no_room(size)
         # A retry must still find its job, which may be the very one that filled the store.
-        if refusal and not await self.commits.make(partial(ledger.has_key, line.owner, key)):
+        if refusal and not await self.commits.make(partial(ledger.has_key, queue.owner, key)):
             raise refusal
         body = await self.bodies.write(head, chunks)
-        new = Submission(line, version, key, group, body, size)
+        new = Submission(queue, version, key, group, body, size)
         added = self.commits.make(partial(ledger.add, new, self.max_size))
 
-        def drop_unless_kept(_: object) -> None:
+        def delete_unless_added(_: object) -> None:
             if added.exception() or not added.result()[1]:
                 self.bodies.delete([body.file])
 
-        added.add_done_callback(drop_unless_kept)
+        added.add_done_callback(delete_unless_added)
         return (await asyncio.shield(added))[0]
 
     async def get(self, id: str, owner: str | None) -> JobInfo:
@@ -82,8 +80,8 @@ class Store:
         return await self.commits.make(step)
 
     async def wait(self, id: str, owner: str | None, state: JobState | None = None) -> JobInfo:
-        """Until the job ends or leaves the state, or for a few seconds."""
-        with self._watching(id, state) as change:
+        """Wait until the job ends or leaves `state`, but at most a few seconds."""
+        with self._waiting_for(id, state) as change:
             if (job := await self.get(id, owner)).done or state not in (None, job.state):
                 return job
             await asyncio.wait([change], timeout=_WAIT_SECONDS)
@@ -93,16 +91,16 @@ class Store:
         self, id: str, owner: str | None, patience: float = 0.0
     ) -> tuple[JobInfo, tuple[Head, AsyncIterator[bytes]] | None]:
         step = partial(ledger.get_with_outputs, id, owner)
-        with self._watching(id, None) as change:
+        with self._waiting_for(id, None) as change:
             job, body = await self.commits.make(step)
             if not job.done and (await asyncio.wait([change], timeout=patience))[0]:
                 job, body = await self.commits.make(step)
         return job, body and self.bodies.read(body)
 
-    async def claim(self, line: QueueKey, most: int, most_bytes: int) -> list[Claim]:
-        claims = await self.commits.make(partial(ledger.claim, line, most, most_bytes))
+    async def claim(self, queue: QueueKey, most: int, most_bytes: int) -> list[Claim]:
+        claims = await self.commits.make(partial(ledger.claim, queue, most, most_bytes))
         for claim in claims:
-            self._tell_watchers(claim.job)
+            self._wake_waiters(claim.job)
         return claims
 
     async def succeed(
@@ -117,7 +115,7 @@ class Store:
         return await self._end(id, owner, Ending(error=error))
 
     async def remove(self, wanted: JobFilter, owner: str | None, age: float = 0.0) -> int:
-        """A few at a time, so that submits get in between."""
+        """Remove ended jobs a few at a time, so that submits are not held up."""
 
         def delete_files(removed: asyncio.Future[tuple[int, list[str]]]) -> None:
             self.bodies.delete([] if removed.exception() else removed.result()[1])
@@ -140,7 +138,7 @@ class Store:
                 return self.bodies.delete([ending.body.file] if ending.body else [])
             job, just_now, unused = ended.result()
             if just_now:
-                self._tell_watchers(job)
+                self._wake_waiters(job)
                 for listener in self.on_end:
                     listener(job)
             return self.bodies.delete(unused)
@@ -149,19 +147,19 @@ class Store:
         return (await asyncio.shield(ended))[0]
 
     @contextmanager
-    def _watching(self, id: str, state: JobState | None) -> Iterator[asyncio.Future[JobInfo]]:
-        """For the job's end, or its leaving a state."""
+    def _waiting_for(self, id: str, state: JobState | None) -> Iterator[asyncio.Future[JobInfo]]:
+        """Yield a future that gets the job when it ends, or leaves `state`."""
         change: asyncio.Future[JobInfo] = asyncio.get_running_loop().create_future()
-        self._watchers[id][change] = state
+        self._waiters[id][change] = state
         try:
             yield change
         finally:
-            del self._watchers[id][change]
-            if not self._watchers[id]:
-                del self._watchers[id]
+            del self._waiters[id][change]
+            if not self._waiters[id]:
+                del self._waiters[id]
 
-    def _tell_watchers(self, job: JobInfo) -> None:
-        for change, state in self._watchers.get(job.id, {}).items():
+    def _wake_waiters(self, job: JobInfo) -> None:
+        for change, state in self._waiters.get(job.id, {}).items():
             if (job.done or state not in (None, job.state)) and not change.done():
                 change.set_result(job)
 

@@ -1,7 +1,4 @@
-"""Getting an artifact: from the cache, or else from the compiler.
-
-Giving a task to a device's compiler, with room made for it on the device.
-"""
+"""Getting an artifact from the cache, or else from a device's compiler."""
 
 import asyncio
 import time
@@ -26,27 +23,7 @@ from inferd_daemon.storage.cache import DiskCache, Found, Manifest
 from inferd_daemon.supervisor.processes import WorkerDied
 
 _COPIES = 2
-"""Of the weights, which optimising may hold on the device at once."""
-
-
-async def run_compiler(plan: Plan, task: object, result: Any, on_stage: OnStage) -> Any:
-    """Raises WorkerDied. A task that runs out of device memory is tried again with all of it."""
-    engine = plan.engine
-    if engine.device == "cpu":
-        return await engine.compilers.run(task, result, on_stage)
-    needed = engine.hello.context_size + _COPIES * sum(file.size for file in plan.files)
-    async with engine.compiling:
-        try:
-            await engine.ask_again(Reserve(needed))
-            try:
-                return await engine.compilers.run(task, result, on_stage)
-            except ResourceExhausted:
-                await engine.ask_again(Reserve(engine.memory_budget))
-                return await engine.compilers.run(task, result, on_stage)
-        finally:
-            engine.tell(Reserve(0))
-
-
+"""How many copies of the weights optimising may hold on the device at once."""
 _ATTEMPTS = 3
 
 
@@ -57,7 +34,7 @@ class Obtained(NamedTuple):
 
 
 class _Shared:
-    """A search for one key, and the loads that wait for it."""
+    """The lookup or compile of one cache key, and the loads that wait for it."""
 
     task: asyncio.Task[Obtained]
 
@@ -145,7 +122,7 @@ class Builder:
         return await self._build_and_probe(plan, uncached, on_stage), None
 
     async def _build_and_probe(self, plan: Plan, task: Build, on_stage: OnStage) -> Built:
-        """The probe is a task of its own, since its made-up inputs may kill the compiler."""
+        """Compile, then test batching in a separate task, whose inputs may kill the compiler."""
         built: Built = await self.compile(plan, task, Built, on_stage)
         if built.description.batching.reason:
             return built
@@ -176,6 +153,27 @@ class Builder:
             graph=built.graph,
             seals=found.seals if found else {},
         )
+
+
+async def run_compiler(plan: Plan, task: object, result: Any, on_stage: OnStage) -> Any:
+    """Run a task in the compiler, with device memory reserved for it. May raise WorkerDied.
+
+    A task that runs out of device memory is tried again with the whole budget.
+    """
+    engine = plan.engine
+    if engine.device == "cpu":
+        return await engine.compilers.run(task, result, on_stage)
+    needed = engine.hello.context_size + _COPIES * sum(file.size for file in plan.files)
+    async with engine.compiling:
+        try:
+            await engine.ask_again(Reserve(needed))
+            try:
+                return await engine.compilers.run(task, result, on_stage)
+            except ResourceExhausted:
+                await engine.ask_again(Reserve(engine.memory_budget))
+                return await engine.compilers.run(task, result, on_stage)
+        finally:
+            engine.tell(Reserve(0))
 
 
 def _manifest(plan: Plan, origin: str, built: Built) -> Manifest:

@@ -1,4 +1,4 @@
-"""What can be done to a name: load, swap, roll back, unload, remove."""
+"""The operations on a model's name: load, swap, roll back, unload and remove."""
 
 import asyncio
 from collections import defaultdict
@@ -25,7 +25,7 @@ from inferd_daemon.traces.profile_dir import ProfileDir
 
 
 class Load(Struct, frozen=True):
-    """Those of the config file and of the repository are stored, so a new field needs a default."""
+    """A request to load a model. Preloads are stored as these, so a new field needs a default."""
 
     name: str
     files: tuple[File, ...] = ()
@@ -34,11 +34,11 @@ class Load(Struct, frozen=True):
     pinned: bool | None = None
     keep_alive: float | None = None
     number: int = 0
-    """A repository numbers its own versions. One of that number is replaced."""
+    """The version's number, if a repository chose it. A version with that number is replaced."""
     current: bool = True
     if_absent: bool = False
     triton: TritonConfig | None = None
-    """From a repository. Without it a new version has none, and an unchanged one keeps its own."""
+    """The config.pbtxt. If None, a new version has none and an unchanged one keeps its own."""
 
 
 class Update(Struct, frozen=True):
@@ -119,7 +119,7 @@ class Catalog:
                 before = self._registry.get(name) or Registration(name=name)
                 version = _unchanged(load, before) or _next_version(load, before, prepared)
                 version = _with_triton_config(version, load)
-                with self._trying(before, before.with_version(version)):
+                with self._on_trial(before, before.with_version(version)):
                     self._warmer.supply(name, version.number, prepared)
                     await self._warmer.warm(name, version, on_stage)
                     after = _with_residency(before, load.pinned, load.keep_alive)
@@ -130,22 +130,24 @@ class Catalog:
                 await self._retire(before)
                 return model
 
-    def kept_version(self, load: Load) -> Version | None:
-        """A version, current or not, that has the load's files and options."""
+    def stored_version(self, load: Load) -> Version | None:
+        """The stored version, current or not, that has the load's files and options."""
         versions = self._registry[load.name].versions if load.name in self else ()
-        return next((v for v in versions if load.number in (0, v.number) and _is_of(v, load)), None)
+        return next(
+            (v for v in versions if load.number in (0, v.number) and _matches(v, load)), None
+        )
 
     async def adopt(self, loads: Sequence[Load]) -> bool:
-        """Take a name's loads as made already, if it keeps the first one's version.
+        """Count a name's loads as already made, if the first one's version is stored.
 
         The versions get the loads' Triton configs, and nothing else changes.
         """
         async with self._locks[name := loads[0].name]:
-            if not self.kept_version(loads[0]):
+            if not self.stored_version(loads[0]):
                 return False
             registration = self._registry[name]
             for load in loads:
-                if version := self.kept_version(load):
+                if version := self.stored_version(load):
                     registration = registration.with_version(_with_triton_config(version, load))
             self._commit(registration)
             return True
@@ -163,8 +165,8 @@ class Catalog:
             self._commit(_with_residency(registration, change.pinned, change.keep_alive))
             return self.get(name)
 
-    async def set_aside(self, name: str, number: int, reason: str) -> None:
-        """It takes effect even if the disk is too full to remember it."""
+    async def quarantine(self, name: str, number: int, reason: str) -> None:
+        """Take a version out of service, even if the disk is too full to record that."""
         async with self._locks[name]:
             before = self.registration(name)
             after = before.with_version(replace(before.version(number), set_aside=reason))
@@ -178,7 +180,9 @@ class Catalog:
             number = number or before.version().replaced
             if not number:
                 raise FailedPrecondition(f"model {name!r} has no version before {before.current}")
-            with self._trying(before, replace(before, pinned=False)):  # The old may need its room.
+            with self._on_trial(
+                before, replace(before, pinned=False)
+            ):  # The old may need its room.
                 await self._warmer.warm(name, before.version(number))
                 self._commit(replace(before, current=number))
             log.info("model rolled back", model=name, version=number)
@@ -221,8 +225,8 @@ class Catalog:
             await self._leftovers.release(before.versions)
 
     @contextmanager
-    def _trying(self, before: Registration, trial: Registration) -> Iterator[None]:
-        """Show the engine a state that is not stored yet, and take it back if that goes wrong."""
+    def _on_trial(self, before: Registration, trial: Registration) -> Iterator[None]:
+        """Publish a state that is not stored yet, and withdraw it if the block raises."""
         self._routes.publish(trial)
         try:
             yield
@@ -236,26 +240,26 @@ class Catalog:
         self._routes.publish(registration)
 
     async def _retire(self, before: Registration) -> None:
-        """After a swap, free the memory of the old version, and the files of those not kept."""
+        """After a swap, free the old version's memory, and delete the dropped versions' files."""
         after = self._registry[before.name]
         if before.current in (0, after.current):
             return
         self._routes.unload_replaced(after.name)
-        kept = {version.number for version in after.versions}
+        remaining = {version.number for version in after.versions}
         await self._routes.settle()
-        await self._leftovers.release([v for v in before.versions if v.number not in kept])
+        await self._leftovers.release([v for v in before.versions if v.number not in remaining])
 
 
 def _unchanged(load: Load, before: Registration | None) -> Version | None:
-    """The version that the load is for, if it changes nothing about it but to reinstate it."""
+    """The load's version, out of quarantine, if the load changes nothing else about it."""
     number = load.number or before.current if before else 0
     for version in before.versions if before else ():
-        if version.number == number and _is_of(version, load):
+        if version.number == number and _matches(version, load):
             return replace(version, set_aside="")
     return None
 
 
-def _is_of(version: Version, load: Load) -> bool:
+def _matches(version: Version, load: Load) -> bool:
     return version.digest == content_digest(load.files) and version.options == load.options
 
 

@@ -33,10 +33,10 @@ class Exporter:
     def __init__(self, planner: Planner, builder: Builder, leftovers: Leftovers) -> None:
         self._planner, self._builder, self._leftovers = planner, builder, leftovers
 
-    async def export(self, order: Compile, folder: Path, on_stage: OnStage) -> CompiledModel:
+    async def export(self, request: Compile, folder: Path, on_stage: OnStage) -> CompiledModel:
         """Write the files into an empty folder."""
-        check_files(order.files)
-        name = order.output_name
+        check_files(request.files)
+        name = request.output_name
         if (
             not name
             or "/" in name
@@ -48,16 +48,18 @@ class Exporter:
             )
         if name.lower().endswith(".ort"):
             raise InvalidArgument(f"{name} would be taken for the ORT format; end it in .onnx")
-        with self._leftovers.protecting(order.files):
-            plan = await self._planner.plan(order.files, order.options)
-            check_config_entries(order.options)
+        with self._leftovers.protecting(request.files):
+            plan = await self._planner.plan(request.files, request.options)
+            check_config_entries(request.options)
             if plan.precompiled:
                 raise InvalidArgument(
-                    f"{order.files[0].name} is compiled already; compile its source instead"
+                    f"{request.files[0].name} is compiled already; compile its source instead"
                 )
             source = await self._builder.stage(plan.files, plan.precompiled)
             path = str(folder / name)
-            task = Export(source, plan.recipe, path, order.embed_context, order.external_threshold)
+            task = Export(
+                source, plan.recipe, path, request.embed_context, request.external_threshold
+            )
             on_stage("waiting for the compiler")
             side_files = await self._builder.compile(plan, task, list[str], on_stage)
         built_for = stamps.BuiltFor(stamps.FORMAT_VERSION, plan.machine, plan.recipe.options)

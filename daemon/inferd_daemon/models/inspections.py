@@ -1,4 +1,4 @@
-"""Having a compiler run a model once, for its inner tensors. No engine, name or cache changes."""
+"""Running a model once in a compiler, for its inner tensors. No engine, name or cache changes."""
 
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
@@ -31,7 +31,7 @@ class Inspection(Struct, frozen=True):
     call: Request
     selection: Selection
     files: tuple[File, ...]
-    """Without any, the call names a served model."""
+    """The model's files. If there are none, the call names a served model."""
     options: ModelOptions | None
 
 
@@ -55,7 +55,7 @@ class Inspector:
 
     @contextmanager
     def destination(self) -> Iterator[Path]:
-        """A path for the tensors of one inspection, in a folder that goes with all it holds."""
+        """A path for one inspection's tensors, in a temporary folder that is deleted afterwards."""
         if self._running == _MOST_AT_ONCE:
             raise ResourceExhausted(
                 f"the daemon takes {_MOST_AT_ONCE} calls for inner tensors at once; try again later"
@@ -68,11 +68,11 @@ class Inspector:
             self._running -= 1
 
     async def inspect(
-        self, order: Inspection, chunks: AsyncIterator[bytes], saved: Path, on_stage: OnStage
+        self, inspection: Inspection, chunks: AsyncIterator[bytes], saved: Path, on_stage: OnStage
     ) -> Survey:
         """Take the chunks of the call's inputs, and write the chosen tensors to `saved`."""
-        call, files, options = order.call, order.files, order.options
-        self._check(order)
+        call, files, options = inspection.call, inspection.files, inspection.options
+        self._check(inspection)
         if not files:
             version = self._catalog.registration(call.model).version(call.version)
             files, options = version.files, options or version.options
@@ -86,7 +86,7 @@ class Inspector:
                 model=call.model,
                 inputs=call.inputs,
                 payload=str(payload),
-                selection=order.selection,
+                selection=inspection.selection,
                 folder=str(saved.with_name("stages")),
                 saved=str(saved),
             )
@@ -100,9 +100,9 @@ class Inspector:
                 ) from None
         return survey
 
-    def _check(self, order: Inspection) -> None:
-        selection = order.selection
-        check_request(order.call, self._max_size)
+    def _check(self, inspection: Inspection) -> None:
+        selection = inspection.selection
+        check_request(inspection.call, self._max_size)
         if selection.limit > self._max_size:
             raise ResourceExhausted(
                 f"the limit on inner tensors is {format_size(selection.limit)}, and the daemon's "

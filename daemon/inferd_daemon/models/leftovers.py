@@ -23,7 +23,7 @@ class Leftovers:
 
     @contextmanager
     def protecting(self, files: Sequence[File]) -> Iterator[None]:
-        """Keep files that are being worked on, though no name has them yet."""
+        """Protect from deletion the files of a model that is in use, but has no name yet."""
         self._arriving.append(files)
         try:
             yield
@@ -34,9 +34,10 @@ class Leftovers:
         """Delete what only these versions used."""
         if gone:
             self._blobs.sweep(self._in_use(), {file.digest for each in gone for file in each.files})
-            kept = self._versions()
+            remaining = self._versions()
             await asyncio.to_thread(
-                self._cache.discard, lambda entry: _serves(entry, gone) and not _serves(entry, kept)
+                self._cache.discard,
+                lambda entry: _serves(entry, gone) and not _serves(entry, remaining),
             )
 
     async def prune(self, max_size: int | None) -> list[CacheEntry]:

@@ -1,7 +1,4 @@
-"""The options that a client may give a model. None may make the daemon open a path.
-
-onnxruntime's session config entries. It ignores, silently, a key or a value that is misspelt.
-"""
+"""Checking the options that a client gives a model. None may make the daemon open a path."""
 
 import difflib
 import re
@@ -40,41 +37,6 @@ _RESERVED = (
     "session.save_",
     "session.optimized_model_",
 )
-
-
-def check_options(options: ModelOptions) -> None:
-    if not 0 <= options.threads <= _MAX_THREADS:
-        raise InvalidArgument(f"threads must be from 1 to {_MAX_THREADS}, or 0 for one a core")
-    for name in ("max_batch", "parallel_runs"):
-        if not 0 <= getattr(options, name) <= _MAX_COUNT:
-            raise InvalidArgument(f"{name} must be from 1 to {_MAX_COUNT}, or 0 for the default")
-    for name, size in options.dimensions.items():
-        if size < 1:
-            raise InvalidArgument(f"dimension {name!r} must be at least 1, not {size}")
-    for name, shape in options.warmup_shapes.items():
-        if any(size < 0 for size in shape):
-            raise InvalidArgument(f"the warm-up shape of {name!r} has a negative size")
-    for key, value in options.config.items():
-        _check_entry("config entry", key, value)
-    for key, value in options.provider_options.items():
-        _check_entry("provider option", key, value, _ASK_THE_ADMINISTRATOR)
-
-
-def _check_entry(kind: str, key: str, value: str, advice: str = "") -> None:
-    if not key or len(key) > _MAX_ENTRY or len(value) > _MAX_ENTRY or "\0" in key + value:
-        raise InvalidArgument(
-            f"{kind} {key!r:.60} needs a key and a value of up to {_MAX_ENTRY} characters"
-        )
-    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", key)
-    names_path = any(_PATH_WORDS.fullmatch(word.lower()) for word in words)
-    if names_path or "/" in value or re.search(r"\.so(\.|$)", value):
-        raise InvalidArgument(
-            f"{kind} {key!r} names a path or writes files, which a client may not ask for{advice}"
-        )
-    if any(reserved in key for reserved in _RESERVED):
-        raise InvalidArgument(f"{kind} {key!r} is not for clients to set: the daemon chooses it")
-
-
 _SWITCHES = """
     ep.context_embed_mode ep.enable_weightless ep.enable_weightless_ep_context_nodes
     mlas.disable_kleidiai mlas.enable_gemm_fastmath_arm64_bfloat16 mlas.qnbit.force_fp32
@@ -114,15 +76,36 @@ _OTHERS = """
 """
 _IS_SWITCH = dict.fromkeys(_SWITCHES.split(), True) | dict.fromkeys(_OTHERS.split(), False)
 _OPEN_ENDED = re.compile(r"ep\.\w+\..+|session\.moe\.offload\..+")
-"""Families that their own providers read."""
+"""Families of keys that providers read themselves, and that cannot be listed here."""
 _OWN_OPTIONS = {
     "session.intra_op_num_threads": "threads",
     "session.graph_optimization_level": "optimization",
 }
 
 
+def check_options(options: ModelOptions) -> None:
+    if not 0 <= options.threads <= _MAX_THREADS:
+        raise InvalidArgument(f"threads must be from 1 to {_MAX_THREADS}, or 0 for one a core")
+    for name in ("max_batch", "parallel_runs"):
+        if not 0 <= getattr(options, name) <= _MAX_COUNT:
+            raise InvalidArgument(f"{name} must be from 1 to {_MAX_COUNT}, or 0 for the default")
+    for name, size in options.dimensions.items():
+        if size < 1:
+            raise InvalidArgument(f"dimension {name!r} must be at least 1, not {size}")
+    for name, shape in options.warmup_shapes.items():
+        if any(size < 0 for size in shape):
+            raise InvalidArgument(f"the warm-up shape of {name!r} has a negative size")
+    for key, value in options.config.items():
+        _check_entry("config entry", key, value)
+    for key, value in options.provider_options.items():
+        _check_entry("provider option", key, value, _ASK_THE_ADMINISTRATOR)
+
+
 def check_config_entries(options: ModelOptions) -> None:
-    """For a new version. One that is stored keeps loading, whatever its entries."""
+    """Refuse a misspelt config entry, which onnxruntime would silently ignore.
+
+    Only a new version is checked: a stored one keeps loading, whatever its entries.
+    """
     for key, value in options.config.items():
         if _IS_SWITCH.get(key) and value not in ("0", "1"):
             raise InvalidArgument(f"config entry {key!r} is '0' or '1', not {value!r:.40}")
@@ -131,6 +114,21 @@ def check_config_entries(options: ModelOptions) -> None:
         if key in _OWN_OPTIONS:
             raise InvalidArgument(f"in place of {key!r}, give the option {_OWN_OPTIONS[key]!r}")
         close = difflib.get_close_matches(key, _IS_SWITCH, 1, cutoff=0.8)
-        if close or not options.custom_ops:  # Their library may read keys of its own.
+        if close or not options.custom_ops:  # A custom library may read keys of its own.
             (nearest,) = close or difflib.get_close_matches(key, _IS_SWITCH, 1, cutoff=0)
             raise InvalidArgument(f"there is no config entry {key!r}; the nearest is {nearest!r}")
+
+
+def _check_entry(kind: str, key: str, value: str, advice: str = "") -> None:
+    if not key or len(key) > _MAX_ENTRY or len(value) > _MAX_ENTRY or "\0" in key + value:
+        raise InvalidArgument(
+            f"{kind} {key!r:.60} needs a key and a value of up to {_MAX_ENTRY} characters"
+        )
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", key)
+    names_path = any(_PATH_WORDS.fullmatch(word.lower()) for word in words)
+    if names_path or "/" in value or re.search(r"\.so(\.|$)", value):
+        raise InvalidArgument(
+            f"{kind} {key!r} names a path or writes files, which a client may not ask for{advice}"
+        )
+    if any(reserved in key for reserved in _RESERVED):
+        raise InvalidArgument(f"{kind} {key!r} is not for clients to set: the daemon chooses it")

@@ -1,7 +1,4 @@
-"""From a model's options to all that decides its compiled form, and so to its cache key.
-
-Choosing the device for a model.
-"""
+"""Planning a compile: from a model's options to its device, its recipe and its cache key."""
 
 import asyncio
 import hashlib
@@ -28,71 +25,19 @@ from inferd_daemon.supervisor.engine import Engine
 from inferd_daemon.supervisor.engines import Engines
 
 
-class Place(NamedTuple):
-    engine: Engine
-    reason: str
-
-
-async def places(
-    engines: Engines, options: ModelOptions, size: int, present: Engine | None
-) -> list[Place]:
-    """The devices to try, best first. A model stays on a GPU where it is `present` and fits."""
-    device, provider = device_name(options.device), options.provider
-    kind = device_kind_for(provider) if provider else None
-    if device != AUTO:
-        if kind and kind != kind_of(device):
-            raise InvalidArgument(f"provider {provider!r} runs on {kind}, and not on {device}")
-        return [Place(await engines.get(device), "it was asked for")]
-
-    eligible = [engine for engine in engines.automatic if kind in (None, kind_of(engine.device))]
-    if kind and not eligible:
-        eligible = [await engines.get(device_name(kind))]
-    down = {each.device: each.problem for each in eligible if each.problem and each.device != "cpu"}
-    eligible = [engine for engine in eligible if engine.device not in down] or eligible
-    free = {engine: await _free_memory(engine) for engine in eligible if engine.device != "cpu"}
-    ranked = sorted(free, key=lambda engine: (engine is not present, -free[engine]))
-    found, passed_over = [], [f"{name}: {why}" for name, why in (engines.absent | down).items()]
-    for engine in ranked:
-        room = format_size(free[engine])
-        if size > free[engine] + engine.memory_used:  # Its own models can be evicted.
-            passed_over.append(
-                f"{engine.device} has {room} free, and the model has {format_size(size)}"
-            )
-        elif engine is present:
-            found.append(Place(engine, "it was there already"))
-        else:
-            has = f"the most free memory, {room}" if len(free) > 1 and not found else f"{room} free"
-            found.append(Place(engine, f"{engine.device} has {has}"))
-    for engine in eligible:
-        if engine.device == "cpu":
-            why = "" if found else "\n".join(passed_over) or "it is the daemon's only device"
-            found.append(Place(engine, f"provider {provider!r} runs there" if kind else why))
-    return found or [Place(ranked[0], "no device has the memory free for it")]
-
-
-async def _free_memory(engine: Engine) -> int:
-    """What is left of the budget, or less if other processes have taken the memory."""
-    free = engine.memory_budget - engine.memory_used
-    if engine.hello.gpu:
-        reading = await asyncio.to_thread(nvml.read, engine.hello.gpu.uuid)
-        if reading.memory_free is not None:
-            return min(free, reading.memory_free)
-    return free
-
-
 class Plan(NamedTuple):
     """What to compile, and how."""
 
     files: Sequence[File]
     options: ModelOptions
-    """As they were given."""
+    """The options as the client gave them."""
     recipe: Recipe
     precompiled: bool
     machine: Machine
     key: str
     engine: Engine
     placement: str
-    """Why that engine's device."""
+    """Why that engine's device was chosen."""
 
 
 class Planner:
@@ -109,7 +54,7 @@ class Planner:
         present: Engine | None = None,
         tunings: Mapping[str, Tuning] | None = None,
     ) -> list[Plan]:
-        """One for each device that the model may go on, best first."""
+        """A plan for each device that the model may go on, best first."""
         self._blobs.require(files)
         main = files[0]
         built_for = await asyncio.to_thread(stamps.read, self._blobs.path(main.digest), main.name)
@@ -117,7 +62,7 @@ class Planner:
         check_options(options)
         libraries = tuple([await self._library(name) for name in dict.fromkeys(options.custom_ops)])
         plans, refusals = [], []
-        for engine, reason in await places(
+        for engine, reason in await _candidates(
             self._engines, options, sum(f.size for f in files), present
         ):
             tuning = (tunings or {}).get(engine.hello.fingerprint)
@@ -154,6 +99,58 @@ class Planner:
             ) from None
 
 
+class _Candidate(NamedTuple):
+    engine: Engine
+    reason: str
+
+
+async def _candidates(
+    engines: Engines, options: ModelOptions, size: int, present: Engine | None
+) -> list[_Candidate]:
+    """The devices to try, best first. A model stays on a GPU where it is `present` and fits."""
+    device, provider = device_name(options.device), options.provider
+    kind = device_kind_for(provider) if provider else None
+    if device != AUTO:
+        if kind and kind != kind_of(device):
+            raise InvalidArgument(f"provider {provider!r} runs on {kind}, and not on {device}")
+        return [_Candidate(await engines.get(device), "it was asked for")]
+
+    eligible = [engine for engine in engines.automatic if kind in (None, kind_of(engine.device))]
+    if kind and not eligible:
+        eligible = [await engines.get(device_name(kind))]
+    down = {each.device: each.problem for each in eligible if each.problem and each.device != "cpu"}
+    eligible = [engine for engine in eligible if engine.device not in down] or eligible
+    free = {engine: await _free_memory(engine) for engine in eligible if engine.device != "cpu"}
+    ranked = sorted(free, key=lambda engine: (engine is not present, -free[engine]))
+    found, passed_over = [], [f"{name}: {why}" for name, why in (engines.absent | down).items()]
+    for engine in ranked:
+        room = format_size(free[engine])
+        if size > free[engine] + engine.memory_used:  # Its own models can be evicted.
+            passed_over.append(
+                f"{engine.device} has {room} free, and the model has {format_size(size)}"
+            )
+        elif engine is present:
+            found.append(_Candidate(engine, "it was there already"))
+        else:
+            has = f"the most free memory, {room}" if len(free) > 1 and not found else f"{room} free"
+            found.append(_Candidate(engine, f"{engine.device} has {has}"))
+    for engine in eligible:
+        if engine.device == "cpu":
+            why = "" if found else "\n".join(passed_over) or "it is the daemon's only device"
+            found.append(_Candidate(engine, f"provider {provider!r} runs there" if kind else why))
+    return found or [_Candidate(ranked[0], "no device has the memory free for it")]
+
+
+async def _free_memory(engine: Engine) -> int:
+    """What is left of the budget, or less if other processes have taken the memory."""
+    free = engine.memory_budget - engine.memory_used
+    if engine.hello.gpu:
+        reading = await asyncio.to_thread(nvml.read, engine.hello.gpu.uuid)
+        if reading.memory_free is not None:
+            return min(free, reading.memory_free)
+    return free
+
+
 async def _recipe(engine: Engine, options: ModelOptions, libraries: tuple[Library, ...]) -> Recipe:
     name = options.provider or kind_of(engine.device)
     provider: Provider = await engine.ask_again(FindProvider(name), Provider)
@@ -188,7 +185,7 @@ def _key(files: Sequence[File], recipe: Recipe, machine: Machine, hello: Hello) 
 
 
 def _inherit(given: ModelOptions, compiled: ModelOptions) -> ModelOptions:
-    """A compiled file brings the provider and libraries that it needs. What it fixed is gone."""
+    """Add the provider and libraries that a compiled file needs, and drop its fixed dimensions."""
     return replace(
         given,
         provider=given.provider or compiled.provider,

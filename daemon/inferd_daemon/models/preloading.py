@@ -1,4 +1,4 @@
-"""Models that come into memory with no client asking."""
+"""Loading the models of the config file and the repository, and reloading after a crash."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator, Sequence
@@ -25,10 +25,10 @@ from inferd_daemon.storage.state import Table
 from inferd_daemon.supervisor.engine import Engine, Observer
 
 LastLoads: TypeAlias = tuple[Load, ...]
-"""What a table or a folder last had loaded, with the version that it made current first.
+"""The loads last made for a config table or a repository's folder, the current version first.
 
-It is empty for a model that was stored before the daemon kept this record. It outlives a model that
-is removed, which is how the model stays removed.
+It is empty for a model that was stored before the daemon had this record. The record outlives a
+removed model, which is how the model stays removed.
 """
 
 
@@ -52,7 +52,7 @@ class Preloader(Observer):
         self._from_config, self._from_repository = from_config, from_repository
         self._restarted = asyncio.Event()
         self.failures: dict[str, str] = {}
-        """Why each model that failed to preload did."""
+        """The reason for each failed preload, by model."""
         self._lacking: set[str] | None = None
         """The config file's models that failed at the start, and have not been served since."""
 
@@ -68,7 +68,7 @@ class Preloader(Observer):
         return f"it could not load {', '.join(sorted(self._lacking))}" if self._lacking else ""
 
     def numbers_versions(self, name: str) -> bool:
-        """Whether a repository's folders do, and so alike on every daemon."""
+        """Whether a repository numbers this model's versions, so that all daemons agree on them."""
         return bool(self._from_repository.get(name))
 
     async def preload(self, settings: Settings) -> None:
@@ -96,7 +96,7 @@ class Preloader(Observer):
         self._lacking = lacking if self._lacking is None else lacking & self._lacking
 
     async def load_from_repository(self, folder: Path, *, only_if_changed: bool = False) -> None:
-        """Its versions keep their folders' numbers, and the highest becomes the current one."""
+        """Load a model's folder. Versions keep their numbers, and the highest becomes current."""
         from inferd_daemon.repository import reading  # Most daemons never need its parser.
 
         entry = await asyncio.to_thread(reading.read, folder)
@@ -144,7 +144,7 @@ class Preloader(Observer):
         """
         name = loads[0].name
         if records.get(name) == () and await self._catalog.adopt(loads):
-            records.put(name, tuple(takewhile(self._catalog.kept_version, loads)))
+            records.put(name, tuple(takewhile(self._catalog.stored_version, loads)))
         done = records.get(name, ())
         # They differ in length after a lower version failed, or a change to `keep_versions`.
         if force or not done or any(a != b for a, b in zip(loads, done, strict=False)):
@@ -163,11 +163,14 @@ class Preloader(Observer):
                 await self._store(source)
                 await self._catalog.load(replace(load, source=source.description), lambda _: None)
                 records.put(name, tuple(loads[: index + 1]))
-            elif self._catalog.kept_version(load):
+            elif self._catalog.stored_version(load):
                 await self._store(source)  # In case the daemon's copy was damaged.
 
     def _forget_all_but(self, names: set[str], records: Table[LastLoads]) -> None:
-        """A served model keeps its record, so a start with the wrong config undoes nothing."""
+        """Delete the other names' records, except those of served models.
+
+        A start with the wrong config file then undoes nothing.
+        """
         for name in records.keys() - names:
             if not (records[name] and name in self._catalog):
                 with suppress(ResourceExhausted):  # On a full disk, it can wait for the next time.

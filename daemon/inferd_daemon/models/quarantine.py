@@ -1,4 +1,4 @@
-"""Setting aside a version that keeps killing its engine, so that the other models can be served."""
+"""Quarantining a version that keeps killing its engine, so that other models can be served."""
 
 import asyncio
 import time
@@ -10,18 +10,18 @@ from inferd_daemon.logs import log
 from inferd_daemon.models.catalog import Catalog
 from inferd_daemon.supervisor.engine import Engine, Observer
 
-_MEMORY_SECONDS = 600
+_WINDOW_SECONDS = 600
 _CALLS, _LOADS = "calls to it", "loads of it"
 
 
 class Quarantine(Observer):
     def __init__(self, catalog: Catalog, limit: int, group: asyncio.TaskGroup) -> None:
         self._catalog, self.limit, self._group = catalog, limit, group
-        self._times: dict[tuple[str, int, str], list[float]] = {}
+        self._crash_times: dict[tuple[str, int, str], list[float]] = {}
         self._loading: dict[Engine, set[tuple[str, int]]] = defaultdict(set)
 
     def blame_call(self, name: str, number: int) -> None:
-        self._strike(name, number, _CALLS)
+        self._count_crash(name, number, _CALLS)
 
     def engine_said(self, engine: Engine, notice: Notice) -> None:
         if isinstance(notice, Stuck):
@@ -31,25 +31,27 @@ class Quarantine(Observer):
         elif isinstance(notice, StateChanged) and notice.state != "loading":
             self._loading[engine].discard((notice.name, notice.version))
             if notice.state == "warm":  # So something else had killed the engine as it loaded.
-                self._times.pop((notice.name, notice.version, _LOADS), None)
+                self._crash_times.pop((notice.name, notice.version, _LOADS), None)
 
     def engine_died(self, engine: Engine, how: str) -> None:
         for name, number in self._loading.pop(engine, ()):
-            self._strike(name, number, _LOADS)
+            self._count_crash(name, number, _LOADS)
 
-    def _strike(self, name: str, number: int, what: str) -> None:
+    def _count_crash(self, name: str, number: int, what: str) -> None:
         now, key = time.monotonic(), (name, number, what)
-        recent = {k: [t for t in v if t > now - _MEMORY_SECONDS] for k, v in self._times.items()}
-        self._times = {k: times for k, times in recent.items() if times}
-        self._times.setdefault(key, []).append(now)
-        if len(self._times[key]) >= self.limit > 0:
-            del self._times[key]
+        recent = {
+            k: [t for t in v if t > now - _WINDOW_SECONDS] for k, v in self._crash_times.items()
+        }
+        self._crash_times = {k: times for k, times in recent.items() if times}
+        self._crash_times.setdefault(key, []).append(now)
+        if len(self._crash_times[key]) >= self.limit > 0:
+            del self._crash_times[key]
             reason = f"{self.limit} {what} killed the engine within ten minutes"
-            self._group.create_task(self._set_aside(name, number, reason))
+            self._group.create_task(self._quarantine(name, number, reason))
 
-    async def _set_aside(self, name: str, number: int, reason: str) -> None:
+    async def _quarantine(self, name: str, number: int, reason: str) -> None:
         try:
-            await self._catalog.set_aside(name, number, reason)
+            await self._catalog.quarantine(name, number, reason)
             log.error("model set aside", model=name, version=number, reason=reason)
         except Error as error:  # Such as a version whose first load was what failed.
             log.warning("cannot set a model aside", model=name, reason=str(error))

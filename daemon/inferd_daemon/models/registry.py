@@ -19,7 +19,7 @@ class Version(Struct, frozen=True, kw_only=True):
     source: str
     create_time: datetime
     description: Description
-    """This and the next three are as of its load, to describe it until it is placed again."""
+    """This field and the next three describe the version as loaded, until it is placed again."""
     device: str = "cpu"
     provider: str = "cpu"
     placement: str = ""
@@ -28,7 +28,7 @@ class Version(Struct, frozen=True, kw_only=True):
     tunings: dict[str, Tuning] = {}
     """By `Hello.fingerprint`, so that each holds only where it was measured."""
     set_aside: str = ""
-    """The reason, if it is."""
+    """Why the version is in quarantine, or empty if it is not."""
     triton: TritonConfig = TritonConfig()
 
     @property
@@ -56,19 +56,19 @@ class Registration(Struct, frozen=True, kw_only=True):
         for version in self.versions:
             if version.number == (number or self.current):
                 return version
-        kept = ", ".join(str(version.number) for version in self.versions)
-        raise NotFound(f"model {self.name!r} has no version {number}; it has {kept}")
+        numbers = ", ".join(str(version.number) for version in self.versions)
+        raise NotFound(f"model {self.name!r} has no version {number}; it has {numbers}")
 
     def next_number(self) -> int:
         return self.versions[-1].number + 1 if self.versions else 1
 
     def with_version(self, version: Version) -> "Registration":
-        """With that version added, or put in place of the one of its number."""
+        """A copy with the version added, or replacing the one of the same number."""
         by_number = {other.number: other for other in (*self.versions, version)}
         return replace(self, versions=tuple(by_number[n] for n in sorted(by_number)))
 
     def trimmed(self, keep: int) -> "Registration":
-        """Without its oldest versions. The current one, and the one it replaced, go last."""
+        """A copy without the oldest versions. The current one and its predecessor go last."""
         needed = (self.version().replaced, self.current)
         order = sorted(
             self.versions, key=lambda v: needed.index(v.number) if v.number in needed else -1

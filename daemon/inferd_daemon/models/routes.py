@@ -31,7 +31,7 @@ from inferd_daemon.supervisor.engines import Engines
 
 
 class _ServedVersion:
-    """One version."""
+    """Where one version is placed, and its state there."""
 
     def __init__(self, row: int) -> None:
         self.row = row
@@ -41,15 +41,15 @@ class _ServedVersion:
         self.state: ModelState = "cold"
         self.cache_hit = False
         self.tried_shapes: set[RowShapes] = set()
-        """Those for which a proof of batching has been asked, since it got its artifact."""
+        """The shapes for which a proof of batching has been requested, for this artifact."""
 
 
-class _Name:
+class _ServedModel:
     def __init__(self, registration: Registration) -> None:
         self.registration = registration
-        self.slots: dict[int, _ServedVersion] = {}
+        self.entries: dict[int, _ServedVersion] = {}
         self.past_calls = self.past_errors = 0
-        """To versions that are gone."""
+        """Calls and errors of the versions that are gone."""
 
 
 class Routes(Observer):
@@ -58,9 +58,9 @@ class Routes(Observer):
     ) -> None:
         self._engines, self._counters, self._cache = engines, counters, cache
         self._journal = journal
-        self._names: dict[str, _Name] = {}
+        self._names: dict[str, _ServedModel] = {}
         self.lost: list[tuple[str, int]] = []
-        """The versions that were warm when the engine died, and are not yet again."""
+        """The versions that were warm when their engine died, and are still to be reloaded."""
         engines.observers.append(self)
 
     @property
@@ -69,23 +69,23 @@ class Routes(Observer):
 
     def publish(self, registration: Registration) -> None:
         """Tell the engine of a name's versions. With none, it forgets the name."""
-        served = self._names.setdefault(registration.name, _Name(registration))
+        served = self._names.setdefault(registration.name, _ServedModel(registration))
         numbers = [version.number for version in registration.versions]
-        for number in served.slots.keys() - numbers:
-            counts = self._counters.row(row := served.slots.pop(number).row).read()
+        for number in served.entries.keys() - numbers:
+            counts = self._counters.row(row := served.entries.pop(number).row).read()
             served.past_calls += counts.calls
             served.past_errors += counts.errors
             self._journal.unfollow(registration.name, number)
             self._counters.free(row)
-        for number in numbers - served.slots.keys():
-            served.slots[number] = _ServedVersion(row := self._counters.allocate())
+        for number in numbers - served.entries.keys():
+            served.entries[number] = _ServedVersion(row := self._counters.allocate())
             self._journal.follow(registration.name, number, self._counters.row(row))
         if served.registration.current not in (0, registration.current) and numbers:
             self._announce_swap(served.registration.current, registration)
         earlier = {each.number: each for each in served.registration.versions}
         for each in registration.versions:
             if (was := earlier.get(each.number, each)).create_time != each.create_time:
-                served.slots[each.number].artifact = None  # A repository's version has changed.
+                served.entries[each.number].artifact = None  # A repository's version has changed.
             if each.set_aside and not was.set_aside:
                 self._journal.note("quarantine", registration.name, each.number, each.set_aside)
         served.registration = registration
@@ -103,30 +103,30 @@ class Routes(Observer):
         *,
         cache_hit: bool,
     ) -> None:
-        if slot := self._slot(name, number):
-            if slot.engine is not engine:
-                slot.engine, slot.placement, slot.state = engine, placement, "cold"
-            if slot.artifact and slot.artifact.key == artifact.key:
-                artifact = _with_proofs(artifact, slot.artifact.description.proved_shapes)
+        if entry := self._entry(name, number):
+            if entry.engine is not engine:
+                entry.engine, entry.placement, entry.state = engine, placement, "cold"
+            if entry.artifact and entry.artifact.key == artifact.key:
+                artifact = _with_proofs(artifact, entry.artifact.description.proved_shapes)
             else:
-                slot.tried_shapes.clear()
-            slot.artifact, slot.cache_hit = artifact, cache_hit
+                entry.tried_shapes.clear()
+            entry.artifact, entry.cache_hit = artifact, cache_hit
             self._journal.totals["cache_hit" if cache_hit else "cache_miss", name] += 1
             self._send(self._names[name])
 
     def tried_shapes(self, name: str, number: int) -> set[RowShapes]:
-        slot = self._slot(name, number)
-        return slot.tried_shapes if slot else set()
+        entry = self._entry(name, number)
+        return entry.tried_shapes if entry else set()
 
     def add_proof(self, name: str, number: int, key: str, shapes: RowShapes) -> None:
         """Let calls of these shapes be batched, unless the version has another artifact by now."""
-        if (slot := self._slot(name, number)) and slot.artifact and slot.artifact.key == key:
-            proved = slot.artifact.description.proved_shapes
-            slot.artifact = _with_proofs(slot.artifact, (*proved, shapes))
+        if (entry := self._entry(name, number)) and entry.artifact and entry.artifact.key == key:
+            proved = entry.artifact.description.proved_shapes
+            entry.artifact = _with_proofs(entry.artifact, (*proved, shapes))
             self._send(self._names[name])
 
     async def settle(self) -> None:
-        """Wait until the engines act on all that was published. Lanes do not wait behind it."""
+        """Wait until the engines have applied every route, which a lane's call could overtake."""
         await self._ask_all(Ping())
 
     async def unload(self, name: str) -> None:
@@ -140,39 +140,39 @@ class Routes(Observer):
     def home(self, name: str, number: int = 0) -> Engine | None:
         """The engine of a version, by default the current one, once it has been placed."""
         current = self._names[name].registration.current if name in self._names else 0
-        slot = self._slot(name, number or current)
-        return slot.engine if slot else None
+        entry = self._entry(name, number or current)
+        return entry.engine if entry else None
 
     def artifact(self, name: str, number: int) -> Artifact | None:
-        slot = self._slot(name, number)
-        return slot.artifact if slot else None
+        entry = self._entry(name, number)
+        return entry.artifact if entry else None
 
     def warm_names(self) -> set[str]:
-        return {name for name, _, slot in self._slots() if slot.state == "warm"}
+        return {name for name, _, entry in self._entries() if entry.state == "warm"}
 
     def warm_keys(self) -> set[str]:
-        slots = (slot for _, _, slot in self._slots() if slot.state != "cold")
-        return {slot.artifact.key for slot in slots if slot.artifact}
+        entries = (entry for _, _, entry in self._entries() if entry.state != "cold")
+        return {entry.artifact.key for entry in entries if entry.artifact}
 
     def describe(self, registration: Registration, number: int) -> Model:
         served, version = self._names[registration.name], registration.version(number)
-        slot = served.slots[version.number]
-        description = slot.artifact.description if slot.artifact else version.description
+        entry = served.entries[version.number]
+        description = entry.artifact.description if entry.artifact else version.description
         metadata = description.metadata or Metadata()
-        counts = [self._counters.row(each.row).read() for each in served.slots.values()]
+        counts = [self._counters.row(each.row).read() for each in served.entries.values()]
         last_use_ns = max(count.last_use_ns for count in counts)
         last_use = time.time() - (time.monotonic_ns() - last_use_ns) / 1e9
         return Model(
             name=registration.name,
             version=version.number,
-            state=slot.state,
-            device=slot.engine.device if slot.engine else version.device,
-            placement=slot.placement or version.placement,
-            provider=slot.artifact.recipe.provider.name if slot.artifact else version.provider,
+            state=entry.state,
+            device=entry.engine.device if entry.engine else version.device,
+            placement=entry.placement or version.placement,
+            provider=entry.artifact.recipe.provider.name if entry.artifact else version.provider,
             cpu_nodes=description.cpu_nodes,
             batching=description.batching,
             set_aside=version.set_aside,
-            tuning=self._tuning(version, slot),
+            tuning=self._tuning(version, entry),
             inputs=description.inputs,
             outputs=description.outputs,
             metadata=metadata.properties,
@@ -180,7 +180,7 @@ class Routes(Observer):
             graph_name=metadata.graph_name,
             domain=metadata.domain,
             description=metadata.description,
-            cache_hit=slot.cache_hit,
+            cache_hit=entry.cache_hit,
             source=version.source,
             digest=version.digest,
             size=sum(file.size for file in version.files),
@@ -200,21 +200,21 @@ class Routes(Observer):
         )
 
     def usage(self) -> Iterator[VersionUsage]:
-        for name, number, slot in self._slots():
-            registration, row = self._names[name].registration, self._counters.row(slot.row)
+        for name, number, entry in self._entries():
+            registration, row = self._names[name].registration, self._counters.row(entry.row)
             counts, current = row.read(), number == registration.current
-            if current or counts.calls or slot.state != "cold":
-                warm = slot.artifact if slot.state == "warm" else None
+            if current or counts.calls or entry.state != "cold":
+                warm = entry.artifact if entry.state == "warm" else None
                 yield VersionUsage(
                     model=name,
                     version=number,
                     current=current,
-                    state=slot.state,
-                    device=(slot.engine or registration.version(number)).device,
+                    state=entry.state,
+                    device=(entry.engine or registration.version(number)).device,
                     memory=warm.description.memory if warm else 0,
                     calls=counts.calls,
                     errors=counts.errors,
-                    **row.spreads(),
+                    **row.histograms(),
                 )
 
     def engine_started(self, engine: Engine) -> None:
@@ -222,11 +222,11 @@ class Routes(Observer):
             engine.tell(_route(served, engine))
 
     def engine_died(self, engine: Engine, how: str) -> None:
-        for name, number, slot in self._slots():
-            if slot.engine is engine:
-                if slot.state == "warm":
+        for name, number, entry in self._entries():
+            if entry.engine is engine:
+                if entry.state == "warm":
                     self.lost.append((name, number))
-                slot.state = "cold"
+                entry.state = "cold"
 
     def engine_said(self, engine: Engine, notice: Notice) -> None:
         if not isinstance(notice, StateChanged):
@@ -235,14 +235,14 @@ class Routes(Observer):
             log.info(
                 "model unloaded", model=notice.name, version=notice.version, reason=notice.reason
             )
-        if (slot := self._slot(notice.name, notice.version)) and slot.engine is engine:
-            slot.state = notice.state
-            if slot.artifact and notice.state != "loading":
-                self._cache.touch(slot.artifact.key)
+        if (entry := self._entry(notice.name, notice.version)) and entry.engine is engine:
+            entry.state = notice.state
+            if entry.artifact and notice.state != "loading":
+                self._cache.touch(entry.artifact.key)
 
-    def _tuning(self, version: Version, slot: _ServedVersion) -> Tuning | None:
+    def _tuning(self, version: Version, entry: _ServedVersion) -> Tuning | None:
         at_load = (engine for engine in self._engines if engine.device == version.device)
-        engine = version.tunings and (slot.engine or next(at_load, None))
+        engine = version.tunings and (entry.engine or next(at_load, None))
         return version.tunings.get(engine.hello.fingerprint) if engine else None
 
     def _announce_swap(self, old: int, registration: Registration) -> None:
@@ -254,7 +254,7 @@ class Routes(Observer):
         )
         (self.home(name, new) or self._engines.first).tell(Note(swap))
 
-    def _send(self, served: _Name) -> None:
+    def _send(self, served: _ServedModel) -> None:
         for engine in self._engines:
             engine.tell(_route(served, engine))
 
@@ -264,25 +264,31 @@ class Routes(Observer):
                 with suppress(EngineCrashed):  # Its successor starts empty, and is told everything.
                     await engine.ask(command)
 
-    def _slot(self, name: str, number: int) -> _ServedVersion | None:
-        return self._names[name].slots.get(number) if name in self._names else None
+    def _entry(self, name: str, number: int) -> _ServedVersion | None:
+        return self._names[name].entries.get(number) if name in self._names else None
 
-    def _slots(self) -> Iterator[tuple[str, int, _ServedVersion]]:
+    def _entries(self) -> Iterator[tuple[str, int, _ServedVersion]]:
         for name, served in self._names.items():
-            for number, slot in served.slots.items():
-                yield name, number, slot
+            for number, entry in served.entries.items():
+                yield name, number, entry
 
 
 def _with_proofs(artifact: Artifact, shapes: tuple[RowShapes, ...]) -> Artifact:
     return replace(artifact, description=replace(artifact.description, proved_shapes=shapes))
 
 
-def _route(served: _Name, engine: Engine) -> Route:
-    """An engine hears only of its own versions. For the others it sends callers to the daemon."""
-    slots, entry = served.slots.items(), served.registration
+def _route(served: _ServedModel, engine: Engine) -> Route:
+    """The route for one engine, with only its own versions. It refers other calls to the daemon."""
+    registration = served.registration
     targets = {
-        n: Target(slot.row, slot.artifact)
-        for n, slot in slots
-        if slot.artifact and slot.engine is engine and not entry.version(n).set_aside
+        n: Target(entry.row, entry.artifact)
+        for n, entry in served.entries.items()
+        if entry.artifact and entry.engine is engine and not registration.version(n).set_aside
     }
-    return Route(entry.name, entry.current, targets, entry.pinned, entry.keep_alive)
+    return Route(
+        registration.name,
+        registration.current,
+        targets,
+        registration.pinned,
+        registration.keep_alive,
+    )

@@ -1,4 +1,4 @@
-"""Having a compiler time a model under other options, and serving it with the best."""
+"""Timing a model under other options in a compiler, and serving it with the best."""
 
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -41,7 +41,7 @@ class Tuner:
     async def tune(
         self, call: Request, options: TuneOptions, chunks: AsyncIterator[bytes], on_stage: OnStage
     ) -> TuneReport:
-        """One model at a time, or each would time the other."""
+        """Only one model is tuned at a time, since two would disturb each other's timings."""
         name, version = call.model, self._catalog.registration(call.model).version()
         check_request(call, self._max_request_size)
         _check(options)
@@ -64,8 +64,8 @@ class Tuner:
             self._tuning = ""
         if not options.dry_run:
             tunings = {**version.tunings, plan.engine.hello.fingerprint: report.best}
-            kept = {key: tuning for key, tuning in tunings.items() if tuning}
-            await self._catalog.retune(name, version, kept, on_stage)
+            improvements = {key: tuning for key, tuning in tunings.items() if tuning}
+            await self._catalog.retune(name, version, improvements, on_stage)
         return report
 
     async def reset(self, name: str) -> Model:

@@ -71,7 +71,7 @@ class Warmer:
     async def ensure(
         self, name: str, version: Version, on_stage: OnStage = _ignore
     ) -> Engine | None:
-        """See that an engine has an intact artifact for a version. None if it has been removed."""
+        """Return a version's engine once that has an intact artifact. None after a removal."""
         version.check_in_service(name)
         number = version.number
         artifact = self._routes.artifact(name, number)

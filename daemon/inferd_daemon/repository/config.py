@@ -54,7 +54,7 @@ class TensorConfig(Struct, frozen=True, omit_defaults=True):
 
 
 class TritonConfig(Struct, frozen=True, omit_defaults=True):
-    """Only the Open Inference Protocol follows it. It is empty for a model with no config.pbtxt."""
+    """A model's config.pbtxt, which only KServe calls follow. It is empty if there is none."""
 
     max_batch_size: int = 0
     inputs: dict[str, TensorConfig] = {}

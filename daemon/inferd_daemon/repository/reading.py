@@ -1,6 +1,6 @@
-"""Reading a model repository that is laid out for Triton: NAME/VERSION/model.onnx.
+"""Reading one model's folder in a repository, with its config.pbtxt.
 
-Reading a config.pbtxt. Each setting is honoured, refused, or reported as having no effect.
+Each setting is honoured, refused, or reported as having no effect.
 """
 
 import difflib
@@ -55,11 +55,46 @@ _BACKEND_PARAMETERS = (
     *("cudnn_conv_algo_search", "gpu_mem_limit", "arena_extend_strategy"),
     *("do_copy_in_default_stream", "session.use_device_allocator_for_initializers"),
 )
-"""Those that Triton passes to onnxruntime. Any other parameter is for clients to read."""
+"""The parameters that Triton passes to onnxruntime. Any other is for clients to read."""
+
+
+class Entry(NamedTuple):
+    versions: dict[int, Path]
+    """The versions that the version policy serves, highest first."""
+    options: ModelOptions
+    config: TritonConfig
+    ignored: list[str]
+    """The settings in its config.pbtxt that have no effect."""
+
+
+def read(folder: Path) -> Entry:
+    config = parse(path := folder / "config.pbtxt")
+    found = {
+        int(each.name): each
+        for each in folder.iterdir()
+        if re.fullmatch("[1-9][0-9]{0,8}", each.name)
+    }
+    numbers, policy = sorted(found, reverse=True), config.version_policy
+    if policy.HasField("specific"):
+        numbers = [number for number in numbers if number in policy.specific.versions]
+    elif not policy.HasField("all"):
+        numbers = numbers[: policy.latest.num_versions or 1]
+    if not numbers:
+        raise LoadFailed(f"{folder} has no version to serve, such as 1/model.onnx")
+    file = config.default_model_filename or "model.onnx"
+    absent = {
+        f"version {n}, which has no folder" for n in policy.specific.versions if n not in found
+    }
+    return Entry(
+        {number: found[number] / file for number in numbers},
+        options(config),
+        to_store(config, path),
+        sorted(ignored(config) | absent),
+    )
 
 
 def parse(path: Path) -> pb.ModelConfig:
-    """A file that is absent counts as empty."""
+    """Parse a config.pbtxt. A file that is absent counts as empty."""
     config = pb.ModelConfig()
     try:
         text_format.Parse(_text(path) if path.exists() else "", config)
@@ -103,7 +138,7 @@ def options(config: pb.ModelConfig) -> ModelOptions:
 
 
 def to_store(config: pb.ModelConfig, path: Path) -> TritonConfig:
-    """What is needed to serve it, with the labels from their files."""
+    """The part of a config that is stored with a version, with the labels from their files."""
     inputs = {
         each.name: _tensor(each, path, optional=each.optional, format=each.format)
         for each in config.input
@@ -136,7 +171,7 @@ def _refuse_unserved(path: Path, config: pb.ModelConfig) -> None:
 
 
 def _keys(message: Message) -> Iterator[str]:
-    """Those that are set, and those inside the blocks that are honoured."""
+    """Yield the keys that are set, also inside the blocks that are honoured."""
     for field, value in message.ListFields():
         yield field.name
         if field.name in _HONOURED:
@@ -186,38 +221,3 @@ def _text(path: Path) -> str:
         raise LoadFailed(f"cannot read {path}: {error.strerror}") from None
     except UnicodeError as error:
         raise LoadFailed(f"cannot read {path}: {error}; save it as UTF-8") from None
-
-
-class Entry(NamedTuple):
-    versions: dict[int, Path]
-    """Those that its policy serves, highest first."""
-    options: ModelOptions
-    config: TritonConfig
-    ignored: list[str]
-    """The settings in its config.pbtxt that have no effect."""
-
-
-def read(folder: Path) -> Entry:
-    config = parse(path := folder / "config.pbtxt")
-    found = {
-        int(each.name): each
-        for each in folder.iterdir()
-        if re.fullmatch("[1-9][0-9]{0,8}", each.name)
-    }
-    numbers, policy = sorted(found, reverse=True), config.version_policy
-    if policy.HasField("specific"):
-        numbers = [number for number in numbers if number in policy.specific.versions]
-    elif not policy.HasField("all"):
-        numbers = numbers[: policy.latest.num_versions or 1]
-    if not numbers:
-        raise LoadFailed(f"{folder} has no version to serve, such as 1/model.onnx")
-    file = config.default_model_filename or "model.onnx"
-    absent = {
-        f"version {n}, which has no folder" for n in policy.specific.versions if n not in found
-    }
-    return Entry(
-        {number: found[number] / file for number in numbers},
-        options(config),
-        to_store(config, path),
-        sorted(ignored(config) | absent),
-    )

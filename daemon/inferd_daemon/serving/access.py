@@ -17,10 +17,10 @@ _TOKEN = re.compile(r"[!-~]{16,1024}")
 
 class Principal(NamedTuple):
     name: str
-    """Its jobs are stored under this."""
+    """The owner of the caller's jobs."""
     is_admin: bool
     is_balanced: bool = False
-    """It called through a load balancer."""
+    """Whether the call came through a load balancer."""
 
     @property
     def is_anonymous(self) -> bool:
@@ -64,7 +64,7 @@ class Access:
                 )
 
     def identify(self, token: str | None, common_name: str | None) -> Principal:
-        """The name is that of a certificate which TLS has verified. A token overrules it."""
+        """Identify a caller by its token, or else by its certificate's verified name."""
         if token is not None and self._tokens:
             if found := self._tokens.get(_digest(token)):  # Timing shows nothing through a hash.
                 return found

@@ -1,6 +1,6 @@
-"""The HTTP port that Prometheus scrapes. Its threads ask the event loop only for a snapshot.
+"""Prometheus metrics, made from the same status and usage that the API gives.
 
-The metrics, made from what the API gives anyone else.
+The HTTP server has its own threads, which ask the event loop only for a snapshot.
 """
 
 import asyncio
@@ -27,7 +27,7 @@ _SECONDS = [2**power / 1e6 for power in range(4, 27)]
 _SIZES = [float(2**power) for power in range(9)]
 _BY_VERSION = ["model", "version"]
 
-_SPREADS = {
+_HISTOGRAMS = {
     "latency": ("request_seconds", "A successful call's time in the engine", _SECONDS),
     "queue": ("queue_seconds", "A call's wait for its turn", _SECONDS),
     "run": ("run_seconds", "The run that a call was part of", _SECONDS),
@@ -51,6 +51,23 @@ _READINGS = {
 }
 
 Rows = Iterable[tuple[Sequence[object], Any]]
+_PATIENCE_SECONDS = 10
+
+
+@asynccontextmanager
+async def serving(address: TcpAddress, services: Services) -> AsyncIterator[TcpAddress]:
+    """Serve /metrics, and yield the address with the port that was chosen."""
+    (registry := CollectorRegistry()).register(_Collector(services))
+    try:
+        server, _ = start_http_server(address.port, address.host, registry)
+    except OSError as error:
+        raise FailedPrecondition(f"cannot serve metrics on {address}: {error.strerror}") from None
+    server.set_app(_only_at_metrics(make_wsgi_app(registry)))
+    try:
+        yield TcpAddress(address.host, server.server_port)
+    finally:
+        await asyncio.to_thread(server.shutdown)
+        server.server_close()
 
 
 class Snapshot(NamedTuple):
@@ -99,18 +116,20 @@ def _of_versions(versions: Sequence[VersionUsage]) -> Iterator[Metric]:
     yield _counter("requests", "Calls that reached an engine", _BY_VERSION, per_version("calls"))
     yield _counter("request_errors", "Those that failed", _BY_VERSION, per_version("errors"))
     yield _gauge("model_memory_bytes", "Zero if it is cold", _BY_VERSION, per_version("memory"))
-    for field, (name, meaning, bounds) in _SPREADS.items():
+    for field, (name, meaning, bounds) in _HISTOGRAMS.items():
         family = HistogramMetricFamily(f"inferd_{name}", meaning, labels=_BY_VERSION)
-        for labels, spread in per_version(field):
-            if spread.counts:
-                family.add_metric(list(map(str, labels)), _cumulative(spread, bounds), spread.total)
+        for labels, histogram in per_version(field):
+            if histogram.counts:
+                family.add_metric(
+                    list(map(str, labels)), _cumulative(histogram, bounds), histogram.total
+                )
         yield family
 
 
-def _cumulative(spread: Histogram, bounds: list[float]) -> list[tuple[str, float]]:
-    pairs = list(zip(spread.bounds, spread.counts, strict=True))
+def _cumulative(histogram: Histogram, bounds: list[float]) -> list[tuple[str, float]]:
+    pairs = list(zip(histogram.bounds, histogram.counts, strict=True))
     within = [(str(le), sum(n for bound, n in pairs if bound <= le * 1.001)) for le in bounds]
-    return [*within, ("+Inf", spread.count)]
+    return [*within, ("+Inf", histogram.count)]
 
 
 def _counter(name: str, meaning: str, labels: list[str], rows: Rows) -> Metric:
@@ -126,9 +145,6 @@ def _filled(family: CounterMetricFamily | GaugeMetricFamily, rows: Rows) -> Metr
         if value is not None:
             family.add_metric(list(map(str, labels)), float(value))
     return family
-
-
-_PATIENCE_SECONDS = 10
 
 
 class _Collector(Collector):
@@ -154,19 +170,3 @@ def _only_at_metrics(metrics: WSGIApplication) -> WSGIApplication:
         return [b"This port serves only /metrics. For health, use gRPC's health check.\n"]
 
     return route
-
-
-@asynccontextmanager
-async def serving(address: TcpAddress, services: Services) -> AsyncIterator[TcpAddress]:
-    """Yields the address with the port that was chosen."""
-    (registry := CollectorRegistry()).register(_Collector(services))
-    try:
-        server, _ = start_http_server(address.port, address.host, registry)
-    except OSError as error:
-        raise FailedPrecondition(f"cannot serve metrics on {address}: {error.strerror}") from None
-    server.set_app(_only_at_metrics(make_wsgi_app(registry)))
-    try:
-        yield TcpAddress(address.host, server.server_port)
-    finally:
-        await asyncio.to_thread(server.shutdown)
-        server.server_close()

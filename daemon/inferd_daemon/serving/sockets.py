@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from inferd.errors import FailedPrecondition
-from inferd.transport import addresses as address
+from inferd.transport import addresses
 from inferd.transport.addresses import MAX_SOCKET_PATH, Address, UnixAddress
 
 OWNER_AND_GROUP = 0o660
@@ -19,15 +19,15 @@ _DYING_SECONDS = 5.0
 
 
 def parse_all(texts: Sequence[str]) -> list[Address]:
-    return list(dict.fromkeys(map(address.parse, texts)))
+    return list(dict.fromkeys(map(addresses.parse, texts)))
 
 
 def claim(path: Path, patience: float = 0.0) -> None:
-    """Make way for a socket. One that a dead daemon left is replaced, and nothing else is."""
+    """Free a path for a socket. Only a socket that a dead daemon left is deleted."""
     if not path.parent.exists():
         path.parent.mkdir(parents=True)
         path.parent.chmod(0o750)
-    if path == address.user_socket() and not address.is_own(path.parent):
+    if path == addresses.user_socket() and not addresses.is_own(path.parent):
         raise FailedPrecondition(
             f"{path.parent} belongs to another user; choose a --listen address"
         )
@@ -49,13 +49,13 @@ def claim(path: Path, patience: float = 0.0) -> None:
 
 
 @contextmanager
-def lane_listener(addresses: Sequence[Address], device: str) -> Iterator[socket.socket]:
-    """An engine's socket. It lies beside the daemon's, so that the same callers can reach it.
+def lane_listener(listening: Sequence[Address], device: str) -> Iterator[socket.socket]:
+    """Open an engine's socket beside the daemon's, so that the same callers can reach it.
 
-    The daemon holds it, and hands it to each engine in turn.
+    The daemon keeps it open, and passes it to each new engine for the device.
     """
     with ExitStack() as stack:
-        near = [f"{each.path}.{device}" for each in addresses if isinstance(each, UnixAddress)]
+        near = [f"{each.path}.{device}" for each in listening if isinstance(each, UnixAddress)]
         if near and len(near[0].encode()) <= MAX_SOCKET_PATH:
             path = Path(near[0])
         else:

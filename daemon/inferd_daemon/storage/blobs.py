@@ -21,7 +21,7 @@ from inferd_daemon.storage import disk
 
 _STAGED_MAIN = "@main.onnx"
 _GRACE_SECONDS = 3600
-"""How long a file that no model uses is kept, for the load that is about to."""
+"""How long an unused file is spared, since a load may be about to use it."""
 
 
 def content_digest(files: Sequence[File]) -> str:
@@ -48,7 +48,7 @@ class Blobs:
         self._staged = scratch / "sources"
         self._verified: dict[str, Stamp | None] = {}
         self._wanted: dict[str, float] = {}
-        """When a client last asked about each."""
+        """When a client last asked about each digest."""
         folder.mkdir(exist_ok=True)
         self._staged.mkdir()
 
@@ -166,5 +166,5 @@ def _absorb(chunk: bytes, file: BinaryIO, hashed: "hashlib._Hash") -> None:
 
 
 def _content_stamp(path: os.PathLike[str]) -> Stamp | None:
-    """Without the time of the last change, which every new link moves."""
+    """A file's stamp without its ctime, which every new hard link changes."""
     return (found := stamp(path)) and found._replace(changed_ns=0)

@@ -48,7 +48,7 @@ class Found(NamedTuple):
 
 
 class _Damaged(Exception):
-    """The message says how."""
+    """An entry is damaged. The message says how."""
 
 
 class DiskCache:
@@ -108,7 +108,7 @@ class DiskCache:
         except (OSError, _Damaged) as error:
             log.warning("cannot publish a cache entry", key=manifest.key, reason=str(error))
         self.prune(self.max_size, keep=lambda key: key == manifest.key)
-        return self.find(manifest.key)  # Which may be another daemon's, if it came first.
+        return self.find(manifest.key)  # Another daemon may have published it first.
 
     def entries(self) -> list[CacheEntry]:
         """Most recently used first."""
@@ -141,7 +141,7 @@ class DiskCache:
         return deleted
 
     def discard(self, unwanted: Callable[[Manifest], bool]) -> list[CacheEntry]:
-        """Delete the entries that a test picks, and give them."""
+        """Delete the entries whose manifest is `unwanted`, and return them."""
         deleted = []
         for key, size, used in self._by_age():
             with suppress(_Damaged):

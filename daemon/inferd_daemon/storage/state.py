@@ -1,7 +1,4 @@
-"""The state folder: its lock and its database.
-
-SQLite files that say which format they are in.
-"""
+"""The state folder: its lock, and its SQLite databases with their formats."""
 
 import fcntl
 import os
@@ -15,6 +12,24 @@ from typing import NamedTuple, TypeVar
 import msgspec
 
 from inferd.errors import FailedPrecondition, ResourceExhausted
+
+R = TypeVar("R")
+_FORMAT_1 = """
+CREATE TABLE models (key TEXT PRIMARY KEY, record TEXT NOT NULL);
+CREATE TABLE traces (key TEXT PRIMARY KEY, record TEXT NOT NULL);
+CREATE TABLE periods (minute INT, model TEXT, version INT, calls INT, errors INT, latency BLOB);
+CREATE INDEX periods_by_time ON periods (minute);
+CREATE TABLE incidents (time REAL, kind TEXT, model TEXT, version INT, detail TEXT, count INT);
+CREATE INDEX incidents_by_time ON incidents (time);
+"""
+# Format 1 does not say which models came from the config file or the repository, so each model gets
+# an empty record in both tables, which the next start fills in or deletes.
+_FORMAT_2 = """
+CREATE TABLE config_loads (key TEXT PRIMARY KEY, record TEXT NOT NULL);
+CREATE TABLE repository_loads (key TEXT PRIMARY KEY, record TEXT NOT NULL);
+INSERT INTO config_loads SELECT key, '[]' FROM models;
+INSERT INTO repository_loads SELECT key, '[]' FROM models;
+"""
 
 
 class Schema(NamedTuple):
@@ -64,36 +79,30 @@ class Schema(NamedTuple):
         return database
 
 
-def _version(database: sqlite3.Connection) -> int:
-    return int(database.execute("PRAGMA user_version").fetchone()[0])
-
-
-R = TypeVar("R")
-
-_FORMAT_1 = """
-CREATE TABLE models (key TEXT PRIMARY KEY, record TEXT NOT NULL);
-CREATE TABLE traces (key TEXT PRIMARY KEY, record TEXT NOT NULL);
-CREATE TABLE periods (minute INT, model TEXT, version INT, calls INT, errors INT, latency BLOB);
-CREATE INDEX periods_by_time ON periods (minute);
-CREATE TABLE incidents (time REAL, kind TEXT, model TEXT, version INT, detail TEXT, count INT);
-CREATE INDEX incidents_by_time ON incidents (time);
-"""
-# Format 1 does not say which models came from the config file or the repository, so each model gets
-# an empty record in both tables, which the next start fills in or deletes.
-_FORMAT_2 = """
-CREATE TABLE config_loads (key TEXT PRIMARY KEY, record TEXT NOT NULL);
-CREATE TABLE repository_loads (key TEXT PRIMARY KEY, record TEXT NOT NULL);
-INSERT INTO config_loads SELECT key, '[]' FROM models;
-INSERT INTO repository_loads SELECT key, '[]' FROM models;
-"""
 SCHEMA = Schema("inferd.db", [_FORMAT_1, _FORMAT_2])
 
 
 class State(NamedTuple):
     folder: Path
     scratch: Path
-    """For work in progress, on the same file system. Emptied at each start."""
+    """A folder for work in progress, on the same file system. It is emptied at each start."""
     database: sqlite3.Connection
+
+
+@contextmanager
+def open_state(folder: Path, *others: Schema) -> Iterator[State]:
+    """Take a state folder for this daemon alone, unless one of its databases is too new."""
+    with _locked(folder) as lock:
+        for schema in (SCHEMA, *others):
+            schema.check(folder)
+        scratch = folder / "scratch"
+        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir(exist_ok=True)
+        with suppress(OSError):  # On a full disk.
+            os.ftruncate(lock, 0)
+            os.write(lock, f"{os.getpid()}\n".encode())
+        with closing(SCHEMA.open(folder)) as database:
+            yield State(folder, scratch, database)
 
 
 class Table(Mapping[str, R]):
@@ -137,22 +146,6 @@ class Table(Mapping[str, R]):
 
 
 @contextmanager
-def open_state(folder: Path, *others: Schema) -> Iterator[State]:
-    """Take a state folder for this daemon alone, unless one of its databases is too new."""
-    with _locked(folder) as lock:
-        for schema in (SCHEMA, *others):
-            schema.check(folder)
-        scratch = folder / "scratch"
-        shutil.rmtree(scratch, ignore_errors=True)
-        scratch.mkdir(exist_ok=True)
-        with suppress(OSError):  # On a full disk.
-            os.ftruncate(lock, 0)
-            os.write(lock, f"{os.getpid()}\n".encode())
-        with closing(SCHEMA.open(folder)) as database:
-            yield State(folder, scratch, database)
-
-
-@contextmanager
 def _locked(folder: Path) -> Iterator[int]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -171,3 +164,7 @@ def _locked(folder: Path) -> Iterator[int]:
                 "stop it, or give this one its own --state-dir"
             ) from None
         yield lock.fileno()
+
+
+def _version(database: sqlite3.Connection) -> int:
+    return int(database.execute("PRAGMA user_version").fetchone()[0])

@@ -1,1 +1,1 @@
-"""The daemon's side of an engine: keeping it alive, commanding it, and lanes into it."""
+"""The daemon's side of its children: starting them, commanding them and keeping them alive."""

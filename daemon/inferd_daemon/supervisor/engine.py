@@ -1,7 +1,4 @@
-"""An engine that comes back when it dies.
-
-One life of an engine.
-"""
+"""Supervising one device's engine, which is started again whenever it dies or hangs."""
 
 import asyncio
 import itertools
@@ -28,7 +25,164 @@ from inferd_daemon.ipc.limits import patience_with
 from inferd_daemon.logs import log
 from inferd_daemon.supervisor.processes import Child, ChildSettings, Workers
 
-_STEPS = 6
+_PING_STEPS = 6
+_ATTEMPTS = 5
+_PATIENCE_SECONDS = 30.0
+_SHORT_LIFE_SECONDS = 1.0
+_FIRST_DELAY, _LONGEST_DELAY = 0.05, 5.0
+
+
+class Observer:
+    """Receives engines' events. An engine stores nothing, so observers must brief each new one."""
+
+    def engine_started(self, engine: "Engine") -> None:
+        """Commands sent from here reach the engine before any other."""
+
+    def engine_died(self, engine: "Engine", how: str) -> None:
+        pass
+
+    def engine_said(self, engine: "Engine", notice: Notice) -> None:
+        pass
+
+
+class Engine:
+    hello: Hello
+
+    def __init__(
+        self,
+        settings: EngineSettings,
+        socket_path: str,
+        child_settings: ChildSettings,
+        compilers: Workers,
+        observers: list[Observer],
+    ) -> None:
+        self.settings, self.device, self.socket_path = settings, settings.device, socket_path
+        self.restarts = 0
+        self.problem = ""
+        """Why the engine fails to restart, as on a lost GPU. The attempts go on."""
+        self._is_outdated = False
+        self.memory_used = 0
+        self.compilers, self._observers = compilers, observers
+        self.compiling = asyncio.Lock()
+        """Locked while some of the device's memory is reserved for the compiler."""
+        self._child_settings = child_settings
+        self._process: EngineProcess | None = None
+        self._up = asyncio.Event()
+
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid if self._process else None
+
+    @property
+    def memory_budget(self) -> int:
+        return self.settings.memory_budget or self.hello.usual_budget
+
+    def reconfigure(self, settings: EngineSettings) -> None:
+        self.settings = settings
+        self.tell(Reconfigure(settings))
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Keep the engine running. A failed first start raises, and later ones are retried."""
+        process = await EngineProcess.start(self.settings, self._child_settings)
+        self._adopt(process)
+        supervision = asyncio.create_task(self._supervise(process))
+        try:
+            yield
+        finally:
+            supervision.cancel()
+            await asyncio.wait([supervision])
+
+    def tell(self, command: Command) -> None:
+        """Send a command if the engine is up. If not, its successor hears from the observers."""
+        if self._process:
+            self._process.tell(command)
+
+    async def ask(self, command: Command, result: Any = None) -> Any:
+        """Wait for the engine, and for its answer. Raises EngineCrashed if it dies first."""
+        try:
+            async with asyncio.timeout(_PATIENCE_SECONDS):
+                while self._process is None:
+                    if self._is_outdated:
+                        raise Unavailable(self.problem)
+                    if self.problem and self.device != "cpu":
+                        raise FailedPrecondition(f"cannot use {self.device}: {self.problem}")
+                    await self._up.wait()
+        except TimeoutError:
+            raise Unavailable(
+                f"the {self.device} engine does not start: {self.problem or 'see the log'}"
+            ) from None
+        return await self._process.ask(command, result)
+
+    async def ask_again(self, command: Command, result: Any = None) -> Any:
+        """Like `ask`, but retried after a crash, so only for a command that cannot cause one."""
+        for _ in range(_ATTEMPTS - 1):
+            with suppress(EngineCrashed):
+                return await self.ask(command, result)
+        return await self.ask(command, result)
+
+    async def _supervise(self, process: "EngineProcess") -> None:
+        delay = 0.0
+        while True:
+            born = time.monotonic()
+            liveness = asyncio.create_task(self._check_liveness(process))
+            try:
+                await process.listen(self._notify)
+            finally:
+                liveness.cancel()
+                self._process, self.memory_used = None, 0
+                self._up.clear()
+                how = await process.end()
+            log.error("the engine died", device=self.device, pid=process.pid, cause=how)
+            for observer in self._observers:
+                observer.engine_died(self, how)
+            delay = _longer(delay) if time.monotonic() - born < _SHORT_LIFE_SECONDS else 0.0
+            process = await self._start_again(delay)
+            self.restarts += 1
+            self._adopt(process)
+
+    async def _check_liveness(self, process: "EngineProcess") -> None:
+        """Kill an engine that stops answering pings, or its callers would wait for ever."""
+        with suppress(EngineCrashed):
+            while True:
+                patience = patience_with(self.settings.max_run_time)
+                await asyncio.sleep(patience / 6)
+                if not await process.answers_within(patience):
+                    log.error("the engine does not answer", device=self.device, seconds=patience)
+                    process.kill()
+
+    async def _start_again(self, delay: float) -> "EngineProcess":
+        while True:
+            await asyncio.sleep(delay)
+            try:
+                settings = replace(self.settings, after_crash=True)
+                return await EngineProcess.start(settings, self._child_settings)
+            except (Error, OSError) as error:
+                self.problem, self._is_outdated = str(error), isinstance(error, Unavailable)
+                self._up.set()  # Those who wait look again.
+                self._up.clear()
+                log.error("cannot start the engine", device=self.device, reason=self.problem)
+                delay = _longer(delay)
+
+    def _adopt(self, process: "EngineProcess") -> None:
+        self._process, self.hello, self.problem = process, process.hello, ""
+        self._is_outdated = False
+        log.info(
+            "engine started", device=self.device, pid=process.pid, profiler=self.hello.profiler
+        )
+        self.tell(Reconfigure(self.settings))  # A reload may have come as it started.
+        for observer in self._observers:
+            observer.engine_started(self)
+        self._up.set()
+
+    def _notify(self, notice: Notice) -> None:
+        if isinstance(notice, StateChanged):
+            self.memory_used = notice.memory_used
+        for observer in self._observers:
+            try:
+                observer.engine_said(self, notice)
+            except Exception:
+                log.exception("cannot act on a notice from the engine")
 
 
 class EngineProcess:
@@ -65,11 +219,11 @@ class EngineProcess:
             del self._awaited[order.id]
 
     async def answers_within(self, seconds: float) -> bool:
-        """Counted in short steps, so that a time when the daemon too stood still does not count."""
+        """Ping the engine. The wait is in steps, so a pause of the whole daemon does not count."""
         ping = asyncio.create_task(self.ask(Ping(), None))
         try:
-            for _ in range(_STEPS):
-                if (await asyncio.wait([ping], timeout=seconds / _STEPS))[0]:
+            for _ in range(_PING_STEPS):
+                if (await asyncio.wait([ping], timeout=seconds / _PING_STEPS))[0]:
                     ping.result()
                     return True
             return False
@@ -83,13 +237,13 @@ class EngineProcess:
         """Pass on what the engine says, until it dies."""
         while True:
             try:
-                said = await self._child.channel.receive(Outcome | Notice)
+                message = await self._child.channel.receive(Outcome | Notice)
             except EOFError:
                 return
-            if not isinstance(said, Outcome):
-                on_notice(said)
-            elif (outcome := self._awaited.get(said.id)) and not outcome.done():
-                outcome.set_result(said)
+            if not isinstance(message, Outcome):
+                on_notice(message)
+            elif (outcome := self._awaited.get(message.id)) and not outcome.done():
+                outcome.set_result(message)
 
     async def end(self) -> str:
         """Make sure that it is dead, fail whoever waits for it, and say how it ended."""
@@ -98,165 +252,6 @@ class EngineProcess:
             if not outcome.done():
                 outcome.set_exception(EngineCrashed(f"the engine {how}"))
         return how
-
-
-_ATTEMPTS = 5
-_PATIENCE_SECONDS = 30.0
-_SHORT_LIFE_SECONDS = 1.0
-_FIRST_DELAY, _LONGEST_DELAY = 0.05, 5.0
-
-
-class Observer:
-    """Is told about an engine's life. An engine stores nothing, so a new one must be told all."""
-
-    def engine_started(self, engine: "Engine") -> None:
-        """What this tells the engine reaches it before any other command."""
-
-    def engine_died(self, engine: "Engine", how: str) -> None:
-        pass
-
-    def engine_said(self, engine: "Engine", notice: Notice) -> None:
-        pass
-
-
-class Engine:
-    hello: Hello
-
-    def __init__(
-        self,
-        settings: EngineSettings,
-        socket_path: str,
-        child_settings: ChildSettings,
-        compilers: Workers,
-        observers: list[Observer],
-    ) -> None:
-        self.settings, self.device, self.socket_path = settings, settings.device, socket_path
-        self.restarts = 0
-        self.problem = ""
-        """Why it has failed to start again, as on a GPU that is lost. It keeps trying."""
-        self._is_outdated = False
-        self.memory_used = 0
-        self.compilers, self._observers = compilers, observers
-        self.compiling = asyncio.Lock()
-        """Held by whoever has a part of the device's memory reserved for the compiler."""
-        self._child_settings = child_settings
-        self._process: EngineProcess | None = None
-        self._up = asyncio.Event()
-
-    @property
-    def pid(self) -> int | None:
-        return self._process.pid if self._process else None
-
-    @property
-    def memory_budget(self) -> int:
-        return self.settings.memory_budget or self.hello.usual_budget
-
-    def reconfigure(self, settings: EngineSettings) -> None:
-        self.settings = settings
-        self.tell(Reconfigure(settings))
-
-    @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        """A failure of the first start is raised. Later ones are logged, and tried again."""
-        process = await EngineProcess.start(self.settings, self._child_settings)
-        self._adopt(process)
-        supervision = asyncio.create_task(self._supervise(process))
-        try:
-            yield
-        finally:
-            supervision.cancel()
-            await asyncio.wait([supervision])
-
-    def tell(self, command: Command) -> None:
-        """Send a command if the engine is up. If not, its successor hears from the observers."""
-        if self._process:
-            self._process.tell(command)
-
-    async def ask(self, command: Command, result: Any = None) -> Any:
-        """Wait for the engine, and for its answer. Raises EngineCrashed if it dies first."""
-        try:
-            async with asyncio.timeout(_PATIENCE_SECONDS):
-                while self._process is None:
-                    if self._is_outdated:
-                        raise Unavailable(self.problem)
-                    if self.problem and self.device != "cpu":
-                        raise FailedPrecondition(f"cannot use {self.device}: {self.problem}")
-                    await self._up.wait()
-        except TimeoutError:
-            raise Unavailable(
-                f"the {self.device} engine does not start: {self.problem or 'see the log'}"
-            ) from None
-        return await self._process.ask(command, result)
-
-    async def ask_again(self, command: Command, result: Any = None) -> Any:
-        """As `ask`, for a command that cannot be what kills an engine, so the next may be asked."""
-        for _ in range(_ATTEMPTS - 1):
-            with suppress(EngineCrashed):
-                return await self.ask(command, result)
-        return await self.ask(command, result)
-
-    async def _supervise(self, process: EngineProcess) -> None:
-        delay = 0.0
-        while True:
-            born = time.monotonic()
-            pulse = asyncio.create_task(self._take_pulse(process))
-            try:
-                await process.listen(self._pass_on)
-            finally:
-                pulse.cancel()
-                self._process, self.memory_used = None, 0
-                self._up.clear()
-                how = await process.end()
-            log.error("the engine died", device=self.device, pid=process.pid, cause=how)
-            for observer in self._observers:
-                observer.engine_died(self, how)
-            delay = _longer(delay) if time.monotonic() - born < _SHORT_LIFE_SECONDS else 0.0
-            process = await self._start_again(delay)
-            self.restarts += 1
-            self._adopt(process)
-
-    async def _take_pulse(self, process: EngineProcess) -> None:
-        """An engine that hangs cannot stop its own runs, and its callers would wait for ever."""
-        with suppress(EngineCrashed):
-            while True:
-                patience = patience_with(self.settings.max_run_time)
-                await asyncio.sleep(patience / 6)
-                if not await process.answers_within(patience):
-                    log.error("the engine does not answer", device=self.device, seconds=patience)
-                    process.kill()
-
-    async def _start_again(self, delay: float) -> EngineProcess:
-        while True:
-            await asyncio.sleep(delay)
-            try:
-                settings = replace(self.settings, after_crash=True)
-                return await EngineProcess.start(settings, self._child_settings)
-            except (Error, OSError) as error:
-                self.problem, self._is_outdated = str(error), isinstance(error, Unavailable)
-                self._up.set()  # Those who wait look again.
-                self._up.clear()
-                log.error("cannot start the engine", device=self.device, reason=self.problem)
-                delay = _longer(delay)
-
-    def _adopt(self, process: EngineProcess) -> None:
-        self._process, self.hello, self.problem = process, process.hello, ""
-        self._is_outdated = False
-        log.info(
-            "engine started", device=self.device, pid=process.pid, profiler=self.hello.profiler
-        )
-        self.tell(Reconfigure(self.settings))  # They may have changed as it started.
-        for observer in self._observers:
-            observer.engine_started(self)
-        self._up.set()
-
-    def _pass_on(self, notice: Notice) -> None:
-        if isinstance(notice, StateChanged):
-            self.memory_used = notice.memory_used
-        for observer in self._observers:
-            try:
-                observer.engine_said(self, notice)
-            except Exception:
-                log.exception("cannot act on a notice from the engine")
 
 
 def _longer(delay: float) -> float:

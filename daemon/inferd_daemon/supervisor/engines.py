@@ -39,7 +39,7 @@ class Engines:
         self._stack = AsyncExitStack()
         self.observers: list[Observer] = []
         self.automatic: list[Engine] = []
-        """Those that `auto` may place a model on, accelerators first."""
+        """The engines that `auto` may place a model on, accelerators first."""
         self.absent: dict[str, str] = {}
         """Why each device that `auto` looked for is not among them."""
 
@@ -48,11 +48,11 @@ class Engines:
 
     @property
     def first(self) -> Engine:
-        """Where a client tries a model that it has not called before."""
+        """The engine that a client tries for a model that it has not called before."""
         return next((each for each in self.automatic if not each.problem), self.automatic[0])
 
     async def start(self) -> None:
-        """A device that was named must start. One that `auto` found is left out if it does not."""
+        """A named device must start. One that `auto` found is left out if it fails."""
         named = [device for device in self._wanted if device != AUTO]
         found = [*await self._look_for_gpus(), "cpu"] if AUTO in self._wanted else []
         devices = sorted(dict.fromkeys([*named, *found]), key=lambda device: device == "cpu")

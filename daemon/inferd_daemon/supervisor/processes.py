@@ -26,20 +26,20 @@ _LINGER_SECONDS = 5.0
 """Starting a worker takes longer than a small task, so it waits a little for the next."""
 
 
-def _messages_on_disk() -> list[bytes]:
-    """The code that a daemon and its children must agree on. A child reads it anew."""
+def _code_on_disk() -> list[bytes]:
+    """Hash the code that the daemon and its children must agree on, to notice an upgrade."""
     files = [Path(version.__file__), *sorted(Path(ipc.__file__).parent.glob("*.py"))]
     return [xxhash.xxh3_128_digest(file.read_bytes()) for file in files if file.exists()]
 
 
-_MESSAGES = _messages_on_disk()
+_CODE_AT_START = _code_on_disk()
 
 
 class ChildSettings(NamedTuple):
     """What all of a daemon's children have in common."""
 
     folder: Path
-    """Their working folder, so that whatever a library writes unasked lands in a known place."""
+    """The working folder, so that whatever a library writes unasked lands in a known place."""
     log_level: str
     environment: Mapping[str, str] = MappingProxyType({})
 
@@ -55,7 +55,7 @@ class Child:
         cls, module: str, child_settings: ChildSettings, fds: Sequence[int] = ()
     ) -> Self:
         """Run a module, whose first act is to call `join_parent`."""
-        if _messages_on_disk() != _MESSAGES:
+        if _code_on_disk() != _CODE_AT_START:
             raise Unavailable("inferd was upgraded under the running daemon; restart the daemon")
         ours, theirs = socket.socketpair()
         with theirs:
@@ -95,7 +95,7 @@ class Child:
 
 
 class AsyncChannel:
-    """The daemon's end. Messages arrive in the order of the calls to `send`."""
+    """The daemon's end of a channel. Messages arrive in the order of the calls to `send`."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
@@ -122,11 +122,11 @@ class AsyncChannel:
 
 
 class WorkerDied(Exception):
-    """The message says how, as in `was killed by signal 9 (Killed)`."""
+    """A worker died. The message says how, as in `was killed by signal 9 (Killed)`."""
 
 
 class Workers:
-    """At most `size` tasks run at once. Cancelling a task kills its worker."""
+    """A pool of at most `size` children, one task each. Cancelling a task kills its worker."""
 
     def __init__(
         self,
@@ -151,8 +151,8 @@ class Workers:
             child = self._take_idle() or await self._start()
             try:
                 child.channel.send(task)
-                while isinstance(said := await child.channel.receive(Stage | Outcome), Stage):
-                    on_stage(said.name)
+                while isinstance(message := await child.channel.receive(Stage | Outcome), Stage):
+                    on_stage(message.name)
             except EOFError:
                 raise WorkerDied(await child.end()) from None
             except BaseException:
@@ -162,7 +162,7 @@ class Workers:
                 self._idle[child] = self._group.create_task(self._linger(child))
             else:
                 await child.end()
-            return said.unwrap(result)
+            return message.unwrap(result)
 
     def _take_idle(self) -> Child | None:
         if not self._idle:

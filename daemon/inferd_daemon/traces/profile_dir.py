@@ -12,7 +12,7 @@ from inferd_daemon.traces.recordings import Recording, Recordings
 
 
 class ProfileDir:
-    """With no folder it does nothing. Its failures are logged, and fail nothing else."""
+    """Does nothing if no folder is set. Its failures are logged, and fail nothing else."""
 
     def __init__(self, folder: Path | None, recordings: Recordings, scratch: Path) -> None:
         self._folder, self._recordings, self._scratch = folder, recordings, scratch
@@ -22,7 +22,7 @@ class ProfileDir:
 
     @asynccontextmanager
     async def loading(self, model: str, served: Container[str]) -> AsyncIterator[None]:
-        """A name whose first load fails is never unloaded, so its capture ends here."""
+        """Wrap a load. A failed first load is never unloaded, so its capture ends here."""
         self._loading.append(model)
         try:
             yield

@@ -103,7 +103,7 @@ class Recorder:
         return await self._settled(id)
 
     async def open(self, id: str) -> BinaryIO:
-        """A trace's file. For the running capture, one of what it holds so far."""
+        """Open a trace's file, or for the running capture a snapshot of it."""
         if (recording := self._running) and recording.id == id:
             snapshot = self._scratch / f"{secrets.token_hex(8)}.json"
             try:

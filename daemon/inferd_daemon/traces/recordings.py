@@ -1,7 +1,4 @@
-"""Captures in progress, of every kind: the engine's side of them, and their spools.
-
-The trace of one call that asked for it. It does not take the place of `trace start`.
-"""
+"""Captures in progress, of every kind: commanding the engines, and the spools that they write."""
 
 import asyncio
 import os
@@ -39,7 +36,7 @@ class Recording:
         self.id, self.folder, self.origin_ns, self.header = header.id, folder, origin_ns, header
         self.on_full: Callable[[], object] = lambda: None
         self.starting = asyncio.Lock()
-        """A stop waits for it, or an engine that is slow to come up would start it afterwards."""
+        """A stop waits for this lock, or a slow engine could start the capture after its stop."""
 
     def spoil(self, problem: str) -> None:
         self.header = replace(self.header, complete=False, problem=problem)
@@ -163,17 +160,13 @@ class Recordings(Observer):
             )
 
 
-def _facts(engine: Engine) -> dict[str, object]:
-    return {"name": engine.hello.name, **msgspec.to_builtins(engine.hello.gpu or {})}
-
-
 class SingleCalls:
     def __init__(self, recordings: Recordings, scratch: Path) -> None:
         self._recordings, self._scratch = recordings, scratch
 
     @asynccontextmanager
     async def recording(self) -> AsyncIterator[Recording]:
-        """It sees only the request that carries its id."""
+        """A private recording of the one request that carries its id, apart from `trace start`."""
         recording = self._recordings.prepare(self._scratch)
         try:
             await self._recordings.start(recording, CaptureOptions(), private=True)
@@ -186,3 +179,7 @@ class SingleCalls:
         await self._recordings.flush(recording, stop=True)
         await self._recordings.write(recording, path := recording.folder / "trace.json")
         return await asyncio.to_thread(path.read_bytes)
+
+
+def _facts(engine: Engine) -> dict[str, object]:
+    return {"name": engine.hello.name, **msgspec.to_builtins(engine.hello.gpu or {})}

@@ -36,7 +36,7 @@ class Tally(NamedTuple):
 
 
 class SpoolWriter:
-    """Not safe to share between threads. After a crash, a new one carries on in the same folder."""
+    """Appends records, from one thread. After a crash, a new one carries on in the folder."""
 
     def __init__(self, folder: Path, max_size: int) -> None:
         self._folder, self._max_size = folder, max_size
@@ -49,7 +49,7 @@ class SpoolWriter:
         self._fd: int | None = None
 
     def append(self, record: Record) -> None:
-        """Raises OSError, having counted the loss."""
+        """Write a record. On an OSError, a run is counted as lost and the error is raised."""
         data, is_run = msgpack.encode(record), isinstance(record, RequestEvent)
         try:
             if isinstance(record, ModelInfo):
@@ -111,7 +111,7 @@ def tally(folder: Path) -> Tally:
 
 
 class SpoolReader:
-    """What a spool held when this was made, though its engine goes on writing and deleting."""
+    """Reads a spool as it was when opened, though its engine goes on writing and deleting."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

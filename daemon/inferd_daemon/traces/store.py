@@ -26,7 +26,7 @@ class TraceStore:
         self._table, self.folder = table, folder
         self.retention, self.max_size = retention, max_size
         self._captures = {id: stored.capture for id, stored in table.items()}
-        """Ahead of the table while the disk is full."""
+        """The captures' true state, which the table lags behind while the disk is full."""
         folder.mkdir(exist_ok=True)
         for partial in folder.glob(".*.partial*"):
             partial.unlink()
@@ -51,7 +51,7 @@ class TraceStore:
         self._captures[capture.id] = capture
 
     def update(self, capture: Capture, recording: Recording) -> bool:
-        """Say whether the change reached the disk."""
+        """Change a capture, and return whether the change reached the disk."""
         self._captures[capture.id] = capture
         try:
             self.add(capture, recording)

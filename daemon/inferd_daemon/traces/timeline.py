@@ -1,7 +1,4 @@
-"""From an engine's records to the events of a trace file.
-
-Reading what onnxruntime's profiler writes.
-"""
+"""Turning an engine's records, with onnxruntime's profiles in them, into a trace's events."""
 
 from bisect import bisect
 from collections import defaultdict
@@ -21,88 +18,20 @@ _KERNEL = "_kernel_time"
 _RENAMED = {"float": "float32", "double": "float64"}
 
 
-class _Args(Struct, gc=False):
-    op_name: str = ""
-    provider: str = ""
-    input_type_shape: Raw = Raw(b"[]")
-    output_type_shape: Raw = Raw(b"[]")
-    mem_bytes_in_use: int = 0
-
-
-class Span(Struct, gc=False):
-    """An event of the profiler's, in microseconds from its start."""
-
-    cat: str
-    name: str
-    tid: int
-    ts: int
-    dur: int
-    args: _Args = msgspec.field(default_factory=_Args)
-
-    @property
-    def node(self) -> str:
-        return self.name.removesuffix(_KERNEL)
-
-
-class Run(NamedTuple):
-    whole: Span
-    operators: list[Span]
-    """In order of start, each before those inside it."""
-
-
-_decode = msgspec.json.Decoder(list[Span], strict=False).decode
-
-
-def parse(data: bytes) -> list[Span]:
-    """Nothing, for a profile that a full disk cut short."""
-    try:
-        return _decode(data)
-    except (msgspec.DecodeError, UnicodeError):
-        return []
-
-
-def profiled_runs(spans: list[Span]) -> list[Run]:
-    """Group the operators by run. The profiler writes each event when it ends."""
-    found, pending = [], defaultdict[int, list[Span]](list)
-    for span in spans:
-        if span.cat == "Node" and span.name.endswith(_KERNEL):
-            pending[span.tid].append(span)
-        elif span.name == "model_run":
-            operators = pending.pop(span.tid, [])[::-1]  # Of two equal spans, the outer ends last.
-            found.append(Run(span, sorted(operators, key=lambda each: (each.ts, -each.dur))))
-    return found
-
-
-def tensors(raw: Raw) -> str:
-    """`[{"float":[1,16]}]` as `float32[1,16]`."""
-    return _tensors(bytes(raw))
-
-
-@lru_cache(maxsize=1 << 16)
-def _tensors(data: bytes) -> str:
-    try:
-        described = msgspec.json.decode(data, type=list[dict[str, tuple[int, ...]]])
-    except msgspec.DecodeError:
-        return ""
-    return " ".join(
-        _RENAMED.get(dtype, dtype.lower()) + format_shape(shape)
-        for tensor in described
-        for dtype, shape in tensor.items()
-    )
-
-
 class Timeline:
     """One engine's part of a trace: a track for each lane, session and model."""
 
-    def __init__(self, pid: int, origin_ns: int, profiler: str, kept: Mapping[str, int]) -> None:
-        """`kept` says how many requests the spool has of each batch."""
+    def __init__(
+        self, pid: int, origin_ns: int, profiler: str, batch_counts: Mapping[str, int]
+    ) -> None:
+        """`batch_counts` says how many requests the spool has of each batch."""
         self._pid, self._origin_ns, self._profiler = pid, origin_ns, profiler
         self._tracks: dict[object, int] = {}
         self._awaiting: dict[int, list[list[RequestEvent]]] = defaultdict(list)
         """The requests of each run whose operators come in a `ProfileEvent`, by its origin."""
-        self._kept = kept
+        self._batch_counts = batch_counts
         self._batches: dict[str, list[RequestEvent]] = defaultdict(list)
-        """Those that have requests still to come."""
+        """The batches that have requests still to come."""
         self.runs = 0
         self.lost_profiles = 0
         """The runs that succeeded and were profiled, but whose profile is empty."""
@@ -116,7 +45,7 @@ class Timeline:
         requests = [record]
         if batch := record.batch:
             self._batches[batch.id].append(record)
-            if len(self._batches[batch.id]) < self._kept[batch.id]:
+            if len(self._batches[batch.id]) < self._batch_counts[batch.id]:
                 return
             requests = sorted(self._batches.pop(batch.id), key=lambda each: each.arrival_ns)
         for request in requests:
@@ -130,7 +59,7 @@ class Timeline:
             yield from self._run(requests, runs[-1] if runs else None, own_profile=True)
 
     def profile(self, record: ProfileEvent) -> Iterator[Event]:
-        """Call this once all requests are in. Each takes the nearest run on its thread."""
+        """Give each request the nearest run on its thread. Call this after all requests."""
         origin_ns = record.profile.origin_ns
         by_thread = defaultdict[int, list[Run]](list)
         for run in profiled_runs(parse(record.profile.data)):
@@ -196,7 +125,7 @@ class Timeline:
             yield self._span("queue", "queue", tid, record.queue_ns, about)
 
     def _run(
-        self, requests: list[RequestEvent], run: Run | None, *, own_profile: bool
+        self, requests: list[RequestEvent], run: "Run | None", *, own_profile: bool
     ) -> Iterator[Event]:
         """Each request has the run on its track, and the first has the operators too."""
         record = requests[0]
@@ -265,10 +194,10 @@ class _Nest:
         return ts, ends[-1] - ts
 
 
-def _nearest(runs: list[Run], start: float, end: float) -> Run | None:
+def _nearest(runs: "list[Run]", start: float, end: float) -> "Run | None":
     """The run inside a span, or else closest to it. A wait for the GIL can put it far inside."""
 
-    def middle(run: Run) -> float:
+    def middle(run: "Run") -> float:
         return run.whole.ts + run.whole.dur / 2
 
     after = bisect(runs, start, key=middle)
@@ -289,3 +218,73 @@ def _about(record: RequestEvent) -> Args:
     if record.batch:
         about.batch_id, about.batch_size = record.batch.id, record.batch.size
     return about
+
+
+class _Args(Struct, gc=False):
+    op_name: str = ""
+    provider: str = ""
+    input_type_shape: Raw = Raw(b"[]")
+    output_type_shape: Raw = Raw(b"[]")
+    mem_bytes_in_use: int = 0
+
+
+class Span(Struct, gc=False):
+    """An event of the profiler's, in microseconds from its start."""
+
+    cat: str
+    name: str
+    tid: int
+    ts: int
+    dur: int
+    args: _Args = msgspec.field(default_factory=_Args)
+
+    @property
+    def node(self) -> str:
+        return self.name.removesuffix(_KERNEL)
+
+
+class Run(NamedTuple):
+    whole: Span
+    operators: list[Span]
+    """In order of start, each before those inside it."""
+
+
+_decode = msgspec.json.Decoder(list[Span], strict=False).decode
+
+
+def parse(data: bytes) -> list[Span]:
+    """Parse a profile. One that a full disk cut short has no spans."""
+    try:
+        return _decode(data)
+    except (msgspec.DecodeError, UnicodeError):
+        return []
+
+
+def profiled_runs(spans: list[Span]) -> list[Run]:
+    """Group the operators by run. The profiler writes each event when it ends."""
+    found, pending = [], defaultdict[int, list[Span]](list)
+    for span in spans:
+        if span.cat == "Node" and span.name.endswith(_KERNEL):
+            pending[span.tid].append(span)
+        elif span.name == "model_run":
+            operators = pending.pop(span.tid, [])[::-1]  # Of two equal spans, the outer ends last.
+            found.append(Run(span, sorted(operators, key=lambda each: (each.ts, -each.dur))))
+    return found
+
+
+def tensors(raw: Raw) -> str:
+    """`[{"float":[1,16]}]` as `float32[1,16]`."""
+    return _tensors(bytes(raw))
+
+
+@lru_cache(maxsize=1 << 16)
+def _tensors(data: bytes) -> str:
+    try:
+        described = msgspec.json.decode(data, type=list[dict[str, tuple[int, ...]]])
+    except msgspec.DecodeError:
+        return ""
+    return " ".join(
+        _RENAMED.get(dtype, dtype.lower()) + format_shape(shape)
+        for tensor in described
+        for dtype, shape in tensor.items()
+    )

@@ -1,4 +1,4 @@
-"""Turning spools into a trace file. This runs in a process of its own, beside no lane."""
+"""Turning spools into a trace file, in a worker process so that no call waits for the GIL."""
 
 import gzip
 from collections import Counter
@@ -23,7 +23,7 @@ _PIDS_APART = 1_000_000
 
 class WriteTrace(Struct, frozen=True):
     folder: str
-    """It holds a spool for each engine, under the name of its device."""
+    """The folder with each engine's spool, under the name of its device."""
     origin_ns: int
     header: Header
     """Its counts and models are filled in from the spools."""

@@ -13,7 +13,7 @@ caller: ContextVar[Principal] = ContextVar("caller")
 
 BALANCER_HEADER = "x-inferd-balancer"
 
-_OIP = "/inference.GRPCInferenceService/"
+_KSERVE = "/inference.GRPCInferenceService/"
 _FOR_ANY_DAEMON = {
     "/grpc.health.v1.Health/",
     "/grpc.reflection.v1alpha.ServerReflection/",
@@ -23,12 +23,15 @@ _FOR_ANY_DAEMON = {
     "/inferd.v1.ModelService/ListModels",
     "/inferd.v1.SessionService/RunSession",
     "/inferd.v1.StatusService/GetStatus",
-    *(_OIP + name for name in ("ServerLive", "ServerReady", "ServerMetadata", "RepositoryIndex")),
-    *(_OIP + name for name in ("ModelReady", "ModelMetadata", "ModelConfig")),
-    *(_OIP + name for name in ("ModelInfer", "ModelStreamInfer")),
+    *(
+        _KSERVE + name
+        for name in ("ServerLive", "ServerReady", "ServerMetadata", "RepositoryIndex")
+    ),
+    *(_KSERVE + name for name in ("ModelReady", "ModelMetadata", "ModelConfig")),
+    *(_KSERVE + name for name in ("ModelInfer", "ModelStreamInfer")),
 }
 """The methods and whole services that mean the same at each daemon of a fleet."""
-_FOR_INFERENCE = {*_FOR_ANY_DAEMON, "/inferd.v1.JobService/", _OIP + "ModelStatistics"}
+_FOR_INFERENCE = {*_FOR_ANY_DAEMON, "/inferd.v1.JobService/", _KSERVE + "ModelStatistics"}
 
 
 class Guard:
@@ -64,7 +67,7 @@ class Guard:
 
 
 def caller_name(context: Any) -> str:
-    """For the scheduler, whose callers take turns, and for traces."""
+    """The name by which the scheduler shares time fairly among callers, and traces show them."""
     who = caller.get()
     return who.name if who.name and not who.is_anonymous else str(context.peer())
 

@@ -1,6 +1,6 @@
-"""What every RPC has in common: a guard, a request id, a line in the log and one form of error.
+"""What every RPC passes through: the guard, a request id, the log, and one form of error.
 
-Counting the RPCs that are at work, which a stop waits for.
+RPCs are counted while they work, so that a stop can wait for them.
 """
 
 import asyncio
@@ -26,6 +26,12 @@ from inferd_daemon.ipc.limits import MAX_ID
 from inferd_daemon.logs import log
 from inferd_daemon.serving.grpc.guard import Guard
 
+request_id = ContextVar("request_id", default="")
+_ID_PREFIX = os.urandom(4).hex()
+_HEALTH_CHECK = "/grpc.health.v1.Health/Check"
+"""This may come with no message, since HAProxy's checks cannot send the zeros that frame one."""
+_MALFORMED = "the request is not a message of its type, or is nested too deep"
+
 
 class Activity:
     def __init__(self) -> None:
@@ -43,7 +49,7 @@ class Activity:
 
     @contextmanager
     def resting(self, grace: float = 0) -> Iterator[None]:
-        """For a stream that is open but has no call.
+        """Mark an open stream as having no call.
 
         Once it has had none for `grace` seconds, a stop neither waits for it nor resumes it.
         """
@@ -81,14 +87,6 @@ class Activity:
             self._idle.set()
 
 
-request_id = ContextVar("request_id", default="")
-
-_ID_PREFIX = os.urandom(4).hex()
-_HEALTH_CHECK = "/grpc.health.v1.Health/Check"
-"""It may come with no message, since HAProxy's checks cannot send the zero bytes that frame one."""
-_MALFORMED = "the request is not a message of its type, or is nested too deep"
-
-
 class Interceptor(grpc.aio.ServerInterceptor):
     def __init__(self, activity: Activity, guard: Guard, totals: Counter[tuple[str, str]]) -> None:
         self._totals = totals
@@ -97,7 +95,7 @@ class Interceptor(grpc.aio.ServerInterceptor):
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
     ) -> Any:
-        """Every handler becomes one of a stream, so that no request is read from a stranger."""
+        """Make each handler a streaming one, so that no request is read before the guard."""
         handler, method = await continuation(handler_call_details), handler_call_details.method
         if handler is None:
             return None
@@ -124,11 +122,11 @@ class Interceptor(grpc.aio.ServerInterceptor):
                 self._activity.check_open()
             with nullcontext() if builtin else self._activity.working():
                 self._guard.admit(method, metadata, context)
-                answer = await _behave(handler, method, requests, context)
+                answer = await _call_handler(handler, method, requests, context)
         except grpc.aio.AbortError:
             raise
         except Exception as exception:
-            if not context.done():  # If it is, the caller has gone, which made a write fail.
+            if not context.done():  # Otherwise a write failed because the caller has gone.
                 await self._refuse(name, exception, context)
             return None
         if logs.is_verbose():
@@ -150,7 +148,7 @@ class Interceptor(grpc.aio.ServerInterceptor):
             await _abort(context, error)
 
 
-async def _behave(handler: Any, method: str, requests: Any, context: Any) -> Any:
+async def _call_handler(handler: Any, method: str, requests: Any, context: Any) -> Any:
     request = requests if handler.request_streaming else await context.read()
     if request is grpc.aio.EOF:
         if method != _HEALTH_CHECK:

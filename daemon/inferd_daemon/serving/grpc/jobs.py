@@ -1,4 +1,4 @@
-"""JobService."""
+"""The gRPC service for jobs."""
 
 from collections.abc import AsyncIterator
 from typing import Any
@@ -18,7 +18,7 @@ from inferd_daemon.serving.grpc.interceptor import Activity
 from inferd_daemon.serving.grpc.streams import MAX_INLINE, LastingStreams, chunks_in
 
 _FETCH_SECONDS = 0.25
-"""A client has only so many streams, so it does its longer waits apart from them."""
+"""How long a fetch waits for its job. A client has few streams, so it waits longer by WaitJob."""
 _STREAM_JOBS = "/inferd.v1.JobService/StreamJobs"
 
 
@@ -113,5 +113,5 @@ def _allowed(wanted: JobFilter, action: str) -> JobFilter:
 
 
 def _scope() -> str | None:
-    """Whose jobs the caller sees."""
+    """The owner whose jobs the caller sees, or None for an administrator, who sees all."""
     return None if (who := caller.get()).is_admin else who.name

@@ -1,15 +1,4 @@
-"""ModelService.
-
-BlobService.
-
-CacheService.
-
-CompilerService.
-
-TuningService.
-
-IntermediateService.
-"""
+"""The gRPC services for models: loads, uploads, the cache, compiling, tuning, inner tensors."""
 
 import asyncio
 import tempfile
@@ -50,32 +39,6 @@ from inferd_daemon.serving.grpc.interceptor import request_id
 from inferd_daemon.serving.grpc.streams import head_and_chunks, with_progress
 from inferd_daemon.storage.blobs import Blobs
 from inferd_daemon.storage.cache import DiskCache
-
-
-class BlobService(blobs_pb2_grpc.BlobServiceServicer):
-    def __init__(self, blobs: Blobs) -> None:
-        self._blobs = blobs
-
-    async def FindMissingBlobs(
-        self, request: blobs_pb2.FindMissingBlobsRequest, context: Any
-    ) -> blobs_pb2.FindMissingBlobsResponse:
-        return blobs_pb2.FindMissingBlobsResponse(digests=self._blobs.missing(request.digests))
-
-    async def UploadBlob(
-        self, parts: AsyncIterator[blobs_pb2.UploadBlobRequest], context: Any
-    ) -> blobs_pb2.UploadBlobResponse:
-        parts = aiter(parts)
-        if (first := await anext(parts, None)) is None:
-            raise InvalidArgument("an upload begins with the file's digest and size")
-
-        async def chunks() -> AsyncIterator[bytes]:
-            yield first.chunk
-            async for part in parts:
-                yield part.chunk
-
-        await self._blobs.receive(first.digest, first.size, chunks())
-        memory.give_back()
-        return blobs_pb2.UploadBlobResponse()
 
 
 class ModelService(models_pb2_grpc.ModelServiceServicer):
@@ -126,6 +89,32 @@ class ModelService(models_pb2_grpc.ModelServiceServicer):
     ) -> models_pb2.RemoveModelResponse:
         await self._catalog.remove(request.name)
         return models_pb2.RemoveModelResponse()
+
+
+class BlobService(blobs_pb2_grpc.BlobServiceServicer):
+    def __init__(self, blobs: Blobs) -> None:
+        self._blobs = blobs
+
+    async def FindMissingBlobs(
+        self, request: blobs_pb2.FindMissingBlobsRequest, context: Any
+    ) -> blobs_pb2.FindMissingBlobsResponse:
+        return blobs_pb2.FindMissingBlobsResponse(digests=self._blobs.missing(request.digests))
+
+    async def UploadBlob(
+        self, parts: AsyncIterator[blobs_pb2.UploadBlobRequest], context: Any
+    ) -> blobs_pb2.UploadBlobResponse:
+        parts = aiter(parts)
+        if (first := await anext(parts, None)) is None:
+            raise InvalidArgument("an upload begins with the file's digest and size")
+
+        async def chunks() -> AsyncIterator[bytes]:
+            yield first.chunk
+            async for part in parts:
+                yield part.chunk
+
+        await self._blobs.receive(first.digest, first.size, chunks())
+        memory.give_back()
+        return blobs_pb2.UploadBlobResponse()
 
 
 class CacheService(cache_pb2_grpc.CacheServiceServicer):
@@ -204,7 +193,7 @@ class IntermediateService(intermediates_pb2_grpc.IntermediateServiceServicer):
     ) -> AsyncIterator[intermediates_pb2.GetIntermediatesResponse]:
         head, chunks = await head_and_chunks(parts)
         with self._inspector.destination() as saved:
-            work = partial(self._inspector.inspect, _order(head), chunks, saved)
+            work = partial(self._inspector.inspect, _inspection(head), chunks, saved)
             async with aclosing(with_progress(work)) as events:
                 async for event in events:
                     if isinstance(event, Progress):
@@ -225,7 +214,7 @@ class IntermediateService(intermediates_pb2_grpc.IntermediateServiceServicer):
         return build(intermediates_pb2.ListModelFilesResponse, files=files)
 
 
-def _order(head: intermediates_pb2.IntermediatesHead) -> Inspection:
+def _inspection(head: intermediates_pb2.IntermediatesHead) -> Inspection:
     return Inspection(
         call=protos.request_from_proto(head.call, request_id.get()),
         selection=read(head.selection, Selection),

@@ -1,13 +1,4 @@
-"""TraceService.
-
-StatusService.
-
-DeviceService.
-
-UsageService.
-
-HistoryService.
-"""
+"""The gRPC services that report on the daemon: status, devices, usage, history and traces."""
 
 import asyncio
 import sqlite3

@@ -1,7 +1,4 @@
-"""Streaming the stages of a long call.
-
-Streams of requests that are a head and then chunks.
-"""
+"""Helpers for streaming RPCs: calls sent as a head and chunks, and progress sent back."""
 
 import asyncio
 import itertools
@@ -17,10 +14,11 @@ from inferd_daemon.serving.grpc.interceptor import Activity, request_id
 
 MAX_INLINE = 2**31 - 2**20
 """The most bytes of tensors in one message."""
+T = TypeVar("T")
 
 
 class LastingStreams:
-    """Those that carry one call after another, for as long as their client likes."""
+    """Reads the streams that carry one call after another, for as long as their client likes."""
 
     def __init__(self, activity: Activity, guard: Guard) -> None:
         self.activity, self._guard = activity, guard
@@ -28,7 +26,7 @@ class LastingStreams:
     async def messages(
         self, messages: AsyncIterator[Any], method: str, context: Any, *, in_session: bool = False
     ) -> AsyncIterator[Any]:
-        """One for each call. A stop does not wait for the next, unless in a session."""
+        """Yield each call's message. A stop does not wait for the next, except in a session."""
         stream_id, access = request_id.get(), self._guard.access
         for number in itertools.count():
             with self.activity.resting(SESSION_PAUSE_SECONDS if in_session and number else 0):
@@ -43,7 +41,7 @@ class LastingStreams:
     async def heads(
         self, parts: AsyncIterator[Any], method: str, context: Any, *, in_session: bool = False
     ) -> AsyncIterator[Any]:
-        """The same, where each call is a head and then chunks."""
+        """Like `messages`, for a stream in which each call is a head and then chunks."""
         async for part in self.messages(parts, method, context, in_session=in_session):
             if part.WhichOneof("part") in (None, "chunk"):
                 raise InvalidArgument("a call must begin with a head, and have no chunks to spare")
@@ -51,7 +49,7 @@ class LastingStreams:
 
 
 async def chunks_in(parts: AsyncIterator[Any], size: int) -> AsyncIterator[bytes]:
-    """Those of one call, which end when they add up to its size."""
+    """Yield one call's chunks, until they add up to its size."""
     while size > 0 and (part := await anext(parts, None)) is not None and part.HasField("chunk"):
         size -= len(chunk := part.chunk)
         yield chunk
@@ -62,9 +60,6 @@ async def head_and_chunks(parts: AsyncIterator[Any]) -> tuple[Any, AsyncIterator
     if first is None or not first.HasField("head"):
         raise InvalidArgument("a call must begin with a head")
     return first.head, (part.chunk async for part in parts)
-
-
-T = TypeVar("T")
 
 
 async def with_progress(

@@ -19,7 +19,7 @@ def server_credentials(settings: Settings) -> grpc.ServerCredentials | None:
     stamps = list(map(stamp, paths))
 
     def renewed() -> Any:
-        """gRPC asks before each handshake. None keeps what it has."""
+        """gRPC calls this before each handshake. None means that the certificate stays."""
         if stamps == (found := list(map(stamp, paths))):
             return None
         stamps[:] = found
@@ -35,7 +35,7 @@ def server_credentials(settings: Settings) -> grpc.ServerCredentials | None:
 
 
 def _read(settings: Settings) -> grpc.ServerCertificateConfiguration:
-    """Python's ssl looks at the files first, since gRPC does not say what is wrong with them."""
+    """Read the files, and check them with `ssl`, since gRPC does not say what is wrong with one."""
     cert, key, authority = settings.tls_cert, settings.tls_key, settings.tls_client_ca
     assert cert and key  # noqa: PT018
     pair, roots = (read_bytes(key), read_bytes(cert)), read_bytes(authority) if authority else None

@@ -22,7 +22,7 @@ from inferd_daemon.serving.kserve import protocol_pb2 as pb
 
 
 def max_batch_size(model: Model, given: TritonConfig) -> int:
-    """Clients take it to mean that every tensor has rows, however they are run."""
+    """The max_batch_size to report. Above 0, it tells clients that each tensor has a batch axis."""
     if given.has_shapes:
         return given.max_batch_size
     specs = (spec for spec in (*model.inputs, *model.outputs) if spec.type in DATATYPES)
@@ -84,8 +84,8 @@ def config(model: Model, given: TritonConfig) -> ModelConfig:
 
 
 def statistics(usage: VersionUsage, model: Model) -> pb.ModelStatistics:
-    def duration(spread: Histogram) -> dict[str, int]:
-        return {"count": spread.count, "ns": round(spread.total * 1e9)}
+    def duration(histogram: Histogram) -> dict[str, int]:
+        return {"count": histogram.count, "ns": round(histogram.total * 1e9)}
 
     unmeasured = {"count": usage.run.count}
     return pb.ModelStatistics(
@@ -106,7 +106,7 @@ def statistics(usage: VersionUsage, model: Model) -> pb.ModelStatistics:
 
 
 def _completed(model: Model, given: TritonConfig) -> TritonConfig:
-    """With what it leaves out taken from the model. If it lists outputs, there are no others."""
+    """The config, completed from the model. If it lists outputs, no others are added."""
     batch_size = max_batch_size(model, given)
 
     def complete(

@@ -13,7 +13,7 @@ _UNLOADED = "unloaded"
 
 
 class Repository:
-    """Only their protocol is refused such a model, and only until anything else warms it."""
+    """Refuses an unloaded model to KServe calls only, and only until something else warms it."""
 
     def __init__(self, catalog: Catalog, preloader: Preloader, warmer: Warmer) -> None:
         self._catalog, self._preloader, self._warmer = catalog, preloader, warmer
@@ -24,7 +24,7 @@ class Repository:
             raise FailedPrecondition(f"model {name!r} was unloaded; load it again")
 
     def index(self, folder: Path | None) -> Iterator[tuple[str, int, str]]:
-        """Each name and version, and why it is not ready."""
+        """Yield each name and version, with the reason that it is not ready, if any."""
         for model in self._catalog.list():
             for version in self._catalog.registration(model.name).versions:
                 unloaded = _UNLOADED if self._is_unloaded(model.name) else ""
@@ -34,7 +34,7 @@ class Repository:
                 yield each.name, 0, self._preloader.failures.get(each.name, _UNLOADED)
 
     async def load(self, name: str, folder: Path | None) -> None:
-        """From the repository if it is there, as it is now; or else as the daemon has it."""
+        """Load a model from the repository if it is there, or else warm the stored one."""
         if found := [each for each in _folders(folder) if each.name == name]:
             await self._preloader.load_from_repository(found[0])
         else:

@@ -13,7 +13,7 @@ def version_number(text: str) -> int:
 
 
 def number(parameters: Any, name: str) -> int:
-    """Zero if it is absent."""
+    """An integer parameter, or zero if it is absent."""
     if (value := _parameter(parameters, name)) is None:
         return 0
     if type(value) is not int or value < 0:

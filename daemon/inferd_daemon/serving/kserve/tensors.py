@@ -1,4 +1,4 @@
-"""The protocol's calls and answers, to a lane's and back. Raw contents are laid out alike."""
+"""Translating KServe calls to requests, and replies back. Raw bytes have one layout in both."""
 
 import math
 from collections.abc import Sequence
@@ -101,8 +101,8 @@ def _tensor(
         return Tensor(
             dtypes.STRING, shape, payload.add(codec.join_strings(np.array(items, object)))
         )
-    narrow = field in ("int_contents", "uint_contents")
-    array = dtypes.cast(np.array(items, np.int64), name) if narrow else np.array(items, name)
+    is_widened = field in ("int_contents", "uint_contents")
+    array = dtypes.cast(np.array(items, np.int64), name) if is_widened else np.array(items, name)
     return Tensor(dtypes.CODES[name], shape, payload.add(array))
 
 
