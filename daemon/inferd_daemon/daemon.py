@@ -6,34 +6,38 @@ import signal
 import socket
 import time
 from contextlib import AsyncExitStack, suppress
-
-import structlog
+from functools import partial
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 from inferd import __version__
 from inferd.errors import Error
 from inferd.transport.addresses import UnixAddress
+from inferd_daemon import memory
 from inferd_daemon.config import checking
-from inferd_daemon.config.reloading import Source, reload
+from inferd_daemon.config.loading import Source
+from inferd_daemon.config.reloading import reload
 from inferd_daemon.config.settings import Settings
 from inferd_daemon.ipc.commands import Drain
 from inferd_daemon.jobs import ledger
+from inferd_daemon.logs import log
 from inferd_daemon.services import Services, assemble
 from inferd_daemon.serving import sockets
-from inferd_daemon.serving.grpc.server import Server
 from inferd_daemon.storage.state import open_state
 from inferd_daemon.supervisor.engine import Engine, Observer
 from inferd_daemon.systemd import Notifier
 
-log = structlog.get_logger()
+if TYPE_CHECKING:
+    from inferd_daemon.serving.grpc.server import Server
 
 _TIDY_SECONDS = 600
 _ANSWER_SECONDS = 5
 _SAVING_SECONDS = 60
-"""What a stop may need after its calls, to store a capture."""
+"""The time that a stop may need, after the last call, to store a capture."""
 
 
 async def serve(settings: Settings, source: Source, lifeline: socket.socket | None) -> None:
-    """Serve until a signal comes, or the lifeline closes."""
+    """Serve until a signal comes, or the parent of an embedded daemon closes `lifeline`."""
     stop, hung_up, notifier = _stop_requests(lifeline), asyncio.Event(), Notifier()
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hung_up.set)
     access, addresses = checking.check(settings, source.config), sockets.parse_all(settings.listen)
@@ -45,19 +49,26 @@ async def serve(settings: Settings, source: Source, lifeline: socket.socket | No
         for address in addresses:
             if isinstance(address, UnixAddress):
                 sockets.claim(address.path)
-        services = await stack.enter_async_context(assemble(settings, state, addresses))
+        # gRPC and the stubs take about as long to import as an engine to start, so the two overlap.
+        importing = asyncio.get_running_loop().run_in_executor(
+            None, import_module, "inferd_daemon.serving.grpc.server"
+        )
+        listen = partial(sockets.lane_listener, addresses)
+        services = await stack.enter_async_context(assemble(settings, state, listen))
+        grpc_server = await importing
         if wanted := checking.metrics_address(settings):
             from inferd_daemon.serving.metrics import serving  # It takes memory that others save.
 
             services.metrics_address = str(
                 await stack.enter_async_context(serving(wanted, services))
             )
-        server = Server(services, access)
+        server: Server = grpc_server.Server(services, access)
+        memory.finish_starting()
         services.recorder.recover()
         services.journal.note("start", detail=f"inferd {__version__}")
         services.addresses = await server.start(addresses)
         # The watchdog goes on through the stop.
-        stack.callback(asyncio.create_task(notifier.keep_posted(services.status)).cancel)
+        stack.callback(asyncio.create_task(notifier.run_watchdog(services.status)).cancel)
         stack.push_async_callback(_drain, services, server, notifier)
 
         def report_ready(remark: str = "") -> None:
@@ -74,7 +85,7 @@ async def serve(settings: Settings, source: Source, lifeline: socket.socket | No
                 report_ready(await reload(source, services, server.guard))
 
         async with asyncio.TaskGroup() as group:
-            duties = [
+            tasks = [
                 group.create_task(follow_the_settings()),
                 group.create_task(_report_health(services, server)),
                 group.create_task(services.preloader.restore()),
@@ -85,8 +96,8 @@ async def serve(settings: Settings, source: Source, lifeline: socket.socket | No
                 group.create_task(_tidy(services)),
             ]
             await stop.wait()
-            for duty in duties:
-                duty.cancel()
+            for task in tasks:
+                task.cancel()
     log.info("stopped")
 
 
@@ -105,7 +116,7 @@ def _stop_requests(lifeline: socket.socket | None) -> asyncio.Event:
     return stop
 
 
-class _Changes(Observer):
+class _EngineChanges(Observer):
     def __init__(self) -> None:
         self.happened = asyncio.Event()
 
@@ -116,7 +127,7 @@ class _Changes(Observer):
         self.happened.set()
 
 
-async def _get_ready(services: Services, server: Server, lifeline: socket.socket | None) -> None:
+async def _get_ready(services: Services, server: "Server", lifeline: socket.socket | None) -> None:
     await services.preloader.preload(services.settings)
     services.preloaded = True
     await server.set_ready(services.ready)
@@ -126,8 +137,8 @@ async def _get_ready(services: Services, server: Server, lifeline: socket.socket
             lifeline.send(f"ready {services.addresses[0]}".encode())
 
 
-async def _report_health(services: Services, server: Server) -> None:
-    services.engines.observers.append(changes := _Changes())
+async def _report_health(services: Services, server: "Server") -> None:
+    services.engines.observers.append(changes := _EngineChanges())
     while await changes.happened.wait():
         changes.happened.clear()
         await server.set_ready(services.ready)
@@ -143,7 +154,7 @@ async def _tidy(services: Services) -> None:
         await asyncio.sleep(_TIDY_SECONDS)
 
 
-async def _drain(services: Services, server: Server, notifier: Notifier) -> None:
+async def _drain(services: Services, server: "Server", notifier: Notifier) -> None:
     """Finish the running calls, unless Ctrl-C says not to wait, and then save the traces."""
     notifier.stopping(services.settings.drain_timeout + _SAVING_SECONDS)
     finishing = asyncio.create_task(_finish_calls(services, server))
@@ -157,13 +168,13 @@ async def _drain(services: Services, server: Server, notifier: Notifier) -> None
     await asyncio.gather(services.recorder.close(), services.profiles.close())
 
 
-async def _finish_calls(services: Services, server: Server) -> None:
-    """Jobs and those that came by gRPC, and then those in lanes."""
+async def _finish_calls(services: Services, server: "Server") -> None:
+    """Wait for the running jobs and gRPC calls, and then for the calls in lanes."""
     log.info("stopping")
     deadline = time.monotonic() + (patience := services.settings.drain_timeout)
     await asyncio.gather(server.stop(patience), services.job_runner.stop(patience))
     drain = Drain(deadline - time.monotonic())
     drains = [engine.ask(drain) for engine in services.engines if engine.pid]
-    with suppress(TimeoutError):  # One that hangs has had its time, and one that dies has drained.
+    with suppress(TimeoutError):  # An engine that hangs or dies now needs no more waiting.
         async with asyncio.timeout(max(drain.timeout, 0) + _ANSWER_SECONDS):
             await asyncio.gather(*drains, return_exceptions=True)

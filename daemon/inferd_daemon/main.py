@@ -1,19 +1,16 @@
 """The `inferd` command."""
 
 import argparse
+import gc
 import os
 import shutil
 import socket
 import sys
 from pathlib import Path
 
-import uvloop
-
 from inferd import Error, InvalidArgument, __version__
 from inferd_daemon import logs
-from inferd_daemon.config import checking, loading, settings
-from inferd_daemon.config.reloading import Source
-from inferd_daemon.daemon import serve
+from inferd_daemon.config import loading, settings
 
 _EXAMPLES = """\
 examples:
@@ -37,23 +34,31 @@ _PLACEHOLDERS = {
     **dict.fromkeys(["alive", "time", "timeout", "retention"], "TIME"),
     **dict.fromkeys(["file", "cert", "key", "ca"], "FILE"),
 }
-"""By a setting's last word. The rest are counts."""
+"""A flag's placeholder in the help, by the last word of its name. Any other flag takes a count."""
 
 
 def main() -> None:
+    gc.disable()  # Imports make little garbage. `memory.finish_starting` enables it again.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # For the children too: numpy only copies here.
     arguments, unknown = _parser().parse_known_args()
     lifeline = None if arguments.lifeline is None else socket.socket(fileno=arguments.lifeline)
     try:
         if unknown:
             raise InvalidArgument(f"unrecognized argument {unknown[0]}; see `inferd --help`")
-        source = Source(vars(arguments), arguments.config)
+        source = loading.Source(vars(arguments), arguments.config)
         chosen = loading.load(*source)
         if arguments.check_config:
+            from inferd_daemon.config import checking
+
             checking.check(chosen, arguments.config, sources=True)
             for refusal in checking.refusals(chosen):
                 print(f"inferd: warning: {refusal}", file=sys.stderr)
             print(f"{arguments.config or 'With no config file, the settings'}: no mistake found")
             return
+        import uvloop  # Only now, so that `--help` and a mistake in the settings answer quickly.
+
+        from inferd_daemon.daemon import serve
+
         logs.configure(chosen.log_level, "daemon")
         os.umask(0o077)  # Models, inputs and traces are private. Sockets are opened up one by one.
         uvloop.run(serve(chosen, source, lifeline))
@@ -65,7 +70,7 @@ def main() -> None:
             print(f"{logs.journal_prefix('error')}inferd: {error}", file=sys.stderr)
         sys.exit(2 if type(error) is InvalidArgument else 1)
     finally:
-        if lifeline and arguments.temporary:  # Its parent, if it was killed, cannot.
+        if lifeline and arguments.temporary:  # A parent that was killed cannot delete it.
             shutil.rmtree(arguments.temporary, ignore_errors=True)
 
 
@@ -95,15 +100,15 @@ def _parser() -> argparse.ArgumentParser:
             nargs="?" if settings.is_switch(name) else None,
             const="true" if settings.is_switch(name) else None,
             metavar=_PLACEHOLDERS.get(name.rpartition("_")[2], "N"),
-            help=description + _usual(name),
+            help=description + _default_text(name),
         )
     parser.add_argument("--lifeline", type=int, help=argparse.SUPPRESS)  # See inferd.embedded.
     parser.add_argument("--temporary", help=argparse.SUPPRESS)
     return parser
 
 
-def _usual(name: str) -> str:
-    """A setting's default, as it would be written."""
+def _default_text(name: str) -> str:
+    """A setting's default for the help, written as a user would write it."""
     value, units = getattr(settings.Settings(), name), dict[str, int]()
     if isinstance(value, settings.Size):
         units = {"GiB": 2**30, "GB": 10**9, "MB": 10**6}

@@ -1,29 +1,21 @@
 """Reading the settings again while the daemon serves."""
 
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any, NamedTuple
-
-import structlog
 from msgspec.structs import replace
 
 from inferd_daemon import logs
 from inferd_daemon.config import checking, loading
 from inferd_daemon.config.settings import FIELDS, FIXED
 from inferd_daemon.ipc.channel import explain
+from inferd_daemon.logs import log
 from inferd_daemon.services import Services
 from inferd_daemon.serving.grpc.guard import Guard
 
-log = structlog.get_logger()
 
+async def reload(source: loading.Source, services: Services, guard: Guard) -> str:
+    """Apply the settings as they are now, and return a remark for the operator, if any.
 
-class Source(NamedTuple):
-    flags: Mapping[str, Any]
-    config: Path | None
-
-
-async def reload(source: Source, services: Services, guard: Guard) -> str:
-    """Returns what an operator should know, if anything. A mistake changes nothing."""
+    Settings with a mistake are refused as a whole.
+    """
     old = services.settings
     try:
         wanted = loading.load(*source)
@@ -37,8 +29,8 @@ async def reload(source: Source, services: Services, guard: Guard) -> str:
     logs.configure(new.log_level, "daemon")
     services.reconfigure(new)
     changed = [name for name in FIELDS if getattr(wanted, name) != getattr(old, name)]
-    if held := [name for name in changed if name in FIXED]:
-        log.warning("some settings take a restart", settings=held)
+    if fixed := [name for name in changed if name in FIXED]:
+        log.warning("some settings take a restart", settings=fixed)
     await services.preloader.preload(new)
     log.info("reloaded", changed=[name for name in changed if name not in FIXED])
-    return f"restart to change {', '.join(held)}" if held else ""
+    return f"restart to change {', '.join(fixed)}" if fixed else ""

@@ -1,9 +1,7 @@
-"""What callers may ask about jobs."""
+"""The operations that callers have on jobs: submit, list, cancel and remove."""
 
 import asyncio
 from collections.abc import AsyncIterator
-
-import structlog
 
 from inferd.errors import Cancelled, Error, FailedPrecondition, InvalidArgument
 from inferd.types import JobFilter, JobInfo
@@ -13,9 +11,8 @@ from inferd_daemon.ipc.limits import check_request
 from inferd_daemon.jobs.bodies import Head
 from inferd_daemon.jobs.ledger import QueueKey, number_of
 from inferd_daemon.jobs.store import Store
+from inferd_daemon.logs import log
 from inferd_daemon.models.catalog import Catalog
-
-log = structlog.get_logger()
 
 _LONGEST_LABEL = 256
 _USUAL_PAGE, _LARGEST_PAGE = 100, 1000
@@ -32,7 +29,7 @@ class JobQueue:
     async def submit(
         self, call: Request, owner: str, key: str, group: str, chunks: AsyncIterator[bytes]
     ) -> JobInfo:
-        """Whether the inputs suit the model shows when the job runs: it may be another by then."""
+        """Store a job. Its inputs are checked when it runs, since the model may change by then."""
         check_request(call, self._max_request_size)
         for value in call.inputs.values():
             codec.check_limits(value)
@@ -40,8 +37,8 @@ class JobQueue:
             raise InvalidArgument(f"a job's key and group have at most {_LONGEST_LABEL} characters")
         self._catalog.registration(call.model).version(call.version).check_in_service(call.model)
         head = Head(call.inputs, call.payload_size, call.outputs)
-        line = QueueKey(call.priority, call.model, owner)
-        return await self.store.add(line, call.version, key, group, head, chunks)
+        queue = QueueKey(call.priority, call.model, owner)
+        return await self.store.add(queue, call.version, key, group, head, chunks)
 
     async def page(
         self, wanted: JobFilter, owner: str | None, token: str, size: int
@@ -62,7 +59,7 @@ class JobQueue:
         return await self.store.remove(wanted, owner)
 
     async def expire(self) -> None:
-        """Until cancelled."""
+        """Remove the jobs that are past their retention, until cancelled."""
         while True:
             try:
                 if self.retention:

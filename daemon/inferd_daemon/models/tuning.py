@@ -1,4 +1,4 @@
-"""Having a compiler time a model under other options, and serving it with the best."""
+"""Timing a model under other options in a compiler, and serving it with the best."""
 
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -8,7 +8,7 @@ from inferd.errors import FailedPrecondition, InvalidArgument, RunFailed
 from inferd.types import Model, TuneOptions, TuneReport
 from inferd.wire.frames import Request
 from inferd_daemon.ipc import payloads
-from inferd_daemon.ipc.children import OnStage, WorkerDied
+from inferd_daemon.ipc.children import OnStage
 from inferd_daemon.ipc.limits import check_request
 from inferd_daemon.ipc.tasks import Tune
 from inferd_daemon.models.builds import Builder, run_compiler
@@ -16,6 +16,7 @@ from inferd_daemon.models.catalog import Catalog
 from inferd_daemon.models.leftovers import Leftovers
 from inferd_daemon.models.planning import Plan, Planner
 from inferd_daemon.models.routes import Routes
+from inferd_daemon.supervisor.processes import WorkerDied
 
 _MOST_CALLERS = 1024
 _LONGEST_TRIAL = 600
@@ -40,7 +41,7 @@ class Tuner:
     async def tune(
         self, call: Request, options: TuneOptions, chunks: AsyncIterator[bytes], on_stage: OnStage
     ) -> TuneReport:
-        """One model at a time, or each would time the other."""
+        """Only one model is tuned at a time, since two would disturb each other's timings."""
         name, version = call.model, self._catalog.registration(call.model).version()
         check_request(call, self._max_request_size)
         _check(options)
@@ -63,8 +64,8 @@ class Tuner:
             self._tuning = ""
         if not options.dry_run:
             tunings = {**version.tunings, plan.engine.hello.fingerprint: report.best}
-            kept = {key: tuning for key, tuning in tunings.items() if tuning}
-            await self._catalog.retune(name, version, kept, on_stage)
+            improvements = {key: tuning for key, tuning in tunings.items() if tuning}
+            await self._catalog.retune(name, version, improvements, on_stage)
         return report
 
     async def reset(self, name: str) -> Model:

@@ -17,16 +17,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
-import structlog
 import xxhash
 from msgspec import Struct
 
 from inferd.types import CacheEntry, ModelOptions
 from inferd_daemon.ipc.artifacts import Seal, stamp
 from inferd_daemon.ipc.tasks import Built
+from inferd_daemon.logs import log
 from inferd_daemon.storage import disk
-
-log = structlog.get_logger()
 
 FORMAT_VERSION = 1
 _MANIFEST = "manifest"
@@ -50,7 +48,7 @@ class Found(NamedTuple):
 
 
 class _Damaged(Exception):
-    """The message says how."""
+    """An entry is damaged. The message says how."""
 
 
 class DiskCache:
@@ -110,7 +108,7 @@ class DiskCache:
         except (OSError, _Damaged) as error:
             log.warning("cannot publish a cache entry", key=manifest.key, reason=str(error))
         self.prune(self.max_size, keep=lambda key: key == manifest.key)
-        return self.find(manifest.key)  # Which may be another daemon's, if it came first.
+        return self.find(manifest.key)  # Another daemon may have published it first.
 
     def entries(self) -> list[CacheEntry]:
         """Most recently used first."""
@@ -143,7 +141,7 @@ class DiskCache:
         return deleted
 
     def discard(self, unwanted: Callable[[Manifest], bool]) -> list[CacheEntry]:
-        """Delete the entries that a test picks, and give them."""
+        """Delete the entries whose manifest is `unwanted`, and return them."""
         deleted = []
         for key, size, used in self._by_age():
             with suppress(_Damaged):

@@ -1,23 +1,23 @@
 """One engine for each device."""
 
 import asyncio
+import socket
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AsyncExitStack
-
-import structlog
+from contextlib import AbstractContextManager, AsyncExitStack
+from typing import TypeAlias
 
 from inferd.errors import Error, FailedPrecondition
-from inferd.transport.addresses import Address
 from inferd.types import AUTO, Device, kind_of
 from inferd_daemon.devices import cuda, nvml, selection
 from inferd_daemon.devices.cpu import usable_cores
-from inferd_daemon.ipc.children import ChildSettings, WorkerDied, Workers
 from inferd_daemon.ipc.commands import EngineSettings
-from inferd_daemon.serving import sockets
+from inferd_daemon.logs import log
 from inferd_daemon.supervisor.engine import Engine, Observer
+from inferd_daemon.supervisor.processes import ChildSettings, WorkerDied, Workers
 
-log = structlog.get_logger()
+Listen: TypeAlias = Callable[[str], AbstractContextManager[socket.socket]]
+"""Opens the socket on which a device's engine accepts lanes."""
 
 
 class Engines:
@@ -27,19 +27,19 @@ class Engines:
         self,
         wanted: Sequence[str],
         settings_for: Callable[[str, int], EngineSettings],
-        addresses: Sequence[Address],
+        listen: Listen,
         child_settings: ChildSettings,
         group: asyncio.TaskGroup,
     ) -> None:
         self._wanted, self._settings_for = wanted, settings_for
-        self._addresses, self._child_settings, self._group = addresses, child_settings, group
+        self._listen, self._child_settings, self._group = listen, child_settings, group
         self._engines: dict[str, Engine] = {}
         self._gpus: dict[str, cuda.Listed] = {}
         self._starting: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._stack = AsyncExitStack()
         self.observers: list[Observer] = []
         self.automatic: list[Engine] = []
-        """Those that `auto` may place a model on, accelerators first."""
+        """The engines that `auto` may place a model on, accelerators first."""
         self.absent: dict[str, str] = {}
         """Why each device that `auto` looked for is not among them."""
 
@@ -48,11 +48,11 @@ class Engines:
 
     @property
     def first(self) -> Engine:
-        """Where a client tries a model that it has not called before."""
+        """The engine that a client tries for a model that it has not called before."""
         return next((each for each in self.automatic if not each.problem), self.automatic[0])
 
     async def start(self) -> None:
-        """A device that was named must start. One that `auto` found is left out if it does not."""
+        """A named device must start. One that `auto` found is left out if it fails."""
         named = [device for device in self._wanted if device != AUTO]
         found = [*await self._look_for_gpus(), "cpu"] if AUTO in self._wanted else []
         devices = sorted(dict.fromkeys([*named, *found]), key=lambda device: device == "cpu")
@@ -130,7 +130,7 @@ class Engines:
             "inferd_daemon.compiler", child_settings, size, self._group, linger=on_cpu
         )
         async with AsyncExitStack() as stack:
-            listener = stack.enter_context(sockets.lane_listener(self._addresses, device))
+            listener = stack.enter_context(self._listen(device))
             settings = self._settings_for(device, listener.fileno())
             engine = Engine(
                 settings, listener.getsockname(), child_settings, compilers, self.observers

@@ -5,17 +5,14 @@ from collections.abc import AsyncIterator, Container
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-import structlog
-
 from inferd.errors import Error
 from inferd.types import CaptureOptions
+from inferd_daemon.logs import log
 from inferd_daemon.traces.recordings import Recording, Recordings
-
-log = structlog.get_logger()
 
 
 class ProfileDir:
-    """With no folder it does nothing. Its failures are logged, and fail nothing else."""
+    """Does nothing if no folder is set. Its failures are logged, and fail nothing else."""
 
     def __init__(self, folder: Path | None, recordings: Recordings, scratch: Path) -> None:
         self._folder, self._recordings, self._scratch = folder, recordings, scratch
@@ -25,7 +22,7 @@ class ProfileDir:
 
     @asynccontextmanager
     async def loading(self, model: str, served: Container[str]) -> AsyncIterator[None]:
-        """A name whose first load fails is never unloaded, so its capture ends here."""
+        """Wrap a load. A failed first load is never unloaded, so its capture ends here."""
         self._loading.append(model)
         try:
             yield

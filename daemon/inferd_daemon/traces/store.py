@@ -4,16 +4,14 @@ import shutil
 from datetime import UTC, datetime
 from pathlib import Path
 
-import structlog
 from msgspec import Struct
 
 from inferd.analysis.trace.format import Header
 from inferd.errors import Error, NotFound
 from inferd.types import Capture
+from inferd_daemon.logs import log
 from inferd_daemon.storage.state import Table
 from inferd_daemon.traces.recordings import Recording
-
-log = structlog.get_logger()
 
 
 class Stored(Struct, frozen=True):
@@ -28,7 +26,7 @@ class TraceStore:
         self._table, self.folder = table, folder
         self.retention, self.max_size = retention, max_size
         self._captures = {id: stored.capture for id, stored in table.items()}
-        """Ahead of the table while the disk is full."""
+        """The captures' true state, which the table lags behind while the disk is full."""
         folder.mkdir(exist_ok=True)
         for partial in folder.glob(".*.partial*"):
             partial.unlink()
@@ -53,7 +51,7 @@ class TraceStore:
         self._captures[capture.id] = capture
 
     def update(self, capture: Capture, recording: Recording) -> bool:
-        """Say whether the change reached the disk."""
+        """Change a capture, and return whether the change reached the disk."""
         self._captures[capture.id] = capture
         try:
             self.add(capture, recording)
