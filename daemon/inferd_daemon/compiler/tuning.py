@@ -23,14 +23,13 @@ from inferd.wire.frames import Request, Tensor
 from inferd_daemon.compiler.batching.verdict import objection
 from inferd_daemon.compiler.differences import first_difference
 from inferd_daemon.devices.cpu import usable_cores
-from inferd_daemon.engine.device import slots_for
 from inferd_daemon.ipc.artifacts import Artifact, tuned
 from inferd_daemon.ipc.children import OnStage
 from inferd_daemon.ipc.tasks import Prove, Tune
 from inferd_daemon.runtime.calls import Call, Caller
 from inferd_daemon.runtime.dispatch import Dispatcher
 from inferd_daemon.runtime.runner import Runner
-from inferd_daemon.runtime.scheduler import Scheduler
+from inferd_daemon.runtime.scheduler import Scheduler, slots_for
 
 _POOL_CONFIG = {
     "session.intra_op.allow_spinning": "0",

@@ -15,6 +15,7 @@ import structlog
 from inferd.errors import Error, InvalidArgument, ResourceExhausted
 from inferd.wire.frames import Failure, Welcome
 from inferd.wire.lane import Arena, Lane, refuse
+from inferd_daemon.engine.sessions.state import Session
 from inferd_daemon.ipc.limits import MESSAGE_ALLOWANCE
 from inferd_daemon.runtime.calls import Caller
 
@@ -25,6 +26,17 @@ _HANDSHAKE_SECONDS = 10.0
 _CREDENTIALS = struct.Struct("3i")
 
 
+class LaneCaller(Caller):
+    """The caller at the far end of a lane, with its session if it has opened one."""
+
+    __slots__ = ("lane", "session")
+
+    def __init__(self, name: str, lane: Lane) -> None:
+        super().__init__(name)
+        self.lane = lane
+        self.session: Session | None = None
+
+
 class Admission:
     """Gives each lane a thread. One more accepts them, and stops the runs of those that go."""
 
@@ -33,8 +45,8 @@ class Admission:
         listener: socket.socket,
         max_lanes: int,
         max_request_size: int,
-        serve: Callable[[Lane, Caller], None],
-        on_hang_up: Callable[[Caller], None],
+        serve: Callable[[Lane, LaneCaller], None],
+        on_hang_up: Callable[[LaneCaller], None],
     ) -> None:
         self._listener, self.max_lanes = listener, max_lanes
         self._max_frame = max_request_size + MESSAGE_ALLOWANCE
@@ -42,7 +54,7 @@ class Admission:
         self._lock = threading.Lock()
         self._tickets: dict[bytes, tuple[float, bool]] = {}
         self._client_lanes = 0
-        self._callers: dict[int, Caller] = {}
+        self._callers: dict[int, LaneCaller] = {}
         self._events = select.epoll()
         self._events.register(listener, select.EPOLLIN)
         listener.setblocking(False)
@@ -88,7 +100,7 @@ class Admission:
             except Error as error:
                 return refuse(sock, Failure(error.reason, str(error)))
             lane = Lane(sock, arena, self._max_frame)
-            caller = Caller("" if for_daemon else _peer(sock), lane)
+            caller = LaneCaller("" if for_daemon else _peer(sock), lane)
             try:
                 with self._lock:
                     self._callers[sock.fileno()] = caller

@@ -20,14 +20,14 @@ from inferd.units import format_duration
 from inferd.wire.frames import Failure
 from inferd_daemon import logs
 from inferd_daemon.devices.cuda import ProfilerRange
-from inferd_daemon.engine.admission import Admission
+from inferd_daemon.engine.admission import Admission, LaneCaller
 from inferd_daemon.engine.device import Recovery, open_device
 from inferd_daemon.engine.residency.cache import Absent, WarmCache
 from inferd_daemon.engine.residency.loading import IsolatedLoader, Loader
 from inferd_daemon.engine.residency.shrinking import Shrinker
 from inferd_daemon.engine.service import Service
 from inferd_daemon.engine.sessions.state import Sessions
-from inferd_daemon.engine.tracing import profilers, sinks, tracer
+from inferd_daemon.engine.tracing import profilers, recorder, sinks, tracer
 from inferd_daemon.engine.tracing.sinks import AttachedSink, CaptureSink
 from inferd_daemon.engine.tracing.tracer import Tracer
 from inferd_daemon.ipc import commands
@@ -86,7 +86,9 @@ class Engine:
         self._service = Service(
             self._models,
             self._sessions,
-            Dispatcher(scheduler, recovery.is_worth_retrying, self._tracer.profiler.sweep),
+            Dispatcher(
+                scheduler, recovery.is_worth_retrying, self._tracer.profiler.sweep, recorder.probe
+            ),
             self._tracer,
             settings.max_request_size,
             device.cpu.cores,
@@ -220,7 +222,8 @@ def check(scheduler: Scheduler, max_run_time: float, notify: Callable[[Stuck], N
         if turn.start_ns < due_ns - patience_with(max_run_time) * 1e9:
             log.error("a run does not stop", model=turn.runner.name)
             first, *others = turn.calls
-            if not others and first.caller.lane:  # Those of a batch are sent again, each alone.
+            # The calls of a batch get no answer, so their callers send them again, each alone.
+            if not others and isinstance(first.caller, LaneCaller):
                 notify(Stuck(turn.runner.name, turn.runner.version))
                 with suppress(OSError):
                     first.caller.lane.send(Failure(DeadlineExceeded.reason, str(why(turn))))

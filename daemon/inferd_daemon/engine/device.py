@@ -23,6 +23,7 @@ from inferd_daemon.ipc.artifacts import Provider, Recipe
 from inferd_daemon.ipc.commands import EngineSettings
 from inferd_daemon.runtime import exclusion, loading, providers
 from inferd_daemon.runtime.run_profiling import NEGATE
+from inferd_daemon.runtime.scheduler import slots_for
 
 log = structlog.get_logger()
 
@@ -106,15 +107,6 @@ class _WebGpu(Device):
         software = adapter.type == onnxruntime.OrtHardwareDeviceType.CPU
         pci = f"{adapter.vendor} GPU {adapter.vendor_id:04x}:{adapter.device_id:04x}".strip()
         self.name = "software adapter" if software else pci
-
-
-def slots_for(kind: str, cores: int) -> int:
-    """How many runs may go on at once."""
-    return {
-        "cpu": max(2, cores),  # With one, a long run would hold up every other model.
-        "cuda": 2,  # One copies while the other computes.
-        "webgpu": 1,  # Its sessions share one queue of commands.
-    }[kind]
 
 
 def open_device(settings: EngineSettings) -> Device:

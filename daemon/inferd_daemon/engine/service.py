@@ -9,13 +9,14 @@ from inferd.errors import Error, InvalidArgument, ResourceExhausted, StateLost
 from inferd.wire.codec import Payload, align
 from inferd.wire.frames import Failure, NotHere, Reply, Request, RunningAlone, Step, Value
 from inferd.wire.lane import NOTHING, REQUESTS, SPIN_SECONDS, Lane
+from inferd_daemon.engine.admission import LaneCaller
 from inferd_daemon.engine.residency.cache import Absent, Resident, WarmCache
 from inferd_daemon.engine.sessions.state import Session, Sessions
 from inferd_daemon.engine.sessions.steps import StepCall, transfer
 from inferd_daemon.engine.tracing.tracer import Tracer
 from inferd_daemon.ipc.channel import explain
 from inferd_daemon.ipc.limits import SESSION_PAUSE_SECONDS, check_request_size, idled
-from inferd_daemon.runtime.calls import Call, Caller
+from inferd_daemon.runtime.calls import Call
 from inferd_daemon.runtime.dispatch import Dispatcher
 
 
@@ -36,7 +37,7 @@ class Service:
         self._latest: Lane | None = None
         self._closed = False
 
-    def serve(self, lane: Lane, caller: Caller) -> None:
+    def serve(self, lane: Lane, caller: LaneCaller) -> None:
         """Answer a lane's requests until its session ends, or it closes, which raises OSError."""
         try:
             self._serve(lane, caller)
@@ -53,7 +54,7 @@ class Service:
         ):
             time.sleep(0.005)
 
-    def _serve(self, lane: Lane, caller: Caller) -> None:
+    def _serve(self, lane: Lane, caller: LaneCaller) -> None:
         eager = False
         while True:
             # Polling saves a wake-up, but takes a core and the GIL from any other caller.
@@ -97,7 +98,7 @@ class Service:
         lane.send(Failure(StateLost.reason, str(idled(limit))))
         return False
 
-    def _take_up(self, lane: Lane, caller: Caller, request: Request) -> None:
+    def _take_up(self, lane: Lane, caller: LaneCaller, request: Request) -> None:
         arrival_ns = monotonic_ns()
         if self._closed:
             raise Absent
@@ -110,7 +111,7 @@ class Service:
         finally:
             self._dispatcher.dismiss(call)
 
-    def _take_step(self, lane: Lane, caller: Caller, step: Step) -> None:
+    def _take_step(self, lane: Lane, caller: LaneCaller, step: Step) -> None:
         arrival_ns, request = monotonic_ns(), step.request
         if self._closed and not caller.session:
             raise Absent

@@ -1,8 +1,11 @@
 """A request, on its way through the engine."""
 
+import itertools
+import os
 import queue
+from collections.abc import MutableMapping
 from time import monotonic_ns
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import onnxruntime
 from msgspec.structs import replace
@@ -10,25 +13,35 @@ from msgspec.structs import replace
 from inferd.errors import Error
 from inferd.wire.codec import Payload
 from inferd.wire.frames import Failure, NotHere, Request, Span, Tensor, Value
-from inferd.wire.lane import Lane
 from inferd_daemon.ipc.counters import Row
 from inferd_daemon.ipc.records import Batch
 from inferd_daemon.runtime.runner import Runner
+from inferd_daemon.sinks import Interest
 
-if TYPE_CHECKING:
-    from inferd_daemon.engine.sessions.state import Session
-    from inferd_daemon.engine.tracing.recorder import RequestRecorder
+_ID_PREFIX = os.urandom(4).hex()
+_numbers = itertools.count(1)
+
+
+def new_id() -> str:
+    return f"{_ID_PREFIX}-{next(_numbers)}"
+
+
+class CallSession(Protocol):
+    """What a trace reads of the session that a call belongs to."""
+
+    id: str
+    steps: int
+    interests: MutableMapping[Any, Interest | None]
 
 
 class Caller:
     """The far end of a lane."""
 
-    __slots__ = ("call", "gone", "lane", "name", "options", "session", "unswept_ns", "wake")
+    __slots__ = ("call", "gone", "name", "options", "unswept_ns", "wake")
 
-    def __init__(self, name: str, lane: Lane | None = None) -> None:
-        self.name, self.lane = name, lane
+    def __init__(self, name: str) -> None:
+        self.name = name
         self.gone = False
-        self.session: Session | None = None
         self.call: Call | None = None
         """The one that is waiting or running."""
         self.options = onnxruntime.RunOptions()
@@ -50,13 +63,14 @@ class Call:
     feed: dict[str, Any]
     names: list[str]
     """The outputs to compute."""
-    session: "Session | None" = None
+    session: CallSession | None = None
     keep: set[str] | None = None
     """In a session, those of them that stay on the device."""
 
     row: Row | None = None
     """Where it is counted."""
-    watch: "RequestRecorder | None" = None
+    watch: object = None
+    """Set if the call is traced. The dispatcher only passes it on to its `probe`."""
     queued_ns = turn_ns = 0
     """When it began to wait, and when its turn came."""
     run_ns: tuple[int, int] | None = None

@@ -4,17 +4,29 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic_ns
-from typing import Any
+from typing import Any, NamedTuple
+
+import onnxruntime
 
 from inferd.errors import Error
-from inferd_daemon.engine.tracing.recorder import new_id, probe
-from inferd_daemon.ipc.records import Batch
+from inferd_daemon.ipc.records import Batch, Profile
 from inferd_daemon.runtime import batches
-from inferd_daemon.runtime.calls import Call, Slot
+from inferd_daemon.runtime.calls import Call, Slot, new_id
+from inferd_daemon.runtime.runner import Runner
 from inferd_daemon.runtime.scheduler import Scheduler
 
 _SWEEP_NS = 250_000_000
 """How long a thread may run models before it has the profiler sweep up after them."""
+
+
+class Probe(NamedTuple):
+    """How to make one profiled run."""
+
+    twin: Runner | None
+    """The session to run, if not the usual one."""
+    options: onnxruntime.RunOptions
+    finish: Callable[[int, int], Profile]
+    """Takes the run's start and end."""
 
 
 class Dispatcher:
@@ -25,8 +37,10 @@ class Dispatcher:
         scheduler: Scheduler,
         is_worth_retrying: Callable[[Error], bool],
         sweep: Callable[[], None] = lambda: None,
+        probe: Callable[[list[Call], bool], Probe | None] = lambda *_: None,
     ) -> None:
-        self._scheduler, self._is_worth_retrying, self._sweep = scheduler, is_worth_retrying, sweep
+        self._scheduler, self._is_worth_retrying = scheduler, is_worth_retrying
+        self._sweep, self._probe = sweep, probe
 
     def run(self, call: Call) -> list[Any]:
         """The outputs. The calls of a batch that fails run again singly, each to its own end."""
@@ -71,7 +85,9 @@ class Dispatcher:
     def _run(self, turn: Slot, feed: dict[str, Any]) -> list[Any]:
         calls, runner = turn.calls, turn.runner
         caller = (first := calls[0]).caller
-        profiled = (first.watch or len(calls) > 1) and probe(calls, runner is not first.runner)
+        profiled = None
+        if first.watch or len(calls) > 1:
+            profiled = self._probe(calls, runner is not first.runner)
         if profiled:
             runner = profiled.twin or runner
             turn.use(profiled.options)

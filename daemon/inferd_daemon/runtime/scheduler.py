@@ -21,6 +21,15 @@ _PATIENCE_NS = 10**9
 """A priority that has been passed over for so long gets one turn."""
 
 
+def slots_for(kind: str, cores: int) -> int:
+    """How many runs may go on at once."""
+    return {
+        "cpu": max(2, cores),  # With one, a long run would hold up every other model.
+        "cuda": 2,  # One copies while the other computes.
+        "webgpu": 1,  # Its sessions share one queue of commands.
+    }[kind]
+
+
 class ModelQueue:
     """The calls of one priority to one model. Their callers take turns."""
 

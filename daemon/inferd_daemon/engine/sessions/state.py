@@ -11,7 +11,7 @@ import re
 import secrets
 import threading
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from typing import TypeAlias
 from weakref import WeakKeyDictionary
 
@@ -21,12 +21,12 @@ from inferd.units import format_size
 from inferd.wire.frames import Step, TensorRef, Value
 from inferd_daemon import memory
 from inferd_daemon.engine.residency.cache import Resident, WarmCache
-from inferd_daemon.engine.tracing.recorder import new_id
 from inferd_daemon.engine.tracing.sinks import AttachedSink
 from inferd_daemon.ipc.commands import EngineSettings
 from inferd_daemon.ipc.counters import SessionTotals
 from inferd_daemon.ipc.limits import MAX_ID
 from inferd_daemon.runtime.binding import StoredTensor
+from inferd_daemon.runtime.calls import new_id
 from inferd_daemon.sinks import Interest
 
 _MOST_STARS = 3
@@ -162,7 +162,7 @@ class Session:
         self._all, self.id, self._caller, self.carry = all, id, caller, carry
         self.tensors: dict[Key, StoredTensor] = {}
         self.size = self.steps = 0
-        self.interests = WeakKeyDictionary[AttachedSink, Interest | None]()
+        self.interests: MutableMapping[AttachedSink, Interest | None] = WeakKeyDictionary()
         """What each sink chose when it first saw the session, which holds for all its steps."""
         self.is_over = False
         self.idle_since: float | None = None

@@ -5,9 +5,7 @@ import shutil
 import tempfile
 import threading
 import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
 import onnxruntime
 import structlog
@@ -18,22 +16,13 @@ from inferd_daemon.engine.tracing.sinks import AttachedSink
 from inferd_daemon.ipc.artifacts import Artifact
 from inferd_daemon.ipc.records import Profile, ProfileEvent
 from inferd_daemon.runtime import exclusion, run_profiling
+from inferd_daemon.runtime.dispatch import Probe
 from inferd_daemon.runtime.runner import Runner
 
 log = structlog.get_logger()
 
 _ROTATION_SIZE = 8 << 20
 """About 10,000 events. Ending a session's profile holds the GIL for 4 µs an event."""
-
-
-class Probe(NamedTuple):
-    """How to make one profiled run."""
-
-    twin: Runner | None
-    """The session to run, if not the usual one."""
-    options: onnxruntime.RunOptions
-    finish: Callable[[int, int], Profile]
-    """Takes the run's start and end."""
 
 
 class Profiler:

@@ -1,7 +1,5 @@
 """One traced call."""
 
-import itertools
-import os
 import re
 import threading
 import time
@@ -12,27 +10,22 @@ from msgspec.structs import replace
 from inferd.errors import Error
 from inferd.wire import codec
 from inferd.wire.frames import Value
-from inferd_daemon.engine.tracing.profilers import Probe, Profiler
+from inferd_daemon.engine.tracing.profilers import Profiler
 from inferd_daemon.engine.tracing.sinks import AttachedSink
 from inferd_daemon.ipc.records import Profile, RequestEvent
-from inferd_daemon.runtime.calls import Call
+from inferd_daemon.runtime.calls import Call, new_id
+from inferd_daemon.runtime.dispatch import Probe
 from inferd_daemon.runtime.signature import describe
 from inferd_daemon.sinks import Interest
 
 log = structlog.get_logger()
 
-_ID_PREFIX = os.urandom(4).hex()
-_numbers = itertools.count(1)
 _WHOLE_RUN = re.compile(rb'"dur" :(\d+),"ts" :(\d+),"ph" : "X","name" :"model_run"')
-
-
-def new_id() -> str:
-    return f"{_ID_PREFIX}-{next(_numbers)}"
 
 
 def probe(calls: list[Call], single_threaded: bool) -> Probe | None:
     """How to make a run that is to be profiled, which it is if any of its calls is sampled."""
-    watches = [call.watch for call in calls if call.watch]
+    watches = [call.watch for call in calls if isinstance(call.watch, RequestRecorder)]
     for watch in watches:
         watch.forget_run()
     if not (outlets := {outlet for watch in watches for outlet in watch.wanting_operators}):
