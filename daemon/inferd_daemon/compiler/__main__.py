@@ -1,14 +1,12 @@
 from inferd_daemon import memory
 from inferd_daemon.compiler.batching.verdict import judge, objection
 from inferd_daemon.compiler.build import build
-from inferd_daemon.compiler.export import export
-from inferd_daemon.compiler.intermediates import survey
-from inferd_daemon.compiler.tuning import tune
 from inferd_daemon.ipc.children import OnStage, work
 from inferd_daemon.ipc.tasks import Build, Export, Inspect, Probe, Prove, Task, Tune
 
 
 def perform(task: Task, on_stage: OnStage) -> object:
+    """A load waits for the compiler to start, so the tasks that no load needs are imported late."""
     try:
         match task:
             case Build():
@@ -18,10 +16,16 @@ def perform(task: Task, on_stage: OnStage) -> object:
             case Prove():
                 return objection(task)
             case Export():
+                from inferd_daemon.compiler.export import export
+
                 return export(task, on_stage)
             case Inspect():
+                from inferd_daemon.compiler.intermediates import survey
+
                 return survey(task, on_stage)
             case Tune():
+                from inferd_daemon.compiler.tuning import tune
+
                 return tune(task, on_stage)
     finally:
         memory.give_back()

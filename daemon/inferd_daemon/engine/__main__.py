@@ -1,6 +1,7 @@
 import os
 from contextlib import suppress
 
+from inferd_daemon import memory
 from inferd_daemon.engine.control import Engine
 from inferd_daemon.ipc.channel import Outcome, attempt
 from inferd_daemon.ipc.children import join_parent
@@ -19,6 +20,7 @@ def main() -> None:
     with suppress(EOFError, BrokenPipeError):
         settings: EngineSettings = channel.receive(EngineSettings)
         greeting: Outcome = attempt(start)
+        memory.give_back()
         channel.send(greeting)
         if engine:
             engine.run()

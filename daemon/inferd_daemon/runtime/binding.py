@@ -7,7 +7,6 @@ import itertools
 import math
 import traceback
 from collections import deque
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
 import numpy as np
@@ -239,6 +238,8 @@ class Captured(exclusion.Owner):
     def __init__(
         self, session: onnxruntime.InferenceSession, device: str, description: Description
     ) -> None:
+        from concurrent.futures import ThreadPoolExecutor  # Only a CUDA graph needs it.
+
         self.device = device
         self._buffers, self._outputs = _Buffers(session, device), list(description.outputs)
         self._thread = ThreadPoolExecutor(1, "graph")  # It ends when this object goes.

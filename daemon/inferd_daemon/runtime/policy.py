@@ -8,7 +8,6 @@ each core, more gets done if each run has one core to itself, on a second sessio
 
 from collections import deque
 from collections.abc import Iterator
-from statistics import median_low
 from time import monotonic_ns
 
 from inferd_daemon.devices.cpu import usable_cores
@@ -105,12 +104,9 @@ class RunPolicy:
 
     def usual_ns(self, input_size: int, single_threaded: bool) -> int:
         """How long a run on so much input takes when nothing measures it; 0 if none was seen."""
-        alike = [
-            ns
-            for size, _, ns, was in list(self.recent)
-            if (size, was) == (input_size, single_threaded)
-        ]
-        return median_low(alike) if alike else 0
+        wanted = input_size, single_threaded
+        times = sorted(ns for size, _, ns, single in list(self.recent) if (size, single) == wanted)
+        return times[(len(times) - 1) // 2] if times else 0
 
 
 _MOST_REMEMBERED = 1024

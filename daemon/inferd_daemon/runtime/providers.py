@@ -9,7 +9,6 @@ session then works on a private copy, so the entry never changes.
 import contextlib
 import ctypes
 import importlib
-import importlib.metadata
 import io
 import shutil
 import tempfile
@@ -125,9 +124,11 @@ def _load_cuda_libraries() -> None:
 
 
 def _version(package: str, library: str) -> str:
+    from importlib import metadata  # It takes 1.5 MB, and only plugins need it.
+
     try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
         return checksum(Path(library))
 
 

@@ -7,8 +7,8 @@ Names in which `*` stands for any text, by which a session keeps and carries out
 """
 
 import itertools
+import os
 import re
-import secrets
 import threading
 import time
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
@@ -100,7 +100,7 @@ Key: TypeAlias = int | str
 """A handle's id, or the name of the input that a carried tensor feeds."""
 
 _WORTH_GIVING_BACK = 16 << 20
-_ids = itertools.count(secrets.randbits(20) + 1)
+_ids = itertools.count((int.from_bytes(os.urandom(3)) >> 4) + 1)
 """One count for all sessions, so that a handle of another is refused and not misread."""
 
 
