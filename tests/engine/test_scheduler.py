@@ -1,4 +1,4 @@
-"""Whose turn it is. The scheduler is driven directly, so that every order is certain."""
+"""How calls are ordered. The scheduler is driven directly, so that every order is certain."""
 
 import threading
 from types import SimpleNamespace
@@ -46,18 +46,18 @@ class Stage:
     def queue(self, label, model, cost_ms=0, **how):
         call = self._call(label, model, **how)
 
-        def take_turn():
+        def wait_and_run():
             try:
-                turn = self.scheduler.enter(call, True)
+                slot = self.scheduler.enter(call, True)
             except inferd.Error as refusal:
                 self.refused[label] = refusal
                 return
-            if turn:
-                self.runs.append("+".join(each.request.request_id for each in turn.calls))
-                turn.start_ns -= cost_ms * 10**6
-                self.scheduler.leave(turn)
+            if slot:
+                self.runs.append("+".join(each.request.request_id for each in slot.calls))
+                slot.start_ns -= cost_ms * 10**6
+                self.scheduler.leave(slot)
 
-        self._threads.append(thread := threading.Thread(target=take_turn, daemon=True))
+        self._threads.append(thread := threading.Thread(target=wait_and_run, daemon=True))
         thread.start()
         wait_until(lambda: call.caller.call or call.refusal)
         with self.scheduler._lock:
@@ -79,8 +79,8 @@ class Stage:
 
 
 @pytest.fixture(autouse=True)
-def endless_patience(monkeypatch):
-    monkeypatch.setattr(scheduling, "_PATIENCE_NS", 10**15)
+def no_starvation_limit(monkeypatch):
+    monkeypatch.setattr(scheduling, "_STARVATION_NS", 10**15)
 
 
 def test_a_higher_priority_goes_first_and_equals_in_order_of_arrival():
@@ -90,22 +90,22 @@ def test_a_higher_priority_goes_first_and_equals_in_order_of_arrival():
     assert stage.play() == ["high 1", "high 2", "normal 1", "normal 2", "low 1", "low 2"]
 
 
-def test_a_priority_that_has_waited_long_gets_a_turn(monkeypatch):
+def test_a_priority_that_has_waited_long_gets_a_run(monkeypatch):
     stage, model = Stage(), Model()
     stage.queue("low", model, priority="low")
     stage.queue("high", model, priority="high")
-    monkeypatch.setattr(scheduling, "_PATIENCE_NS", 0)
+    monkeypatch.setattr(scheduling, "_STARVATION_NS", 0)
     assert stage.play() == ["low", "high"]
 
 
-def test_callers_take_turns_however_many_calls_each_has():
+def test_callers_are_served_round_robin_however_many_calls_each_has():
     stage, model = Stage(), Model()
     for label in ("a1", "a2", "a3", "b1", "b2", "c1"):
         stage.queue(label, model, who=label[0])
     assert stage.play() == ["a1", "b1", "c1", "a2", "b2", "a3"]
 
 
-def test_models_share_the_time_and_not_the_turns():
+def test_models_share_the_time_and_not_the_runs():
     stage, slow, quick = Stage(), Model("slow"), Model("quick")
     for number in range(2):
         stage.queue(f"slow{number}", slow, cost_ms=25_000)
@@ -153,23 +153,21 @@ def test_the_usual_time_of_a_run_comes_from_runs_with_as_many_cores():
     scheduler, model = Scheduler(1, 1), Model()
     for runner, elapsed_ns in [(model, 10), (Model(), 30), (Model(), 30)]:
         call = Call(Request("m", {}), Caller("a"), model, 0)
-        turn = scheduler.enter(call, True)
-        turn.runner, call.run_ns = runner, (0, elapsed_ns)
-        scheduler.leave(turn)
-    assert [model.policy.usual_ns(0, single_threaded) for single_threaded in (False, True)] == [
-        10,
-        30,
-    ]
+        slot = scheduler.enter(call, True)
+        slot.runner, call.run_ns = runner, (0, elapsed_ns)
+        scheduler.leave(slot)
+    assert model.policy.usual_ns(0, single_threaded=False) == 10
+    assert model.policy.usual_ns(0, single_threaded=True) == 30
 
 
-def test_a_batch_that_is_held_for_callers_who_never_return_runs_all_the_same(monkeypatch):
-    monkeypatch.setattr(policy, "_GATHER_NS", 200_000_000)
+def test_a_batch_that_waits_for_callers_who_never_return_runs_all_the_same(monkeypatch):
+    monkeypatch.setattr(policy, "_WINDOW_NS", 200_000_000)
     stage, model = Stage(), Model(batches=True, parallel_runs=2)
-    stage.scheduler._slots = 3
+    stage.scheduler._max_slots = 3
     endless, ending = (stage.scheduler.enter(stage._call(label, model), True) for label in "ab")
-    stage.queue("held", model)
+    stage.queue("waiting", model)
     ending.start_ns -= 10**9
     stage.scheduler.leave(ending)
     assert stage.runs == []
-    wait_until(lambda: stage.runs == ["held"])
+    wait_until(lambda: stage.runs == ["waiting"])
     stage.scheduler.leave(endless)

@@ -1,3 +1,5 @@
+"""The compiler's process."""
+
 from inferd_daemon import memory
 from inferd_daemon.compiler.batching.verdict import judge, objection
 from inferd_daemon.compiler.build import build

@@ -15,6 +15,7 @@ from inferd.analysis.graph.onnx_models import from_onnx
 from inferd.analysis.graph.scopes import Scope, read_scopes, with_scopes
 from inferd.errors import Error, LoadFailed, ResourceExhausted
 from inferd.inputs.random import random_inputs
+from inferd.types import ValueSpec
 from inferd.units import format_size
 from inferd_daemon import memory
 from inferd_daemon.compiler import reading, saving
@@ -25,27 +26,27 @@ from inferd_daemon.ipc.artifacts import Description, Metadata
 from inferd_daemon.ipc.children import OnStage
 from inferd_daemon.ipc.tasks import MODEL_FILE, Build, Built
 from inferd_daemon.runtime import loading, providers
+from inferd_daemon.runtime.binding import can_bind
 from inferd_daemon.storage import disk
 
 _MAPPED_FROM = 1024
 """Smaller weights, such as shapes, stay in the graph."""
-_SESSION_SIZE = 256 << 10
-"""The least that a session takes, with its threads. Less can be measured where memory is reused."""
+_MIN_MODEL_MEMORY = 256 << 10
+"""The least that a model takes, with its threads. Reused memory can make it measure less."""
 
 
 class _NotSaved(Exception):
-    """The message says why."""
+    """The model will be served from its source. The message says why."""
 
 
 class _Original(NamedTuple):
-    """What is kept of the source, whose weights may take gigabytes."""
+    """What a build remembers of the source, whose weights may take gigabytes."""
 
     declared: Declared
     interface: Interface
     graph: bytes
     has_context: bool
-    objection: str
-    """To batching."""
+    batching_objection: str
     scopes: dict[str, Scope]
     metadata: Metadata
     is_seeded: bool
@@ -57,7 +58,7 @@ def build(task: Build, on_stage: OnStage) -> Built:
     built = _build(task, original, on_stage)
     description = replace(
         built.description,
-        batching=screening.screen(original.objection, built.description, task.recipe),
+        batching=screening.screen(original.batching_objection, built.description, task.recipe),
         precompiled=task.source.precompiled or original.has_context,
         metadata=original.metadata,
         is_seeded=original.is_seeded,
@@ -68,7 +69,7 @@ def build(task: Build, on_stage: OnStage) -> Built:
 def _read(task: Build) -> _Original:
     model = reading.read_source(task.source, task.recipe)
     if task.recipe.options.cuda_graph:
-        saving.check_flow_for_graph(model)
+        _check_flow_for_cuda_graph(model)
     scopes = read_scopes(model.graph)
     random = filter(reading.draws_random_numbers, onnx_models.every_node(model))
     return _Original(
@@ -76,7 +77,7 @@ def _read(task: Build) -> _Original:
         interface=Interface.of(model, task.recipe.options),
         graph=_summary(model, scopes),
         has_context=reading.has_context(model),
-        objection=screening.graph_objection(model),
+        batching_objection=screening.graph_objection(model),
         scopes=scopes,
         metadata=reading.metadata(model),
         is_seeded=any(each.name == "seed" for node in random for each in node.attribute),
@@ -129,7 +130,7 @@ def _build_saved(task: Build, original: _Original, on_stage: OnStage, *, prepack
 
 
 def _save(task: Build, original: _Original, *, prepack: bool) -> tuple[list[Path], bytes]:
-    """The files, with the ONNX file first, and the summary of the graph."""
+    """Save the model. Return its files, the ONNX file first, and the summary of its graph."""
     if not task.folder:
         raise _NotSaved("the cache's folder cannot be written")
     source, recipe, path = task.source, task.recipe, Path(task.folder, MODEL_FILE)
@@ -149,11 +150,11 @@ def _save(task: Build, original: _Original, *, prepack: bool) -> tuple[list[Path
 
 
 def _build_for_tensorrt(task: Build, original: _Original) -> Built:
-    """It builds an engine only once it knows the shapes, so run the model and keep its caches."""
+    """TensorRT builds only once it knows the shapes, so run the model and keep its caches."""
     if not task.folder:
         raise _NotSaved("the cache's folder cannot be written")
-    (folder := Path(task.folder, providers.FOLDER)).mkdir()
-    caching = replace(task, recipe=providers.caching_in(task.recipe, folder))
+    (folder := Path(task.folder, providers.TENSORRT_FOLDER)).mkdir()
+    caching = replace(task, recipe=providers.with_tensorrt_caches(task.recipe, folder))
     description = _describe(caching, original, _source_files(task), run=True)
     return Built(description, original.graph, _seal(task, list(folder.iterdir())))
 
@@ -168,36 +169,38 @@ def _describe(
 ) -> Description:
     """Load the model as an engine will, and see what that takes. The ONNX file is the first."""
     recipe, path = task.recipe, str(files[0])
-    options = loading.session_options(
+    options = loading.ort_options(
         recipe, optimized=task.source.precompiled or path != task.source.path
     )
     options.add_session_config_entry(saving.RECORD_ASSIGNMENT, "1")
     on_gpu = recipe.provider.device == "cuda"
     before = _memory_taken(on_gpu)
-    session = loading.open_session(path, recipe, options)
-    if path != task.source.path and (difference := original.interface.difference(session)):
+    ort_session = loading.open_ort_session(path, recipe, options)
+    if path != task.source.path and (difference := original.interface.difference(ort_session)):
         raise _NotSaved(difference)
-    inputs = original.declared.inputs(session)
+    inputs = original.declared.inputs(ort_session)
     check_warmup_shapes(recipe.options, inputs)
     if run:
         with suppress(Exception):  # As in any warm-up, the model may not like made-up inputs.
-            session.run(None, random_inputs(inputs, shapes=recipe.options.warmup_shapes))
+            ort_session.run(None, random_inputs(inputs, shapes=recipe.options.warmup_shapes))
     added, stored = _memory_taken(on_gpu) - before, sum(file.stat().st_size for file in files)
     description = Description(
         inputs=inputs,
-        outputs=original.declared.outputs(session),
+        outputs=original.declared.outputs(ort_session),
         # A GPU's figure includes other processes, which may have freed memory meanwhile.
-        memory=max(added, stored, _SESSION_SIZE) if on_gpu else stored + max(added, _SESSION_SIZE),
-        session_memory=max(added, _SESSION_SIZE),
-        cpu_nodes=saving.nodes_left_on_cpu(session, recipe.provider),
+        memory=max(added, stored, _MIN_MODEL_MEMORY)
+        if on_gpu
+        else stored + max(added, _MIN_MODEL_MEMORY),
+        session_memory=max(added, _MIN_MODEL_MEMORY),
+        cpu_nodes=saving.nodes_left_on_cpu(ort_session, recipe.provider),
     )
     if recipe.options.cuda_graph:
-        saving.check_values_for_graph(description)
+        _check_values_for_cuda_graph(description)
     return description
 
 
 def _memory_taken(on_gpu: bool) -> int:
-    """Up to a constant."""
+    """The memory in use, plus an unknown constant: only differences mean anything."""
     memory.give_back()
     return -cuda.context().free_memory() if on_gpu else memory.private()
 
@@ -221,3 +224,24 @@ def _why_not_saved(error: Exception, task: Build) -> str:
 def _summary(model: ModelProto, scopes: dict[str, Scope]) -> bytes:
     graph = with_scopes(from_onnx(model.graph), scopes) if scopes else from_onnx(model.graph)
     return gzip.compress(msgspec.json.encode(graph), compresslevel=3, mtime=0)
+
+
+def _check_flow_for_cuda_graph(model: ModelProto) -> None:
+    for node in onnx_models.every_node(model):
+        if any(onnx_models.subgraphs(node)):
+            raise LoadFailed(f"a CUDA graph cannot hold control flow, such as this {node.op_type}")
+
+
+def _check_values_for_cuda_graph(description: Description) -> None:
+    if not can_bind(description) or any(spec.has_default for spec in description.inputs):
+        raise LoadFailed("a CUDA graph takes and gives only tensors of numbers, with no defaults")
+    for spec in (*description.inputs, *description.outputs):
+        if not _is_fixed(spec):
+            raise LoadFailed(
+                f"a CUDA graph needs fixed shapes, but {spec.name!r} is {spec.describe()}; "
+                "fix its dimensions with `--set`"
+            )
+
+
+def _is_fixed(spec: ValueSpec) -> bool:
+    return spec.shape is not None and all(isinstance(size, int) and size for size in spec.shape)

@@ -32,11 +32,11 @@ def export(task: Export, on_stage: OnStage) -> list[str]:
             saving.save_optimized(source, recipe, path, threshold, prepack=False)
         on_stage("checking")
         model = saving.tidy(path, interface)
-        options = loading.session_options(recipe, optimized=True)
+        options = loading.ort_options(recipe, optimized=True)
         options.add_session_config_entry(saving.RECORD_ASSIGNMENT, "1")
-        session = loading.open_session(task.path, recipe, options)
-        saving.nodes_left_on_cpu(session, recipe.provider)  # Refuses what a load would.
-        if difference := interface.difference(session):
+        ort_session = loading.open_ort_session(task.path, recipe, options)
+        saving.nodes_left_on_cpu(ort_session, recipe.provider)  # Refuses what a load would.
+        if difference := interface.difference(ort_session):
             raise LoadFailed(f"cannot compile {source.label}: {difference}; load it as it is")
     except Error:
         raise

@@ -1,9 +1,4 @@
-"""Running a model once to look at its inner tensors.
-
-A quantized graph's inner tensors, as floats under the names of the float graph.
-
-Dynamic quantization keeps the names, and needs nothing. The other two forms are handled here.
-"""
+"""Running a model once to look at its inner tensors."""
 
 import mmap
 from collections import defaultdict
@@ -48,74 +43,7 @@ _OUTPUT_SCALE = {  # Which input is the scale of the output. The zero point foll
     "QLinearWhere": 7,
 }
 _KEEP_SCALE = {"Gather", "MaxPool", "Pad", "Reshape", "Resize", "Squeeze", "Transpose", "Unsqueeze"}
-
-
-def as_float(
-    graph: GraphProto, nodes: Sequence[NodeProto], layers: Sequence[Layer]
-) -> tuple[list[NodeProto], list[Layer]]:
-    """The nodes with the DequantizeLinear ones that they lack, and the layers that they give."""
-    twins = _twins(graph, nodes, {layer.name for layer in layers})
-    added = _missing_dequantizers(graph, nodes)
-    carriers = set(twins.values())
-    outputs = {value.name for value in graph.output}
-    seen = []
-    for name, node, _ in layers:
-        if twin := twins.get(name):
-            # The quantizer renames a tensor that was an output, and gives its name to the twin.
-            seen.append(Layer(twin if twin in outputs else name, node, twin))
-        elif name in added:
-            seen.append(Layer(added[name].output[0], node, added[name].output[0]))
-        elif name not in carriers:
-            seen.append(Layer(name, node, name))
-    extended = []
-    for node in nodes:
-        extended += [node, *(added[name] for name in node.output if name in added)]
-    return extended, seen
-
-
-def _twins(graph: GraphProto, nodes: Sequence[NodeProto], inner: set[str]) -> dict[str, str]:
-    """For each tensor that is only ever quantized, the DequantizeLinear output that restores it.
-
-    The twin has the rounding in it, and any Relu that the quantizer folded into the range.
-    """
-    readers = defaultdict(list)
-    for node in nodes:
-        for name in reads(node):
-            readers[name].append(node)
-    candidates = inner - {value.name for value in graph.output}
-    twins = {}
-    for node in nodes:
-        if node.op_type == "DequantizeLinear":
-            continue
-        for name in candidates.intersection(node.output):
-            if all(r.op_type == "QuantizeLinear" and r.input[0] == name for r in readers[name]):
-                after = (later for first in readers[name] for later in readers[first.output[0]])
-                if found := next((r for r in after if r.op_type == "DequantizeLinear"), None):
-                    twins[name] = found.output[0]
-    return twins
-
-
-def _missing_dequantizers(graph: GraphProto, nodes: Sequence[NodeProto]) -> dict[str, NodeProto]:
-    """For each `x_quantized` that passes between integer operators, a node that makes `x` of it."""
-    taken = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
-    taken.update(name for node in nodes for name in node.output)
-    scales: dict[str, list[str]] = {}
-    added = {}
-    for node in nodes:
-        if (index := _OUTPUT_SCALE.get(node.op_type)) is not None:
-            scale = node.input[index : index + 2]
-        elif node.op_type in _KEEP_SCALE and node.input:
-            scale = scales.get(node.input[0], [])
-        else:
-            continue
-        if scale and node.output:
-            scales[name := node.output[0]] = scale
-            if (plain := name.removesuffix(_SUFFIX)) not in taken:
-                added[name] = helper.make_node("DequantizeLinear", [name, *scale], [plain])
-    return added
-
-
-_TESTS: dict[Kind, Any] = {
+_NON_FINITE_TESTS: dict[Kind, Any] = {
     "NaN": np.isnan,
     "+Inf": lambda array: array == np.inf,
     "-Inf": lambda array: array == -np.inf,
@@ -131,20 +59,20 @@ def survey(task: Inspect, on_stage: OnStage) -> Survey:
     nodes = layers.in_order(graph)
     found = layers.inner_tensors(graph, nodes)
     if task.selection.as_float:
-        nodes, found = as_float(graph, nodes, found)
+        nodes, found = _as_float(graph, nodes, found)
     chosen = layers.choose(found, task.selection, graph)
     payload = _mapped(Path(task.payload))
-    # From the graph alone, since no session ever holds the whole model here.
+    # From the graph alone, since the whole model is never loaded here.
     inputs = Interface.of(model, task.recipe.options).inputs
     signature = Signature(task.model, Description(inputs=inputs, outputs=(), memory=0))
     feed = signature.feed(task.inputs, payload)
     on_stage("running")
-    workplace = _workplace(task, model)
-    stages = Stages(model, nodes, {layer.carrier for layer in found}, task.recipe, workplace)
+    stage_path = _stage_path(task, model)
+    stages = Stages(model, nodes, {layer.tensor for layer in found}, task.recipe, stage_path)
     with Path(task.saved).open("wb") as file:
-        ledger = _Ledger(found, chosen, task.selection, file)
+        collector = _Collector(found, chosen, task.selection, file)
         try:
-            stages.run(feed, ledger.add)
+            stages.run(feed, collector.add)
         except (Error, OSError, MemoryError):
             raise
         except Exception as error:
@@ -154,17 +82,17 @@ def survey(task: Inspect, on_stage: OnStage) -> Survey:
         for name, value in feed.items()
         for each in _non_finite(name, _readable(value, task.inputs[name], payload))
     )
-    return Survey(*ledger.in_order(), tuple(given))
+    return Survey(*collector.in_order(), tuple(given))
 
 
-class _Ledger:
+class _Collector:
     """Notes each tensor as it is made, and saves the chosen ones that still fit the limit."""
 
     def __init__(
         self, found: Sequence[Layer], chosen: set[str], selection: Selection, file: IO[bytes]
     ) -> None:
-        self._layers = {layer.carrier: layer for layer in found}
-        self._names = {name: each.name for each in found for name in (each.name, each.carrier)}
+        self._layers = {layer.tensor: layer for layer in found}
+        self._names = {name: each.name for each in found for name in (each.name, each.tensor)}
         self._chosen, self._as_float, self._room = chosen, selection.as_float, selection.limit
         self._file = file
         self._noted: dict[str, tuple[InnerTensor, list[NonFinite]]] = {}
@@ -195,7 +123,7 @@ class _Ledger:
 
     def in_order(self) -> tuple[tuple[InnerTensor, ...], tuple[NonFinite, ...]]:
         """The tensors, and the first that is non-finite in each way."""
-        noted = [self._noted[carrier] for carrier in self._layers]
+        noted = [self._noted[name] for name in self._layers]
         firsts: dict[Kind, NonFinite] = {}
         for each in (each for _, kinds in noted for each in kinds):
             firsts.setdefault(each.kind, each)
@@ -220,7 +148,7 @@ def _non_finite(name: str, value: Any, node: str = "", op_type: str = "") -> Ite
     arrays = [each for each in items if isinstance(each, np.ndarray) and "float" in each.dtype.name]
     if all(np.isfinite(array).all() for array in arrays):
         return
-    for kind, test in _TESTS.items():
+    for kind, test in _NON_FINITE_TESTS.items():
         if count := sum(int(np.count_nonzero(test(array))) for array in arrays):
             yield NonFinite(kind, name, count, sum(a.size for a in arrays), node, op_type)
 
@@ -237,7 +165,7 @@ def _mapped(path: Path) -> memoryview:
         return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
 
 
-def _workplace(task: Inspect, model: ModelProto) -> Path:
+def _stage_path(task: Inspect, model: ModelProto) -> Path:
     """A path for the stages that has the model's side files beside it."""
     source, folder = Path(task.source.path), Path(task.folder)
     folder.mkdir()
@@ -256,3 +184,74 @@ def _failure(task: Inspect, error: Exception) -> Error:
     if "Failed to allocate" in reason or "bad_alloc" in reason:
         return ResourceExhausted(f"model {task.model!r} ran out of memory: {reason}")
     return RunFailed(f"model {task.model!r} failed: {reason}")
+
+
+def _as_float(
+    graph: GraphProto, nodes: Sequence[NodeProto], layers: Sequence[Layer]
+) -> tuple[list[NodeProto], list[Layer]]:
+    """Show a quantized graph's inner tensors as floats, under the names of the float graph.
+
+    Return the nodes, with any DequantizeLinear that they lack, and the layers that they give.
+    Dynamic quantization keeps the names, so only the two static forms need this.
+    """
+    copies = _dequantized_copies(graph, nodes, {layer.name for layer in layers})
+    added = _missing_dequantizers(graph, nodes)
+    restored = set(copies.values())
+    outputs = {value.name for value in graph.output}
+    seen = []
+    for name, node, _ in layers:
+        if copy := copies.get(name):
+            # The quantizer renames a tensor that was an output, and gives its name to the copy.
+            seen.append(Layer(copy if copy in outputs else name, node, copy))
+        elif name in added:
+            seen.append(Layer(added[name].output[0], node, added[name].output[0]))
+        elif name not in restored:
+            seen.append(Layer(name, node, name))
+    extended = []
+    for node in nodes:
+        extended += [node, *(added[name] for name in node.output if name in added)]
+    return extended, seen
+
+
+def _dequantized_copies(
+    graph: GraphProto, nodes: Sequence[NodeProto], inner: set[str]
+) -> dict[str, str]:
+    """For each tensor that is only ever quantized, the DequantizeLinear output that restores it.
+
+    The copy has the rounding in it, and any Relu that the quantizer folded into the range.
+    """
+    readers = defaultdict(list)
+    for node in nodes:
+        for name in reads(node):
+            readers[name].append(node)
+    candidates = inner - {value.name for value in graph.output}
+    copies = {}
+    for node in nodes:
+        if node.op_type == "DequantizeLinear":
+            continue
+        for name in candidates.intersection(node.output):
+            if all(r.op_type == "QuantizeLinear" and r.input[0] == name for r in readers[name]):
+                after = (later for first in readers[name] for later in readers[first.output[0]])
+                if found := next((r for r in after if r.op_type == "DequantizeLinear"), None):
+                    copies[name] = found.output[0]
+    return copies
+
+
+def _missing_dequantizers(graph: GraphProto, nodes: Sequence[NodeProto]) -> dict[str, NodeProto]:
+    """For each `x_quantized` that passes between integer operators, a node that makes `x` of it."""
+    taken = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
+    taken.update(name for node in nodes for name in node.output)
+    scales: dict[str, list[str]] = {}
+    added = {}
+    for node in nodes:
+        if (index := _OUTPUT_SCALE.get(node.op_type)) is not None:
+            scale = node.input[index : index + 2]
+        elif node.op_type in _KEEP_SCALE and node.input:
+            scale = scales.get(node.input[0], [])
+        else:
+            continue
+        if scale and node.output:
+            scales[name := node.output[0]] = scale
+            if (plain := name.removesuffix(_SUFFIX)) not in taken:
+                added[name] = helper.make_node("DequantizeLinear", [name, *scale], [plain])
+    return added

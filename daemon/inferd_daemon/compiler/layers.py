@@ -20,8 +20,8 @@ class Layer(NamedTuple):
 
     name: str
     node: NodeProto
-    carrier: str
-    """The tensor that holds its values. In a quantized graph that may be a dequantized twin."""
+    tensor: str
+    """The tensor that holds its values. In a quantized graph, a dequantized copy may."""
 
 
 def reads(node: NodeProto) -> list[str]:

@@ -21,7 +21,7 @@ _RANDOM = ("Random", "Bernoulli", "Multinomial")
 
 
 def read_source(source: Source, recipe: Recipe) -> ModelProto:
-    """Parse it, and refuse it if onnxruntime would open a file that was not sent with it."""
+    """Parse a model, and refuse it if onnxruntime would open a file that was not sent with it."""
     is_ort = loading.is_ort_format(source.path)
     data = _converted(source, recipe) if is_ort else Path(source.path).read_bytes()
     try:
@@ -50,18 +50,13 @@ def unlink_nested_data(model: ModelProto, folder: Path) -> None:
                 shutil.copyfile(path, copy)
 
 
-def read_graph(path: Path) -> ModelProto:
-    """Parse a model that onnxruntime wrote, leaving its external data on disk."""
-    return ModelProto.FromString(path.read_bytes())
-
-
 def has_context(model: ModelProto) -> bool:
     """Whether it holds a provider's compiled code, which cannot be compiled again."""
     return any(node.op_type == "EPContext" for node in onnx_models.every_node(model))
 
 
 def draws_random_numbers(node: NodeProto) -> bool:
-    """Dropout does if its third input switches training on."""
+    """Dropout counts if it has a third input, which can switch training on."""
     return node.op_type.startswith(_RANDOM) or (node.op_type == "Dropout" and any(node.input[2:]))
 
 
@@ -88,11 +83,11 @@ def complaint(error: Exception, source: Source) -> str:
 def _converted(source: Source, recipe: Recipe) -> bytes:
     """A model in the ORT format, as ONNX. Only onnxruntime reads that format."""
     recipe = loading.on_cpu(recipe)
-    options = loading.session_options(recipe, optimized=True)
+    options = loading.ort_options(recipe, optimized=True)
     with TemporaryDirectory(dir=Path.cwd()) as folder:
         options.optimized_model_filepath = str(path := Path(folder, MODEL_FILE))
         try:
-            loading.open_session(source.path, recipe, options)
+            loading.open_ort_session(source.path, recipe, options)
         except Exception as error:
             reason = complaint(error, source)
             raise LoadFailed(f"onnxruntime cannot load {source.label}: {reason}") from None

@@ -47,12 +47,12 @@ class Declared(NamedTuple):
         values = (*model.graph.input, *model.graph.output)
         return cls({value.name: shape_of(value.type) for value in values}, _index_limits(model))
 
-    def inputs(self, session: onnxruntime.InferenceSession) -> tuple[ValueSpec, ...]:
-        required = self._specs(session.get_inputs(), has_default=False)
-        return required + self._specs(session.get_overridable_initializers(), has_default=True)
+    def inputs(self, ort_session: onnxruntime.InferenceSession) -> tuple[ValueSpec, ...]:
+        required = self._specs(ort_session.get_inputs(), has_default=False)
+        return required + self._specs(ort_session.get_overridable_initializers(), has_default=True)
 
-    def outputs(self, session: onnxruntime.InferenceSession) -> tuple[ValueSpec, ...]:
-        return self._specs(session.get_outputs(), has_default=False)
+    def outputs(self, ort_session: onnxruntime.InferenceSession) -> tuple[ValueSpec, ...]:
+        return self._specs(ort_session.get_outputs(), has_default=False)
 
     def _specs(self, arguments: Iterable[Any], *, has_default: bool) -> tuple[ValueSpec, ...]:
         return tuple(
@@ -87,12 +87,12 @@ class Interface(NamedTuple):
                 )
         return cls(tuple(inputs), tuple(value.name for value in model.graph.output))
 
-    def difference(self, session: onnxruntime.InferenceSession) -> str:
-        """How a session of a compiled form departs from this, if it does."""
-        found = Declared({spec.name: spec.shape for spec in self.inputs}, {}).inputs(session)
+    def difference(self, ort_session: onnxruntime.InferenceSession) -> str:
+        """How a compiled form, once loaded, differs from this interface. Empty if it does not."""
+        found = Declared({spec.name: spec.shape for spec in self.inputs}, {}).inputs(ort_session)
         if odd := set(found) ^ set(self.inputs):
             return f"onnxruntime's compiled form changes input {min(s.name for s in odd)!r}"
-        if tuple(output.name for output in session.get_outputs()) != self.outputs:
+        if tuple(output.name for output in ort_session.get_outputs()) != self.outputs:
             return "onnxruntime's compiled form has other outputs"
         return ""
 

@@ -1,7 +1,7 @@
 """Running a graph a few nodes at a time, so that its inner tensors never all exist at once.
 
-One session with every tensor as an output would need the sum of their sizes. A stage needs its
-own tensors and weights, and those tensors that later nodes still read.
+Loading the model with every tensor as an output would need the sum of their sizes. A stage needs
+its own tensors and weights, and those tensors that later nodes still read.
 """
 
 import re
@@ -58,7 +58,7 @@ class Stages:
     def run(self, feed: dict[str, Any], on_value: Callable[[ValueSpec, Any], None]) -> None:
         """Hand each wanted tensor to `on_value`. One of a small type comes as its bits."""
         self._live = dict(feed)
-        # A provider's compiled nodes may share one context, so they stay in one session.
+        # A provider's compiled nodes may share one context, so they stay in one stage.
         count = len(self._steps) if reading.has_context(self._model) else _FIRST_NODES
         start, largest = 0, 1
         while start < len(self._steps):
@@ -80,7 +80,7 @@ class Stages:
         return end
 
     def _run_stage(self, start: int, end: int, on_value: Callable[[ValueSpec, Any], None]) -> int:
-        """Give the size of the stage's largest tensor."""
+        """Run a stage, and return the size of its largest tensor."""
         made = [name for node in self._steps[start:end] for name in node.output if name]
         outputs = [n for n in made if n in self._wanted or self._last_read.get(n, 0) >= end]
         if not outputs:
@@ -89,15 +89,15 @@ class Stages:
         feed = {value.name: self._live[value.name] for value in stage.graph.input}
         self._path.write_bytes(stage.SerializeToString())
         # With every tensor an output nothing can fuse, and optimising would only take time.
-        options = loading.session_options(self._recipe, optimized=len(outputs) == len(made))
+        options = loading.ort_options(self._recipe, optimized=len(outputs) == len(made))
         options.enable_cpu_mem_arena = False  # An arena lives as long as any tensor from it.
-        session = loading.open_session(str(self._path), self._recipe, options)
-        specs = list(Declared({}, {}).outputs(session))
+        ort_session = loading.open_ort_session(str(self._path), self._recipe, options)
+        specs = list(Declared({}, {}).outputs(ort_session))
         if any(map(small_types.is_small, specs)):
-            values = small_types.run(session, specs, feed, onnxruntime.RunOptions())
+            values = small_types.run(ort_session, specs, feed, onnxruntime.RunOptions())
         else:
-            values = session.run(None, feed)
-        for spec, argument, value in zip(specs, session.get_outputs(), values, strict=True):
+            values = ort_session.run(None, feed)
+        for spec, argument, value in zip(specs, ort_session.get_outputs(), values, strict=True):
             self._keep(spec, argument.type, value)
             if spec.name in self._wanted:
                 on_value(spec, value)

@@ -1,8 +1,7 @@
-"""One change at a time, each against the best so far, in turns so that noise hits both alike.
+"""Finding the options under which a model runs fastest.
 
-The options that are worth a trial.
-
-A model under one set of options, called through the engine's own scheduler.
+One change is tried at a time, against the best options so far. The two are timed alternately, so
+that noise affects both alike.
 """
 
 import gzip
@@ -35,51 +34,43 @@ _POOL_CONFIG = {
     "session.intra_op.allow_spinning": "0",
     "session.dynamic_block_base": "4",
 }
-FOLD_WEIGHTS = "session.disable_quant_qdq"
-"""Unlike the others, it changes the compiled model."""
+_FOLD_WEIGHTS = "session.disable_quant_qdq"
+"""Unlike the other entries, this one changes the compiled model."""
 _DEQUANTIZERS = ("DequantizeLinear", "MatMulNBits")
 _LARGEST_BATCH = 256
-
-
-def candidates(artifact: Artifact, cores: int, callers: int, rows: int) -> Iterator[dict[str, Any]]:
-    """Fields of ModelOptions, each to be tried on top of the best so far."""
-    own, on_cpu = artifact.recipe.options, artifact.recipe.provider.name == "cpu"
-    if on_cpu and FOLD_WEIGHTS not in own.config and _dequantizes(artifact):
-        yield {"config": {FOLD_WEIGHTS: "1"}}
-    if on_cpu and not own.threads:
-        yield from ({"threads": n} for n in _doublings(cores) if callers > 1 or n < cores)
-    if callers > 1 and not own.parallel_runs and not own.cuda_graph:
-        yield from ({"parallel_runs": n} for n in _doublings(min(callers, max(cores, 2))))
-    if callers > 1 and artifact.description.batching.enabled and not own.max_batch:
-        sizes = (calls * rows for calls in _doublings(callers))
-        yield from ({"max_batch": size} for size in sizes if 0 < size <= _LARGEST_BATCH)
-    if on_cpu and (own.threads or cores) > 1:
-        yield from ({"config": {k: v}} for k, v in _POOL_CONFIG.items() if k not in own.config)
-
-
-def is_moot(best: ModelOptions, change: dict[str, Any]) -> bool:
-    """One thread has no pool to set up, so such a change could win only by luck."""
-    return best.threads == 1 and not _POOL_CONFIG.keys().isdisjoint(change.get("config", ()))
-
-
-def on_top(best: ModelOptions, change: dict[str, Any]) -> ModelOptions:
-    config = best.config | change.get("config", {})
-    return msgspec.structs.replace(best, **change | {"config": config})
-
-
-def _doublings(limit: int) -> list[int]:
-    return sorted({1 << power for power in range(limit.bit_length())} | {limit})
-
-
-def _dequantizes(artifact: Artifact) -> bool:
-    graph = msgspec.json.decode(gzip.decompress(artifact.graph), type=Graph)
-    return any(node.op_type in _DEQUANTIZERS for each in graph.walk() for node in each.nodes)
-
-
 _FEWEST_CALLS = 2
+_ROUNDS, _WINS_NEEDED = 8, 7
+"""Of two equally fast contenders, a given one wins this many by chance once in 28 times."""
+_LEAST_GAIN = 1.03
+_FEWEST_CALLERS = 8
+
+
+def tune(task: Tune, on_stage: OnStage) -> TuneReport:
+    on_stage("loading")
+    search = _Search(_with_proof(task))
+    first = next(iter(task.inputs.values()), None)
+    rows = first.shape[0] if isinstance(first, Tensor) and first.shape else 0
+    changes = list(_candidates(task.artifact, search.cores, search.callers, rows))
+    best, leader, trials = ModelOptions(), search.own, []
+    for number, change in enumerate(changes, start=1):
+        if _is_moot(best, change):
+            continue
+        on_stage(f"trial {number} of {len(changes)}")
+        trial, leader = search.challenge(leader, _on_top(best, change))
+        trials.append(trial)
+        if trial.verdict == "faster":
+            best = trial.options
+    tuning = None
+    if leader is not search.own:  # Among many trials, one may have won by luck.
+        on_stage("confirming")
+        speed, won = search.compare(search.own, leader)
+        tuning = Tuning(task.options.goal, best, speed) if won else None
+    return TuneReport(trials=tuple(trials), best=tuning, concurrency=search.callers)
 
 
 class Contender:
+    """A model under one set of options, called through the same scheduler as in an engine."""
+
     def __init__(
         self, artifact: Artifact, request: Request, payload: memoryview, callers: int, slots: int
     ) -> None:
@@ -89,7 +80,7 @@ class Contender:
         self._dispatcher = Dispatcher(Scheduler(slots, callers), lambda _: False)
         self._callers = [Caller(str(number)) for number in range(callers)]
         self.answers: list[list[Any]] = []
-        """The last that each caller got."""
+        """The last answer that each caller got."""
 
     def alone(self) -> list[Any]:
         return self._call(self._callers[0])
@@ -101,11 +92,11 @@ class Contender:
         start_ns = monotonic_ns()
         end_ns = start_ns + int(seconds * 1e9)
         with ThreadPoolExecutor(len(self._callers)) as pool:
-            turns = list(pool.map(lambda caller: self._repeat(caller, end_ns), self._callers))
-        self.answers = [answer for _, answer in turns]
-        if len(turns) == 1:
-            return 1e9 / statistics.median(turns[0][0])
-        return 1e9 * sum(len(times) for times, _ in turns) / (monotonic_ns() - start_ns)
+            results = list(pool.map(lambda caller: self._repeat(caller, end_ns), self._callers))
+        self.answers = [answer for _, answer in results]
+        if len(results) == 1:
+            return 1e9 / statistics.median(results[0][0])
+        return 1e9 * sum(len(times) for times, _ in results) / (monotonic_ns() - start_ns)
 
     def _repeat(self, caller: Caller, end_ns: int) -> tuple[list[int], list[Any]]:
         times: list[int] = []
@@ -120,13 +111,7 @@ class Contender:
         try:
             return self._dispatcher.run(call)
         finally:
-            self._dispatcher.dismiss(call)
-
-
-_ROUNDS, _WINS_NEEDED = 8, 7
-"""Of two equals, a given one wins so many by chance once in 28 times."""
-_LEAST_GAIN = 1.03
-_FEWEST_CALLERS = 8
+            self._dispatcher.release(call)
 
 
 class _Search:
@@ -136,7 +121,7 @@ class _Search:
         self.callers = many if task.options.goal == "throughput" else 1
         self._request = Request(task.model, task.inputs)
         self._payload = memoryview(Path(task.payload).read_bytes())
-        self._turn_seconds = task.options.duration / (2 * _ROUNDS + 2)
+        self._round_seconds = task.options.duration / (2 * _ROUNDS + 2)
         self.own = self._open(ModelOptions())
         self._expected = self.own.alone()
         if difference := first_difference(self.own.names, self._expected, self.own.alone()):
@@ -144,35 +129,34 @@ class _Search:
                 f"model {task.model!r} cannot be tuned on these inputs: its {difference} from one "
                 "run to the next, which would hide any harm that an option does"
             )
-        self.own.speed(self._turn_seconds)
+        self.own.speed(self._round_seconds)
 
-    def challenge(self, champion: Contender, options: ModelOptions) -> tuple[Trial, Contender]:
-        """The trial, and its winner."""
+    def challenge(self, leader: Contender, options: ModelOptions) -> tuple[Trial, Contender]:
+        """Try some options against the leader. Return the trial and the new leader."""
         try:
             challenger = self._open(options)
-            challenger.speed(self._turn_seconds)
-            speed = None if self._harm(challenger) else self.duel(champion, challenger)
-            reason = self._harm(challenger)
+            challenger.speed(self._round_seconds)
+            speed = None if self._output_change(challenger) else self.compare(leader, challenger)
+            reason = self._output_change(challenger)
         except Error as error:
             reason = str(error)
         if reason or speed is None:
-            return Trial(options, "rejected", reason=reason), champion
+            return Trial(options, "rejected", reason=reason), leader
         ratio, won = speed
-        return Trial(
-            options, "faster" if won else "dropped", ratio
-        ), challenger if won else champion
+        trial = Trial(options, "faster" if won else "dropped", ratio)
+        return trial, challenger if won else leader
 
-    def duel(self, champion: Contender, challenger: Contender) -> tuple[float, bool]:
-        """The challenger's speed against the champion's, and whether it is surely higher."""
-        ratios, order = [], [champion, challenger]
+    def compare(self, leader: Contender, challenger: Contender) -> tuple[float, bool]:
+        """The challenger's speed relative to the leader's, and whether it is surely higher."""
+        ratios, order = [], [leader, challenger]
         for _ in range(_ROUNDS):
-            speeds = {each: each.speed(self._turn_seconds) for each in order}
-            ratios.append(speeds[challenger] / speeds[champion])
+            speeds = {each: each.speed(self._round_seconds) for each in order}
+            ratios.append(speeds[challenger] / speeds[leader])
             order.reverse()
         ratio = statistics.median(ratios)
         return ratio, ratio >= _LEAST_GAIN and sum(each > 1 for each in ratios) >= _WINS_NEEDED
 
-    def _harm(self, contender: Contender) -> str:
+    def _output_change(self, contender: Contender) -> str:
         found = (first_difference(contender.names, self._expected, a) for a in contender.answers)
         return next(filter(None, found), "")
 
@@ -180,14 +164,14 @@ class _Search:
         artifact, source = self._task.artifact, self._task.source
         recipe = replace(artifact.recipe, options=tuned(artifact.recipe.options, added))
         artifact = replace(artifact, recipe=recipe)
-        if FOLD_WEIGHTS in added.config:
+        if _FOLD_WEIGHTS in added.config:
             artifact = replace(artifact, path=source.path, optimized=source.precompiled, seals={})
         slots = slots_for(recipe.provider.device, self.cores)
         return Contender(artifact, self._request, self._payload, self.callers, slots)
 
 
 def _with_proof(task: Tune) -> Tune:
-    """Calls like the tuning's are batched in it, if they would be in the engine."""
+    """Prove the tuning's shapes, so that its calls are batched if the engine would batch them."""
     artifact, description = task.artifact, task.artifact.description
     given = (task.inputs.get(spec.name) for spec in description.inputs if spec.required)
     shapes = tuple(value.shape[1:] for value in given if isinstance(value, Tensor))
@@ -199,24 +183,38 @@ def _with_proof(task: Tune) -> Tune:
     return replace(task, artifact=replace(artifact, description=proved))
 
 
-def tune(task: Tune, on_stage: OnStage) -> TuneReport:
-    on_stage("loading")
-    search = _Search(_with_proof(task))
-    first = next(iter(task.inputs.values()), None)
-    rows = first.shape[0] if isinstance(first, Tensor) and first.shape else 0
-    changes = list(candidates(task.artifact, search.cores, search.callers, rows))
-    best, champion, trials = ModelOptions(), search.own, []
-    for number, change in enumerate(changes, start=1):
-        if is_moot(best, change):
-            continue
-        on_stage(f"trial {number} of {len(changes)}")
-        trial, champion = search.challenge(champion, on_top(best, change))
-        trials.append(trial)
-        if trial.verdict == "faster":
-            best = trial.options
-    tuning = None
-    if champion is not search.own:  # Among many trials, one may have won by luck.
-        on_stage("confirming")
-        speed, won = search.duel(search.own, champion)
-        tuning = Tuning(task.options.goal, best, speed) if won else None
-    return TuneReport(trials=tuple(trials), best=tuning, concurrency=search.callers)
+def _candidates(
+    artifact: Artifact, cores: int, callers: int, rows: int
+) -> Iterator[dict[str, Any]]:
+    """Fields of ModelOptions, each to be tried on top of the best so far."""
+    own, on_cpu = artifact.recipe.options, artifact.recipe.provider.name == "cpu"
+    if on_cpu and _FOLD_WEIGHTS not in own.config and _dequantizes(artifact):
+        yield {"config": {_FOLD_WEIGHTS: "1"}}
+    if on_cpu and not own.threads:
+        yield from ({"threads": n} for n in _doublings(cores) if callers > 1 or n < cores)
+    if callers > 1 and not own.parallel_runs and not own.cuda_graph:
+        yield from ({"parallel_runs": n} for n in _doublings(min(callers, max(cores, 2))))
+    if callers > 1 and artifact.description.batching.enabled and not own.max_batch:
+        sizes = (calls * rows for calls in _doublings(callers))
+        yield from ({"max_batch": size} for size in sizes if 0 < size <= _LARGEST_BATCH)
+    if on_cpu and (own.threads or cores) > 1:
+        yield from ({"config": {k: v}} for k, v in _POOL_CONFIG.items() if k not in own.config)
+
+
+def _is_moot(best: ModelOptions, change: dict[str, Any]) -> bool:
+    """One thread has no pool to set up, so such a change could win only by luck."""
+    return best.threads == 1 and not _POOL_CONFIG.keys().isdisjoint(change.get("config", ()))
+
+
+def _on_top(best: ModelOptions, change: dict[str, Any]) -> ModelOptions:
+    config = best.config | change.get("config", {})
+    return replace(best, **change | {"config": config})
+
+
+def _doublings(limit: int) -> list[int]:
+    return sorted({1 << power for power in range(limit.bit_length())} | {limit})
+
+
+def _dequantizes(artifact: Artifact) -> bool:
+    graph = msgspec.json.decode(gzip.decompress(artifact.graph), type=Graph)
+    return any(node.op_type in _DEQUANTIZERS for each in graph.walk() for node in each.nodes)

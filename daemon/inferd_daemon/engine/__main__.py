@@ -1,3 +1,5 @@
+"""The engine's process."""
+
 import os
 from contextlib import suppress
 

@@ -38,7 +38,7 @@ class LaneCaller(Caller):
 
 
 class Admission:
-    """Gives each lane a thread. One more accepts them, and stops the runs of those that go."""
+    """Gives each lane a thread. `run` accepts lanes, and stops the calls of callers that leave."""
 
     def __init__(
         self,
@@ -78,7 +78,7 @@ class Admission:
     def _accept(self) -> None:
         try:
             sock, _ = self._listener.accept()
-            threading.Thread(target=self._attend, args=(sock,), name="lane", daemon=True).start()
+            threading.Thread(target=self._run_lane, args=(sock,), name="lane", daemon=True).start()
         except BlockingIOError:
             pass
         except (OSError, RuntimeError) as error:  # Out of descriptors or of threads.
@@ -93,10 +93,10 @@ class Admission:
             if (caller := self._callers.get(fd)) and check.poll(0):
                 self._on_hang_up(caller)
 
-    def _attend(self, sock: socket.socket) -> None:
+    def _run_lane(self, sock: socket.socket) -> None:
         with sock, suppress(OSError):
             try:
-                arena, for_daemon = self._shake_hands(sock)
+                arena, for_daemon = self._handshake(sock)
             except Error as error:
                 return refuse(sock, Failure(error.reason, str(error)))
             lane = Lane(sock, arena, self._max_frame)
@@ -113,7 +113,7 @@ class Admission:
                     del self._callers[sock.fileno()]
                     lane.close()
 
-    def _shake_hands(self, sock: socket.socket) -> tuple[Arena, bool]:
+    def _handshake(self, sock: socket.socket) -> tuple[Arena, bool]:
         sock.settimeout(_HANDSHAKE_SECONDS)
         ticket, fds, _, _ = socket.recv_fds(sock, 256, 1)
         sock.settimeout(None)

@@ -1,7 +1,4 @@
-"""Putting an engine together, and carrying out the daemon's commands.
-
-Ending the runs that go on too long.
-"""
+"""Putting an engine together, carrying out the daemon's commands, and housekeeping."""
 
 import os
 import socket
@@ -23,11 +20,11 @@ from inferd_daemon.devices.cuda import ProfilerRange
 from inferd_daemon.engine.admission import Admission, LaneCaller
 from inferd_daemon.engine.device import Recovery, open_device
 from inferd_daemon.engine.residency.cache import Absent, WarmCache
-from inferd_daemon.engine.residency.loading import IsolatedLoader, Loader
+from inferd_daemon.engine.residency.loading import Loader
 from inferd_daemon.engine.residency.shrinking import Shrinker
 from inferd_daemon.engine.service import Service
 from inferd_daemon.engine.sessions.state import Sessions
-from inferd_daemon.engine.tracing import profilers, recorder, sinks, tracer
+from inferd_daemon.engine.tracing import profilers, recorder, sinks
 from inferd_daemon.engine.tracing.sinks import AttachedSink, CaptureSink
 from inferd_daemon.engine.tracing.tracer import Tracer
 from inferd_daemon.ipc import commands
@@ -39,6 +36,8 @@ from inferd_daemon.runtime import providers
 from inferd_daemon.runtime.calls import Slot
 from inferd_daemon.runtime.dispatch import Dispatcher
 from inferd_daemon.runtime.scheduler import Scheduler
+
+log = structlog.get_logger()
 
 _TIDY_SECONDS = 0.5
 
@@ -53,14 +52,15 @@ _IN_ORDER = (
     commands.Note,
 )
 """These are quick, and take effect in the order sent. Each of the others gets a thread."""
+_STUCK_STATUS = 75
 
 
 class Engine:
     def __init__(self, settings: EngineSettings, channel: Channel) -> None:
         self._settings, self._channel = settings, channel
         self._tracer = Tracer(profilers.choose(settings.profiler))
-        for outlet in sinks.outlets(settings.sinks):
-            self._tracer.attach(outlet)
+        for sink in sinks.configured_sinks(settings.sinks):
+            self._tracer.attach(sink)
         self._device = device = open_device(settings)
         self.hello = Hello(
             runtime_version=onnxruntime.__version__,
@@ -73,12 +73,11 @@ class Engine:
         )
         recovery = Recovery(device, lambda: self._models.evict_idle())
         self._scheduler = scheduler = Scheduler(device.slots, settings.max_queue)
-        loader = Loader(self._tracer, recovery)
         self._models: WarmCache = WarmCache(
             settings.memory_budget or device.usual_budget,
             settings.keep_alive,
             counters := Counters(settings.counters_fd),
-            IsolatedLoader(loader, scheduler, self._send, settings.after_crash),
+            Loader(self._tracer, recovery, scheduler, self._send, settings.after_crash),
             self._send,
         )
         totals = counters.sessions(settings.sessions_row)
@@ -94,7 +93,7 @@ class Engine:
             device.cpu.cores,
         )
         listener = socket.socket(fileno=settings.listener_fd)
-        self._gate = Admission(
+        self._admission = Admission(
             listener,
             settings.max_lanes,
             settings.max_request_size,
@@ -104,19 +103,19 @@ class Engine:
 
     def run(self) -> None:
         """Serve until the daemon hangs up."""
-        _spawn("gate", self._gate.run)
-        _spawn("janitor", self._tidy)
+        _spawn("admission", self._admission.run)
+        _spawn("housekeeping", self._tidy)
         if gpu := self._device.gpu:
-            _spawn("nvml", partial(tracer.sample, gpu.uuid, self._tracer))
+            _spawn("nvml", partial(self._tracer.sample_gpu, gpu.uuid))
         with suppress(EOFError):
             while True:
                 order = self._channel.receive(Order)
                 if isinstance(order.command, _IN_ORDER):
-                    self._obey(order)
+                    self._respond(order)
                 else:
-                    _spawn("command", partial(self._obey, order))
+                    _spawn("command", partial(self._respond, order))
 
-    def _obey(self, order: Order) -> None:
+    def _respond(self, order: Order) -> None:
         self._send(attempt(partial(self._perform, order.command), order.id))
 
     def _perform(self, command: Command) -> object:
@@ -134,7 +133,7 @@ class Engine:
             case commands.Reserve(size):
                 self._models.reserve(size)
             case commands.Admit(ticket, for_daemon):
-                self._gate.admit(ticket, for_daemon)
+                self._admission.admit(ticket, for_daemon)
             case commands.FindProvider(name):
                 return providers.find(name, self._settings.providers)
             case commands.ListSessions():
@@ -155,17 +154,20 @@ class Engine:
 
     def _reconfigure(self, settings: EngineSettings) -> None:
         self._settings = self._sessions.settings = settings
-        self._scheduler.max_queue, self._gate.max_lanes = settings.max_queue, settings.max_lanes
+        self._scheduler.max_queue, self._admission.max_lanes = (
+            settings.max_queue,
+            settings.max_lanes,
+        )
         budget = settings.memory_budget or self._device.usual_budget
         self._models.reconfigure(budget, settings.keep_alive)
         logs.configure(settings.log_level, "engine")
 
     def _start_capture(self, command: commands.StartCapture) -> None:
-        if command.id not in self._tracer.outlets:
+        if command.id not in self._tracer.sinks:
             sink = CaptureSink(
                 command, self._settings.device, lambda: self._send(commands.CaptureFull(command.id))
             )
-            outlet = AttachedSink(
+            attached = AttachedSink(
                 command.id,
                 sink,
                 command.options.models,
@@ -175,17 +177,17 @@ class Engine:
             )
             if command.options.cuda_gpu_trace and self._device.context:
                 try:
-                    outlet.profiler_range = ProfilerRange(self._device.context)
+                    attached.profiler_range = ProfilerRange(self._device.context)
                 except BaseException:
-                    outlet.close()
+                    attached.close()
                     raise
-            self._tracer.attach(outlet)
+            self._tracer.attach(attached)
 
     def _tidy(self) -> None:
         shrinker = Shrinker(self._models, self._device)
         while True:
             time.sleep(_TIDY_SECONDS)
-            check(self._scheduler, self._settings.max_run_time, self._send)
+            _stop_overdue_runs(self._scheduler, self._settings.max_run_time, self._send)
             self._models.tidy()
             self._models.open_single_threaded_copies()
             for wanted in self._models.exchange_proofs():
@@ -201,30 +203,30 @@ def _spawn(name: str, work: Callable[[], None]) -> None:
     threading.Thread(target=work, name=name, daemon=True).start()
 
 
-log = structlog.get_logger()
+def _stop_overdue_runs(
+    scheduler: Scheduler, max_run_time: float, notify: Callable[[Stuck], None]
+) -> None:
+    """Stop the runs that exceed max_run_time, and end the process if one does not stop.
 
-_STUCK_STATUS = 75
+    onnxruntime stops only between two operators, so nothing else ends a run that is inside one.
+    """
 
-
-def check(scheduler: Scheduler, max_run_time: float, notify: Callable[[Stuck], None]) -> None:
-    """onnxruntime stops between two operators. Inside one, only the end of the process will do."""
-
-    def why(turn: Slot) -> DeadlineExceeded:
+    def why(slot: Slot) -> DeadlineExceeded:
         return DeadlineExceeded(
-            f"model {turn.runner.name!r} was stopped after {format_duration(max_run_time)}, "
+            f"model {slot.runner.name!r} was stopped after {format_duration(max_run_time)}, "
             "which is the daemon's max_run_time"
         )
 
     if not max_run_time:
         return
     due_ns = monotonic_ns() - int(max_run_time * 1e9)
-    for turn in scheduler.stop_overdue(due_ns, why):
-        if turn.start_ns < due_ns - patience_with(max_run_time) * 1e9:
-            log.error("a run does not stop", model=turn.runner.name)
-            first, *others = turn.calls
+    for slot in scheduler.stop_overdue(due_ns, why):
+        if slot.start_ns < due_ns - patience_with(max_run_time) * 1e9:
+            log.error("a run does not stop", model=slot.runner.name)
+            first, *others = slot.calls
             # The calls of a batch get no answer, so their callers send them again, each alone.
             if not others and isinstance(first.caller, LaneCaller):
-                notify(Stuck(turn.runner.name, turn.runner.version))
+                notify(Stuck(slot.runner.name, slot.runner.version))
                 with suppress(OSError):
-                    first.caller.lane.send(Failure(DeadlineExceeded.reason, str(why(turn))))
+                    first.caller.lane.send(Failure(DeadlineExceeded.reason, str(why(slot))))
             os._exit(_STUCK_STATUS)

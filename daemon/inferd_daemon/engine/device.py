@@ -1,7 +1,4 @@
-"""The device that an engine owns for its whole life.
-
-What to do when a load or a run fails on an accelerator.
-"""
+"""The device that an engine owns for its whole life, and recovery from its failures."""
 
 import ctypes
 import os
@@ -29,9 +26,9 @@ log = structlog.get_logger()
 
 _FATAL_STATUS = 70
 _SHARE_OF_FREE = 0.8
-"""The rest is for activations, and for what cuDNN and cuBLAS take as they go."""
+"""The default budget's share of a GPU. The rest is for activations, cuDNN and cuBLAS."""
 _LARGEST_CONTEXT = 1 << 30
-"""Whatever more is in use belongs to other processes."""
+"""Memory in use beyond this is taken to belong to other processes."""
 _MISSING = re.compile(r"(\S+): cannot open shared object file")
 
 
@@ -55,7 +52,7 @@ class Device:
         """Called after a failure. If that has left the device unusable, this process ends."""
 
     def memory_taken(self) -> int:
-        """Up to a constant."""
+        """The memory in use, plus an unknown constant: only differences mean anything."""
         return memory.private()
 
 
@@ -123,7 +120,7 @@ def _check_driver_version(gpu: GpuFacts) -> None:
 
 
 def _check_cudnn() -> None:
-    """The provider starts without it, and then fails each model that has a convolution."""
+    """The CUDA provider starts without cuDNN, and then fails each model that has a convolution."""
     try:
         ctypes.CDLL(library := "libcudnn.so.9")
     except OSError:
@@ -135,15 +132,15 @@ def _check_cudnn() -> None:
 def _try_out(provider: Provider) -> None:
     """Run a tiny model, so that a missing library is found now and not at each load."""
     recipe = Recipe(ModelOptions(threads=1), provider)
-    with _captured_log() as said:
+    with _captured_log() as logged:
         try:
-            options = loading.session_options(recipe, optimized=False)
-            session = loading.open_session(NEGATE, recipe, options)
-            session.run(None, {"x": np.array(1, np.float32)})
+            options = loading.ort_options(recipe, optimized=False)
+            ort_session = loading.open_ort_session(NEGATE, recipe, options)
+            ort_session.run(None, {"x": np.array(1, np.float32)})
             return
         except Exception as error:
             failure = loading.reason(error)
-    causes = [line.rpartition("with error: ")[2] for line in said if "with error: " in line]
+    causes = [line.rpartition("with error: ")[2] for line in logged if "with error: " in line]
     if causes and provider.name == "cuda" and (missing := _MISSING.match(causes[0])):
         raise FailedPrecondition(f"the library {missing[1]} is missing; {cuda.HOW_TO_INSTALL}")
     raise FailedPrecondition(f"{failure}: {causes[0].strip()}" if causes else failure)

@@ -40,7 +40,7 @@ class Service:
     def serve(self, lane: Lane, caller: LaneCaller) -> None:
         """Answer a lane's requests until its session ends, or it closes, which raises OSError."""
         try:
-            self._serve(lane, caller)
+            self._serve_lane(lane, caller)
         finally:
             if caller.session:
                 caller.session.close()
@@ -54,14 +54,14 @@ class Service:
         ):
             time.sleep(0.005)
 
-    def _serve(self, lane: Lane, caller: LaneCaller) -> None:
-        eager = False
+    def _serve_lane(self, lane: Lane, caller: LaneCaller) -> None:
+        should_spin = False
         while True:
             # Polling saves a wake-up, but takes a core and the GIL from any other caller.
             idle_since = perf_counter()
-            if eager and self._latest is lane and not self._busy:
+            if should_spin and self._latest is lane and not self._busy:
                 lane.spin()
-            if caller.session and not self._goes_on(lane, caller.session):
+            if caller.session and not self._wait_for_step(lane, caller.session):
                 return
             try:
                 request = lane.receive(REQUESTS)
@@ -72,14 +72,14 @@ class Service:
                 lane.send(Failure(refusal.reason, str(refusal)))
                 continue
             alone = self._latest is lane and self._has_spare_core
-            eager = alone and perf_counter() - idle_since < SPIN_SECONDS
+            should_spin = alone and perf_counter() - idle_since < SPIN_SECONDS
             self._latest = lane
             self._busy.add(lane)
             try:
                 if isinstance(request, Request):
-                    self._take_up(lane, caller, request)
+                    self._serve_request(lane, caller, request)
                 else:
-                    self._take_step(lane, caller, request)
+                    self._serve_step(lane, caller, request)
             except Absent:
                 lane.send(NotHere())
             except Error as refusal:
@@ -87,8 +87,11 @@ class Service:
             finally:
                 self._busy.discard(lane)
 
-    def _goes_on(self, lane: Lane, session: Session) -> bool:
-        """Wait for a session's next step. One that idled is told so, in advance of that step."""
+    def _wait_for_step(self, lane: Lane, session: Session) -> bool:
+        """Wait for a session's next step, and return False if the session is over.
+
+        After a timeout the failure is sent at once, and the caller reads it at its next step.
+        """
         if session.is_over:
             return False
         session.idle_since, limit = time.monotonic(), self._sessions.settings.session_timeout
@@ -98,7 +101,7 @@ class Service:
         lane.send(Failure(StateLost.reason, str(idled(limit))))
         return False
 
-    def _take_up(self, lane: Lane, caller: LaneCaller, request: Request) -> None:
+    def _serve_request(self, lane: Lane, caller: LaneCaller, request: Request) -> None:
         arrival_ns = monotonic_ns()
         if self._closed:
             raise Absent
@@ -109,9 +112,9 @@ class Service:
         try:
             self._answer(lane, call, resident, payload)
         finally:
-            self._dispatcher.dismiss(call)
+            self._dispatcher.release(call)
 
-    def _take_step(self, lane: Lane, caller: LaneCaller, step: Step) -> None:
+    def _serve_step(self, lane: Lane, caller: LaneCaller, step: Step) -> None:
         arrival_ns, request = monotonic_ns(), step.request
         if self._closed and not caller.session:
             raise Absent
@@ -120,12 +123,12 @@ class Service:
         session.release(step.release)
         payload, version = self._payload(lane, request), 0
         if step.action == "infer":
-            resident = self._models.use(session.pin(request.model, request.version))
+            resident = self._models.acquire_again(session.pin(request.model, request.version))
             call = StepCall(step, caller, session, resident, arrival_ns)
             try:
                 return self._answer(lane, call, resident, payload)
             finally:
-                self._dispatcher.dismiss(call)
+                self._dispatcher.release(call)
         if step.action == "pin":
             version = session.pin(request.model, request.version).version
         elif step.action == "close":
@@ -141,7 +144,7 @@ class Service:
     def _answer(self, lane: Lane, call: Call, resident: Resident, payload: memoryview) -> None:
         request, runner, tracer = call.request, call.runner, self._tracer
         call.row = resident.row
-        watch = call.watch = tracer.watch(call) if tracer.outlets else None
+        recorder = call.recorder = tracer.recorder_for(call) if tracer.sinks else None
         outputs: dict[str, Value] = {}
         error, used = None, request.payload_size
         answer: Reply | Failure | NotHere
@@ -156,23 +159,23 @@ class Service:
             used = answer.payload_offset + answer.payload_size
             call.commit()
         except Exception as exception:
-            error = explain(exception).with_traceback(None)  # Which would hold on to the tensors.
+            error = explain(exception).with_traceback(None)  # A traceback keeps the tensors alive.
             answer = Failure(error.reason, str(error))
         for file in runner.files:  # After the run, so that no change can slip in between.
-            if not file.is_sound():
-                self._models.condemn(resident)
-                answer = call.without_model()
+            if not file.is_intact():
+                self._models.evict_damaged(resident)
+                answer = call.answer_if_damaged()
         self._models.release(resident, call.arrival_ns, error is not None)
 
-        if watch is None:
+        if recorder is None:
             return lane.send(answer, used)
         try:
-            watch.before_answer(payload)
+            recorder.before_answer(payload)
             return lane.send(answer, used)
         finally:
-            self._dispatcher.dismiss(call)
-            call.watch = None
-            if watch.finish(outputs, error):
+            self._dispatcher.release(call)
+            call.recorder = None
+            if recorder.finish(outputs, error):
                 tracer.read_memory(runner.name)
 
 

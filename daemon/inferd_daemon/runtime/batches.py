@@ -1,4 +1,4 @@
-"""Joining calls along their first dimension, and parting the outputs again. Nothing is padded."""
+"""Joining calls along their first dimension, and splitting the outputs. Nothing is padded."""
 
 from itertools import accumulate, pairwise
 from typing import Any
@@ -9,7 +9,7 @@ from inferd_daemon.runtime.calls import Call
 
 
 def batch_key(call: Call) -> tuple[object, int]:
-    """What another call must share with this one to run with it, and how many rows this has."""
+    """Return the key that calls must share to be batched, or None, and the number of rows."""
     runner, arrays = call.runner, call.feed.values()
     if not runner.policy.batches or call.request.capture or call.session or not _are_rows(arrays):
         return None, 0
@@ -26,7 +26,7 @@ def join(calls: list[Call]) -> dict[str, Any]:
     return {name: np.concatenate([call.feed[name] for call in calls]) for name in calls[0].feed}
 
 
-def part(calls: list[Call], outputs: list[Any]) -> None:
+def split(calls: list[Call], outputs: list[Any]) -> None:
     """Give each call its rows, unless an output does not have one for each row that went in."""
     edges = [0, *accumulate(call.rows for call in calls)]
     if _are_rows(outputs) and all(len(output) == edges[-1] for output in outputs):

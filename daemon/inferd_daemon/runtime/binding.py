@@ -1,7 +1,4 @@
-"""Running on an accelerator through IOBinding, with buffers that stay on the device.
-
-A tensor that stays in the engine between a session's calls.
-"""
+"""Running on an accelerator through IOBinding, with buffers and tensors that stay on it."""
 
 import itertools
 import math
@@ -21,13 +18,20 @@ from inferd.wire.frames import Tensor, Value
 from inferd_daemon.ipc.artifacts import Description
 from inferd_daemon.runtime import exclusion, small_types
 
-_LEAST_SIZE = 512
-"""What even an empty one counts for, so that a limit on bytes bounds their number too."""
+_MIN_STORED_SIZE = 512
+"""Even an empty tensor counts for this, so that a limit on bytes bounds their number too."""
 _STRING_OVERHEAD = 64
+_HOST = "Cpu"
+_REUSED_SIZE = 32 << 20
+"""Larger inputs give their buffers back to the arena, which can shrink."""
+_PLAIN = {name for code, name in dtypes.NAMES.items() if code not in dtypes.SMALL} - {"string"}
 
 
-class StoredTensor(exclusion.Owner):
-    """Its elements never change. They are an array, or an `OrtValue` in an accelerator's memory."""
+class StoredTensor(exclusion.DeviceObject):
+    """A tensor that stays in the engine between a session's calls.
+
+    Its elements never change. They are an array, or an `OrtValue` in an accelerator's memory.
+    """
 
     def __init__(self, code: int, value: NDArray[Any] | OrtValue) -> None:
         self.code, self.value = code, value
@@ -39,11 +43,11 @@ class StoredTensor(exclusion.Owner):
             self.shape, size = value.shape, value.nbytes
             if code == dtypes.STRING:
                 size = sum(len(item) + _STRING_OVERHEAD for item in value.flat)
-        self.size: int = max(size, _LEAST_SIZE)
+        self.size: int = max(size, _MIN_STORED_SIZE)
 
     @classmethod
     def uploaded(cls, value: Value, payload: memoryview) -> Self:
-        """It moves to an accelerator when a model first reads it there."""
+        """Copy a caller's tensor. It moves to an accelerator when a model first reads it there."""
         if not isinstance(value, Tensor):
             raise InvalidArgument("a session keeps only tensors")
         codec.check_limits(value)
@@ -60,7 +64,7 @@ class StoredTensor(exclusion.Owner):
             return self.value.numpy()  # type: ignore[no-any-return]
 
     def on_host(self) -> Any:
-        """As a run takes it that binds nothing."""
+        """The value for a run that does not use IOBinding."""
         array = self.array()
         return small_types.to_ort(array, self.code) if self.code in dtypes.SMALL else array
 
@@ -71,38 +75,32 @@ class StoredTensor(exclusion.Owner):
         return tensor
 
 
-_HOST = "Cpu"
-_REUSED_SIZE = 32 << 20
-"""Larger inputs give their buffers back to the arena, which can shrink."""
-_PLAIN = {name for code, name in dtypes.NAMES.items() if code not in dtypes.SMALL} - {"string"}
-
-
 def can_bind(description: Description) -> bool:
     """Strings, containers and the small types cannot be bound, and take the ordinary way."""
     return all(spec.type in _PLAIN for spec in (*description.inputs, *description.outputs))
 
 
-def run_unbound(session: onnxruntime.InferenceSession, device: str, *arguments: Any) -> Any:
+def run_unbound(ort_session: onnxruntime.InferenceSession, device: str, *arguments: Any) -> Any:
     with exclusion.using(device):
-        return session.run(*arguments)
+        return ort_session.run(*arguments)
 
 
 class _Buffers:
-    """For one run at a time.
+    """The device buffers of one run at a time.
 
     Copies and runs return when they are done. A binding's own `synchronize_inputs` would also wait
     for every other run on the device, and hold the GIL meanwhile.
     """
 
-    def __init__(self, session: onnxruntime.InferenceSession, device: str) -> None:
-        self._session, self._device = session, device
-        self._binding = session.io_binding()
+    def __init__(self, ort_session: onnxruntime.InferenceSession, device: str) -> None:
+        self._ort_session, self._device = ort_session, device
+        self._binding = ort_session.io_binding()
         self._inputs: dict[str, tuple[tuple[int, ...], OrtValue]] = {}
         self._input_names: list[str] = []
         self._outputs_are_fixed = False
-        places = zip(session.get_inputs(), session.get_input_memory_infos(), strict=True)
+        places = zip(ort_session.get_inputs(), ort_session.get_input_memory_infos(), strict=True)
         self.on_device = {each.name for each, memory in places if memory.name != _HOST}
-        """The others go to nodes on the CPU, such as those that compute shapes."""
+        """The inputs that the device reads. The rest go to nodes on the CPU, as shapes do."""
 
     def run(
         self,
@@ -126,7 +124,7 @@ class _Buffers:
                 binding.bind_ortvalue_input(name, OrtValue.ortvalue_from_numpy(array))
         if not self._outputs_are_fixed:
             self._bind_outputs(outputs, fixed)
-        self._session.run_with_iobinding(binding, options)
+        self._ort_session.run_with_iobinding(binding, options)
         values = list(binding.copy_outputs_to_cpu())
         if not fixed:
             binding.clear_binding_outputs()
@@ -139,13 +137,13 @@ class _Buffers:
         options: onnxruntime.RunOptions,
         keep: set[str],
     ) -> list[Any]:
-        """For a session. Its own binding holds no tensor once the run is over."""
-        binding = self._session.io_binding()
+        """Run a session's step, on a fresh binding so that no tensor stays bound afterwards."""
+        binding = self._ort_session.io_binding()
         for name, value in feed.items():
             binding.bind_ortvalue_input(name, self._place(name, value))
         for name in names:
             binding.bind_output(name, self._device if name in keep else "cpu", 0)
-        self._session.run_with_iobinding(binding, options)
+        self._ort_session.run_with_iobinding(binding, options)
         # Indexing gives values that outlive the binding, and `get_outputs` mere references into it.
         bound = binding.get_outputs_as_ortvaluevector()
         values = [OrtValue(bound[index]) for index in range(len(names))]
@@ -158,7 +156,7 @@ class _Buffers:
             if not (name in self.on_device and array.size):
                 return OrtValue.ortvalue_from_numpy(array)
             (buffer := self._allocate(array.shape, array.dtype)).update_inplace(array)
-            # As it came, only this model could bind it.
+            # Rewrapped, because only this model could bind the OrtValue that it allocated.
             value.move(OrtValue(buffer._get_c_value()))
         return value.value
 
@@ -175,25 +173,25 @@ class _Buffers:
             if fixed:
                 buffer = self._allocate(spec.shape, np.dtype(spec.type))
                 self._binding.bind_ortvalue_output(spec.name, buffer)
-            else:  # Its shape may depend on the data, so the session's arena reuses the memory.
+            else:  # Its shape may depend on the data, so the model's arena reuses the memory.
                 self._binding.bind_output(spec.name, self._device, 0)
         self._outputs_are_fixed = fixed
 
     def _allocate(self, shape: Any, dtype: np.dtype[Any]) -> OrtValue:
-        if hasattr(self._session, "create_ortvalue_from_shape_and_type"):
-            return self._session.create_ortvalue_from_shape_and_type(
+        if hasattr(self._ort_session, "create_ortvalue_from_shape_and_type"):
+            return self._ort_session.create_ortvalue_from_shape_and_type(
                 shape, dtype.type, self._device
             )
         return OrtValue.ortvalue_from_shape_and_type(shape, dtype.type, self._device, 0)
 
 
 class Bound:
-    """Keeps a set of buffers for each run that is made at once."""
+    """Runs a model through IOBinding, with a set of buffers for each concurrent run."""
 
     def __init__(
-        self, session: onnxruntime.InferenceSession, device: str, description: Description
+        self, ort_session: onnxruntime.InferenceSession, device: str, description: Description
     ) -> None:
-        self._session, self._device = session, device
+        self._ort_session, self._device = ort_session, device
         self._outputs = {spec.name: spec for spec in description.outputs}
         self._idle: deque[_Buffers] = deque()
 
@@ -221,7 +219,7 @@ class Bound:
         try:
             buffers = self._idle.pop()
         except IndexError:
-            buffers = _Buffers(self._session, self._device)
+            buffers = _Buffers(self._ort_session, self._device)
         if keep is None:
             values = buffers.run([self._outputs[name] for name in names], feed, options)
         else:
@@ -232,16 +230,16 @@ class Bound:
         return values
 
 
-class Captured(exclusion.Owner):
+class Captured(exclusion.DeviceObject):
     """Replays a CUDA graph, which is tied to its buffers and to the thread that captured it."""
 
     def __init__(
-        self, session: onnxruntime.InferenceSession, device: str, description: Description
+        self, ort_session: onnxruntime.InferenceSession, device: str, description: Description
     ) -> None:
         from concurrent.futures import ThreadPoolExecutor  # Only a CUDA graph needs it.
 
         self.device = device
-        self._buffers, self._outputs = _Buffers(session, device), list(description.outputs)
+        self._buffers, self._outputs = _Buffers(ort_session, device), list(description.outputs)
         self._thread = ThreadPoolExecutor(1, "graph")  # It ends when this object goes.
         self._access = exclusion.capturing  # Until a run succeeds.
         self._graph_ids = itertools.count()

@@ -1,4 +1,4 @@
-"""A request, on its way through the engine."""
+"""A call on its way through the scheduler, the caller that makes it, and the slot it runs in."""
 
 import itertools
 import os
@@ -22,70 +22,35 @@ _ID_PREFIX = os.urandom(4).hex()
 _numbers = itertools.count(1)
 
 
-def new_id() -> str:
-    return f"{_ID_PREFIX}-{next(_numbers)}"
-
-
-class CallSession(Protocol):
-    """What a trace reads of the session that a call belongs to."""
-
-    id: str
-    steps: int
-    interests: MutableMapping[Any, Interest | None]
-
-
-class Caller:
-    """The far end of a lane."""
-
-    __slots__ = ("call", "gone", "name", "options", "unswept_ns", "wake")
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.gone = False
-        self.call: Call | None = None
-        """The one that is waiting or running."""
-        self.options = onnxruntime.RunOptions()
-        """For its ordinary runs."""
-        self.unswept_ns = 0
-        """How long its thread has run models since the profiler last swept up."""
-        self.wake = queue.SimpleQueue[bool]()
-        """True ends its call's wait, and False only asks it to look at the queue."""
-
-    def sleep(self, timeout_ns: int) -> bool:
-        """Whether the wait is over. A timeout of zero is none."""
-        try:
-            return self.wake.get(timeout=timeout_ns / 1e9 or None)
-        except queue.Empty:
-            return False
-
-
 class Call:
+    """One request to one model. Most fields have class defaults, which cost a call nothing."""
+
     feed: dict[str, Any]
     names: list[str]
     """The outputs to compute."""
-    session: CallSession | None = None
+    session: "CallSession | None" = None
     keep: set[str] | None = None
-    """In a session, those of them that stay on the device."""
+    """In a session, the outputs that stay on the device."""
 
     row: Row | None = None
-    """Where it is counted."""
-    watch: object = None
+    """The counters that the call is added to."""
+    recorder: object = None
     """Set if the call is traced. The dispatcher only passes it on to its `probe`."""
-    queued_ns = turn_ns = 0
-    """When it began to wait, and when its turn came."""
+    queued_ns = slot_ns = 0
+    """When the call began to wait, and when it got its slot."""
     run_ns: tuple[int, int] | None = None
-    turn: "Slot | None" = None
+    slot: "Slot | None" = None
     refusal: Error | None = None
-    """Why it was taken out of the queue."""
+    """Why the call was taken out of the queue, if it was."""
 
     batch_key: object = None
-    """Calls with the same may run together. None for a call that may not."""
+    """Calls with equal keys may be batched. It is None for a call that must run alone."""
     rows = 0
     batch: Batch | None = None
     results: list[Any] | None = None
-    """Its part of a batch's outputs."""
+    """The call's rows of a batch's outputs."""
 
-    def __init__(self, request: Request, caller: Caller, runner: Runner, arrival_ns: int) -> None:
+    def __init__(self, request: Request, caller: "Caller", runner: Runner, arrival_ns: int) -> None:
         self.request, self.caller, self.runner = request, caller, runner
         self.arrival_ns = arrival_ns
 
@@ -99,18 +64,18 @@ class Call:
         return self.runner.encode(self.names, values, payload)
 
     def commit(self) -> None:
-        """The last that can fail before it is answered."""
+        """Make the effects of the call last. Nothing after this step can fail the call."""
 
-    def without_model(self) -> NotHere | Failure:
-        """Its answer if the model's weights prove to be damaged."""
+    def answer_if_damaged(self) -> NotHere | Failure:
+        """The answer to give if the model's weights prove to be damaged."""
         return NotHere()
 
     def inputs(self) -> dict[str, Value]:
-        """For a trace, where a list should have the type that it was converted to."""
-        inputs, taken = self.request.inputs.copy(), self.runner.signature.inputs
+        """The inputs as a trace shows them: a list has the type that it was converted to."""
+        inputs, declared = self.request.inputs.copy(), self.runner.signature.inputs
         for name, value in inputs.items():
-            if type(value) is Tensor and value.untyped and name in taken:
-                inputs[name] = replace(value, dtype=taken[name].code or value.dtype)
+            if type(value) is Tensor and value.untyped and name in declared:
+                inputs[name] = replace(value, dtype=declared[name].code or value.dtype)
         return inputs
 
     def input_size(self) -> int:
@@ -122,8 +87,33 @@ class Call:
         return size
 
 
+class Caller:
+    """A source of calls, which makes one at a time on a thread of its own."""
+
+    __slots__ = ("call", "gone", "name", "options", "unswept_ns", "wake")
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.gone = False
+        self.call: Call | None = None
+        """The call that is waiting or running."""
+        self.options = onnxruntime.RunOptions()
+        """The options for its unprofiled runs."""
+        self.unswept_ns = 0
+        """How long its thread has run models since the last `run_profiling.sweep`."""
+        self.wake = queue.SimpleQueue[bool]()
+        """True ends the call's wait. False only asks it to look at the queue again."""
+
+    def sleep(self, timeout_ns: int) -> bool:
+        """Wait to be woken, and return whether the wait is over. A timeout of 0 means no limit."""
+        try:
+            return self.wake.get(timeout=timeout_ns / 1e9 or None)
+        except queue.Empty:
+            return False
+
+
 class Slot:
-    """One run, for one call or for several. The first call's thread makes it."""
+    """The right to make one run, for a call or a batch. The first call's thread makes the run."""
 
     __slots__ = ("calls", "is_typical", "options", "runner", "start_ns", "stopped")
 
@@ -132,7 +122,7 @@ class Slot:
         self.start_ns = monotonic_ns()
         self.stopped: Error | None = None
         self.is_typical = True
-        """Whether its time says how long the model takes: it neither failed nor was profiled."""
+        """False if the run failed or was profiled, so that its time is not representative."""
 
     def use(self, options: onnxruntime.RunOptions) -> None:
         """Run with other options than the caller's usual ones."""
@@ -141,6 +131,18 @@ class Slot:
             options.terminate = True
 
     def stop(self, why: Error) -> None:
-        """onnxruntime notices between two operators."""
+        """Ask the run to stop, which onnxruntime does between two operators."""
         self.stopped = why
         self.options.terminate = True
+
+
+def new_id() -> str:
+    return f"{_ID_PREFIX}-{next(_numbers)}"
+
+
+class CallSession(Protocol):
+    """What a trace reads of the session that a call belongs to."""
+
+    id: str
+    steps: int
+    interests: MutableMapping[Any, Interest | None]

@@ -1,4 +1,4 @@
-"""Running a call when its turn comes: by itself, or with those that waited beside it."""
+"""Running a call once it has a slot: alone, or in a batch with other waiting calls."""
 
 import threading
 from collections.abc import Callable
@@ -16,21 +16,21 @@ from inferd_daemon.runtime.runner import Runner
 from inferd_daemon.runtime.scheduler import Scheduler
 
 _SWEEP_NS = 250_000_000
-"""How long a thread may run models before it has the profiler sweep up after them."""
+"""How long a thread may run models before it calls `sweep`, to free what they left behind."""
 
 
 class Probe(NamedTuple):
     """How to make one profiled run."""
 
-    twin: Runner | None
-    """The session to run, if not the usual one."""
+    runner: Runner | None
+    """A profiling copy of the model to run instead, if the profiler needs one."""
     options: onnxruntime.RunOptions
     finish: Callable[[int, int], Profile]
-    """Takes the run's start and end."""
+    """Takes the run's start and end, and returns its profile."""
 
 
 class Dispatcher:
-    """A call may come back with its turn still running. Once it is answered, `dismiss` it."""
+    """A call may still have its slot when `run` returns. Answer it, and then `release` it."""
 
     def __init__(
         self,
@@ -43,54 +43,57 @@ class Dispatcher:
         self._sweep, self._probe = sweep, probe
 
     def run(self, call: Call) -> list[Any]:
-        """The outputs. The calls of a batch that fails run again singly, each to its own end."""
+        """Return the outputs. If a batch fails, each of its calls runs again alone."""
         call.queued_ns = monotonic_ns()
-        turn = self._scheduler.enter(call, True)
-        if turn is None or len(turn.calls) > 1:
-            if turn:
-                self._run_batch(turn)
+        slot = self._scheduler.enter(call, True)
+        if slot is None or len(slot.calls) > 1:
+            if slot:
+                self._run_batch(slot)
             if call.results is not None:
                 return call.results
-            call.batch, turn = None, self._scheduler.enter(call, False)
-            assert turn
-        values = self._run(turn, call.feed)
+            call.batch, slot = None, self._scheduler.enter(call, False)
+            assert slot
+        values = self._run(slot, call.feed)
         if self._scheduler.queues.size:  # If not, the answer is more urgent than the bookkeeping.
-            self._scheduler.leave(turn)
+            self._scheduler.leave(slot)
         return values
 
     def run_suspect(self, call: Call, announce: Callable[[], None]) -> list[Any]:
-        """Its turn lasts until it is answered, or it would be blamed for the next crash."""
+        """Run a call that is suspected of a crash, with nothing beside it.
+
+        It keeps its slot until it is answered, or it would be blamed for the next crash.
+        """
         call.queued_ns = monotonic_ns()
-        turn = self._scheduler.enter(call, False)
-        assert turn
+        slot = self._scheduler.enter(call, False)
+        assert slot
         with suppress(OSError):  # If the caller has gone, the run stops at once.
             announce()
-        return self._run(turn, call.feed)
+        return self._run(slot, call.feed)
 
-    def dismiss(self, call: Call) -> None:
-        if call.turn:
-            self._scheduler.leave(call.turn)
+    def release(self, call: Call) -> None:
+        if call.slot:
+            self._scheduler.leave(call.slot)
 
-    def _run_batch(self, turn: Slot) -> None:
-        calls = turn.calls
+    def _run_batch(self, slot: Slot) -> None:
+        calls = slot.calls
         try:
             batch = Batch(new_id(), len(calls), threading.get_native_id())
             for call in calls:
                 call.batch = batch
             with suppress(Error, MemoryError):
-                batches.part(calls, self._run(turn, batches.join(calls)))
+                batches.split(calls, self._run(slot, batches.join(calls)))
         finally:
-            self._scheduler.leave(turn)
+            self._scheduler.leave(slot)
 
-    def _run(self, turn: Slot, feed: dict[str, Any]) -> list[Any]:
-        calls, runner = turn.calls, turn.runner
+    def _run(self, slot: Slot, feed: dict[str, Any]) -> list[Any]:
+        calls, runner = slot.calls, slot.runner
         caller = (first := calls[0]).caller
         profiled = None
-        if first.watch or len(calls) > 1:
+        if first.recorder or len(calls) > 1:
             profiled = self._probe(calls, runner is not first.runner)
         if profiled:
-            runner = profiled.twin or runner
-            turn.use(profiled.options)
+            runner = profiled.runner or runner
+            slot.use(profiled.options)
         # A profiled run would sweep too, but count the time as its first operator's.
         if caller.unswept_ns > (0 if profiled else _SWEEP_NS):
             caller.unswept_ns = 0
@@ -99,15 +102,15 @@ class Dispatcher:
         start_ns = monotonic_ns()
         try:
             try:
-                return runner.run(first.names, feed, turn.options, first.keep)
+                return runner.run(first.names, feed, slot.options, first.keep)
             except Error as error:
-                turn.is_typical = False
-                if turn.stopped or len(calls) > 1 or not self._is_worth_retrying(error):
-                    raise turn.stopped or error from None
-                return runner.run(first.names, feed, turn.options, first.keep)
+                slot.is_typical = False
+                if slot.stopped or len(calls) > 1 or not self._is_worth_retrying(error):
+                    raise slot.stopped or error from None
+                return runner.run(first.names, feed, slot.options, first.keep)
         finally:
             run_ns = start_ns, monotonic_ns()
             if not profiled:
                 caller.unswept_ns += run_ns[1] - start_ns
             for call in calls:
-                call.turn_ns, call.run_ns = turn.start_ns, run_ns
+                call.slot_ns, call.run_ns = slot.start_ns, run_ns

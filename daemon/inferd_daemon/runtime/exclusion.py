@@ -1,32 +1,32 @@
-"""Which threads may use a device at once, to run, open or free a session.
+"""Which threads may use a device at once, to run, open or free a model.
 
-WebGPU's sessions share state with no lock, and crash or hang unless they take turns. CUDA's need
-none, except while a graph is captured: onnxruntime does that in CUDA's global mode, in which
-another thread that allocates or synchronises gets an error, and spoils the capture too.
+WebGPU's models share state with no lock, and crash or hang unless they are used one at a time.
+CUDA's need no lock, except while a graph is captured: onnxruntime does that in CUDA's global mode,
+in which another thread that allocates or synchronises gets an error and spoils the capture.
 """
 
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-_turn = threading.RLock()
+_exclusive = threading.RLock()
 _changed = threading.Condition()
 _users: list[int] = []
-"""Threads, once for each use that they are in. The collector can free a session during another."""
+"""The threads that use the device, once for each use. Garbage collection can nest uses."""
 _capturing = False
 
 
 def using(device: str) -> AbstractContextManager[object]:
-    return nullcontext() if device == "cpu" else _turn if device == "webgpu" else _shared()
+    return nullcontext() if device == "cpu" else _exclusive if device == "webgpu" else _shared()
 
 
 def capturing(device: str) -> AbstractContextManager[object]:
-    """Waits for the uses that have begun, and holds back new ones."""
-    return _turn if device == "webgpu" else _alone()
+    """Take the device alone: wait for the uses that have begun, and block new ones."""
+    return _exclusive if device == "webgpu" else _alone()
 
 
-class Owner:
-    """Frees what it holds as a use of the device, on whichever thread drops it."""
+class DeviceObject:
+    """An object that frees its attributes inside `using`, on whichever thread drops it."""
 
     device = "cpu"
 
@@ -53,7 +53,7 @@ def _shared() -> Iterator[None]:
 def _alone() -> Iterator[None]:
     global _capturing
     thread = threading.get_ident()
-    with _turn:
+    with _exclusive:
         with _changed:
             _users.append(thread)
             _capturing = True

@@ -1,4 +1,4 @@
-"""Opening onnxruntime's sessions. The compiler opens them this way too."""
+"""Opening onnxruntime's sessions, in the same way for the engine and the compiler."""
 
 import re
 import shutil
@@ -30,7 +30,7 @@ _GRAPH_OPTIONS = {
     "tensorrt": {"trt_cuda_graph_enable": "True"},
     "webgpu": {"enableGraphCapture": "1"},
 }
-_TAKEN = "busy or unavailable"
+_GPU_UNAVAILABLE = "busy or unavailable"
 """The end of CUDA's words for cudaErrorDevicesUnavailable."""
 _OUT_OF_MEMORY = re.compile(
     r"Failed to allocate|bad_alloc|out.of.(device.)?memory|_ALLOC_FAILED|"
@@ -42,7 +42,7 @@ _OUT_OF_MEMORY = re.compile(
 onnxruntime.set_default_logger_severity(FATAL_ONLY)
 
 
-def session_options(recipe: Recipe, *, optimized: bool) -> onnxruntime.SessionOptions:
+def ort_options(recipe: Recipe, *, optimized: bool) -> onnxruntime.SessionOptions:
     wanted = recipe.options
     options = onnxruntime.SessionOptions()
     options.log_severity_level = FATAL_ONLY
@@ -64,7 +64,7 @@ def session_options(recipe: Recipe, *, optimized: bool) -> onnxruntime.SessionOp
     return options
 
 
-def open_session(
+def open_ort_session(
     path: str | bytes, recipe: Recipe, options: onnxruntime.SessionOptions
 ) -> onnxruntime.InferenceSession:
     provider = recipe.provider
@@ -72,10 +72,12 @@ def open_session(
     if isinstance(path, str):  # onnxruntime would go by the file's name, which is not its owner's.
         kind = "ORT" if is_ort_format(path) else "ONNX"
         options.add_session_config_entry("session.load_model_format", kind)
-    session = onnxruntime.InferenceSession(path, options, built_in, enable_fallback=False)
-    if provider.runtime_name not in session.get_providers():  # It falls back whatever it is told.
+    ort_session = onnxruntime.InferenceSession(path, options, built_in, enable_fallback=False)
+    if (
+        provider.runtime_name not in ort_session.get_providers()
+    ):  # It falls back whatever it is told.
         raise LoadFailed(f"onnxruntime could not start provider {provider.name!r}")
-    return session
+    return ort_session
 
 
 def is_ort_format(path: str) -> bool:
@@ -84,24 +86,26 @@ def is_ort_format(path: str) -> bool:
 
 
 def on_cpu(recipe: Recipe) -> Recipe:
-    """For a session that only shows what a graph is or does."""
+    """The recipe for a load that only examines a graph, and needs no accelerator."""
     options = replace(recipe.options, config={}, provider_options={}, cuda_graph=False)
     return replace(recipe, options=options, provider=providers.find("cpu", {}))
 
 
 def load(artifact: Artifact, profile_prefix: str = "") -> onnxruntime.InferenceSession:
-    """With a prefix, the session profiles itself from its load until `end_profiling`."""
+    """Open an artifact. With a prefix, it profiles itself from its load to `end_profiling`."""
     try:
         recipe, caches = artifact.recipe, ""
         if recipe.provider.name == "tensorrt":
-            recipe = providers.caching_in(recipe, caches := providers.private_copy(artifact))
-        options = session_options(recipe, optimized=artifact.optimized)
+            recipe = providers.with_tensorrt_caches(
+                recipe, caches := providers.copy_tensorrt_caches(artifact)
+            )
+        options = ort_options(recipe, optimized=artifact.optimized)
         if profile_prefix:
             options.enable_profiling, options.profile_file_prefix = True, profile_prefix
-        if caches:  # A session that opens keeps its options.
+        if caches:  # onnxruntime's session keeps its options alive.
             weakref.finalize(options, shutil.rmtree, caches, ignore_errors=True)
         with exclusion.using(recipe.provider.device):
-            return open_session(artifact.path, recipe, options)
+            return open_ort_session(artifact.path, recipe, options)
     except Error:
         raise
     except Exception as error:
@@ -119,7 +123,7 @@ def reason(error: Exception) -> str:
     # A place is a file, a line and then a function, with or without its signature.
     signature = r"(?:[\w:<>,*&\[\] ]+?\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with .*?\])?|\w+) "
     text = re.sub(rf"\S+\.(?:cc|h|cpp|cu):\d+ {signature}", "", text)
-    if _TAKEN in text:
+    if _GPU_UNAVAILABLE in text:
         text += (
             " (a GPU in exclusive mode has no room for the compiler's process beside the engine's; "
             "run `nvidia-smi -c DEFAULT`, or use MPS)"

@@ -1,9 +1,7 @@
-"""The shapes at which a model's calls may be joined, and those that are worth a proof.
-
-How a model's calls are best spread over the cores, judged by its last runs.
+"""How a model's calls are batched and spread over the cores, judged by its last runs.
 
 A lone call is quickest with every core. But a small run scales badly, so once there is a call for
-each core, more gets done if each run has one core to itself, on a second session: the narrow one.
+each core, more gets done if each run has one core, on a single-threaded copy of the model.
 """
 
 from collections import deque
@@ -16,16 +14,17 @@ from inferd_daemon.ipc.limits import MAX_PROOFS, USUAL_MAX_BATCH
 
 _LONG_NS = 100_000_000
 """No batch should take longer, since it keeps others waiting. A longer call needs every core."""
-_GATHER_NS, _GATHER_SHARE = 5_000_000, 4
-"""A short batch is held for so long at most, and for no more than that share of a run."""
-_AMPLE = 8
-"""A batch of so many gains too little from more to be held."""
+_WINDOW_NS, _WINDOW_SHARE = 5_000_000, 4
+"""The batch window lasts at most this long, and at most a quarter of the last run."""
+_AMPLE_BATCH = 8
+"""A batch of this many calls gains too little from more to wait for them."""
 _SHORT_NS = 100_000
 """A shorter call is mostly Python, which a second core does nothing for."""
+_MAX_SHAPES_SEEN = 1024
 
 
 class RunPolicy:
-    """The scheduler's lock guards the counts."""
+    """One model's limits on parallel runs and batches. The scheduler's lock guards the counts."""
 
     def __init__(self, artifact: Artifact) -> None:
         options, description = artifact.recipe.options, artifact.description
@@ -41,20 +40,20 @@ class RunPolicy:
             and self._cores > 1
             and not (options.threads or options.parallel_runs or description.uncompiled_reason)
         )
-        if description.is_seeded:  # Its runs take the numbers of one sequence, in turn.
-            self.run_singly()
+        if description.is_seeded:  # Its runs draw from one sequence of numbers, in order.
+            self.serialize_runs()
         self.wants_single_threaded = self.has_single_threaded = False
         self.calls = 0
-        """Those that wait or run."""
+        """How many calls are waiting or running."""
         self._returning = self._returned_by_ns = 0
         self.runs = 0
         self.served_ns = 0
         """The time that its runs have had, on the scheduler's clock."""
         self.recent: deque[tuple[int, int, int, bool]] = deque(maxlen=64)
-        """The last unprofiled runs: bytes of input, calls, nanoseconds, and whether narrow."""
+        """The last unprofiled runs: input bytes, calls, nanoseconds, whether single-threaded."""
 
-    def run_singly(self) -> None:
-        """Allow one run at a time, on one session."""
+    def serialize_runs(self) -> None:
+        """Allow one run at a time, and no single-threaded copy."""
         self._parallel_runs, self._may_go_single_threaded = 1, False
 
     def arrive(self) -> None:
@@ -68,14 +67,14 @@ class RunPolicy:
         self.served_ns += elapsed_ns
         if self.batches and (self.calls or calls > 1):
             self._returning = calls + (self._returning if now_ns < self._returned_by_ns else 0)
-            self._returned_by_ns = now_ns + min(elapsed_ns // _GATHER_SHARE, _GATHER_NS)
+            self._returned_by_ns = now_ns + min(elapsed_ns // _WINDOW_SHARE, _WINDOW_NS)
 
-    def gathering_ns(self, waiting: int) -> int:
-        """How much longer to hold a batch that is short, for the callers that were just answered.
+    def batch_window_ns(self, waiting: int) -> int:
+        """How much longer a small batch should wait for the callers that were just answered.
 
-        They need the free core to read their answers anyway. With no other run, nothing is held.
+        They need the free core to read their answers anyway. With no other run, nothing waits.
         """
-        if not (self.runs and self._returning) or waiting >= min(self.most_calls(), _AMPLE):
+        if not (self.runs and self._returning) or waiting >= min(self.max_calls(), _AMPLE_BATCH):
             return 0
         return max(self._returned_by_ns - monotonic_ns(), 0)
 
@@ -91,28 +90,27 @@ class RunPolicy:
         self.wants_single_threaded = True
         return self.has_single_threaded
 
-    def most_calls(self) -> int:
-        """For one batch, so that the runs beside it get their share."""
+    def max_calls(self) -> int:
+        """The most calls for one batch, so that the runs beside it get their share."""
         calls = self.calls + (self._returning if monotonic_ns() < self._returned_by_ns else 0)
         return -(-calls // (self._cores if self.goes_single_threaded() else self._parallel_runs))
 
-    def most_rows(self, row_size: int) -> int:
+    def max_rows(self, row_size: int) -> int:
         if self._max_batch or not self.recent:
             return self._max_batch or USUAL_MAX_BATCH
         size, _, elapsed_ns, _ = self.recent[-1]
         return min(USUAL_MAX_BATCH, _LONG_NS * max(size, 1) // max(elapsed_ns * row_size, 1))
 
     def usual_ns(self, input_size: int, single_threaded: bool) -> int:
-        """How long a run on so much input takes when nothing measures it; 0 if none was seen."""
+        """The median time of recent unprofiled runs on this much input, or 0 if there are none."""
         wanted = input_size, single_threaded
         times = sorted(ns for size, _, ns, single in list(self.recent) if (size, single) == wanted)
         return times[(len(times) - 1) // 2] if times else 0
 
 
-_MOST_REMEMBERED = 1024
-
-
 class ProvedShapes:
+    """The shapes at which a model's calls may be batched, and those that are worth a proof."""
+
     def __init__(self, artifact: Artifact) -> None:
         self._any_shape = artifact.description.batching.any_shape
         self._is_forced = artifact.recipe.options.batching == "on"
@@ -122,12 +120,12 @@ class ProvedShapes:
         self._wanted: deque[RowShapes] = deque()
 
     def allow(self, shapes: RowShapes) -> bool:
-        """For a call that has to wait. The second of some shapes makes their proof wanted."""
+        """Whether a waiting call may be batched. Shapes seen twice are queued for a proof."""
         # The proof for all sizes leaves out 0, which a reshape reads otherwise.
         if (self._any_shape and all(map(all, shapes))) or self._is_forced or shapes in self.proved:
             return True
         if shapes not in self._seen_once:
-            if len(self._seen_once) == _MOST_REMEMBERED:
+            if len(self._seen_once) == _MAX_SHAPES_SEEN:
                 self._seen_once.clear()
             self._seen_once.add(shapes)
         elif shapes not in self._asked and len(self._asked) < MAX_PROOFS:

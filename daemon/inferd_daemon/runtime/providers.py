@@ -1,10 +1,4 @@
-"""Execution providers, by the names that users know them by.
-
-TensorRT's engine and timing caches, which it rewrites whenever it meets a new shape.
-
-The compiler fills them in an entry of our cache, where they are sealed like any other file. Each
-session then works on a private copy, so the entry never changes.
-"""
+"""Execution providers, by the names that users know them by, and what each needs to start."""
 
 import contextlib
 import ctypes
@@ -45,6 +39,7 @@ _DEFAULT_OPTIONS = {
 
 _registered: set[str] = set()
 _registering = threading.Lock()
+TENSORRT_FOLDER = "tensorrt"
 
 
 def find(name: str, configured: Mapping[str, PluginSettings]) -> Provider:
@@ -132,10 +127,7 @@ def _version(package: str, library: str) -> str:
         return checksum(Path(library))
 
 
-FOLDER = "tensorrt"
-
-
-def caching_in(recipe: Recipe, folder: Path | str) -> Recipe:
+def with_tensorrt_caches(recipe: Recipe, folder: Path | str) -> Recipe:
     options = {
         "trt_engine_cache_enable": "True",
         "trt_engine_cache_path": str(folder),
@@ -147,9 +139,14 @@ def caching_in(recipe: Recipe, folder: Path | str) -> Recipe:
     )
 
 
-def private_copy(artifact: Artifact) -> str:
-    """A new folder with the artifact's caches in it, which the caller deletes."""
-    folder = tempfile.mkdtemp(prefix=f"{FOLDER}-", dir=Path.cwd())
+def copy_tensorrt_caches(artifact: Artifact) -> str:
+    """Copy an artifact's TensorRT caches to a new folder, which the caller deletes.
+
+    TensorRT rewrites its engine and timing caches whenever it meets a new shape. The compiler fills
+    and seals them in an entry of our cache, and each load works on a copy, so the entry never
+    changes.
+    """
+    folder = tempfile.mkdtemp(prefix=f"{TENSORRT_FOLDER}-", dir=Path.cwd())
     for path in artifact.seals:
         shutil.copyfile(path, Path(folder, Path(path).name))
     return folder

@@ -1,10 +1,10 @@
-"""Profiling one run of a warm session, which onnxruntime offers only in its C API.
+"""Profiling one run of a loaded model, which onnxruntime offers only in its C API.
 
 This calls the wheel's shared library on an object that the wheel's Python module made. Upstream
 does not support mixing the two, so `works` proves it in a throwaway process first.
 
-A session's first profiled operator also switches its thread pool's profiling on, for good. That
-has two ill effects, for which there are `prime` and `sweep`.
+A model's first profiled operator also switches its thread pool's profiling on, for good. That can
+crash a run that is under way, which `prime` prevents, and it leaks memory, which `sweep` frees.
 """
 
 import ctypes
@@ -43,7 +43,7 @@ def enable(options: onnxruntime.RunOptions, prefix: str) -> None:
         raise OSError("onnxruntime refused to profile a run")
 
 
-def prime(session: onnxruntime.InferenceSession) -> bool:
+def prime(ort_session: onnxruntime.InferenceSession) -> bool:
     """Switch the pool's profiling on before any other run. Say whether that is sure to have worked.
 
     A run that is under way when it comes on fails, or kills the process. This run is given no
@@ -53,7 +53,9 @@ def prime(session: onnxruntime.InferenceSession) -> bool:
     timer = threading.Timer(_PRIMING_SECONDS, setattr, (options, "terminate", True))
     timer.start()
     try:  # The Python wrapper would refuse the run for its missing inputs.
-        getattr(session, "_sess", session).run([o.name for o in session.get_outputs()], {}, options)
+        getattr(ort_session, "_sess", ort_session).run(
+            [o.name for o in ort_session.get_outputs()], {}, options
+        )
     except Exception as error:
         return "returned while running" in str(error)
     finally:
@@ -64,7 +66,7 @@ def prime(session: onnxruntime.InferenceSession) -> bool:
 def sweep() -> None:
     """Empty this thread's log of parallel loops, which only a profiled operator does.
 
-    Each unprofiled run of a primed session adds 8 bytes a loop to it.
+    Each unprofiled run of a primed model adds 8 bytes a loop to it.
     """
     _sweeper().run(None, {"x": np.array(1, np.float32)}, _discarding_options())
 
@@ -78,13 +80,13 @@ def _sweeper() -> onnxruntime.InferenceSession:
 
 
 def _discarding_options() -> onnxruntime.RunOptions:
-    """For a profiled run that writes no file, since it has no folder."""
+    """Options for a profiled run that writes no file, because its folder cannot exist."""
     enable(options := onnxruntime.RunOptions(), f"{os.devnull}/discarded")
     return options
 
 
 def works() -> bool:
-    """Try it in a copy of this process, which may crash. Call this before any thread starts."""
+    """Try profiling a run in a fork, which may crash. Call this before any thread starts."""
     if (pid := os.fork()) == 0:
         signal.alarm(_PROBE_SECONDS)
         worked = False
@@ -104,10 +106,10 @@ def _probe() -> bool:
             return False
     single = onnxruntime.SessionOptions()
     single.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(NEGATE, single, ["CPUExecutionProvider"])
+    ort_session = onnxruntime.InferenceSession(NEGATE, single, ["CPUExecutionProvider"])
     with tempfile.TemporaryDirectory() as folder:
         enable(options, f"{folder}/probe")
-        (negated,) = session.run(None, {"x": np.array(1, np.float32)}, options)
+        (negated,) = ort_session.run(None, {"x": np.array(1, np.float32)}, options)
         (file,) = Path(folder).iterdir()
         operators = [event["args"].get("op_name") for event in json.loads(file.read_bytes())]
     return bool(negated == -1) and "Neg" in operators

@@ -1,7 +1,4 @@
-"""A model in memory.
-
-The files that a session has mapped, which anything could write to while it runs.
-"""
+"""A model in memory, ready to run."""
 
 import os
 import weakref
@@ -23,37 +20,8 @@ from inferd_daemon.runtime.signature import Signature
 from inferd_daemon.storage import disk
 
 
-class MappedFile:
-    """Held open, since a session goes on reading a file that has been deleted."""
-
-    def __init__(self, path: str, changed_ns: int, checksum: str) -> None:
-        self._fd, self._changed_ns, self._checksum = (
-            os.open(path, os.O_RDONLY),
-            changed_ns,
-            checksum,
-        )
-        weakref.finalize(self, os.close, self._fd)
-
-    def is_sound(self) -> bool:
-        """Costs one `fstat`, unless the file has been touched in any way."""
-        if (changed_ns := os.fstat(self._fd).st_ctime_ns) != self._changed_ns:
-            if disk.checksum(f"/proc/self/fd/{self._fd}") != self._checksum:
-                return False
-            self._changed_ns = changed_ns
-        return True
-
-
-def mapped_files(artifact: Artifact) -> list[MappedFile]:
-    """The ONNX file itself is read once, and not mapped."""
-    return [
-        MappedFile(path, seal.stamp.changed_ns, seal.checksum)
-        for path, seal in artifact.seals.items()
-        if path != artifact.path
-    ]
-
-
-class Runner(exclusion.Owner):
-    """One session, with what is needed to call it. Any number of threads may run it at once."""
+class Runner(exclusion.DeviceObject):
+    """An onnxruntime session and what is needed to call it. Many threads may run it at once."""
 
     def __init__(
         self, name: str, version: int, artifact: Artifact, profile_prefix: str = ""
@@ -61,21 +29,21 @@ class Runner(exclusion.Owner):
         self.name, self.version, self.artifact = name, version, artifact
         self.device = artifact.recipe.provider.device
         self.signature = Signature(name, artifact.description)
-        self.files = mapped_files(artifact)
-        self.session = loading.load(artifact, profile_prefix)
+        self.files = _mapped_files(artifact)
+        self.ort_session = loading.load(artifact, profile_prefix)
         # The Python wrapper only repeats the signature's checks, and they are slow.
-        self._run = getattr(self.session, "_sess", self.session).run
+        self._run = getattr(self.ort_session, "_sess", self.ort_session).run
         device, description = self.device, artifact.description
         options = artifact.recipe.options
         self._bound: binding.Bound | None = None
         if device != "cpu" and binding.can_bind(description):
             if options.cuda_graph:
-                self._run = binding.Captured(self.session, device, description).run
+                self._run = binding.Captured(self.ort_session, device, description).run
             else:
-                self._bound = binding.Bound(self.session, device, description)
+                self._bound = binding.Bound(self.ort_session, device, description)
                 self._run = self._bound.run
         elif device != "cpu":
-            self._run = partial(binding.run_unbound, self.session, device)
+            self._run = partial(binding.run_unbound, self.ort_session, device)
         self.policy, self.shapes = RunPolicy(artifact), ProvedShapes(artifact)
         self.single_threaded: Runner | None = None
         """The same model with one thread, once `policy` has wanted it."""
@@ -86,7 +54,7 @@ class Runner(exclusion.Owner):
         }
 
     def open_single_threaded(self) -> None:
-        """It maps the same weights. If it fails, the model does without."""
+        """Open a single-threaded copy, which maps the same weights. A failure is ignored."""
         recipe = self.artifact.recipe
         recipe = replace(recipe, options=replace(recipe.options, threads=1))
         with suppress(Error, OSError):
@@ -101,7 +69,7 @@ class Runner(exclusion.Owner):
         options: onnxruntime.RunOptions,
         keep: set[str] | None = None,
     ) -> list[Any]:
-        """With `keep`, inputs may be `StoredTensor`, and those outputs stay on the device if they can."""
+        """With `keep`, inputs may be stored tensors, and those outputs may stay on the device."""
         try:
             if keep is not None:
                 if self._bound:
@@ -110,7 +78,7 @@ class Runner(exclusion.Owner):
             if self._small_outputs and not self._small_outputs.keys().isdisjoint(names):
                 specs = [self.signature.outputs[name] for name in names]
                 with exclusion.using(self.device):
-                    return small_types.run(self.session, specs, feed, options)
+                    return small_types.run(self.ort_session, specs, feed, options)
             return self._run(names, feed, options)  # type: ignore[no-any-return]
         except Error:
             raise
@@ -139,3 +107,32 @@ class Runner(exclusion.Owner):
             if isinstance(tensor := outputs.get(name), Tensor):
                 tensor.dtype = self._small_outputs[name]
         return outputs
+
+
+class MappedFile:
+    """A file of weights that onnxruntime has mapped, and that anything could write to.
+
+    It stays open, because the model goes on reading a file that has been deleted.
+    """
+
+    def __init__(self, path: str, changed_ns: int, checksum: str) -> None:
+        self._fd = os.open(path, os.O_RDONLY)
+        self._changed_ns, self._checksum = changed_ns, checksum
+        weakref.finalize(self, os.close, self._fd)
+
+    def is_intact(self) -> bool:
+        """Costs one `fstat`, unless the file has been touched in any way."""
+        if (changed_ns := os.fstat(self._fd).st_ctime_ns) != self._changed_ns:
+            if disk.checksum(f"/proc/self/fd/{self._fd}") != self._checksum:
+                return False
+            self._changed_ns = changed_ns
+        return True
+
+
+def _mapped_files(artifact: Artifact) -> list[MappedFile]:
+    """The ONNX file itself is read once, and not mapped."""
+    return [
+        MappedFile(path, seal.stamp.changed_ns, seal.checksum)
+        for path, seal in artifact.seals.items()
+        if path != artifact.path
+    ]

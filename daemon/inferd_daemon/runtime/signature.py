@@ -21,6 +21,82 @@ _MAX_EMPTY_ITEMS = 1 << 20
 _NONE: Mapping[str, StoredTensor] = MappingProxyType({})
 
 
+class Signature:
+    def __init__(self, model: str, description: Description) -> None:
+        self._model = model
+        self.inputs = {spec.name: _Input(spec) for spec in description.inputs}
+        self.required = {spec.name for spec in description.inputs if spec.required}
+        self.outputs = {spec.name: spec for spec in description.outputs}
+        self._all_outputs = list(self.outputs)
+
+    def feed(
+        self,
+        values: dict[str, Value],
+        payload: memoryview,
+        stored: Mapping[str, StoredTensor] = _NONE,
+    ) -> dict[str, Any]:
+        """The inputs as onnxruntime takes them. Only large float tensors stay in shared memory."""
+        # gRPC does not keep the order of a call's inputs, so which mistake is reported must not
+        # depend on it.
+        if not values.keys() <= self.inputs.keys():
+            unknown = min(values.keys() - self.inputs.keys())
+            raise InvalidArgument(
+                f"model {self._model!r} has no input {unknown!r}; it takes {self.describe()}"
+            )
+        feed: dict[str, Any] = {}
+        for name, expected in self.inputs.items():
+            value = values.get(name)
+            if (
+                type(value) is Tensor
+                and type(data := value.data) is bytes
+                and (value.dtype, value.shape, len(data)) == expected.accepted
+            ):
+                feed[name] = np.ndarray(value.shape, expected.dtype, data)
+                continue
+            if value is None and not (
+                name in stored or (name in values and expected.spec.required)
+            ):
+                continue
+            try:
+                feed[name] = (
+                    expected.check_stored(stored[name])
+                    if name in stored
+                    else expected.read(value, payload)
+                )
+            except _Mismatch:
+                if name in stored:
+                    value = TensorRef(0, stored[name].code, stored[name].shape)
+                raise InvalidArgument(
+                    f"input {name!r} of model {self._model!r} is {describe(value)}, "
+                    f"but the model takes {expected.spec.describe()}"
+                ) from None
+            except InvalidArgument as error:
+                raise InvalidArgument(
+                    f"input {name!r} of model {self._model!r}: {error}; "
+                    f"the model takes {expected.spec.describe()}"
+                ) from None
+        if len(feed) < len(self.inputs) and (missing := self.required - feed.keys()):
+            raise InvalidArgument(
+                f"the call to model {self._model!r} lacks {', '.join(map(repr, sorted(missing)))}; "
+                f"it takes {self.describe()}"
+            )
+        return feed
+
+    def output_names(self, wanted: list[str] | None) -> list[str]:
+        if not wanted:
+            return self._all_outputs
+        for name in wanted:
+            if name not in self.outputs:
+                raise InvalidArgument(
+                    f"model {self._model!r} has no output {name!r}; "
+                    f"it gives {_list(self.outputs.values())}"
+                )
+        return list(dict.fromkeys(wanted))
+
+    def describe(self) -> str:
+        return _list(expected.spec for expected in self.inputs.values()) or "no inputs"
+
+
 class _Mismatch(Exception):
     """A value is not of the kind, type or shape that its input takes."""
 
@@ -48,11 +124,11 @@ class _Input:
             self.accepted = self.code, array.shape, array.nbytes
         return small_types.to_ort(array, self.code) if self.code in dtypes.SMALL else array
 
-    def take(self, kept: StoredTensor) -> StoredTensor:
-        if kept.code != self.code:
+    def check_stored(self, stored: StoredTensor) -> StoredTensor:
+        if stored.code != self.code:
             raise _Mismatch
-        self._check_shape(kept.shape)
-        return kept
+        self._check_shape(stored.shape)
+        return stored
 
     def _check_shape(self, shape: tuple[int, ...]) -> None:
         declared = self.spec.shape
@@ -63,76 +139,6 @@ class _Input:
             for size, given in zip(declared, shape, strict=True)
         ):
             raise _Mismatch
-
-
-class Signature:
-    def __init__(self, model: str, description: Description) -> None:
-        self._model = model
-        self.inputs = {spec.name: _Input(spec) for spec in description.inputs}
-        self.required = {spec.name for spec in description.inputs if spec.required}
-        self.outputs = {spec.name: spec for spec in description.outputs}
-        self._all_outputs = list(self.outputs)
-
-    def feed(
-        self,
-        values: dict[str, Value],
-        payload: memoryview,
-        kept: Mapping[str, StoredTensor] = _NONE,
-    ) -> dict[str, Any]:
-        """The inputs as onnxruntime takes them. Only large float tensors stay in shared memory."""
-        # gRPC does not keep the order of a call's inputs, so which mistake is reported must not
-        # depend on it.
-        if not values.keys() <= self.inputs.keys():
-            unknown = min(values.keys() - self.inputs.keys())
-            raise InvalidArgument(
-                f"model {self._model!r} has no input {unknown!r}; it takes {self.describe()}"
-            )
-        feed: dict[str, Any] = {}
-        for name, taken in self.inputs.items():
-            value = values.get(name)
-            if (
-                type(value) is Tensor
-                and type(data := value.data) is bytes
-                and (value.dtype, value.shape, len(data)) == taken.accepted
-            ):
-                feed[name] = np.ndarray(value.shape, taken.dtype, data)
-                continue
-            if value is None and not (name in kept or (name in values and taken.spec.required)):
-                continue
-            try:
-                feed[name] = taken.take(kept[name]) if name in kept else taken.read(value, payload)
-            except _Mismatch:
-                if name in kept:
-                    value = TensorRef(0, kept[name].code, kept[name].shape)
-                raise InvalidArgument(
-                    f"input {name!r} of model {self._model!r} is {describe(value)}, "
-                    f"but the model takes {taken.spec.describe()}"
-                ) from None
-            except InvalidArgument as error:
-                raise InvalidArgument(
-                    f"input {name!r} of model {self._model!r}: {error}; "
-                    f"the model takes {taken.spec.describe()}"
-                ) from None
-        if len(feed) < len(self.inputs) and (missing := self.required - feed.keys()):
-            raise InvalidArgument(
-                f"the call to model {self._model!r} lacks {', '.join(map(repr, sorted(missing)))}; "
-                f"it takes {self.describe()}"
-            )
-        return feed
-
-    def output_names(self, wanted: list[str] | None) -> list[str]:
-        if not wanted:
-            return self._all_outputs
-        for name in wanted:
-            if name not in self.outputs:
-                raise InvalidArgument(
-                    f"model {self._model!r} has no output {name!r}; "
-                    f"it gives {_list(self.outputs.values())}"
-                )
-        return list(dict.fromkeys(wanted))
-
-    def describe(self) -> str:
-        return _list(taken.spec for taken in self.inputs.values()) or "no inputs"
 
 
 def describe(value: Value, *, plain: bool = False) -> str:

@@ -59,15 +59,15 @@ def _from_ort(value: OrtValue) -> NDArray[Any]:
 
 
 def run(
-    session: onnxruntime.InferenceSession,
+    ort_session: onnxruntime.InferenceSession,
     outputs: list[ValueSpec],
     feed: dict[str, Any],
     options: onnxruntime.RunOptions,
 ) -> list[Any]:
-    """As `session.run`, for a model with an output of a small type."""
-    types = {argument.name: argument.type for argument in session.get_inputs()}
+    """As `ort_session.run`, for a model with an output of a small type."""
+    types = {argument.name: argument.type for argument in ort_session.get_inputs()}
     wrapped = {name: _wrap(value, types.get(name, "")) for name, value in feed.items()}
-    values = session.run_with_ort_values([spec.name for spec in outputs], wrapped, options)
+    values = ort_session.run_with_ort_values([spec.name for spec in outputs], wrapped, options)
     return [_unwrap(value, spec) for value, spec in zip(values, outputs, strict=True)]
 
 
@@ -91,7 +91,7 @@ def _wrap(value: Any, declared: str) -> OrtValue:
         node = helper.make_node("SequenceEmpty", [], ["value"], dtype=getattr(TensorProto, element))
     graph = helper.make_graph([node], "g", [], [helper.make_empty_tensor_value_info("value")])
     graph.initializer.extend(constants)
-    made: OrtValue = _session(graph).run_with_ort_values(["value"], {})[0]
+    made: OrtValue = _open_graph(graph).run_with_ort_values(["value"], {})[0]
     return made
 
 
@@ -104,7 +104,9 @@ def _unwrap(value: OrtValue, spec: ValueSpec) -> Any:
     from onnx import helper
 
     passed = helper.make_value_info("value", _type_proto(spec.type))
-    return _session(helper.make_graph([], "g", [passed], [passed])).run(None, {"value": value})[0]
+    return _open_graph(helper.make_graph([], "g", [passed], [passed])).run(None, {"value": value})[
+        0
+    ]
 
 
 def _type_proto(kind: str) -> Any:
@@ -121,7 +123,7 @@ def _type_proto(kind: str) -> Any:
     return helper.make_tensor_type_proto(dtypes.CODES[kind], None)
 
 
-def _session(graph: Any) -> onnxruntime.InferenceSession:
+def _open_graph(graph: Any) -> onnxruntime.InferenceSession:
     from onnx import helper
 
     model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)])

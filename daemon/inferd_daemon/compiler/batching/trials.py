@@ -78,11 +78,11 @@ def _is_few_numbers(value: NDArray[Any]) -> bool:
 def _open(model: ModelProto, folder: Path, recipe: Recipe) -> onnxruntime.InferenceSession:
     """On the CPU, and as written."""
     recipe = loading.on_cpu(recipe)
-    options = loading.session_options(recipe, optimized=True)
+    options = loading.ort_options(recipe, optimized=True)
     # This order takes each shape at once, so that no tensor is kept for it.
     options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
     options.add_session_config_entry("session.disable_prepacking", "1")
     options.add_session_config_entry(
         "session.model_external_initializers_file_folder_path", str(folder)
     )
-    return loading.open_session(model.SerializeToString(), recipe, options)
+    return loading.open_ort_session(model.SerializeToString(), recipe, options)

@@ -106,8 +106,8 @@ def _made_up_rows(specs: list[ValueSpec], shapes: RowShapes) -> dict[str, NDArra
 
 def _compare(task: Probe, feed: dict[str, NDArray[Any]]) -> None:
     """On the compiled model and its own device, whose kernels the graph says nothing about."""
-    options = loading.session_options(task.recipe, optimized=task.optimized)
-    session = loading.open_session(task.path, task.recipe, options)
+    options = loading.ort_options(task.recipe, optimized=task.optimized)
+    session = loading.open_ort_session(task.path, task.recipe, options)
     names = [spec.name for spec in task.description.outputs]
     together = session.run(names, feed)
     for row in range(_ROWS):

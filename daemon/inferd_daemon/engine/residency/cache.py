@@ -1,10 +1,8 @@
 """The warm cache: which models are in memory, within a budget.
 
 A version is cold, loading or warm. A warm one may be draining: it takes no new calls, and goes cold
-when its last call ends. Whoever first needs a cold version loads it, on their own thread.
-One that a session holds cannot begin to drain until the session lets go.
-
-A version of a model, as the warm cache keeps track of it.
+when its last call ends. Whoever first needs a cold version loads it, on their own thread. A version
+that a session uses cannot begin to drain until that session ends.
 """
 
 import threading
@@ -39,23 +37,23 @@ class Resident:
         self.failure: Exception | None = None
         """Why the last load failed, for those who waited for it."""
         self.draining = ""
-        """The reason, if it is."""
+        """Why the version is draining, or empty if it is not."""
         self.users = 0
-        self.holds = 0
+        self.sessions = 0
         """How many of its users are sessions."""
-        self.doomed = ""
-        """Why it will drain once no session holds it, if it will."""
+        self.pending_drain = ""
+        """Why the version will drain when its last session ends, or empty if it will not."""
         self.is_damaged = False
         self.last_use_ns = 0
-        self.departures = 0
+        self.evictions = 0
 
-    def reprieve(self) -> None:
-        """It is wanted again, and so outlasts the sessions that hold it."""
+    def cancel_pending_drain(self) -> None:
+        """The version is wanted again, so it stays warm after its sessions end."""
         if not self.is_damaged:
-            self.doomed = ""
+            self.pending_drain = ""
 
 
-class Loader(Protocol):
+class _Loader(Protocol):
     def load(self, resident: Resident, warm_up: bool) -> Runner: ...
 
     def unloaded(self, runner: Runner, reason: str) -> None: ...
@@ -67,7 +65,7 @@ class WarmCache:
         budget: int,
         keep_alive: float,
         counters: Counters,
-        loader: Loader,
+        loader: _Loader,
         notify: Callable[[StateChanged], None],
     ) -> None:
         self._budget, self._keep_alive = budget, keep_alive
@@ -78,11 +76,11 @@ class WarmCache:
         self._residents: dict[str, dict[int, Resident]] = {}
         """By name and version. Version 0 stands for the current one."""
         self._in_memory: set[Resident] = set()
-        """Those that count against the budget: warm, or loading with room granted."""
-        self._line: deque[Resident] = deque()
-        """Those that wait for room, which they get in turn, so that none starves."""
+        """The versions that count against the budget: warm, or loading with room granted."""
+        self._waiting_for_room: deque[Resident] = deque()
+        """Room is granted in order of arrival, so that no load starves."""
         self._reserved = 0
-        """For the compiler, while it works on the same device."""
+        """The bytes reserved for a compiler that works on the same device."""
         self._freed = False
 
     def route(self, route: Route) -> None:
@@ -91,27 +89,31 @@ class WarmCache:
             self._routes.pop(route.name, None)
             after = {}
             for version, target in route.versions.items():
-                if (kept := before.get(version)) and _is_same(kept.artifact, target.artifact):
-                    after[version], kept.artifact = kept, target.artifact  # It may have new proofs.
+                old = before.get(version)
+                if old and _is_same(old.artifact, target.artifact):
+                    after[version], old.artifact = old, target.artifact  # It may have new proofs.
                 else:
                     row = self._counters.row(target.row)
                     after[version] = Resident(route.name, version, target.artifact, row)
             if route.current in after:
                 after[0] = after[route.current]
                 if after[0] is not before.get(0):
-                    after[0].reprieve()
+                    after[0].cancel_pending_drain()
             if route.versions:
                 self._routes[route.name], self._residents[route.name] = route, after
             for resident in set(before.values()) - set(after.values()):
-                if resident.holds or resident.version not in after:
-                    resident.row = Row.scratch()  # Its own may be given to another version.
+                if resident.sessions or resident.version not in after:
+                    resident.row = Row.scratch()  # Its row may be given to another version.
                 self._drain(resident, "replaced" if route.current else "removed")
             self._changed.notify_all()
 
     def acquire(
-        self, name: str, version: int, *, warm_up: bool = False, hold: bool = False
+        self, name: str, version: int, *, warm_up: bool = False, for_session: bool = False
     ) -> Resident:
-        """A warm version, which stays so until `release`, or with `hold` until `let_go`."""
+        """Return a version, loaded if need be. It stays warm until the matching `release`.
+
+        With `for_session`, release it by `release_from_session`.
+        """
         with self._lock:
             while True:
                 try:
@@ -124,9 +126,9 @@ class WarmCache:
                     break
                 self._changed.wait()
             resident.users += 1
-            resident.holds += hold
-            if warm_up:  # Which only a load asks for.
-                resident.reprieve()
+            resident.sessions += for_session
+            if warm_up:  # Only a load asks for a warm-up.
+                resident.cancel_pending_drain()
             if resident.runner:
                 return resident
             if not resident.loading:
@@ -137,24 +139,24 @@ class WarmCache:
                 return resident
             assert resident.failure
             resident.users -= 1
-            resident.holds -= hold
+            resident.sessions -= for_session
             raise resident.failure
 
-    def use(self, held: Resident) -> Resident:
-        """As `acquire`, for a version that may no longer be what its name means."""
+    def acquire_again(self, resident: Resident) -> Resident:
+        """Acquire a session's version for one call, though its name may mean another by now."""
         with self._lock:
-            held.users += 1
-        return held
+            resident.users += 1
+        return resident
 
-    def let_go(self, held: Resident) -> None:
+    def release_from_session(self, resident: Resident) -> None:
         with self._lock:
-            held.holds -= 1
-            if held.doomed:
-                self._drain(held, held.doomed)
-        self.release(held)
+            resident.sessions -= 1
+            if resident.pending_drain:
+                self._drain(resident, resident.pending_drain)
+        self.release(resident)
 
     def release(self, resident: Resident, arrival_ns: int = 0, failed: bool = False) -> None:
-        """Given the time when a call arrived, count that call."""
+        """Undo an `acquire`. With `arrival_ns`, also count the call that arrived then."""
         now = time.monotonic_ns()
         with self._lock:
             resident.users -= 1
@@ -167,17 +169,17 @@ class WarmCache:
     def unload(self, name: str, keep_current: bool) -> None:
         """Free a name's versions, and wait until their calls are over, but not their sessions."""
         with self._lock:
-            kept = self._residents.get(name, {}).get(0) if keep_current else None
-            leaving = {r: r.departures for r in self._in_memory if r.name == name and r is not kept}
+            stays = self._residents.get(name, {}).get(0) if keep_current else None
+            leaving = {r: r.evictions for r in self._in_memory if r.name == name and r is not stays}
             for resident in leaving:
                 self._drain(resident, "replaced" if keep_current else "unloaded")
             self._changed.wait_for(
-                lambda: all(r.departures > n or r.holds for r, n in leaving.items())
+                lambda: all(r.evictions > n or r.sessions for r, n in leaving.items())
             )
         self._give_back()
 
     def reserve(self, size: int) -> None:
-        """Set room aside, as far as evicting idle models can make it."""
+        """Reserve room for a compiler, as far as evicting idle models can make it."""
         with self._lock:
             self._reserved = 0
             for resident in self._idle():
@@ -198,7 +200,7 @@ class WarmCache:
         self._give_back()
 
     def evict_idle(self) -> bool:
-        """For a device that is out of memory, whatever the budget says. Say whether any went."""
+        """Evict all idle models, when the device is out of memory. Return whether any went."""
         with self._lock:
             for resident in (idle := self._idle()):
                 self._drain(resident, "the device ran out of memory")
@@ -206,7 +208,7 @@ class WarmCache:
         return bool(idle)
 
     def open_single_threaded_copies(self) -> None:
-        """Open the narrow sessions that are wanted, where the budget has room to spare."""
+        """Open the single-threaded copies that are wanted, where the budget has room to spare."""
         for resident, runner in self._warm():
             if (
                 runner.policy.wants_single_threaded
@@ -227,7 +229,7 @@ class WarmCache:
             idle = (each for each in self._in_memory if not each.users)
             return [r.runner for r in idle if r.runner and start_ns < r.last_use_ns <= end_ns]
 
-    def condemn(self, resident: Resident) -> None:
+    def evict_damaged(self, resident: Resident) -> None:
         """Evict a version whose weights were damaged under it."""
         with self._lock:
             resident.is_damaged = True
@@ -246,7 +248,7 @@ class WarmCache:
             return [(each, each.runner) for each in self._in_memory if each.runner]
 
     def _load(self, resident: Resident, warm_up: bool) -> None:
-        """Called with the lock, which it lets go of meanwhile."""
+        """The caller holds the lock, which is released while the model loads."""
         resident.loading = True
         try:
             self._make_room(resident)
@@ -276,9 +278,9 @@ class WarmCache:
             return fits
 
     def _make_room(self, resident: Resident) -> None:
-        self._line.append(resident)
+        self._waiting_for_room.append(resident)
         try:
-            self._changed.wait_for(lambda: self._line[0] is resident)
+            self._changed.wait_for(lambda: self._waiting_for_room[0] is resident)
             while (excess := self._used() + self._reserved + resident.size - self._budget) > 0:
                 self._check_fit(resident)
                 leaving = sum(other.size for other in self._in_memory if other.draining)
@@ -289,18 +291,18 @@ class WarmCache:
                     self._changed.wait()
             self._in_memory.add(resident)
         finally:
-            self._line.remove(resident)
+            self._waiting_for_room.remove(resident)
             self._changed.notify_all()
 
     def _victims(self, newcomer: Resident) -> Iterator[Resident]:
         """Idle models before busy ones, and of each the least recently used first."""
         warm = (other for other in self._in_memory if other.runner and not other.draining)
         for other in sorted(warm, key=lambda other: (other.users > 0, other.last_use_ns)):
-            if not (other.holds or self._outranks(other, newcomer)):
+            if not (other.sessions or self._outranks(other, newcomer)):
                 yield other
 
     def _idle(self) -> list[Resident]:
-        """Those that could go at once, least recently used first."""
+        """The versions that could be evicted at once, least recently used first."""
         idle = (each for each in self._in_memory if each.runner and not each.users)
         return sorted(
             (each for each in idle if not self._is_pinned(each)), key=lambda each: each.last_use_ns
@@ -314,8 +316,8 @@ class WarmCache:
                 f"model {resident.name!r} needs {format_size(resident.size)}, but the memory "
                 f"budget is {format_size(self._budget)}{taken}; raise memory_budget"
             )
-        held = (each for each in self._in_memory if each.holds)
-        taken_up = sum(other.size for other in held if not self._outranks(other, resident))
+        in_sessions = (each for each in self._in_memory if each.sessions)
+        taken_up = sum(other.size for other in in_sessions if not self._outranks(other, resident))
         # Waiting could last for ever: the session may be the one that asks.
         if resident.size + pinned + taken_up > self._budget:
             raise Overloaded(
@@ -340,8 +342,8 @@ class WarmCache:
         return 0 < keep_alive < idle and not self._is_pinned(resident)
 
     def _drain(self, resident: Resident, reason: str) -> None:
-        if resident.holds:
-            resident.doomed = reason
+        if resident.sessions:
+            resident.pending_drain = reason
         elif (resident.runner or resident.loading) and not resident.draining:
             resident.draining = reason
             if not resident.users:
@@ -354,9 +356,9 @@ class WarmCache:
 
     def _forget(self, resident: Resident, reason: str) -> None:
         resident.runner, resident.is_damaged = None, False
-        resident.draining = resident.doomed = ""
+        resident.draining = resident.pending_drain = ""
         resident.size = resident.artifact.description.memory
-        resident.departures += 1
+        resident.evictions += 1
         self._in_memory.discard(resident)
         self._freed = True
         self._report(resident, "cold", reason)

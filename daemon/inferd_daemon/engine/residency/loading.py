@@ -1,7 +1,4 @@
-"""Bringing a model into memory.
-
-Loading so that, if the engine dies meanwhile, the daemon knows which model to blame.
-"""
+"""Bringing a model into memory, and warming it up."""
 
 import threading
 import time
@@ -24,15 +21,41 @@ from inferd_daemon.runtime.scheduler import Scheduler
 
 log = structlog.get_logger()
 
+_SERIAL_SECONDS = 30.0
 _WARM_UP_SECONDS = 5.0
 _CHECK_SECONDS = 0.005
 
 
 class Loader:
-    def __init__(self, tracer: Tracer, recovery: Recovery) -> None:
+    """Loads so that, if the engine dies meanwhile, the daemon knows which model to blame.
+
+    No load runs beside a call that is suspected of a crash. For a while after a crash, no load
+    runs beside another.
+    """
+
+    def __init__(
+        self,
+        tracer: Tracer,
+        recovery: Recovery,
+        scheduler: Scheduler,
+        notify: Callable[[LoadBegan], None],
+        after_crash: bool,
+    ) -> None:
         self._tracer, self._recovery = tracer, recovery
+        self._scheduler, self._notify = scheduler, notify
+        self._serial_until = time.monotonic() + _SERIAL_SECONDS if after_crash else 0.0
+        self._one_at_a_time = threading.Lock()
 
     def load(self, resident: Resident, warm_up: bool) -> Runner:
+        serial = time.monotonic() < self._serial_until
+        with self._one_at_a_time if serial else nullcontext(), self._scheduler.loading():
+            self._notify(LoadBegan(resident.name, resident.version))
+            return self._load(resident, warm_up)
+
+    def unloaded(self, runner: Runner, reason: str) -> None:
+        self._tracer.unloaded(runner, reason)
+
+    def _load(self, resident: Resident, warm_up: bool) -> Runner:
         try:
             runner = self._open(resident)
         except Error as error:
@@ -43,9 +66,6 @@ class Loader:
             self._recovery.check()
             log.info("warm-up run skipped", model=runner.name, reason=str(refusal))
         return runner
-
-    def unloaded(self, runner: Runner, reason: str) -> None:
-        self._tracer.unloaded(runner, reason)
 
     def _open(self, resident: Resident) -> Runner:
         name, version, artifact = resident.name, resident.version, resident.artifact
@@ -82,13 +102,13 @@ def _warm_up(runner: Runner, resident: Resident) -> Error | None:
         return None
     options, finished = onnxruntime.RunOptions(), threading.Event()
 
-    def watch() -> None:
+    def stop_when_due() -> None:
         give_up = time.monotonic() + _WARM_UP_SECONDS
         while not finished.wait(_CHECK_SECONDS):
             options.terminate = resident.users > 1 or time.monotonic() > give_up
 
-    watcher = threading.Thread(target=watch, name="rehearsal", daemon=True)
-    watcher.start()
+    timer = threading.Thread(target=stop_when_due, name="warm-up", daemon=True)
+    timer.start()
     try:
         shapes = resident.artifact.recipe.options.warmup_shapes
         with suppress(MemoryError):
@@ -99,32 +119,5 @@ def _warm_up(runner: Runner, resident: Resident) -> Error | None:
         return error
     finally:
         finished.set()
-        watcher.join()
+        timer.join()
     return None
-
-
-_WARY_SECONDS = 30.0
-
-
-class IsolatedLoader:
-    """No load runs beside a suspect. For a while after a crash, none runs beside another."""
-
-    def __init__(
-        self,
-        loader: Loader,
-        scheduler: Scheduler,
-        notify: Callable[[LoadBegan], None],
-        after_crash: bool,
-    ) -> None:
-        self._loader, self._scheduler, self._notify = loader, scheduler, notify
-        self._wary_until = time.monotonic() + _WARY_SECONDS if after_crash else 0.0
-        self._one_at_a_time = threading.Lock()
-
-    def load(self, resident: Resident, warm_up: bool) -> Runner:
-        wary = time.monotonic() < self._wary_until
-        with self._one_at_a_time if wary else nullcontext(), self._scheduler.loading():
-            self._notify(LoadBegan(resident.name, resident.version))
-            return self._loader.load(resident, warm_up)
-
-    def unloaded(self, runner: Runner, reason: str) -> None:
-        self._loader.unloaded(runner, reason)

@@ -15,7 +15,7 @@ from inferd_daemon.runtime import exclusion
 from inferd_daemon.runtime.runner import Runner
 
 _QUIET_NS = 3 * 10**9
-_WORTH_IT = 32 << 20
+_MIN_GROWTH = 32 << 20
 """Taking memory again costs the next call some time, so less than this is left alone."""
 
 
@@ -31,15 +31,15 @@ class Shrinker:
         self._checked_until_ns = until
         if runners := self._models.last_used_between(since, until):
             with suppress(Error):  # The device is lost, which its next call will find.
-                if self._device.memory_taken() - self._floor > _WORTH_IT:
+                if self._device.memory_taken() - self._floor > _MIN_GROWTH:
                     for runner in runners:
-                        for session in filter(None, (runner, runner.single_threaded)):
-                            _shrink(session, self._device.arenas)
+                        for copy in filter(None, (runner, runner.single_threaded)):
+                            _shrink(copy, self._device.arenas)
                     memory.give_back()
 
 
 def _shrink(runner: Runner, arenas: str) -> None:
-    """Only the end of a run can. This one is stopped before its first operator."""
+    """An arena shrinks only at the end of a run, so make one that stops before any operator."""
     if runner.artifact.recipe.options.cuda_graph:
         return
     options = onnxruntime.RunOptions()
@@ -50,4 +50,4 @@ def _shrink(runner: Runner, arenas: str) -> None:
         made_up = random_inputs(runner.artifact.description.inputs)
         values = {name: codec.encode(value, payload) for name, value in made_up.items()}
         feed = runner.signature.feed(values, memoryview(b"".join(payload.chunks())))
-        runner.session.run(None, feed, options)
+        runner.ort_session.run(None, feed, options)

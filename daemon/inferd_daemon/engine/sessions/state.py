@@ -1,9 +1,7 @@
-"""What callers keep in the engine between calls: pinned versions, and tensors.
+"""What callers keep in the engine between calls: pinned versions and stored tensors.
 
 A session belongs to one lane and ends with it. No frame can name a session, so no caller can reach
 another's, and only the lane's own thread changes one.
-
-Names in which `*` stands for any text, by which a session keeps and carries outputs.
 """
 
 import itertools
@@ -29,83 +27,19 @@ from inferd_daemon.runtime.binding import StoredTensor
 from inferd_daemon.runtime.calls import new_id
 from inferd_daemon.sinks import Interest
 
-_MOST_STARS = 3
-"""Each multiplies the time that a match can take."""
-_MOST_RULES = 1024
-_LONGEST = 1024
-
-
-class Carry:
-    """Which outputs feed which inputs."""
-
-    def __init__(self, rules: Mapping[str, str]) -> None:
-        _check([*rules])
-        _check([*rules.values()])
-        for output, feeds in rules.items():
-            if output.count("*") != feeds.count("*"):
-                raise InvalidArgument(
-                    f"cannot carry {output!r} to {feeds!r}: the two need as many `*` each"
-                )
-        self.rules = dict(rules)
-        self._rules = [(_compile(output), feeds.split("*")) for output, feeds in rules.items()]
-
-    def targets(self, outputs: Iterable[str]) -> dict[str, str]:
-        """Each input that one of a model's outputs feeds, with that output."""
-        sources: dict[str, str] = {}
-        for output in outputs:
-            for target in self._targets_of(output):
-                if sources.setdefault(target, output) != output:
-                    raise InvalidArgument(
-                        f"the session carries both {sources[target]!r} and {output!r} to {target!r}"
-                    )
-        return sources
-
-    def feeds(self, name: str) -> str | None:
-        """The rule, if any, that has an input of this name on its right."""
-        return next(
-            (f"{a!r} to {b!r}" for a, b in self.rules.items() if _compile(b).fullmatch(name)), None
-        )
-
-    def _targets_of(self, output: str) -> Iterable[str]:
-        for pattern, parts in self._rules:
-            if match := pattern.fullmatch(output):
-                yield "".join(a + b for a, b in zip(parts, [*match.groups(), ""], strict=True))
-
-
-def expand(patterns: Sequence[str], names: Iterable[str]) -> list[str]:
-    """The names that fit. A pattern that none fits stays as it is, for the caller to refuse."""
-    _check(patterns)
-    found = []
-    for pattern in patterns:
-        fitting = filter(_compile(pattern).fullmatch, names) if "*" in pattern else ()
-        found += [*fitting] or [pattern]
-    return found
-
-
-def _check(patterns: Sequence[str]) -> None:
-    if len(patterns) > _MOST_RULES:
-        raise InvalidArgument(f"at most {_MOST_RULES} names can be kept or carried; use a `*`")
-    for pattern in patterns:
-        if pattern.count("*") > _MOST_STARS or len(pattern) > _LONGEST:
-            raise InvalidArgument(
-                f"{pattern!r:.80} has more than {_MOST_STARS} `*` or {_LONGEST} characters"
-            )
-
-
-def _compile(pattern: str) -> re.Pattern[str]:
-    return re.compile("(.*)".join(map(re.escape, pattern.split("*"))), re.DOTALL)
-
-
+_MAX_STARS = 3
+"""Each `*` in a pattern multiplies the time that a match can take."""
+_MAX_RULES = 1024
+_MAX_PATTERN = 1024
 Key: TypeAlias = int | str
 """A handle's id, or the name of the input that a carried tensor feeds."""
-
 _WORTH_GIVING_BACK = 16 << 20
 _ids = itertools.count((int.from_bytes(os.urandom(3)) >> 4) + 1)
 """One count for all sessions, so that a handle of another is refused and not misread."""
 
 
 class Sessions:
-    """The open ones, within their limits."""
+    """An engine's open sessions, and the limits on their number and size."""
 
     def __init__(self, settings: EngineSettings, models: WarmCache, totals: SessionTotals) -> None:
         self.settings, self.models, self._totals = settings, models, totals
@@ -127,7 +61,7 @@ class Sessions:
         return session
 
     def resize(self, session: "Session", size: int) -> None:
-        """Growth past a limit is refused."""
+        """Record a session's new size, and refuse growth past a limit."""
         settings, growth = self.settings, size - session.size
         if growth > 0 and size > settings.max_session_size:
             raise ResourceExhausted(
@@ -158,8 +92,8 @@ class Sessions:
 
 
 class Session:
-    def __init__(self, all: Sessions, id: str, caller: str, carry: Carry) -> None:
-        self._all, self.id, self._caller, self.carry = all, id, caller, carry
+    def __init__(self, sessions: Sessions, id: str, caller: str, carry: "Carry") -> None:
+        self._sessions, self.id, self._caller, self.carry = sessions, id, caller, carry
         self.tensors: dict[Key, StoredTensor] = {}
         self.size = self.steps = 0
         self.interests: MutableMapping[AttachedSink, Interest | None] = WeakKeyDictionary()
@@ -168,16 +102,16 @@ class Session:
         self.idle_since: float | None = None
         self._start = time.monotonic()
         self._pins: dict[tuple[str, int], Resident] = {}
-        """By name and version, as they were asked for and as they turned out."""
-        self._holds: list[Resident] = []
+        """By name and version: both the version that was asked for and the one that it meant."""
+        self._residents: list[Resident] = []
         self.have_run: set[Resident] = set()
         self._carried: dict[Resident, dict[str, str]] = {}
 
     def pin(self, name: str, version: int) -> Resident:
         """The version that the name meant when the session first used it, which stays warm."""
         if (name, version) not in self._pins:
-            resident = self._all.models.acquire(name, version, hold=True)
-            self._holds.append(resident)
+            resident = self._sessions.models.acquire(name, version, for_session=True)
+            self._residents.append(resident)
             self._pins[name, version] = self._pins.setdefault((name, resident.version), resident)
             self._pins.setdefault((name, 0), resident)
         return self._pins[name, version]
@@ -191,44 +125,48 @@ class Session:
 
     def unclaimed(self) -> list[str]:
         """The carried tensors that none of its models has an input for."""
-        inputs = {spec.name for each in self._holds for spec in each.artifact.description.inputs}
+        inputs = {
+            spec.name for each in self._residents for spec in each.artifact.description.inputs
+        }
         return [key for key in self.tensors if isinstance(key, str) and key not in inputs]
 
     def find(self, value: Value) -> StoredTensor:
         if not isinstance(value, TensorRef):
             raise InvalidArgument("only a handle can be read")
-        if not (kept := self.tensors.get(value.id)):
+        if not (tensor := self.tensors.get(value.id)):
             raise InvalidArgument(f"handle {value.id} was released, or is not this session's")
-        return kept
+        return tensor
 
     def keep(self, tensors: Mapping[Key, StoredTensor]) -> None:
-        """All of them, in place of any under the same keys, or else none."""
+        """Store all the tensors, replacing any under the same keys; or past a limit, store none."""
         replaced = sum(self.tensors[key].size for key in tensors if key in self.tensors)
-        self._all.resize(self, self.size - replaced + sum(kept.size for kept in tensors.values()))
+        self._sessions.resize(
+            self, self.size - replaced + sum(tensor.size for tensor in tensors.values())
+        )
         self.tensors.update(tensors)
 
     def release(self, ids: Iterable[int]) -> None:
         freed = sum(self.tensors.pop(id).size for id in ids if id in self.tensors)
-        self._all.resize(self, self.size - freed)
+        self._sessions.resize(self, self.size - freed)
 
     def close(self) -> None:
         if not self.is_over:
             self.is_over, size = True, self.size
             self.tensors.clear()  # Before the models go, from whose allocators they came.
-            for resident in self._holds:
-                self._all.models.let_go(resident)
-            self._all.forget(self)
+            for resident in self._residents:
+                self._sessions.models.release_from_session(resident)
+            self._sessions.forget(self)
             if size > _WORTH_GIVING_BACK:
                 memory.give_back()
 
     def describe(self) -> SessionInfo:
-        """Safe on any thread."""
+        """Unlike the other methods, this may be called on any thread."""
         now = time.monotonic()
         return SessionInfo(
             id=self.id,
             caller=self._caller,
-            device=self._all.settings.device,
-            models=tuple({f"{each.name}:{each.version}": None for each in self._holds}),
+            device=self._sessions.settings.device,
+            models=tuple({f"{each.name}:{each.version}": None for each in self._residents}),
             steps=self.steps,
             tensors=len(self.tensors),
             size=self.size,
@@ -237,5 +175,66 @@ class Session:
         )
 
 
-def new_handle(kept: StoredTensor) -> TensorRef:
-    return TensorRef(next(_ids), kept.code, kept.shape)
+def new_handle(tensor: StoredTensor) -> TensorRef:
+    return TensorRef(next(_ids), tensor.code, tensor.shape)
+
+
+class Carry:
+    """The rules for which outputs feed which inputs. A `*` in a name stands for any text."""
+
+    def __init__(self, rules: Mapping[str, str]) -> None:
+        _check_patterns([*rules])
+        _check_patterns([*rules.values()])
+        for output, feeds in rules.items():
+            if output.count("*") != feeds.count("*"):
+                raise InvalidArgument(
+                    f"cannot carry {output!r} to {feeds!r}: the two need as many `*` each"
+                )
+        self.rules = dict(rules)
+        self._rules = [(_compile(output), feeds.split("*")) for output, feeds in rules.items()]
+
+    def targets(self, outputs: Iterable[str]) -> dict[str, str]:
+        """Each input that one of a model's outputs feeds, with that output."""
+        sources: dict[str, str] = {}
+        for output in outputs:
+            for target in self._targets_of(output):
+                if sources.setdefault(target, output) != output:
+                    raise InvalidArgument(
+                        f"the session carries both {sources[target]!r} and {output!r} to {target!r}"
+                    )
+        return sources
+
+    def feeds(self, name: str) -> str | None:
+        """The rule, if any, that has an input of this name on its right."""
+        return next(
+            (f"{a!r} to {b!r}" for a, b in self.rules.items() if _compile(b).fullmatch(name)), None
+        )
+
+    def _targets_of(self, output: str) -> Iterable[str]:
+        for pattern, pieces in self._rules:
+            if match := pattern.fullmatch(output):
+                yield "".join(a + b for a, b in zip(pieces, [*match.groups(), ""], strict=True))
+
+
+def expand(patterns: Sequence[str], names: Iterable[str]) -> list[str]:
+    """The names that match. A pattern with no match stays as it is, for the caller to refuse."""
+    _check_patterns(patterns)
+    found = []
+    for pattern in patterns:
+        fitting = filter(_compile(pattern).fullmatch, names) if "*" in pattern else ()
+        found += [*fitting] or [pattern]
+    return found
+
+
+def _check_patterns(patterns: Sequence[str]) -> None:
+    if len(patterns) > _MAX_RULES:
+        raise InvalidArgument(f"at most {_MAX_RULES} names can be kept or carried; use a `*`")
+    for pattern in patterns:
+        if pattern.count("*") > _MAX_STARS or len(pattern) > _MAX_PATTERN:
+            raise InvalidArgument(
+                f"{pattern!r:.80} has more than {_MAX_STARS} `*` or {_MAX_PATTERN} characters"
+            )
+
+
+def _compile(pattern: str) -> re.Pattern[str]:
+    return re.compile("(.*)".join(map(re.escape, pattern.split("*"))), re.DOTALL)

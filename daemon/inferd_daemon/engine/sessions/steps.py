@@ -25,66 +25,66 @@ class StepCall(Call):
         super().__init__(step.request, caller, resident.runner, arrival_ns)
         self.session, self._resident, self._patterns = session, resident, step.keep
         session.steps += 1
-        self._taken: dict[str, StoredTensor] = {}
+        self._fed: dict[str, StoredTensor] = {}
         self._made: dict[Key, StoredTensor] = {}
 
     def prepare(self, payload: memoryview) -> None:
         request, signature, tensors = self.request, self.runner.signature, self.session.tensors
-        taken = {name: tensors[name] for name in signature.inputs if name in tensors}
+        fed = {name: tensors[name] for name in signature.inputs if name in tensors}
         for name, value in request.inputs.items():
             if type(value) is TensorRef:
-                taken[name] = self.session.find(value)
+                fed[name] = self.session.find(value)
             else:
-                taken.pop(name, None)
+                fed.pop(name, None)
         if self._resident in self.session.have_run:
-            self._check_carry(signature.inputs.keys() - taken.keys() - request.inputs.keys())
-        self._taken, self.feed = taken, signature.feed(request.inputs, payload, taken)
+            self._check_carry(signature.inputs.keys() - fed.keys() - request.inputs.keys())
+        self._fed, self.feed = fed, signature.feed(request.inputs, payload, fed)
 
         self._carried = self.session.carried(self._resident)
         wanted = state.expand(self._patterns, signature.outputs)
-        self._handed = signature.output_names(wanted) if wanted else []
-        self.keep = {*self._handed, *self._carried.values()}
+        self._handles = signature.output_names(wanted) if wanted else []
+        self.keep = {*self._handles, *self._carried.values()}
         for name in self.keep:
             if signature.outputs[name].type not in dtypes.CODES:
                 raise InvalidArgument(
                     f"a session keeps only tensors, and output {name!r} of model "
                     f"{request.model!r} is {signature.outputs[name].describe()}"
                 )
-        left_out = self._handed if request.outputs else self.keep
+        left_out = self._handles if request.outputs else self.keep
         self._returned = [n for n in signature.output_names(request.outputs) if n not in left_out]
-        self.names = list(dict.fromkeys([*self._returned, *self._handed, *self._carried.values()]))
+        self.names = list(dict.fromkeys([*self._returned, *self._handles, *self._carried.values()]))
 
     def encode(self, values: list[Any], payload: Payload) -> dict[str, Value]:
         results, specs = dict(zip(self.names, values, strict=True)), self.runner.signature.outputs
-        kept = {
+        stored = {
             name: StoredTensor(dtypes.CODES[specs[name].type], results[name])
             for name in self.keep or ()
         }
-        self._made = {target: kept[output] for target, output in self._carried.items()}
+        self._made = {target: stored[output] for target, output in self._carried.items()}
         returned = [
-            kept[name].array() if name in kept else results[name] for name in self._returned
+            stored[name].array() if name in stored else results[name] for name in self._returned
         ]
         outputs = self.runner.encode(self._returned, returned, payload)
-        for name in self._handed:
-            outputs[name] = handle = new_handle(kept[name])
-            self._made[handle.id] = kept[name]
+        for name in self._handles:
+            outputs[name] = handle = new_handle(stored[name])
+            self._made[handle.id] = stored[name]
         return outputs
 
     def commit(self) -> None:
         self.session.keep(self._made)
         self.session.have_run.add(self._resident)
 
-    def without_model(self) -> Failure:
+    def answer_if_damaged(self) -> Failure:
         self.session.close()
         why = f"the compiled files of model {self.request.model!r} changed while it ran"
         return Failure(StateLost.reason, str(state_lost(why)))
 
     def input_size(self) -> int:
-        return super().input_size() + sum(kept.size for kept in self._taken.values())
+        return super().input_size() + sum(tensor.size for tensor in self._fed.values())
 
     def inputs(self) -> dict[str, Value]:
-        taken = {name: TensorRef(0, kept.code, kept.shape) for name, kept in self._taken.items()}
-        return super().inputs() | taken
+        fed = {name: TensorRef(0, tensor.code, tensor.shape) for name, tensor in self._fed.items()}
+        return super().inputs() | fed
 
     def _check_carry(self, unfed: set[str]) -> None:
         """With a mistyped rule, an input that has a default would silently start afresh."""
@@ -107,13 +107,13 @@ class StepCall(Call):
 def transfer(
     step: Step, session: Session, payload: memoryview, results: Payload
 ) -> dict[str, Value]:
-    """The outputs of a step that uploads or reads. The other steps that run nothing have none."""
+    """Perform an upload or a read, and return its outputs. Any other step has none here."""
     inputs = step.request.inputs.items()
     if step.action == "read":
         return {name: session.find(value).encode(results) for name, value in inputs}
     if step.action != "upload":
         return {}
     tensors = {name: StoredTensor.uploaded(value, payload) for name, value in inputs}
-    handles = {name: new_handle(kept) for name, kept in tensors.items()}
-    session.keep({handles[name].id: kept for name, kept in tensors.items()})
+    handles = {name: new_handle(tensor) for name, tensor in tensors.items()}
+    session.keep({handles[name].id: tensor for name, tensor in tensors.items()})
     return dict(handles)

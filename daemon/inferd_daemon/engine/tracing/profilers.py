@@ -22,7 +22,7 @@ from inferd_daemon.runtime.runner import Runner
 log = structlog.get_logger()
 
 _ROTATION_SIZE = 8 << 20
-"""About 10,000 events. Ending a session's profile holds the GIL for 4 µs an event."""
+"""About 10,000 events. Ending a model's profile holds the GIL for 4 µs an event."""
 
 
 class Profiler:
@@ -38,7 +38,7 @@ class Profiler:
     def sweep(self) -> None:
         """Free what this thread's unprofiled runs have left behind."""
 
-    def prepare(self, runner: Runner, outlets: list[AttachedSink]) -> Probe:
+    def prepare(self, runner: Runner, sinks: list[AttachedSink]) -> Probe:
         raise NotImplementedError
 
     def flush(self, runner: Runner | None = None) -> None:
@@ -46,7 +46,7 @@ class Profiler:
 
 
 def choose(setting: str) -> Profiler:
-    """Call this before any thread starts."""
+    """Pick the profiler that a setting asks for. Call this before any thread starts."""
     _clear_away_orphans()
     if setting != "session":
         if run_profiling.works():
@@ -69,18 +69,18 @@ class RunProfiler(Profiler):
         if artifact.description.is_seeded:
             return  # It has one run at a time, and this one might draw a number.
         with exclusion.using(runner.device):
-            is_primed = run_profiling.prime(runner.session)
+            is_primed = run_profiling.prime(runner.ort_session)
         if not is_primed:
             log.info("the model's calls will run one at a time", model=runner.name)
-            runner.policy.run_singly()
+            runner.policy.serialize_runs()
 
     def sweep(self) -> None:
         run_profiling.sweep()
 
-    def prepare(self, runner: Runner, outlets: list[AttachedSink]) -> Probe:
+    def prepare(self, runner: Runner, sinks: list[AttachedSink]) -> Probe:
         folder, options = _new_folder(), onnxruntime.RunOptions()
         run_profiling.enable(options, f"{folder}/run")
-        limit = max(outlet.max_size for outlet in outlets)
+        limit = max(sink.max_size for sink in sinks)
 
         def finish(start_ns: int, end_ns: int) -> Profile:
             return Profile(start_ns, _collect(folder, limit))
@@ -88,8 +88,8 @@ class RunProfiler(Profiler):
         return Probe(None, options, finish)
 
 
-class ProfiledSession:
-    """A session that profiles itself from its load until `end`, and cannot start again."""
+class ProfiledModel:
+    """A model that profiles itself from its load until `end`, and cannot start again."""
 
     def __init__(self, name: str, version: int, artifact: Artifact) -> None:
         self._folder = _new_folder()
@@ -100,15 +100,15 @@ class ProfiledSession:
             raise
         # Being preempted between the two readings only ever makes their difference smaller.
         clocks_apart = max(time.time_ns() - time.monotonic_ns() for _ in range(3))
-        self.origin_ns = self.runner.session.get_profiling_start_time_ns() - clocks_apart
+        self.origin_ns = self.runner.ort_session.get_profiling_start_time_ns() - clocks_apart
 
     def end(self, limit: int = 1 << 30) -> Profile:
         with exclusion.using(self.runner.device):
-            self.runner.session.end_profiling()
+            self.runner.ort_session.end_profiling()
         return Profile(self.origin_ns, _collect(self._folder, limit))
 
 
-class _Twin(ProfiledSession):
+class _ProfilingCopy(ProfiledModel):
     def __init__(self, original: Runner, allowance: tuple[int, int]) -> None:
         if not original.artifact.is_intact():
             raise LoadFailed("its files are no longer in the cache; unload it to rebuild them")
@@ -116,90 +116,90 @@ class _Twin(ProfiledSession):
         self.original = original
         self.allowed_ns, self.allowed_runs = allowance
         self.busy_ns = self.runs = self.users = 0
-        self.outlets: set[AttachedSink] = set()
+        self.sinks: set[AttachedSink] = set()
         self.retired = False
 
 
 class SessionProfiler(Profiler):
-    """Runs traced calls on a second session of the model, and replaces that before it grows large.
+    """Runs traced calls on a profiling copy of the model, and replaces the copy as it grows.
 
-    How much a run writes depends on the graph and its loops, so each twin may run for as long as
+    How much a run writes depends on the graph and its loops, so each copy may run for as long as
     its predecessor would have needed to fill `_ROTATION_SIZE`. The first makes a single run.
     """
 
     name = "session"
 
     def __init__(self) -> None:
-        self._twins: dict[Runner, _Twin] = {}
+        self._copies: dict[Runner, _ProfilingCopy] = {}
         self._allowances: dict[str, tuple[int, int]] = {}
         self._lock = threading.Lock()
         self._opening = threading.Lock()
 
     def can_time(self, artifact: Artifact) -> bool:
-        """A second session would start a seeded model's sequence again."""
+        """A copy would start a seeded model's sequence again."""
         return super().can_time(artifact) and not artifact.description.is_seeded
 
-    def prepare(self, runner: Runner, outlets: list[AttachedSink]) -> Probe:
+    def prepare(self, runner: Runner, sinks: list[AttachedSink]) -> Probe:
         with self._opening:
             with self._lock:
-                if twin := self._twins.get(runner):
-                    self._enter(twin, outlets)
-            if twin is None:
-                twin = _Twin(runner, self._allowances.get(runner.artifact.key, (0, 0)))
+                if copy := self._copies.get(runner):
+                    self._enter(copy, sinks)
+            if copy is None:
+                copy = _ProfilingCopy(runner, self._allowances.get(runner.artifact.key, (0, 0)))
                 with self._lock:
-                    self._twins[runner] = twin
-                    self._enter(twin, outlets)
-        return Probe(twin.runner, onnxruntime.RunOptions(), lambda a, b: self._leave(twin, b - a))
+                    self._copies[runner] = copy
+                    self._enter(copy, sinks)
+        return Probe(copy.runner, onnxruntime.RunOptions(), lambda a, b: self._leave(copy, b - a))
 
     def flush(self, runner: Runner | None = None) -> None:
         with self._lock:
-            chosen = [twin for twin in self._twins.values() if runner in (None, twin.original)]
-            for twin in chosen:
-                self._retire(twin)
-            unused = [twin for twin in chosen if not twin.users]
-        for twin in unused:
-            self._deliver(twin)
+            chosen = [copy for copy in self._copies.values() if runner in (None, copy.original)]
+            for copy in chosen:
+                self._retire(copy)
+            unused = [copy for copy in chosen if not copy.users]
+        for copy in unused:
+            self._deliver(copy)
 
-    def _enter(self, twin: _Twin, outlets: list[AttachedSink]) -> None:
-        twin.users += 1
-        twin.outlets.update(outlets)
-        for outlet in outlets:
-            outlet.pending.add(twin)
+    def _enter(self, copy: _ProfilingCopy, sinks: list[AttachedSink]) -> None:
+        copy.users += 1
+        copy.sinks.update(sinks)
+        for sink in sinks:
+            sink.pending.add(copy)
 
-    def _leave(self, twin: _Twin, elapsed_ns: int) -> Profile:
+    def _leave(self, copy: _ProfilingCopy, elapsed_ns: int) -> Profile:
         with self._lock:
-            twin.users -= 1
-            twin.busy_ns += elapsed_ns
-            twin.runs += 1
-            # Time alone would not do: one stalled run would allow the next twin far too many.
-            if twin.busy_ns >= twin.allowed_ns or twin.runs >= twin.allowed_runs:
-                self._retire(twin)
-            last = twin.retired and not twin.users
+            copy.users -= 1
+            copy.busy_ns += elapsed_ns
+            copy.runs += 1
+            # Time alone would not do: one stalled run would allow the next copy far too many.
+            if copy.busy_ns >= copy.allowed_ns or copy.runs >= copy.allowed_runs:
+                self._retire(copy)
+            last = copy.retired and not copy.users
         if last:
-            self._deliver(twin)
-        return Profile(twin.origin_ns, b"")
+            self._deliver(copy)
+        return Profile(copy.origin_ns, b"")
 
-    def _retire(self, twin: _Twin) -> None:
-        if not twin.retired:
-            twin.retired = True
-            del self._twins[twin.original]
+    def _retire(self, copy: _ProfilingCopy) -> None:
+        if not copy.retired:
+            copy.retired = True
+            del self._copies[copy.original]
 
-    def _deliver(self, twin: _Twin) -> None:
-        sizes = [outlet.max_size for outlet in twin.outlets]
+    def _deliver(self, copy: _ProfilingCopy) -> None:
+        sizes = [sink.max_size for sink in copy.sinks]
         try:
-            profile, runner = twin.end(max(sizes)), twin.original
+            profile, runner = copy.end(max(sizes)), copy.original
             growth = min(_ROTATION_SIZE, min(sizes) / 4) / (len(profile.data) or max(sizes))
-            allowance = int(twin.busy_ns * growth), int(twin.runs * growth)
+            allowance = int(copy.busy_ns * growth), int(copy.runs * growth)
             self._allowances[runner.artifact.key] = allowance
-            for outlet in twin.outlets:
-                outlet.record(
+            for sink in copy.sinks:
+                sink.record(
                     ProfileEvent(model=runner.name, version=runner.version, profile=profile)
                 )
         except Exception:
-            log.exception("cannot end a profile", model=twin.original.name)
+            log.exception("cannot end a profile", model=copy.original.name)
         finally:
-            for outlet in twin.outlets:
-                outlet.pending.discard(twin)
+            for sink in copy.sinks:
+                sink.pending.discard(copy)
 
 
 def _new_folder() -> str:
@@ -208,18 +208,18 @@ def _new_folder() -> str:
 
 
 def _clear_away_orphans() -> None:
-    """The folders of an engine that died. Those of other devices' engines lie beside them."""
+    """Delete the folders of dead engines, but not those of other devices' live ones."""
     for folder in Path.cwd().glob("profile-*-*"):
         if not Path("/proc", folder.name.split("-")[1]).exists():
             shutil.rmtree(folder, ignore_errors=True)
 
 
 def _collect(folder: str, limit: int) -> bytes:
-    """Take the profile out of its folder. One over the limit could not be kept, so is not read."""
+    """Read the profile and delete its folder. A profile over the limit is not read."""
     try:
         with os.scandir(folder) as files:
-            kept = [file.path for file in files if file.stat().st_size <= limit]
-        return Path(kept[0]).read_bytes() if kept else b""
+            paths = [file.path for file in files if file.stat().st_size <= limit]
+        return Path(paths[0]).read_bytes() if paths else b""
     except OSError:
         return b""
     finally:

@@ -1,4 +1,4 @@
-"""One traced call."""
+"""Recording one traced call."""
 
 import re
 import threading
@@ -23,51 +23,6 @@ log = structlog.get_logger()
 _WHOLE_RUN = re.compile(rb'"dur" :(\d+),"ts" :(\d+),"ph" : "X","name" :"model_run"')
 
 
-def probe(calls: list[Call], single_threaded: bool) -> Probe | None:
-    """How to make a run that is to be profiled, which it is if any of its calls is sampled."""
-    watches = [call.watch for call in calls if isinstance(call.watch, RequestRecorder)]
-    for watch in watches:
-        watch.forget_run()
-    if not (outlets := {outlet for watch in watches for outlet in watch.wanting_operators}):
-        return None
-    runner = calls[0].runner
-    try:
-        prepared = watches[0].profiler.prepare(runner, list(outlets))
-    except Exception as error:
-        log.error("cannot profile a run", model=runner.name, reason=str(error))
-        return None
-    run = _ProfiledRun(
-        prepared, sum(call.input_size() for call in calls), single_threaded and not prepared.twin
-    )
-    for watch in watches:
-        watch.run = run
-    return prepared
-
-
-class _ProfiledRun:
-    """The calls of a batch share it. Each sink gets its profile with the first that it is told of.
-
-    So a sink that keeps only some of them, such as the slow ones, still has their operators.
-    """
-
-    def __init__(self, probe: Probe, input_size: int, single_threaded: bool) -> None:
-        self._probe, self.input_size, self.single_threaded = probe, input_size, single_threaded
-        self._profile: Profile | None = None
-        self._told: set[AttachedSink] = set()
-        self._lock = threading.Lock()
-
-    def finish(self, call: Call) -> Profile:
-        with self._lock:
-            if self._profile is None:
-                self._profile = self._probe.finish(*call.run_ns or (0, 0))
-            return self._profile
-
-    def tell(self, outlet: AttachedSink, event: RequestEvent) -> None:
-        with self._lock:
-            outlet.record(event if outlet in self._told else replace(event, profile=self._profile))
-            self._told.add(outlet)
-
-
 class RequestRecorder:
     """Gathers what the sinks asked for. Nothing here may fail the call."""
 
@@ -76,7 +31,7 @@ class RequestRecorder:
     ) -> None:
         self._call, self._interests, self.profiler = call, interests, profiler
         self._runner = runner = call.runner
-        self.wanting_operators = [outlet for outlet, interest in interests if interest.operators]
+        self.wanting_operators = [sink for sink, interest in interests if interest.operators]
         if not profiler.can_time(runner.artifact):
             self.wanting_operators = []
         self.run: _ProfiledRun | None = None
@@ -84,19 +39,19 @@ class RequestRecorder:
         self._answer_ns = 0
         self._id = call.request.request_id or new_id()
         self._end_marks = []
-        for outlet, _ in interests:
-            outlet.pending.add(self)
-            if outlet.profiler_range:
-                self._end_marks.append(outlet.profiler_range.mark(f"{runner.name} {self._id}"))
+        for sink, _ in interests:
+            sink.pending.add(self)
+            if sink.profiler_range:
+                self._end_marks.append(sink.profiler_range.mark(f"{runner.name} {self._id}"))
 
     def forget_run(self) -> None:
-        """The calls of a batch that failed run again."""
+        """Discard the profile of a batch that failed, whose calls are about to run again."""
         if failed := self.run:
             self.run = None
             failed.finish(self._call)
 
     def before_answer(self, payload: memoryview) -> None:
-        """Once it has its answer, the caller may write over its inputs."""
+        """Copy the inputs now, since a caller that has its answer may write over them."""
         self._answer_ns = time.monotonic_ns()
         try:
             for end_mark in self._end_marks:
@@ -107,12 +62,12 @@ class RequestRecorder:
 
     def _keep_inputs(self, payload: memoryview) -> None:
         elapsed = self._answer_ns - self._call.arrival_ns
-        for outlet, interest in self._interests:
+        for sink, interest in self._interests:
             # A session's call could not be replayed without the tensors that it keeps.
             wanted = (
                 interest.inputs and not self._call.session and elapsed >= interest.slower_than_ns
             )
-            if wanted and not self._feed and len(payload) < outlet.max_size / 2:
+            if wanted and not self._feed and len(payload) < sink.max_size / 2:
                 self._feed = codec.pack(self._call.request.inputs, payload)
 
     def finish(self, outputs: dict[str, Value], error: Error | None) -> bool:
@@ -123,15 +78,15 @@ class RequestRecorder:
             log.exception("cannot trace a call", model=self._runner.name)
             return False
         finally:
-            for outlet, _ in self._interests:
-                outlet.pending.discard(self)
+            for sink, _ in self._interests:
+                sink.pending.discard(self)
 
     def _report(self, outputs: dict[str, Value], error: Error | None) -> bool:
         call, runner, run = self._call, self._runner, self.run
         profile = run.finish(call) if run else None
         elapsed = self._answer_ns - call.arrival_ns - _writing_ns(profile, call)
-        takers = [pair for pair in self._interests if elapsed >= pair[1].slower_than_ns]
-        if not takers:
+        interested = [pair for pair in self._interests if elapsed >= pair[1].slower_than_ns]
+        if not interested:
             return False
         event = RequestEvent(
             model=runner.name,
@@ -140,7 +95,7 @@ class RequestRecorder:
             caller=call.caller.name,
             thread=threading.get_native_id(),
             arrival_ns=call.arrival_ns,
-            queue_ns=call.run_ns and (call.queued_ns, call.turn_ns),
+            queue_ns=call.run_ns and (call.queued_ns, call.slot_ns),
             run_ns=call.run_ns,
             answer_ns=self._answer_ns,
             inputs=_shapes(call.inputs()),
@@ -151,14 +106,62 @@ class RequestRecorder:
             session_id=call.session.id if call.session else "",
             step=call.session.steps if call.session else 0,
         )
-        for outlet, interest in takers:
-            outlet.introduce(runner.name, runner.version, runner.artifact)
-            its = replace(event, feed=self._feed) if interest.inputs else event
+        for sink, interest in interested:
+            sink.introduce(runner.name, runner.version, runner.artifact)
+            record = replace(event, feed=self._feed) if interest.inputs else event
             if run:
-                run.tell(outlet, its)
+                run.report(sink, record)
             else:
-                outlet.record(its)
+                sink.record(record)
         return True
+
+
+def probe(calls: list[Call], single_threaded: bool) -> Probe | None:
+    """Prepare to profile a run if a sink wants the operators of any of its calls."""
+    recorders = [call.recorder for call in calls if isinstance(call.recorder, RequestRecorder)]
+    for recorder in recorders:
+        recorder.forget_run()
+    if not (sinks := {sink for recorder in recorders for sink in recorder.wanting_operators}):
+        return None
+    runner = calls[0].runner
+    try:
+        prepared = recorders[0].profiler.prepare(runner, list(sinks))
+    except Exception as error:
+        log.error("cannot profile a run", model=runner.name, reason=str(error))
+        return None
+    run = _ProfiledRun(
+        prepared, sum(call.input_size() for call in calls), single_threaded and not prepared.runner
+    )
+    for recorder in recorders:
+        recorder.run = run
+    return prepared
+
+
+class _ProfiledRun:
+    """One profiled run, which the calls of a batch share.
+
+    Each sink gets the profile with the first of those calls that is reported to it. So a sink that
+    takes only some calls, such as the slow ones, still has their operators.
+    """
+
+    def __init__(self, probe: Probe, input_size: int, single_threaded: bool) -> None:
+        self._probe, self.input_size, self.single_threaded = probe, input_size, single_threaded
+        self._profile: Profile | None = None
+        self._delivered_to: set[AttachedSink] = set()
+        self._lock = threading.Lock()
+
+    def finish(self, call: Call) -> Profile:
+        with self._lock:
+            if self._profile is None:
+                self._profile = self._probe.finish(*call.run_ns or (0, 0))
+            return self._profile
+
+    def report(self, sink: AttachedSink, event: RequestEvent) -> None:
+        with self._lock:
+            sink.record(
+                event if sink in self._delivered_to else replace(event, profile=self._profile)
+            )
+            self._delivered_to.add(sink)
 
 
 def _writing_ns(profile: Profile | None, call: Call) -> int:

@@ -1,9 +1,4 @@
-"""The sink behind `trace start`.
-
-A sink, as the tracer holds it: safe to call from any thread, and unable to fail a request.
-
-The sinks that the administrator names in the config file.
-"""
+"""The sinks of an engine: captures, and those that the config file names."""
 
 import itertools
 import pkgutil
@@ -23,6 +18,8 @@ log = structlog.get_logger()
 
 
 class AttachedSink:
+    """Wraps a sink, so that any thread may call it and no error of the sink fails a call."""
+
     def __init__(
         self,
         name: str,
@@ -36,9 +33,9 @@ class AttachedSink:
         self.name, self.models = name, frozenset(models)
         self.max_size, self.profile_loads, self.private = max_size, profile_loads, private
         self.pending: set[object] = set()
-        """Whatever still owes it a record."""
+        """The recorders and profiling copies that have yet to deliver a record to it."""
         self.profiler_range: ProfilerRange | None = None
-        """It ends with the outlet, even if the sink has been switched off."""
+        """It lasts until `close`, even if the sink has been switched off."""
         self._sink: Sink | None = sink
         self._introduced: set[tuple[str, int, str]] = set()
         self._lock = threading.Lock()
@@ -98,8 +95,8 @@ class AttachedSink:
         log.exception("a trace sink raised, and is switched off", sink=self.name)
 
 
-def outlets(configured: Mapping[str, SinkSettings]) -> Iterator[AttachedSink]:
-    """One that cannot be made is logged and left out, like one that raises later."""
+def configured_sinks(configured: Mapping[str, SinkSettings]) -> Iterator[AttachedSink]:
+    """Make the config file's sinks. One that cannot be made is logged and left out."""
     for name, settings in configured.items():
         try:
             sink = pkgutil.resolve_name(settings.factory)(**settings.options)
@@ -112,6 +109,8 @@ def outlets(configured: Mapping[str, SinkSettings]) -> Iterator[AttachedSink]:
 
 
 class CaptureSink(Sink):
+    """The sink behind `trace start`, which appends records to a spool."""
+
     def __init__(self, command: StartCapture, device: str, on_full: Callable[[], None]) -> None:
         options = command.options
         assert options.max_size
@@ -119,7 +118,7 @@ class CaptureSink(Sink):
         (folder := Path(command.folder, device)).mkdir(exist_ok=True)
         self._spool = SpoolWriter(folder, options.max_size)
         self._seen: dict[str, itertools.count[int]] = {}
-        """For each model, so that two that are called in turn are both sampled."""
+        """A count for each model, so that two that are called alternately are both sampled."""
         self._complained = False
         only_slow = options.slower_than is not None
         threshold = round((options.slower_than or 0) * 1e9)
@@ -136,7 +135,7 @@ class CaptureSink(Sink):
         return self._others if next(seen) % self._one_in else self._sampled
 
     def sample_session(self, model: str) -> Interest | None:
-        return self.sample("")  # Sessions take turns among themselves, whatever their models.
+        return self.sample("")  # All sessions share one count, whatever their models.
 
     def record(self, record: Record) -> None:
         is_run = isinstance(record, RequestEvent)

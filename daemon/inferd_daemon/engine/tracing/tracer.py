@@ -1,7 +1,4 @@
-"""Passing what happens in the engine on to its sinks. With none, it costs a call one branch.
-
-NVML's figures, as the counter tracks of every trace.
-"""
+"""Passing what happens in the engine on to its sinks. With none, it costs a call one branch."""
 
 import threading
 import time
@@ -10,7 +7,7 @@ import structlog
 
 from inferd_daemon import memory
 from inferd_daemon.devices import nvml
-from inferd_daemon.engine.tracing.profilers import ProfiledSession, Profiler
+from inferd_daemon.engine.tracing.profilers import ProfiledModel, Profiler
 from inferd_daemon.engine.tracing.recorder import RequestRecorder
 from inferd_daemon.engine.tracing.sinks import AttachedSink
 from inferd_daemon.ipc.artifacts import Artifact
@@ -23,69 +20,87 @@ log = structlog.get_logger()
 
 _FLUSH_SECONDS = 10.0
 _READING_INTERVAL_NS = 10_000_000
+_SAMPLE_SECONDS = 0.1
 
 
 class Tracer:
     def __init__(self, profiler: Profiler) -> None:
         self.profiler = profiler
-        self.outlets: dict[str, AttachedSink] = {}
+        self.sinks: dict[str, AttachedSink] = {}
         """By name. Replaced and never changed, so that a call reads it with no lock."""
-        self.attached = threading.Event()
-        """Set while there is any."""
+        self._has_sinks = threading.Event()
         self._by_model: dict[str | None, list[AttachedSink]] = {}
         self._changing = threading.Lock()
         self._last_reading_ns = 0
 
-    def attach(self, outlet: AttachedSink) -> None:
+    def attach(self, sink: AttachedSink) -> None:
         with self._changing:
-            self._set(self.outlets | {outlet.name: outlet})
+            self._set(self.sinks | {sink.name: sink})
 
     def flush(self, name: str, *, detach: bool) -> None:
-        """Wait until an outlet has every call that began before now, unless one runs very long."""
+        """Wait until a sink has every call that began before now, unless one runs very long."""
         with self._changing:
-            outlet = self.outlets.get(name)
+            sink = self.sinks.get(name)
             if detach:
-                self._set({key: other for key, other in self.outlets.items() if key != name})
-        if outlet is None:
+                self._set({key: other for key, other in self.sinks.items() if key != name})
+        if sink is None:
             return
         give_up = time.monotonic() + _FLUSH_SECONDS
-        for _ in range(2):  # The calls, and then the profiling sessions that they started.
-            owed = outlet.pending.copy()
+        for _ in range(2):  # The calls, and then the profiling copies that they started.
+            owed = sink.pending.copy()
             self.profiler.flush()
-            while not owed.isdisjoint(outlet.pending.copy()) and time.monotonic() < give_up:
+            while not owed.isdisjoint(sink.pending.copy()) and time.monotonic() < give_up:
                 time.sleep(0.001)
         if detach:
-            outlet.close()
+            sink.close()
 
-    def watch(self, call: Call) -> RequestRecorder | None:
+    def recorder_for(self, call: Call) -> RequestRecorder | None:
         model = call.runner.name
-        outlets = self._covering(model)
-        if (named := self.outlets.get(call.request.capture)) and named.private:
-            outlets = [*outlets, named]
-        interests = [(each, interest) for each in outlets if (interest := _sample(each, call))]
+        sinks = self._sinks_for(model)
+        if (named := self.sinks.get(call.request.capture)) and named.private:
+            sinks = [*sinks, named]
+        interests = [(each, interest) for each in sinks if (interest := _sample(each, call))]
         return RequestRecorder(call, interests, self.profiler) if interests else None
 
     def read_memory(self, model: str) -> None:
         if (now := time.monotonic_ns()) - self._last_reading_ns > _READING_INTERVAL_NS:
             self._last_reading_ns = now
             values = {"engine memory": float(memory.resident())}
-            for outlet in self._covering(model):
-                outlet.record(CounterEvent(time_ns=now, values=values))
+            for sink in self._sinks_for(model):
+                sink.record(CounterEvent(time_ns=now, values=values))
+
+    def sample_gpu(self, uuid: str) -> None:
+        """Give every sink NVML's figures for the GPU, for ever. With no sink it sleeps."""
+        while self._has_sinks.wait():
+            now = nvml.read(uuid)
+            figures = {
+                "GPU memory": now.memory_used,
+                "GPU load (%)": now.load_percent,
+                "GPU temperature (°C)": now.temperature_celsius,
+                "GPU power (W)": now.power_watts,
+                "GPU throttled": None if now.problem else bool(now.throttling),
+            }
+            if values := {
+                name: float(value) for name, value in figures.items() if value is not None
+            }:
+                for sink in self.sinks.values():
+                    sink.record(CounterEvent(time_ns=time.monotonic_ns(), values=values))
+            time.sleep(_SAMPLE_SECONDS)
 
     def note(self, event: ModelEvent, artifact: Artifact | None = None) -> None:
-        for outlet in self._covering(event.model):
+        for sink in self._sinks_for(event.model):
             if artifact:
-                outlet.introduce(event.model, event.version, artifact)
-            outlet.record(event)
+                sink.introduce(event.model, event.version, artifact)
+            sink.record(event)
 
     def open_runner(
         self, name: str, version: int, artifact: Artifact
     ) -> tuple[Runner, Profile | None]:
         """Load a model, with a profile of the load if a sink wants one."""
-        if any(outlet.profile_loads for outlet in self._covering(name)):
+        if any(sink.profile_loads for sink in self._sinks_for(name)):
             try:
-                session = ProfiledSession(name, version, artifact)
-                return session.runner, session.end()
+                profiled = ProfiledModel(name, version, artifact)
+                return profiled.runner, profiled.end()
             except OSError as error:
                 log.error("cannot profile a load", model=name, reason=str(error))
         return Runner(name, version, artifact), None
@@ -104,45 +119,25 @@ class Tracer:
             )
         )
 
-    def _covering(self, model: str) -> list[AttachedSink]:
+    def _sinks_for(self, model: str) -> list[AttachedSink]:
         by_model = self._by_model
         return by_model.get(model) or by_model.get(None) or []
 
-    def _set(self, outlets: dict[str, AttachedSink]) -> None:
-        public = [outlet for outlet in outlets.values() if not outlet.private]
-        general = [outlet for outlet in public if not outlet.models]
+    def _set(self, sinks: dict[str, AttachedSink]) -> None:
+        public = [sink for sink in sinks.values() if not sink.private]
+        general = [sink for sink in public if not sink.models]
         by_model: dict[str | None, list[AttachedSink]] = {None: general}
-        for outlet in public:
-            for model in outlet.models:
-                by_model.setdefault(model, general.copy()).append(outlet)
-        self._by_model, self.outlets = by_model, outlets
-        (self.attached.set if outlets else self.attached.clear)()
+        for sink in public:
+            for model in sink.models:
+                by_model.setdefault(model, general.copy()).append(sink)
+        self._by_model, self.sinks = by_model, sinks
+        (self._has_sinks.set if sinks else self._has_sinks.clear)()
 
 
-def _sample(outlet: AttachedSink, call: Call) -> Interest | None:
-    """A session is taken whole or not at all."""
+def _sample(sink: AttachedSink, call: Call) -> Interest | None:
+    """Ask a sink about a call. A session is sampled whole or not at all."""
     if not (session := call.session):
-        return outlet.sample(call.runner.name)
-    if outlet not in session.interests:
-        session.interests[outlet] = outlet.sample(call.runner.name, session=True)
-    return session.interests[outlet]
-
-
-_SAMPLE_SECONDS = 0.1
-
-
-def sample(uuid: str, tracer: Tracer) -> None:
-    """Give every sink the GPU's figures, for ever. With no sink it sleeps."""
-    while tracer.attached.wait():
-        now = nvml.read(uuid)
-        figures = {
-            "GPU memory": now.memory_used,
-            "GPU load (%)": now.load_percent,
-            "GPU temperature (°C)": now.temperature_celsius,
-            "GPU power (W)": now.power_watts,
-            "GPU throttled": None if now.problem else bool(now.throttling),
-        }
-        if values := {name: float(value) for name, value in figures.items() if value is not None}:
-            for outlet in tracer.outlets.values():
-                outlet.record(CounterEvent(time_ns=time.monotonic_ns(), values=values))
-        time.sleep(_SAMPLE_SECONDS)
+        return sink.sample(call.runner.name)
+    if sink not in session.interests:
+        session.interests[sink] = sink.sample(call.runner.name, session=True)
+    return session.interests[sink]
