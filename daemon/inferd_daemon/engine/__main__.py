@@ -22,7 +22,7 @@ def main() -> None:
     with suppress(EOFError, BrokenPipeError):
         settings: EngineSettings = channel.receive(EngineSettings)
         greeting: Outcome = attempt(start)
-        memory.give_back()
+        memory.finish_starting()
         channel.send(greeting)
         if engine:
             engine.run()

@@ -10,16 +10,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-import structlog
-
 from inferd.errors import Error, InvalidArgument, ResourceExhausted
 from inferd.wire.frames import Failure, Welcome
 from inferd.wire.lane import Arena, Lane, refuse
 from inferd_daemon.engine.sessions.state import Session
 from inferd_daemon.ipc.limits import MESSAGE_ALLOWANCE
+from inferd_daemon.logs import log
 from inferd_daemon.runtime.calls import Caller
-
-log = structlog.get_logger()
 
 _TICKET_SECONDS = 30.0
 _HANDSHAKE_SECONDS = 10.0

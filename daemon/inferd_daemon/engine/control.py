@@ -10,7 +10,6 @@ from functools import partial
 from time import monotonic_ns
 
 import onnxruntime
-import structlog
 
 from inferd.errors import DeadlineExceeded
 from inferd.units import format_duration
@@ -32,12 +31,11 @@ from inferd_daemon.ipc.channel import Channel, attempt
 from inferd_daemon.ipc.commands import Command, EngineSettings, Hello, Order, Stuck
 from inferd_daemon.ipc.counters import Counters
 from inferd_daemon.ipc.limits import patience_with
+from inferd_daemon.logs import log
 from inferd_daemon.runtime import providers
 from inferd_daemon.runtime.calls import Slot
 from inferd_daemon.runtime.dispatch import Dispatcher
 from inferd_daemon.runtime.scheduler import Scheduler
-
-log = structlog.get_logger()
 
 _TIDY_SECONDS = 0.5
 

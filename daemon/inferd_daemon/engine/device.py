@@ -10,7 +10,6 @@ from contextlib import contextmanager
 
 import numpy as np
 import onnxruntime
-import structlog
 
 from inferd.errors import Error, FailedPrecondition, ResourceExhausted
 from inferd.types import GpuFacts, ModelOptions, kind_of
@@ -18,11 +17,10 @@ from inferd_daemon import memory
 from inferd_daemon.devices import cpu, cuda
 from inferd_daemon.ipc.artifacts import Provider, Recipe
 from inferd_daemon.ipc.commands import EngineSettings
+from inferd_daemon.logs import log
 from inferd_daemon.runtime import exclusion, loading, providers
 from inferd_daemon.runtime.run_profiling import NEGATE
 from inferd_daemon.runtime.scheduler import slots_for
-
-log = structlog.get_logger()
 
 _FATAL_STATUS = 70
 _SHARE_OF_FREE = 0.8

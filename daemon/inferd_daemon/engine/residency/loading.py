@@ -6,7 +6,6 @@ from collections.abc import Callable
 from contextlib import nullcontext, suppress
 
 import onnxruntime
-import structlog
 
 from inferd.errors import Error, LoadFailed
 from inferd.inputs.random import random_inputs
@@ -15,11 +14,10 @@ from inferd_daemon.engine.residency.cache import Absent, Resident
 from inferd_daemon.engine.tracing.tracer import Tracer
 from inferd_daemon.ipc.commands import LoadBegan
 from inferd_daemon.ipc.records import ModelEvent
+from inferd_daemon.logs import log
 from inferd_daemon.runtime import small_types
 from inferd_daemon.runtime.runner import Runner
 from inferd_daemon.runtime.scheduler import Scheduler
-
-log = structlog.get_logger()
 
 _SERIAL_SECONDS = 30.0
 _WARM_UP_SECONDS = 5.0

@@ -8,18 +8,16 @@ import time
 from pathlib import Path
 
 import onnxruntime
-import structlog
 
 from inferd.errors import LoadFailed
 from inferd_daemon.devices.cpu import usable_cores
 from inferd_daemon.engine.tracing.sinks import AttachedSink
 from inferd_daemon.ipc.artifacts import Artifact
 from inferd_daemon.ipc.records import Profile, ProfileEvent
+from inferd_daemon.logs import log
 from inferd_daemon.runtime import exclusion, run_profiling
 from inferd_daemon.runtime.dispatch import Probe
 from inferd_daemon.runtime.runner import Runner
-
-log = structlog.get_logger()
 
 _ROTATION_SIZE = 8 << 20
 """About 10,000 events. Ending a model's profile holds the GIL for 4 µs an event."""

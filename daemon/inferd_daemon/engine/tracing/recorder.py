@@ -4,7 +4,6 @@ import re
 import threading
 import time
 
-import structlog
 from msgspec.structs import replace
 
 from inferd.errors import Error
@@ -13,12 +12,11 @@ from inferd.wire.frames import Value
 from inferd_daemon.engine.tracing.profilers import Profiler
 from inferd_daemon.engine.tracing.sinks import AttachedSink
 from inferd_daemon.ipc.records import Profile, RequestEvent
+from inferd_daemon.logs import log
 from inferd_daemon.runtime.calls import Call, new_id
 from inferd_daemon.runtime.dispatch import Probe
 from inferd_daemon.runtime.signature import describe
 from inferd_daemon.sinks import Interest
-
-log = structlog.get_logger()
 
 _WHOLE_RUN = re.compile(rb'"dur" :(\d+),"ts" :(\d+),"ph" : "X","name" :"model_run"')
 

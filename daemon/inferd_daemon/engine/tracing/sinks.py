@@ -6,15 +6,12 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
-import structlog
-
 from inferd_daemon.devices.cuda import ProfilerRange
 from inferd_daemon.ipc.artifacts import Artifact
 from inferd_daemon.ipc.commands import SinkSettings, StartCapture
+from inferd_daemon.logs import log
 from inferd_daemon.sinks import Interest, ModelInfo, Record, RequestEvent, Sink
 from inferd_daemon.traces.spool import SpoolWriter
-
-log = structlog.get_logger()
 
 
 class AttachedSink:

@@ -3,8 +3,6 @@
 import threading
 import time
 
-import structlog
-
 from inferd_daemon import memory
 from inferd_daemon.devices import nvml
 from inferd_daemon.engine.tracing.profilers import ProfiledModel, Profiler
@@ -12,11 +10,10 @@ from inferd_daemon.engine.tracing.recorder import RequestRecorder
 from inferd_daemon.engine.tracing.sinks import AttachedSink
 from inferd_daemon.ipc.artifacts import Artifact
 from inferd_daemon.ipc.records import CounterEvent, ModelEvent, Profile
+from inferd_daemon.logs import log
 from inferd_daemon.runtime.calls import Call
 from inferd_daemon.runtime.runner import Runner
 from inferd_daemon.sinks import Interest
-
-log = structlog.get_logger()
 
 _FLUSH_SECONDS = 10.0
 _READING_INTERVAL_NS = 10_000_000
