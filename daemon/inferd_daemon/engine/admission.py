@@ -10,31 +10,40 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-import structlog
-
 from inferd.errors import Error, InvalidArgument, ResourceExhausted
 from inferd.wire.frames import Failure, Welcome
 from inferd.wire.lane import Arena, Lane, refuse
+from inferd_daemon.engine.sessions.state import Session
 from inferd_daemon.ipc.limits import MESSAGE_ALLOWANCE
+from inferd_daemon.logs import log
 from inferd_daemon.runtime.calls import Caller
-
-log = structlog.get_logger()
 
 _TICKET_SECONDS = 30.0
 _HANDSHAKE_SECONDS = 10.0
 _CREDENTIALS = struct.Struct("3i")
 
 
+class LaneCaller(Caller):
+    """The caller at the far end of a lane, with its session if it has opened one."""
+
+    __slots__ = ("lane", "session")
+
+    def __init__(self, name: str, lane: Lane) -> None:
+        super().__init__(name)
+        self.lane = lane
+        self.session: Session | None = None
+
+
 class Admission:
-    """Gives each lane a thread. One more accepts them, and stops the runs of those that go."""
+    """Gives each lane a thread. `run` accepts lanes, and stops the calls of callers that leave."""
 
     def __init__(
         self,
         listener: socket.socket,
         max_lanes: int,
         max_request_size: int,
-        serve: Callable[[Lane, Caller], None],
-        on_hang_up: Callable[[Caller], None],
+        serve: Callable[[Lane, LaneCaller], None],
+        on_hang_up: Callable[[LaneCaller], None],
     ) -> None:
         self._listener, self.max_lanes = listener, max_lanes
         self._max_frame = max_request_size + MESSAGE_ALLOWANCE
@@ -42,7 +51,7 @@ class Admission:
         self._lock = threading.Lock()
         self._tickets: dict[bytes, tuple[float, bool]] = {}
         self._client_lanes = 0
-        self._callers: dict[int, Caller] = {}
+        self._callers: dict[int, LaneCaller] = {}
         self._events = select.epoll()
         self._events.register(listener, select.EPOLLIN)
         listener.setblocking(False)
@@ -66,7 +75,7 @@ class Admission:
     def _accept(self) -> None:
         try:
             sock, _ = self._listener.accept()
-            threading.Thread(target=self._attend, args=(sock,), name="lane", daemon=True).start()
+            threading.Thread(target=self._run_lane, args=(sock,), name="lane", daemon=True).start()
         except BlockingIOError:
             pass
         except (OSError, RuntimeError) as error:  # Out of descriptors or of threads.
@@ -81,14 +90,14 @@ class Admission:
             if (caller := self._callers.get(fd)) and check.poll(0):
                 self._on_hang_up(caller)
 
-    def _attend(self, sock: socket.socket) -> None:
+    def _run_lane(self, sock: socket.socket) -> None:
         with sock, suppress(OSError):
             try:
-                arena, for_daemon = self._shake_hands(sock)
+                arena, for_daemon = self._handshake(sock)
             except Error as error:
                 return refuse(sock, Failure(error.reason, str(error)))
             lane = Lane(sock, arena, self._max_frame)
-            caller = Caller("" if for_daemon else _peer(sock), lane)
+            caller = LaneCaller("" if for_daemon else _peer(sock), lane)
             try:
                 with self._lock:
                     self._callers[sock.fileno()] = caller
@@ -101,7 +110,7 @@ class Admission:
                     del self._callers[sock.fileno()]
                     lane.close()
 
-    def _shake_hands(self, sock: socket.socket) -> tuple[Arena, bool]:
+    def _handshake(self, sock: socket.socket) -> tuple[Arena, bool]:
         sock.settimeout(_HANDSHAKE_SECONDS)
         ticket, fds, _, _ = socket.recv_fds(sock, 256, 1)
         sock.settimeout(None)
