@@ -1,6 +1,5 @@
 """The one error hierarchy, shared by the lane, gRPC, the library and the command."""
 
-import re
 from typing import ClassVar
 
 _MAX_MESSAGE = 1800
@@ -23,7 +22,8 @@ class Error(Exception):
         super().__init__(data.decode(errors="ignore"))
 
     def __init_subclass__(cls) -> None:
-        cls.reason = re.sub(r"(?<!^)(?=[A-Z])", "_", cls.__name__).upper()
+        first, rest = cls.__name__[0], cls.__name__[1:]
+        cls.reason = (first + "".join(f"_{c}" if c.isupper() else c for c in rest)).upper()
         _BY_REASON.setdefault(cls.reason, cls)
 
 

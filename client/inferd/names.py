@@ -1,18 +1,16 @@
-"""The rules for the names of models and of their files."""
+"""The names of models and their files, the ids of traces, and the keys of jobs."""
 
 import os
 import re
-import secrets
 import time
-from pathlib import PurePosixPath
 
 from inferd.errors import InvalidArgument
 
-_MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
+_MODEL_NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
 
 
 def check_model_name(name: str) -> None:
-    if not isinstance(name, str) or not _MODEL_NAME.fullmatch(name):
+    if not isinstance(name, str) or not re.fullmatch(_MODEL_NAME, name):
         raise InvalidArgument(
             f"{name!r:.140} is not a model name: a name is 1 to 128 letters, digits, '.', '_' and "
             "'-', and starts with a letter or a digit"
@@ -25,16 +23,16 @@ def model_name_from(text: str) -> str:
 
 
 def file_name(location: str) -> str:
-    """The plain form of a path that a model refers to, which must stay inside its folder."""
+    """Normalise a path that a model refers to. Refuse one that leaves the model's folder."""
     if not isinstance(location, str):  # Protobuf gives bytes for a string that is not UTF-8.
         raise InvalidArgument(f"the model refers to the file {location!r}, whose name is not UTF-8")
-    path = PurePosixPath(location)
-    if path.is_absolute() or ".." in path.parts or not path.parts or "\0" in location:
+    parts = [part for part in location.split("/") if part not in ("", ".")]
+    if location.startswith("/") or ".." in parts or not parts or "\0" in location:
         raise InvalidArgument(
             f"the model refers to the file {location!r}, which is outside its folder; "
             "a model's data must lie beside it or below it"
         )
-    return str(path)
+    return "/".join(parts)
 
 
 def new_trace_id() -> str:
@@ -42,8 +40,8 @@ def new_trace_id() -> str:
 
 
 def secret_key() -> str:
-    """A job's key that no one else can guess, for a submit that was given none."""
-    return f"auto-{secrets.token_hex(16)}"
+    """Make an unguessable key for a job that was submitted without one."""
+    return f"auto-{os.urandom(16).hex()}"
 
 
 def is_secret_key(key: str) -> bool:

@@ -419,7 +419,7 @@ class Usage(Struct, frozen=True):
 AUTO = "auto"
 NO_DRIVER = "the NVIDIA driver is not installed (libcuda.so.1 is missing)"
 """The problem of `cuda` on any machine that has no NVIDIA GPU."""
-_INSTRUCTION_SETS = re.compile(r"amx|asimd|avx|bf16|f16c|fma|i8mm|sme(?!p$)|sse|sve")
+_INSTRUCTION_SETS = r"amx|asimd|avx|bf16|f16c|fma|i8mm|sme(?!p$)|sse|sve"
 
 
 def device_name(text: str) -> str:
@@ -447,7 +447,7 @@ class CpuFacts(Struct, frozen=True):
     @property
     def instruction_sets(self) -> tuple[str, ...]:
         """The features that onnxruntime chooses its kernels by."""
-        return tuple(name for name in self.features if _INSTRUCTION_SETS.match(name))
+        return tuple(name for name in self.features if re.match(_INSTRUCTION_SETS, name))
 
 
 class GpuFacts(Struct, frozen=True, kw_only=True):
