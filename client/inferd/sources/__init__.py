@@ -1,6 +1,5 @@
 """Finding a model's files, on disk or on the Hugging Face hub, with the caller's permissions."""
 
-import hashlib
 import io
 import mmap
 import os
@@ -11,7 +10,7 @@ from typing import BinaryIO, NamedTuple, TypeAlias
 
 from inferd import names
 from inferd.errors import InvalidArgument, LoadFailed, NotFound
-from inferd.sources import hub
+from inferd.sources import digests, hub
 from inferd.types import File
 
 MAIN_FILE = "model.onnx"
@@ -151,14 +150,12 @@ def _refuse_by_suffix(name: str) -> None:
             raise LoadFailed(f"{name} is {foreign.what}, not an ONNX model; {foreign.advice}")
 
 
-def _refuse_by_content(main: LocalFile) -> None:
-    with main.open() as file:
-        head = file.read(_HEAD_SIZE)
+def _refuse_by_content(name: str, head: bytes) -> None:
+    if not head:
+        raise LoadFailed(f"{name} is empty, so it is not an ONNX model")
     for foreign in _FOREIGN:
         if re.match(foreign.magic, head, re.DOTALL):
-            raise LoadFailed(
-                f"{main.file.name} is {foreign.what}, not an ONNX model; {foreign.advice}"
-            )
+            raise LoadFailed(f"{name} is {foreign.what}, not an ONNX model; {foreign.advice}")
 
 
 def _beside(model: Path, name: str) -> Path:
@@ -174,19 +171,48 @@ def _no_side_files(name: str) -> Path:
 
 
 def _collect(main: Path | bytes, find: Callable[[str], Path]) -> list[LocalFile]:
-    first = _hashed(_readable(main.name) if isinstance(main, Path) else MAIN_FILE, main)
-    if not first.file.size:
-        raise LoadFailed(f"{first.file.name} is empty, so it is not an ONNX model")
-    _refuse_by_content(first)
-    side = dict.fromkeys(names.file_name(location) for location in _side_files(main))
-    return [first, *(_hashed(name, find(name)) for name in side)]
+    """Hash a model's own file, and each side file that it refers to."""
+
+    def side_file(name: str) -> LocalFile:
+        digest = _digest(name, path := find(name), as_model=False)
+        return LocalFile(File(name, digest.sha256, digest.size), path)
+
+    name = _readable(main.name) if isinstance(main, Path) else MAIN_FILE
+    digest = _digest(name, main, as_model=True)
+    first = LocalFile(File(name, digest.sha256, digest.size), main)
+    return [first, *map(side_file, digest.side_files or ())]
 
 
-def _side_files(main: Path | bytes) -> list[str]:
-    if isinstance(main, bytes):
-        return _side_files_in(main)
-    with _open(main) as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
-        return _side_files_in(data)
+def _digest(name: str, content: Path | bytes, *, as_model: bool) -> digests.Digest:
+    with _open(content) as file:
+        head = file.read(_HEAD_SIZE)
+        if head.startswith(_LFS_POINTER):
+            raise LoadFailed(
+                f"{name} is a Git LFS pointer, not the file itself; run `git lfs pull` in its clone"
+            )
+        if as_model:
+            _refuse_by_content(name, head)
+
+        def compute() -> digests.Digest:
+            import hashlib  # Imported late, because it loads OpenSSL.
+
+            file.seek(0)
+            sha256 = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
+            side_files = _side_files(file, content) if as_model else None
+            return digests.Digest(sha256, file.seek(0, os.SEEK_END), side_files)
+
+        if isinstance(content, bytes):
+            return compute()
+        return digests.cached(file, compute, as_model=as_model)
+
+
+def _side_files(file: BinaryIO, content: Path | bytes) -> tuple[str, ...]:
+    if isinstance(content, bytes):
+        locations = _side_files_in(content)
+    else:
+        with mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+            locations = _side_files_in(data)
+    return tuple(dict.fromkeys(map(names.file_name, locations)))
 
 
 def _side_files_in(data: bytes | mmap.mmap) -> list[str]:
@@ -203,17 +229,6 @@ def _side_files_in(data: bytes | mmap.mmap) -> list[str]:
         return onnx_models.side_files(ModelProto.FromString(data[:]))
     except DecodeError:
         return []  # The daemon says what is wrong with it, as for any other broken file.
-
-
-def _hashed(name: str, content: Path | bytes) -> LocalFile:
-    with _open(content) as file:
-        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            raise LoadFailed(
-                f"{name} is a Git LFS pointer, not the file itself; run `git lfs pull` in its clone"
-            )
-        file.seek(0)
-        digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
-        return LocalFile(File(name, digest, file.seek(0, os.SEEK_END)), content)
 
 
 def _open(content: Path | bytes) -> BinaryIO:
