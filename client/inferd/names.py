@@ -46,3 +46,10 @@ def secret_key() -> str:
 
 def is_secret_key(key: str) -> bool:
     return re.fullmatch("auto-[0-9a-f]{32}", key) is not None
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that a name from a model cannot drive a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

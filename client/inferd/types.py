@@ -1,9 +1,4 @@
-"""The frozen values that the library returns. The protos document each field.
-
-What a daemon has done since it started. usage.proto documents each field.
-
-What a machine has to run models on. devices.proto documents each field.
-"""
+"""The frozen values that the library returns. The protos document each field."""
 
 import re
 from collections import Counter
@@ -24,6 +19,11 @@ BatchingMode: TypeAlias = Literal["auto", "on", "off"]
 Priority: TypeAlias = Literal["high", "normal", "low"]
 JobState: TypeAlias = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 Goal: TypeAlias = Literal["latency", "throughput"]
+
+AUTO = "auto"
+NO_DRIVER = "the NVIDIA driver is not installed (libcuda.so.1 is missing)"
+"""The problem of `cuda` on any machine that has no NVIDIA GPU."""
+_INSTRUCTION_SETS = r"amx|asimd|avx|bf16|f16c|fma|i8mm|sme(?!p$)|sse|sve"
 
 
 def format_shape(shape: Shape) -> str:
@@ -104,7 +104,7 @@ class TuneOptions(Struct, frozen=True):
 
 
 class Trial(Struct, frozen=True):
-    """Some options against the best so far."""
+    """The result of timing some options against the best so far."""
 
     options: ModelOptions
     verdict: Literal["faster", "dropped", "rejected"]
@@ -172,7 +172,7 @@ class Model(Struct, frozen=True, kw_only=True):
 
 
 class Machine(Struct, frozen=True):
-    """All of this must be equal where a file is compiled and where it is loaded."""
+    """The facts that must match between where a file is compiled and where it is loaded."""
 
     runtime_version: str
     provider: str
@@ -340,7 +340,7 @@ class Engine(Struct, frozen=True, kw_only=True):
 
 
 class Status(Struct, frozen=True, kw_only=True):
-    """The daemon at a glance."""
+    """A summary of the daemon's state."""
 
     version: str
     pid: int
@@ -377,7 +377,7 @@ class Histogram(Struct, frozen=True):
         return self.total / self.count if self.counts else None
 
     def percentile(self, percent: float) -> float | None:
-        """The bound that so many of the values are within."""
+        """The lowest bound that at least `percent` percent of the values are within."""
         wanted, seen = self.count * percent / 100, 0
         for bound, count in zip(self.bounds, self.counts, strict=True):
             if (seen := seen + count) >= wanted:
@@ -414,12 +414,6 @@ class EventCount(Struct, frozen=True):
 class Usage(Struct, frozen=True):
     versions: tuple[VersionUsage, ...]
     events: tuple[EventCount, ...]
-
-
-AUTO = "auto"
-NO_DRIVER = "the NVIDIA driver is not installed (libcuda.so.1 is missing)"
-"""The problem of `cuda` on any machine that has no NVIDIA GPU."""
-_INSTRUCTION_SETS = r"amx|asimd|avx|bf16|f16c|fma|i8mm|sme(?!p$)|sse|sve"
 
 
 def device_name(text: str) -> str:

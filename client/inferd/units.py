@@ -53,3 +53,7 @@ def format_duration(seconds: float) -> str:
             decimals = 2 if number < 9.995 else 1 if number < 99.95 else 0
             return f"{seconds / fraction:.{decimals}f} {unit}"
     return f"{seconds * 1e6:.0f} µs"
+
+
+def format_microseconds(microseconds: float) -> str:
+    return format_duration(microseconds / 1e6)

@@ -1,4 +1,4 @@
-"""How far two models' values lie apart, layer by layer, and how their speeds compare."""
+"""Measuring how two models' values differ, layer by layer, and how their speeds compare."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +14,7 @@ from inferd.errors import InvalidArgument
 from inferd.types import Model, ModelOptions, Shape, ValueSpec, format_shape
 
 ROUNDING_DB = 80.0
-"""Above this SNR, a gap is within what float32's rounding gives: a ten-thousandth of the signal."""
+"""Above this SNR, a difference is float32's rounding: at most a ten-thousandth of the signal."""
 CLOSE_COSINE = 0.99
 CLOSE_DB = 17.0
 """The SNR that goes with `CLOSE_COSINE`. It catches a change of scale, which a cosine cannot."""
@@ -22,13 +22,13 @@ CLOSE_DB = 17.0
 Verdict: TypeAlias = Literal["same", "close", "different"]
 
 _SWAMPED_DB = 20.0
-"""A layer that gains this much has had a huge constant added, such as a mask. Its gap remains."""
+"""A gain in SNR this large means that a huge constant, such as a mask, hides the difference."""
 _FOLDED = ("Relu", "Clip")
 _LABEL_TYPES = (np.bool_, np.int32, np.int64)
 _BLOCK = 1 << 18
 
 
-class Gap(Struct, frozen=True, kw_only=True):
+class Difference(Struct, frozen=True, kw_only=True):
     """How B's values of one tensor differ from A's."""
 
     name: str
@@ -53,7 +53,7 @@ class Gap(Struct, frozen=True, kw_only=True):
 
 
 class Speed(Struct, frozen=True, kw_only=True):
-    """The time of a call through the engine, with the two sides taking turns."""
+    """The time of a call through the engine, measured on each side alternately."""
 
     seconds_a: float
     seconds_b: float
@@ -65,7 +65,7 @@ class Speed(Struct, frozen=True, kw_only=True):
 
     @classmethod
     def of(cls, a: Sequence[float], b: Sequence[float]) -> Self:
-        """From each side's time in each round. Within a round, both had the same neighbours."""
+        """Summarise each side's time in each round. Within a round, both met the same load."""
         low, ratio, high = np.percentile(np.divide(b, a), [10, 50, 90]).tolist()
         return cls(
             seconds_a=float(np.median(a)),
@@ -94,12 +94,12 @@ class Comparison(Struct, frozen=True, kw_only=True):
     inputs: dict[str, Shape]
     verdict: Verdict
     """Whether B's outputs are A's but for rounding, are close to them, or are neither."""
-    outputs: tuple[Gap, ...]
+    outputs: tuple[Difference, ...]
     """As the engine answers, with every fusion."""
-    layers: tuple[Gap, ...]
+    layers: tuple[Difference, ...]
     """The inner float tensors that both have, in A's order of execution."""
-    first_growth: Gap | None
-    """The first layer whose gap is more than rounding."""
+    first_growth: Difference | None
+    """The first layer whose difference is more than rounding."""
     unmatched: tuple[str, ...]
     """A's inner tensors that B has under no name."""
     left_out: tuple[str, ...]
@@ -115,14 +115,14 @@ def shared_inputs(a: Model, b: Model) -> tuple[ValueSpec, ...]:
             raise _mismatch(f"only {letter} takes {', '.join(map(repr, alone))}", a, b)
     shared = []
     for name in (name for name in of_a if name in of_b):
-        if not (spec := _narrowest(of_a[name], of_b[name])):
+        if not (spec := _common_spec(of_a[name], of_b[name])):
             kinds = f"{of_a[name].describe()} in A and {of_b[name].describe()} in B"
             raise _mismatch(f"{name!r} is {kinds}", a, b)
         shared.append(spec)
     return tuple(shared)
 
 
-def _narrowest(a: ValueSpec, b: ValueSpec) -> ValueSpec | None:
+def _common_spec(a: ValueSpec, b: ValueSpec) -> ValueSpec | None:
     shape = b.shape if a.shape is None else a.shape
     if a.shape is not None and b.shape is not None:
         pairs = list(zip(a.shape, b.shape, strict=False))
@@ -132,8 +132,8 @@ def _narrowest(a: ValueSpec, b: ValueSpec) -> ValueSpec | None:
             return None
         shape = tuple(y if isinstance(y, int) or x is None else x for x, y in pairs)
     rows = min(filter(None, (a.index_limit, b.index_limit)), default=None)
-    narrowed = ValueSpec(a.name, a.type, shape, a.has_default and b.has_default, rows)
-    return narrowed if a.type == b.type else None
+    common = ValueSpec(a.name, a.type, shape, a.has_default and b.has_default, rows)
+    return common if a.type == b.type else None
 
 
 def _mismatch(what: str, *models: Model) -> InvalidArgument:
@@ -144,33 +144,33 @@ def _mismatch(what: str, *models: Model) -> InvalidArgument:
     )
 
 
-def output_gaps(a: Mapping[str, Any], b: Mapping[str, Any]) -> tuple[Gap, ...]:
-    """By name, unless each has a single output: those are the same thing under any names."""
+def output_differences(a: Mapping[str, Any], b: Mapping[str, Any]) -> tuple[Difference, ...]:
+    """Compare outputs by name. If each model has only one, compare those whatever their names."""
     if len(a) == len(b) == 1:
         b = dict(zip(a, b.values(), strict=True))
     return tuple(
-        _output_gap(name, a[name], b[name])
+        _output_difference(name, a[name], b[name])
         if name in a and name in b
-        else Gap(name=name, problem=f"only in {'A' if name in a else 'B'}")
+        else Difference(name=name, problem=f"only in {'A' if name in a else 'B'}")
         for name in {**a, **b}
     )
 
 
-def _output_gap(name: str, a: Any, b: Any) -> Gap:
-    gap = measure(name, a, b)
-    if math.isnan(gap.max_abs):  # The shapes differ.
-        return gap
+def _output_difference(name: str, a: Any, b: Any) -> Difference:
+    difference = measure(name, a, b)
+    if math.isnan(difference.max_abs):  # The shapes differ.
+        return difference
     pairs = list(zip(_arrays(a), _arrays(b), strict=True))
     # These types hold labels, where a near miss is a miss. Narrower ones hold pixels and samples.
     if wrong := sum(np.count_nonzero(p != q) for p, q in pairs if p.dtype in _LABEL_TYPES):
-        gap = replace(gap, problem=gap.problem or f"{wrong:,} integers differ")
+        difference = replace(difference, problem=difference.problem or f"{wrong:,} integers differ")
     cosines = (
         _cosine(u, v)
         for p, q in pairs
         if p.dtype.kind not in "OU" and q.dtype.kind not in "OU"
         for u, v in zip(np.atleast_2d(p), np.atleast_2d(q), strict=True)
     )
-    return replace(gap, cosine=min(cosines, default=math.nan))
+    return replace(difference, cosine=min(cosines, default=math.nan))
 
 
 def _cosine(a: NDArray[Any], b: NDArray[Any]) -> float:
@@ -183,27 +183,31 @@ def _cosine(a: NDArray[Any], b: NDArray[Any]) -> float:
     return float(np.clip(u @ v / norms, -1, 1))
 
 
-def verdict(outputs: Sequence[Gap]) -> Verdict:
-    """That of the output that agrees least."""
-    if any(gap.cosine < CLOSE_COSINE or gap.level < CLOSE_DB for gap in outputs):
+def verdict(outputs: Sequence[Difference]) -> Verdict:
+    """Judge the outputs by the one that agrees least."""
+    if any(
+        difference.cosine < CLOSE_COSINE or difference.level < CLOSE_DB for difference in outputs
+    ):
         return "different"
-    return "close" if any(gap.level < ROUNDING_DB for gap in outputs) else "same"
+    return "close" if any(difference.level < ROUNDING_DB for difference in outputs) else "same"
 
 
-def layer_gaps(a: Intermediates, b: Intermediates) -> tuple[Gap, ...]:
+def layer_differences(a: Intermediates, b: Intermediates) -> tuple[Difference, ...]:
     levels: dict[str, float] = {}
-    of_b, gaps = _unfolded(a, b), []
+    of_b, differences = _unfolded(a, b), []
     for tensor in a.tensors:
         name = tensor.name
         before = min((levels.get(each, ROUNDING_DB) for each in tensor.inputs), default=ROUNDING_DB)
         if name in a.values and name in of_b:
-            gap = measure(name, a.values[name], of_b[name])
-            levels[name] = before if gap.level > before + _SWAMPED_DB else gap.level
-            lost = max(before - gap.level, 0.0)
-            gaps.append(replace(gap, node=tensor.node, op_type=tensor.op_type, lost_db=lost))
-        elif tensor.op_type not in ("Shape", "Size"):  # Which pass on nothing of the values.
+            difference = measure(name, a.values[name], of_b[name])
+            levels[name] = before if difference.level > before + _SWAMPED_DB else difference.level
+            lost = max(before - difference.level, 0.0)
+            differences.append(
+                replace(difference, node=tensor.node, op_type=tensor.op_type, lost_db=lost)
+            )
+        elif tensor.op_type not in ("Shape", "Size"):  # These do not depend on the values.
             levels[name] = before
-    return tuple(gaps)
+    return tuple(differences)
 
 
 def _unfolded(a: Intermediates, b: Intermediates) -> dict[str, NDArray[Any]]:
@@ -212,26 +216,28 @@ def _unfolded(a: Intermediates, b: Intermediates) -> dict[str, NDArray[Any]]:
     That tensor may keep the name of the activation's input, though it holds the output.
     """
     values = dict(b.values)
-    kept = {tensor.name for tensor in b.tensors if tensor.op_type in _FOLDED}
+    activations = {tensor.name for tensor in b.tensors if tensor.op_type in _FOLDED}
     for tensor in a.tensors:
-        if tensor.op_type in _FOLDED and tensor.inputs and tensor.name not in kept:
+        if tensor.op_type in _FOLDED and tensor.inputs and tensor.name not in activations:
             before, after = tensor.inputs[0], tensor.name
             if before in values and before in a.values and after in a.values:
-                gaps = [measure(name, a.values[name], values[before]) for name in (before, after)]
-                if gaps[1].mse < gaps[0].mse:
+                differences = [
+                    measure(name, a.values[name], values[before]) for name in (before, after)
+                ]
+                if differences[1].mse < differences[0].mse:
                     values.setdefault(after, values.pop(before))
     return values
 
 
-def measure(name: str, a: Any, b: Any) -> Gap:
-    """The gap between two values. Where both hold the same NaN or Inf, they agree."""
+def measure(name: str, a: Any, b: Any) -> Difference:
+    """The difference between two values. Where both hold the same NaN or Inf, they agree."""
     x, y = list(_arrays(a)), list(_arrays(b))
     if [each.shape for each in x] != [each.shape for each in y]:
         single = len(x) == len(y) == 1
         shapes = (
             f"{format_shape(x[0].shape)} and {format_shape(y[0].shape)}" if single else "differ"
         )
-        return Gap(name=name, problem=f"shapes {shapes}")
+        return Difference(name=name, problem=f"shapes {shapes}")
     largest = signal = noise = 0.0
     counted = odd = texts = 0
     for p, q in zip(x, y, strict=True):
@@ -252,7 +258,7 @@ def measure(name: str, a: Any, b: Any) -> Gap:
         f"{odd:,} differ by NaN or Inf" if odd else f"{texts:,} strings differ" if texts else ""
     )
     mse = noise / max(counted, 1)
-    return Gap(
+    return Difference(
         name=name, max_abs=largest, mse=mse, snr_db=_decibels(signal, noise), problem=problem
     )
 

@@ -1,1 +1,1 @@
-"""infer-ctl. Each module in `commands` holds one command or group; the others serve them all."""
+"""infer-ctl. `commands` has a file or folder for each command, and the other modules are shared."""

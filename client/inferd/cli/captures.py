@@ -1,7 +1,4 @@
-"""The words for a capture, which `status` and `trace` share.
-
-What `trace stop` does alike for one daemon and for a fleet.
-"""
+"""Describing and stopping a capture, for `status` and `trace` on one daemon or a fleet."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -34,7 +31,7 @@ def stop(client: Client) -> Capture:
 
 @contextmanager
 def saving(id: str) -> Iterator[None]:
-    """A trace that could not be saved is not lost, and the error says so."""
+    """Add to any error in saving a trace that the daemon still has it."""
     try:
         yield
     except Error as error:

@@ -9,7 +9,7 @@ import typer
 from inferd.errors import Error
 
 VARIABLE = "_INFER_CTL_COMPLETE"
-_PATIENCE = 0.5
+_TIMEOUT_SECONDS = 0.5
 
 
 def prepare() -> list[str]:
@@ -29,14 +29,14 @@ def prepare() -> list[str]:
 
 
 def model_names(context: typer.Context, incomplete: str) -> list[str]:
-    """None, unless a daemon answers at once."""
+    """Complete a model's name. Offer nothing unless a daemon answers at once."""
     import asyncio
 
     from inferd import aio
 
     async def ask() -> list[str]:
         client = aio.connect(context.meta.get("address"))
-        async with asyncio.timeout(_PATIENCE), client:
+        async with asyncio.timeout(_TIMEOUT_SECONDS), client:
             return [model.name for model in await client.models()]
 
     with suppress(Error, OSError):

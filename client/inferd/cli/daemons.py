@@ -1,4 +1,4 @@
-"""The daemon for a command that can do without the user's."""
+"""Connecting for a command that can fall back on a private daemon."""
 
 import os
 from collections.abc import Iterator

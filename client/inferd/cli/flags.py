@@ -1,8 +1,6 @@
-"""Flags that many commands take, and the means to declare more.
+"""Flags that many commands take, and helpers for declaring commands.
 
-A malformed value is wrong usage, and is refused before anything connects to a daemon.
-
-Commands of a group that are imported only when asked for, so that the others start fast.
+A malformed value is a usage error, and is refused before anything connects to a daemon.
 """
 
 import functools
@@ -73,7 +71,7 @@ def bundles(**builders: Callable[..., object]) -> Callable[[Command], Command]:
 
 
 def usage(parse: Callable[[str], T]) -> Callable[[str], T]:
-    """Make a parser of the library into one for a flag."""
+    """Wrap a parser of the library so that its errors are reported as wrong usage."""
 
     def parser(text: str) -> T:
         try:
@@ -182,7 +180,10 @@ Destination = Annotated[
 
 
 def add_commands(group: typer.Typer, **modules: str) -> None:
-    """Give a group the one command of each module's `app`, under the name of its keyword."""
+    """Add commands to a group lazily, so that its other commands start quickly.
+
+    Each keyword is a command's name, and its value is the module whose `app` defines it.
+    """
 
     class Group(TyperGroup):
         def list_commands(self, ctx: Any) -> list[str]:

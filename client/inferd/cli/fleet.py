@@ -1,4 +1,4 @@
-"""The commands that take several addresses. Each daemon is asked at once, and fails by itself."""
+"""Commands on several addresses. The daemons are asked in parallel, and each may fail alone."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -78,12 +78,12 @@ def pull_trace(addresses: Sequence[str], id: str, destination: Path) -> None:
 
 
 def open_trace(addresses: Sequence[str], id: str) -> Trace:
-    """It says itself which hosts it lacks."""
+    """Merge the daemons' traces. The result's header names the hosts that are missing."""
     return _merged(_ask(addresses, lambda client: client.pull_trace(id)))
 
 
 def _ask(addresses: Sequence[str], work: Callable[[Client], T]) -> list[Answer[T]]:
-    """On threads that Ctrl-C does not wait for."""
+    """Run `work` on each daemon in parallel, on threads that Ctrl-C does not wait for."""
 
     def ask(address: str, answer: Future[Answer[T]]) -> None:
         try:
@@ -136,7 +136,7 @@ def _save(answers: Sequence[Answer[Any]], destination: Path) -> None:
 
 
 def _compare_models(served: dict[str, dict[str, str]]) -> None:
-    """Behind a balancer, a difference would show as answers or errors that come at random."""
+    """Warn where the daemons' models differ: behind a balancer, answers would vary at random."""
     for name in sorted({name for models in served.values() for name in models}):
         usual, _ = Counter(each[name] for each in served.values() if name in each).most_common(1)[0]
         if lacking := [address for address, models in served.items() if name not in models]:

@@ -1,6 +1,6 @@
-"""The entry point of infer-ctl: finds the command, and turns failures into exit statuses.
+"""The entry point of infer-ctl, which finds the command and turns failures into exit statuses.
 
-What is slow to import is imported under `main`, where Ctrl-C prints no traceback.
+Slow imports happen inside `main`, where Ctrl-C prints no traceback.
 """
 
 import io
@@ -94,7 +94,7 @@ def _fail(message: str) -> int:
 
 
 def _drop_unwritten_output() -> None:
-    """Otherwise Python tries a full disk again as it exits, and complains in its own words."""
+    """Discard output that cannot be flushed, or Python would report the failure again at exit."""
     try:
         sys.stdout.flush()
     except OSError:

@@ -1,22 +1,21 @@
-"""Printing results and notes. It takes neither typer nor rich, so that `status` starts fast."""
+"""Printing results, notes and progress.
+
+It imports neither typer nor rich at first, so that `status` starts quickly.
+"""
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from datetime import UTC, datetime
 
 import msgspec
 
-from inferd.units import format_duration
+from inferd.names import printable
+from inferd.types import Progress
+from inferd.units import format_duration, format_size
 
 _BOLD, _DIM = "1", "2"
-
-
-def printable(text: str) -> str:
-    """Spell out control characters: a name from a model must not be able to drive the terminal."""
-    if text.isprintable():
-        return text
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def line(text: str = "") -> None:
@@ -48,7 +47,7 @@ def result(value: object, summary: str, as_json: bool) -> None:
 
 
 def fields(values: Mapping[str, str | list[str]]) -> None:
-    """Print labels with a line or more beside each. Empty ones are left out."""
+    """Print a column of labels with their values. Labels with empty values are left out."""
     shown = {label: value for label, value in values.items() if value}
     width = max(map(len, shown))
     for label, value in shown.items():
@@ -71,7 +70,55 @@ def local_time(moment: datetime) -> str:
     return f"{moment.astimezone():%Y-%m-%d %H:%M:%S}"
 
 
+def has_unicode() -> bool:
+    return sys.stdout.encoding.lower().startswith("utf")
+
+
 def _styled(text: str, style: str) -> str:
     if not sys.stdout.isatty() or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
         return text
     return f"\x1b[{style}m{text}\x1b[0m"
+
+
+@contextmanager
+def showing_progress() -> Iterator[Callable[[Progress], None]]:
+    """Yield a progress callback that draws on standard error, if that is a terminal."""
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        yield lambda _: None
+        return
+
+    from rich import progress
+    from rich.console import Console
+
+    display = progress.Progress(
+        progress.SpinnerColumn(),
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.TextColumn("{task.fields[amount]}"),
+        progress.TimeElapsedColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+    )
+    stage = ""
+
+    def show(event: Progress) -> None:
+        nonlocal stage
+        if event.stage != stage:
+            stage = event.stage
+            for task in display.task_ids:
+                display.remove_task(task)
+            display.add_task(printable(stage), total=event.total or None, amount="")
+            display.start()  # No sooner, since the hub draws its own bar for a download.
+        if event.total:
+            amount = f"{event.done:,} of {event.total:,} {event.unit}"
+            if event.unit == "bytes":
+                amount = f"{format_size(event.done)} of {format_size(event.total)}"
+            display.update(display.task_ids[0], completed=event.done, amount=amount)
+
+    try:
+        yield show
+    finally:
+        if stage:
+            display.stop()

@@ -1,4 +1,4 @@
-"""The daemon at a glance. Scripts poll this, so it imports neither typer nor rich."""
+"""What `status` prints. Scripts poll it, so this module imports neither typer nor rich."""
 
 from inferd.cli import captures, output
 from inferd.client.blocking import connect
@@ -50,8 +50,8 @@ def _sessions(engines: tuple[Engine, ...]) -> str | list[str]:
 
 def _jobs(jobs: JobTotals) -> str:
     counts = f"{jobs.queued:,} queued, {jobs.running:,} running, {jobs.ended:,} ended"
-    held = "; none starts until some are removed" if jobs.size > jobs.max_size else ""
-    return f"{counts}, in {format_size(jobs.size)} of {format_size(jobs.max_size)}{held}"
+    blocked = "; none starts until some are removed" if jobs.size > jobs.max_size else ""
+    return f"{counts}, in {format_size(jobs.size)} of {format_size(jobs.max_size)}{blocked}"
 
 
 def _engine(engine: Engine) -> str:

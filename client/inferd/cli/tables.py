@@ -1,4 +1,4 @@
-"""Tables: fitted to a terminal, and whole and plain in a pipe."""
+"""Printing tables, fitted to a terminal or at full width in a pipe."""
 
 import shutil
 import sys
@@ -9,10 +9,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from inferd.cli.output import printable
+from inferd.names import printable
 
 Cell: TypeAlias = str | Text
 """A string is shown as it is, and never read as markup."""
+
+MODEL_STATE_STYLES = {"warm": "green", "loading": "yellow", "cold": "blue"}
 
 _UNLIMITED = 1_000_000
 _NARROWEST_FOLD = 20

@@ -9,8 +9,10 @@ from inferd.errors import InvalidArgument
 from inferd.transport.addresses import fleet
 from inferd.units import parse_duration, parse_size
 
-MOST = 2**32 - 1
-"""For `--runs` and `--sample`."""
+MAX_COUNT = 2**32 - 1
+"""The limit of `--runs` and `--sample`."""
+
+_SWITCHES = {"--json": "as_json", "--keep-inputs": "keep_inputs"}
 
 
 def start(address: str | None, as_json: bool = False, **options: Any) -> None:
@@ -42,12 +44,11 @@ def plain_arguments(words: Sequence[str]) -> dict[str, Any] | None:
 
 
 def _positive(text: str) -> int:
-    if not 1 <= (number := int(text)) <= MOST:
+    if not 1 <= (number := int(text)) <= MAX_COUNT:
         raise ValueError(text)
     return number
 
 
-_SWITCHES = {"--json": "as_json", "--keep-inputs": "keep_inputs"}
 _PARSERS: dict[str, Callable[[str], object]] = {
     "--duration": parse_duration,
     "--runs": _positive,

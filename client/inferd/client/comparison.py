@@ -13,6 +13,7 @@ from inferd import errors, sources
 from inferd.analysis import comparison
 from inferd.analysis.comparison import Comparison, Side, Speed
 from inferd.analysis.intermediates import Intermediates, Selection
+from inferd.analysis.timer import CallTimer
 from inferd.client.arguments import Duration, Size
 from inferd.client.base import OnProgress, ignore
 from inferd.client.inference import InferenceCalls
@@ -30,13 +31,13 @@ DEFAULT_LIMIT = "1GB"
 DEFAULT_DURATION = "2s"
 
 _FEWEST_ROUNDS = 5
-_TURNS_IN_DURATION = 40
+_SAMPLES_IN_DURATION = 40
 _REMOVAL_SECONDS = 10.0
 _KEEP_ALIVE_SECONDS = 600.0
 """Frees the memory of a temporary model whose client was killed before it could remove it."""
 
 
-class _Contender(NamedTuple):
+class _LoadedSide(NamedTuple):
     side: Side
     model: Model
 
@@ -66,21 +67,23 @@ class ComparisonCalls(IntermediateCalls, InferenceCalls):
         seconds, report = parse_duration(duration), progress or ignore
         deadline = deadline_after(timeout)
         async with (
-            self._contender(a, options_a, report, deadline) as (side_a, model_a),
-            self._contender(b, options_b, report, deadline) as (side_b, model_b),
+            self._loaded_side(a, options_a, report, deadline) as (side_a, model_a),
+            self._loaded_side(b, options_b, report, deadline) as (side_b, model_b),
         ):
             shared = replace(model_a, inputs=comparison.shared_inputs(model_a, model_b))
             feed = (inputs or _random)(shared) if inputs is None or callable(inputs) else inputs
             answers = [await self._answer(model, feed, deadline) for model in (model_a, model_b)]
-            of_a, of_b = await self._both_insides(
+            of_a, of_b = await self._intermediates_of_both(
                 model_a, model_b, feed, selection, report, deadline
             )
             report(Progress("timing"))
-            speed = await self._race(model_a, model_b, feed, seconds, deadline)
+            speed = await self._time_both(model_a, model_b, feed, seconds, deadline)
         report(Progress("comparing"))
-        layers = await self._connection.transport.offload(lambda: comparison.layer_gaps(of_a, of_b))
-        known_to_b = {gap.name for gap in layers} | {tensor.name for tensor in of_b.left_out}
-        outputs = comparison.output_gaps(*answers)
+        layers = await self._connection.transport.offload(
+            lambda: comparison.layer_differences(of_a, of_b)
+        )
+        known_to_b = {layer.name for layer in layers} | {tensor.name for tensor in of_b.left_out}
+        outputs = comparison.output_differences(*answers)
         return Comparison(
             a=side_a,
             b=side_b,
@@ -88,25 +91,25 @@ class ComparisonCalls(IntermediateCalls, InferenceCalls):
             verdict=comparison.verdict(outputs),
             outputs=outputs,
             layers=layers,
-            first_growth=next((gap for gap in layers if gap.lost_db), None),
+            first_growth=next((layer for layer in layers if layer.lost_db), None),
             unmatched=tuple(name for name in of_a.values if name not in known_to_b),
             left_out=tuple(tensor.name for tensor in (*of_a.left_out, *of_b.left_out)),
             speed=speed,
         )
 
     @asynccontextmanager
-    async def _contender(
+    async def _loaded_side(
         self,
         source: sources.ModelSource,
         given: Options,
         progress: OnProgress,
         deadline: float | None,
-    ) -> AsyncIterator[_Contender]:
+    ) -> AsyncIterator[_LoadedSide]:
         """The served model if it has these options, and otherwise one loaded for the block."""
         served = await self._served(source, time_left(deadline))
         options = over(served, given)
         if served and options == served.options:
-            yield _Contender(Side(served.name, served.device, options), served)
+            yield _LoadedSide(Side(served.name, served.device, options), served)
             return
         if served:
             label, files = served.name, await self._files(served, deadline)
@@ -124,7 +127,7 @@ class ComparisonCalls(IntermediateCalls, InferenceCalls):
         )
         try:
             model = await self._load(request, progress, deadline)
-            yield _Contender(Side(label, model.device, options), model)
+            yield _LoadedSide(Side(label, model.device, options), model)
         except errors.Error as error:
             raise type(error)(str(error).replace(name, label)) from None
         finally:
@@ -142,7 +145,7 @@ class ComparisonCalls(IntermediateCalls, InferenceCalls):
             model.name, feed, version=model.version, timeout=time_left(deadline)
         )
 
-    async def _both_insides(
+    async def _intermediates_of_both(
         self,
         a: Model,
         b: Model,
@@ -158,28 +161,28 @@ class ComparisonCalls(IntermediateCalls, InferenceCalls):
         same = replace(selection, patterns=(), names=tuple(of_a.values))
         return of_a, await self._inspect(b.name, b.version, feed, same, progress, deadline)
 
-    async def _race(
+    async def _time_both(
         self, a: Model, b: Model, feed: Feed, seconds: float, deadline: float | None
     ) -> Speed:
         times: tuple[list[float], list[float]] = [], []
-        turns, end = list(zip((a, b), times, strict=True)), time.perf_counter() + seconds
+        order, end = list(zip((a, b), times, strict=True)), time.perf_counter() + seconds
         while len(times[0]) < _FEWEST_ROUNDS or time.perf_counter() < end:
-            for model, own in turns:
-                own.append(await self._turn(model, feed, seconds / _TURNS_IN_DURATION, deadline))
-            turns.reverse()  # So that a drift in the machine's speed favours neither.
+            for model, own in order:
+                own.append(
+                    await self._median_time(model, feed, seconds / _SAMPLES_IN_DURATION, deadline)
+                )
+            order.reverse()  # So that a drift in the machine's speed favours neither.
         return Speed.of(*times)
 
-    async def _turn(
+    async def _median_time(
         self, model: Model, feed: Feed, seconds: float, deadline: float | None
     ) -> float:
-        """The median time of a call. The first finds the other side's weights in the caches."""
-        end = time.perf_counter() + seconds
+        """Time calls for a while. The first is left out, since it refills the CPU's caches."""
+        timer = CallTimer(time.perf_counter(), seconds, finish_last=True)
         await self._answer(model, feed, deadline)
-        times: list[float] = []
-        while (start := time.perf_counter()) < end or not times:
+        for _ in timer:
             await self._answer(model, feed, deadline)
-            times.append(time.perf_counter() - start)
-        return float(np.median(times))
+        return float(np.median(timer.times))
 
 
 def _random(model: Model) -> Feed:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from inferd.client.base import OnProgress, ignore
 from inferd.client.blocking import Client
 from inferd.dask import machine
-from inferd.dask.machine import ModelPayload
+from inferd.dask.payload import ModelPayload
 from inferd.errors import InvalidArgument
 from inferd.types import Model, Priority, Progress, format_shape
 

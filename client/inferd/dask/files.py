@@ -12,7 +12,7 @@ import distributed
 from inferd.client.base import OnProgress
 from inferd.client.blocking import Client
 from inferd.dask import machine
-from inferd.dask.machine import ModelPayload
+from inferd.dask.payload import ModelPayload
 from inferd.errors import Error, Unavailable
 from inferd.inputs.files import read_inputs
 from inferd.types import Model, Priority, Progress
@@ -36,29 +36,29 @@ class Plan(NamedTuple):
 def map_files(
     cluster: distributed.Client, plan: Plan, paths: Sequence[Location], progress: OnProgress
 ) -> Iterator[Any]:
-    """Only so many tasks are out at once, so results do not pile up behind a slow reader."""
+    """Yield results in order, with a bounded number of tasks in flight so that none pile up."""
 
     def window() -> int:
         return _TASKS_A_THREAD * max(sum(cluster.nthreads().values()), 1)
 
     size = min(max(len(paths) // (2 * (room := window())), 1), _MOST_FILES_A_TASK)
     groups = (paths[start : start + size] for start in range(0, len(paths), size))
-    flights: deque[distributed.Future[Any]] = deque()
+    in_flight: deque[distributed.Future[Any]] = deque()
     done = 0
     try:
         while True:
-            for group in islice(groups, max(room - len(flights), 0)):
-                flights.append(cluster.submit(_Task(plan, group), pure=False))
-            if not flights:
+            for group in islice(groups, max(room - len(in_flight), 0)):
+                in_flight.append(cluster.submit(_Task(plan, group), pure=False))
+            if not in_flight:
                 return
-            results, failure = flights.popleft().result()
+            results, failure = in_flight.popleft().result()
             progress(Progress("running", done := done + len(results), len(paths), "files"))
             yield from results
             if failure:
                 raise failure
             room = window()
     finally:
-        cluster.cancel(list(flights))
+        cluster.cancel(list(in_flight))
 
 
 class _Task:
@@ -69,7 +69,7 @@ class _Task:
         self._results: list[object] = []
 
     def __call__(self) -> tuple[list[object], Exception | None]:
-        """The results up to the first failure, and that."""
+        """Return the results before the first failure, and that failure if there is one."""
         self._results = []
         try:
             machine.using(self._plan.payload, self._run)

@@ -2,108 +2,23 @@
 
 The workers of a machine share one private daemon, which lives as long as the worker that started
 it. They agree through a lock file, which holds its address.
-
-A model on its way to a cluster's machines.
-
-Its files wait in the scheduler, which outlives every worker, and each machine fetches those that
-its daemon lacks. Tasks carry only this description.
 """
 
 import asyncio
 import fcntl
 import hashlib
-import io
 import os
-import secrets
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
-from typing import Any, BinaryIO, NamedTuple, Self, TextIO, TypeVar
-
-import distributed
+from typing import TextIO, TypeVar
 
 from inferd.client.blocking import Client, connect
 from inferd.client.embedding import embedded
+from inferd.dask.payload import ModelPayload
 from inferd.errors import Error, FailedPrecondition, NotFound, Unavailable
-from inferd.sources import LocalFile, Source
 from inferd.transport import addresses
-from inferd.types import File, Model, ModelOptions
-
-_PART_SIZE = 32 << 20
-_PATIENCE_SECONDS = 5
-_CLOSED = "the model has been closed; compute its results inside its `with` block"
-
-
-class ModelPayload(NamedTuple):
-    name: str
-    """Its own, so that it disturbs no model that a daemon serves."""
-    description: str
-    files: tuple[File, ...]
-    options: ModelOptions
-    settings: dict[str, object]
-    """For a private daemon."""
-
-    @classmethod
-    def post(
-        cls,
-        cluster: distributed.Client,
-        source: Source,
-        options: ModelOptions,
-        settings: Mapping[str, object],
-    ) -> Self:
-        name = f"dask-{secrets.token_hex(4)}-{source.default_name}"[:128]
-        files = tuple(local.file for local in source.files)
-        payload = cls(name, source.description, files, options, dict(settings))
-        for local in source.files:
-            with local.open() as file:
-                for part in payload._parts(cluster, local.file):
-                    part.set(file.read(_PART_SIZE))
-        cluster.set_metadata(["inferd", name], True)
-        return payload
-
-    def check_open(self) -> None:
-        """On a worker."""
-        if not distributed.get_client().get_metadata(["inferd", self.name], False):
-            raise FailedPrecondition(_CLOSED)
-
-    def source(self) -> Source:
-        """On a worker. Nothing is fetched until a file is opened."""
-        cluster = distributed.get_client()
-        files = [LocalFile(file, partial(self._open, cluster, file)) for file in self.files]
-        return Source(self.description, self.name, files)
-
-    def withdraw(self, cluster: distributed.Client) -> None:
-        cluster.set_metadata(["inferd", self.name], False)
-        for file in self.files:
-            for part in self._parts(cluster, file):
-                part.delete()
-
-    def _open(self, cluster: distributed.Client, file: File) -> BinaryIO:
-        event = {"model": self.name, "file": file.name, "size": file.size}
-        cluster.log_event("inferd", event)
-        return io.BufferedReader(_Download(self._parts(cluster, file)))
-
-    def _parts(self, cluster: distributed.Client, file: File) -> Iterator[distributed.Variable]:
-        for start in range(0, file.size, _PART_SIZE):
-            yield distributed.Variable(f"{self.name}/{file.name}/{start}", cluster)
-
-
-class _Download(io.RawIOBase):
-    def __init__(self, parts: Iterator[distributed.Variable]) -> None:
-        self._parts, self._current = parts, io.BytesIO()
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        while not (size := self._current.readinto(buffer)) and (part := next(self._parts, None)):
-            try:
-                self._current = io.BytesIO(part.get(timeout=_PATIENCE_SECONDS))
-            except TimeoutError:
-                raise FailedPrecondition(_CLOSED) from None
-        return size
-
+from inferd.types import Model
 
 T = TypeVar("T")
 
@@ -115,7 +30,7 @@ _started: list[tuple[Client, ExitStack]] = []
 
 
 def using(payload: ModelPayload, work: Callable[[Client, Model], T]) -> T:
-    """The work is repeated if the daemon goes, as a private one does with its worker."""
+    """Run `work` on the daemon, and again if that goes, as a private one does with its worker."""
     for _ in range(_ATTEMPTS - 1):
         attachment = None
         try:
@@ -135,9 +50,9 @@ def describe(payload: ModelPayload) -> Model:
 
 def forget(payload: ModelPayload) -> None:
     """Take the model off this machine's daemon, whichever worker put it there."""
-    with _lock, _turn(payload) as note, suppress(Error):
+    with _lock, _machine_lock(payload) as lock_file, suppress(Error):
         attachment = _attached.pop(payload.name, None)
-        if client := attachment[0] if attachment else _find(note):
+        if client := attachment[0] if attachment else _find(lock_file):
             with client:
                 client.remove(payload.name)
 
@@ -154,7 +69,7 @@ def stop_unused() -> None:
 
 
 async def off_the_loop(work: Callable[..., None], *arguments: object) -> None:
-    """`Client.run` would call it on the worker's event loop, which must go on beating."""
+    """Run `work` on a thread: `Client.run` would block the worker's event loop and heartbeat."""
     await asyncio.to_thread(work, *arguments)
 
 
@@ -164,8 +79,8 @@ def _attach(payload: ModelPayload) -> tuple[Client, Model]:
     payload.check_open()
     with _lock:
         if payload.name not in _attached:
-            with _turn(payload) as note:
-                client = _find(note) or _start(payload, note)
+            with _machine_lock(payload) as lock_file:
+                client = _find(lock_file) or _start(payload, lock_file)
                 try:
                     model = client.load(
                         payload.source(), payload.name, options=payload.options, if_absent=True
@@ -177,41 +92,41 @@ def _attach(payload: ModelPayload) -> tuple[Client, Model]:
         return _attached[payload.name]
 
 
-def _find(note: TextIO) -> Client | None:
-    """The machine's daemon, or else the private one that the note names."""
+def _find(lock_file: TextIO) -> Client | None:
+    """Connect to the machine's daemon, or else to the private one that the lock file names."""
     try:
         return connect()
     except Unavailable:
         if os.environ.get("INFERD_ADDRESS"):
             raise
     with suppress(Unavailable):
-        return connect(shared, reconnect_timeout=0) if (shared := note.read()) else None
+        return connect(shared, reconnect_timeout=0) if (shared := lock_file.read()) else None
     return None
 
 
-def _start(payload: ModelPayload, note: TextIO) -> Client:
+def _start(payload: ModelPayload, lock_file: TextIO) -> Client:
     stack = ExitStack()
     _started.append((private := stack.enter_context(embedded(**payload.settings)), stack))
-    note.truncate(0)
-    note.write(private.address)
+    lock_file.truncate(0)
+    lock_file.write(private.address)
     return connect(private.address, reconnect_timeout=0)
 
 
 def _lacks(client: Client, model: Model) -> bool:
-    """Otherwise it is a file of the caller's that was not found."""
+    """Whether the daemon lost the model. If not, a `NotFound` was about the caller's file."""
     with suppress(Unavailable):
         return all(each.name != model.name for each in client.models())
     return True
 
 
 @contextmanager
-def _turn(payload: ModelPayload) -> Iterator[TextIO]:
-    """One worker of a machine at a time, so that the others find the model there."""
+def _machine_lock(payload: ModelPayload) -> Iterator[TextIO]:
+    """Admit one worker of a machine at a time, so that only the first loads the model."""
     (folder := addresses.user_socket().parent).mkdir(0o750, parents=True, exist_ok=True)
     if not addresses.is_own(folder):
         raise FailedPrecondition(f"{folder} belongs to another user; set XDG_RUNTIME_DIR")
     settings = hashlib.sha256(repr(sorted(payload.settings.items())).encode()).hexdigest()[:12]
-    with (folder / f"dask-{settings}.lock").open("a+") as note:
-        fcntl.flock(note, fcntl.LOCK_EX)
-        note.seek(0)
-        yield note
+    with (folder / f"dask-{settings}.lock").open("a+") as lock_file:
+        fcntl.flock(lock_file, fcntl.LOCK_EX)
+        lock_file.seek(0)
+        yield lock_file

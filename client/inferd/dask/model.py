@@ -13,7 +13,7 @@ from inferd import sources, types
 from inferd.client import arguments
 from inferd.client.base import OnProgress, ignore
 from inferd.dask import arrays, files, machine
-from inferd.dask.machine import ModelPayload
+from inferd.dask.payload import ModelPayload
 from inferd.errors import FailedPrecondition, InvalidArgument
 from inferd.types import ModelOptions, Priority
 
@@ -24,7 +24,7 @@ class Model:
     def __init__(
         self, cluster: distributed.Client, payload: ModelPayload, first: types.Model
     ) -> None:
-        self._cluster, self._parcel, self._first, self._closed = cluster, payload, first, False
+        self._cluster, self._payload, self._first, self._closed = cluster, payload, first, False
         self.name, self.inputs, self.outputs = payload.name, first.inputs, first.outputs
 
     def __enter__(self) -> Self:
@@ -55,7 +55,7 @@ class Model:
             batch_size = fixed or arrays.usual_batch(self._first)
         elif type(batch_size) is not int or batch_size < 1:
             raise InvalidArgument(f"a batch_size is a number from 1, not {batch_size!r}")
-        plan = arrays.Plan(self._parcel, tuple(inputs), outputs, batch_size, priority)
+        plan = arrays.Plan(self._payload, tuple(inputs), outputs, batch_size, priority)
         threads = max(sum(self._cluster.nthreads().values()), 1)
         return arrays.map_rows(self._cluster, plan, arrays.as_arrays(inputs, fixed or 1, threads))
 
@@ -79,13 +79,13 @@ class Model:
             raise InvalidArgument(
                 "give a list of files, such as sorted(Path(folder).glob('*.npz'))"
             )
-        plan = files.Plan(self._parcel, read, write, outputs, priority)
+        plan = files.Plan(self._payload, read, write, outputs, priority)
         return files.map_files(self._cluster, plan, list(paths), progress or ignore)
 
     def close(self) -> None:
         if not self._closed:
             self._closed = True
-            _withdraw(self._cluster, self._parcel)
+            _withdraw(self._cluster, self._payload)
 
     def _check_open(self) -> None:
         if self._closed:

@@ -1,7 +1,4 @@
-"""Holding a value to what its `ValueSpec` declares: containers, element type and shape.
-
-Values with no type of their own, as in JSON and CSV, turned into the type that a model takes.
-"""
+"""Converting values to the containers, element type and shape that a `ValueSpec` declares."""
 
 import math
 import re
@@ -17,6 +14,11 @@ from inferd.errors import InvalidArgument
 from inferd.types import Shape, ValueSpec, format_shape
 from inferd.wire import dtypes
 from inferd.wire.dtypes import cast
+
+_NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,4})?", re.IGNORECASE | re.ASCII)
+_NOT_FINITE = re.compile(r"[-+]?(?:nan|inf|infinity)", re.IGNORECASE | re.ASCII)
+_TRUTH = {"true": 1, "false": 0}
+_UNDECODED = re.compile("[\ud800-\udfff]")
 
 
 def unwrap(type_: str) -> tuple[str, str]:
@@ -64,12 +66,6 @@ def reading(spec: ValueSpec) -> Iterator[None]:
         yield
     except InvalidArgument as error:
         raise InvalidArgument(f"{error}; input {spec.name!r} takes {spec.describe()}") from error
-
-
-_NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,4})?", re.IGNORECASE | re.ASCII)
-_NOT_FINITE = re.compile(r"[-+]?(?:nan|inf|infinity)", re.IGNORECASE | re.ASCII)
-_TRUTH = {"true": 1, "false": 0}
-_UNDECODED = re.compile("[\ud800-\udfff]")
 
 
 def is_number(text: str) -> bool:

@@ -61,11 +61,11 @@ def _value(proto: Message) -> Any:
             keys = [*proto.keys, *(key.decode() for key in proto.string_keys)]
             values = (np.asarray(value).item() for value in _value(proto.values))
             return dict(zip(keys, values, strict=True))
-    held = [value for field, value in proto.ListFields() if field.message_type]
+    contents = [value for field, value in proto.ListFields() if field.message_type]
     if isinstance(proto, SequenceProto):
-        return [_value(item) for items in held for item in items]
+        return [_value(item) for items in contents for item in items]
     if isinstance(proto, OptionalProto):
-        return _value(held[0]) if held else None
+        return _value(contents[0]) if contents else None
     raise InvalidArgument("sparse tensors cannot be inputs")
 
 

@@ -111,7 +111,7 @@ def default_name(source: ModelSource) -> str:
 
 
 def _absolute(text: str) -> Path:
-    """Unlike pathlib's, these keep symlinks, and take the `~` of no known user as a plain name."""
+    """Make a path absolute. Unlike pathlib, keep symlinks and accept `~` with an unknown user."""
     return Path(os.path.abspath(os.path.expanduser(text)))  # noqa: PTH100, PTH111
 
 
@@ -139,7 +139,7 @@ def _model_in(folder: Path) -> Path:
 
 
 def _files_in(folder: Path, suffix: str) -> list[Path]:
-    """Those at the top, or else those one level down."""
+    """List the files with a suffix at the top of a folder, or else one level down."""
     # Hidden files are not models: macOS puts a `._model.onnx` beside each one that it copies.
     return sorted(folder.glob(f"[!.]*{suffix}")) or sorted(folder.glob(f"[!.]*/[!.]*{suffix}"))
 

@@ -59,7 +59,10 @@ _SIGNED_ACTIVATIONS = _Slowness(
 
 
 def dequantize_fallback(evidence: Evidence) -> Iterator[Finding]:
-    """Healthy models dequantize too, but only activations and the rows that they look up."""
+    """Find weights that are dequantized on every run to feed a float kernel.
+
+    Dequantizing activations, or rows that are looked up, is normal and is not reported.
+    """
     edges, ran = evidence.edges, {row.node: row for row in evidence.nodes}
     kernels, dequantizers = [], dict[str, NodeTime]()
     for row in evidence.nodes:
@@ -88,7 +91,7 @@ def dequantize_fallback(evidence: Evidence) -> Iterator[Finding]:
 
 
 def slow_integer_kernel(evidence: Evidence) -> Iterator[Finding]:
-    """The types name a suspect, and its speed can clear it: noise never makes a node faster."""
+    """Find integer nodes whose types are known to be slow, unless they were measured fast."""
     slow = defaultdict[_Slowness, list[NodeTime]](list)
     for row in evidence.nodes:
         if row.provider == timings.CPU and (slowness := _suspect(row, evidence)):

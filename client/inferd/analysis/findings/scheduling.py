@@ -1,7 +1,4 @@
-"""Time lost before a run began.
-
-Work that a model's provider left to the CPU, and the copies that this costs.
-"""
+"""Findings on where and when work ran: fallback to the CPU, device copies and queueing."""
 
 from collections.abc import Iterator
 
@@ -13,6 +10,11 @@ from inferd.units import format_duration
 
 _COPIES = ("MemcpyFromHost", "MemcpyToHost")
 _QUANTIZED = ("Quantize", "Dequantize", "Integer", "QLinear", "QGemm", "QAttention")
+
+_LEAST_SHARE = 0.2
+_LEAST_WAIT_US = 100
+_LEAST_WAITS = 3
+"""Fewer may be the operating system's doing, unless they are all that the trace kept."""
 
 
 def cpu_fallback(evidence: Evidence) -> Iterator[Finding]:
@@ -53,12 +55,6 @@ def _fallback_advice(left: list[NodeTime], evidence: Evidence) -> str:
 
 def _handles_indices(node: NodeTime) -> bool:
     return all(each.dtype in ("int64", "int32", "bool") for each in parse_tensors(node.outputs))
-
-
-_LEAST_SHARE = 0.2
-_LEAST_WAIT_US = 100
-_LEAST_WAITS = 3
-"""Fewer may be the operating system's doing, unless they are all that the trace kept."""
 
 
 def queueing(evidence: Evidence) -> Iterator[Finding]:

@@ -1,7 +1,4 @@
-"""What a node costs, from the shapes that it ran on.
-
-The multiply-adds of each operator that does matrix products or convolutions.
-"""
+"""A node's multiply-adds, parameters and bytes moved, from the shapes that it ran on."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,11 +12,97 @@ from inferd.analysis.graph.structure import Node, TensorType
 
 Sizes: TypeAlias = tuple[int, ...]
 
+_MATMULS = (
+    "MatMul FusedMatMul FusedMatMulActivation TransposeMatMul Gemm FusedGemm GemmFastGelu "
+    "GemmFloat8 QGemm MatMulInteger MatMulInteger16 MatMulIntegerToFloat DynamicQuantizeMatMul "
+    "QLinearMatMul MatMulNBits MatMulBnb4 MatMulFpQ4"
+)
+_CONVS = "Conv FusedConv NhwcConv NhwcFusedConv ConvInteger DeformConv"
+
+_TENSOR = re.compile(r"(\w+)\[([\d,]*)\]", re.ASCII)
+_BITS = re.compile(r"\d+")
+_NOT_LEARNED = {"int64", "bool", "string"}
+"""Weights of these types hold shapes, indices, masks and vocabularies."""
+_MOVES_NOTHING = {"Flatten", "Identity", "Reshape", "Shape", "Size", "Squeeze", "Unsqueeze"}
+_CONTROL_FLOW = {"If", "Loop", "Scan"}
+_READS_A_PART = {"Gather", "GatherBlockQuantized", "GatherElements", "GatherND", "Slice"}
+
+
+class Cost(Struct, frozen=True):
+    macs: int = 0
+    """The multiply-adds of matrix products and convolutions. Elementwise work is not counted."""
+    parameters: int = 0
+    bytes_moved: int = 0
+    """The least that it must read and write, as if each tensor were touched once."""
+
+
+@lru_cache(maxsize=1 << 14)
+def parse_tensors(text: str) -> tuple[TensorType, ...]:
+    """Read an event's `float32[1,16] int64[2]`."""
+    return tuple(
+        TensorType(dtype, tuple(int(size[:19]) for size in sizes.split(",") if size))
+        for dtype, sizes in _TENSOR.findall(text)
+    )
+
+
+def node_cost(
+    node: Node,
+    weights: Mapping[str, TensorType],
+    inputs: Sequence[TensorType],
+    outputs: Sequence[TensorType],
+) -> Cost:
+    """The cost of one call. `inputs` may lack weights, and `Edges.weights` has those of a graph.
+
+    A tensor whose shape is not all numbers counts as nothing.
+    """
+    aligned = align_inputs(node, weights, inputs)
+    if node.op_type in _MOVES_NOTHING or node.op_type in _CONTROL_FLOW:
+        moved = 0
+    elif node.op_type in _READS_A_PART:
+        moved = _bytes(aligned[1:2]) + 2 * _bytes(outputs)
+    else:
+        moved = _bytes(aligned) + _bytes(outputs)
+    macs = multiply_adds(node, [*map(_sizes, aligned)], [*map(_sizes, outputs)])
+    return Cost(macs, parameters([node], weights), moved)
+
+
+def align_inputs(
+    node: Node, weights: Mapping[str, TensorType], recorded: Sequence[TensorType]
+) -> list[TensorType | None]:
+    """The type of each of a node's inputs, and None for one that is left out.
+
+    A profile skips those that are left out, and the weights that the kernel has prepacked.
+    """
+    pending = list(reversed(recorded))
+    recorded_weights = len(recorded) - sum(bool(n) and n not in weights for n in node.inputs)
+    aligned: list[TensorType | None] = []
+    for name in node.inputs:
+        if weight := weights.get(name):
+            if recorded_weights > 0 and pending and pending[-1].shape == weight.shape:
+                recorded_weights -= 1
+                pending.pop()
+            aligned.append(weight)
+        else:
+            aligned.append(pending.pop() if name and pending else None)
+    return aligned
+
+
+def parameters(nodes: Iterable[Node], weights: Mapping[str, TensorType]) -> int:
+    """The numbers in the weights that some nodes read. A shared weight counts once."""
+    counts = {}
+    for node in nodes:
+        for index, name in enumerate(node.inputs):
+            if (weight := weights.get(name)) and weight.dtype not in _NOT_LEARNED:
+                bits = node.attributes.get("bits", 4)
+                packed = node.op_type == "MatMulNBits" and index == 1 and bits in (2, 4)
+                counts[name] = _elements(weight) * ((4 if bits == 2 else 2) if packed else 1)
+    return sum(counts.values())
+
 
 def multiply_adds(
     node: Node, inputs: Sequence[Sizes | None], outputs: Sequence[Sizes | None]
 ) -> int:
-    """Zero for any other operator, and where the shapes are unknown or do not fit it."""
+    """Count those of a matrix product or convolution. Give 0 for other nodes or unknown shapes."""
     if node.op_type not in _RULES:
         return 0
     try:
@@ -111,12 +194,6 @@ def _past(call: _Call, index: int) -> int:
     return call.x[index][-2] if index in call.x else 0
 
 
-_MATMULS = (
-    "MatMul FusedMatMul FusedMatMulActivation TransposeMatMul Gemm FusedGemm GemmFastGelu "
-    "GemmFloat8 QGemm MatMulInteger MatMulInteger16 MatMulIntegerToFloat DynamicQuantizeMatMul "
-    "QLinearMatMul MatMulNBits MatMulBnb4 MatMulFpQ4"
-)
-_CONVS = "Conv FusedConv NhwcConv NhwcFusedConv ConvInteger DeformConv"
 _RULES: dict[str, Callable[[_Call], int]] = {
     **dict.fromkeys(_MATMULS.split(), _matmul),
     **dict.fromkeys(_CONVS.split(), _conv),
@@ -130,86 +207,6 @@ _RULES: dict[str, Callable[[_Call], int]] = {
     "MultiHeadAttention": _multi_head_attention,
     "GroupQueryAttention": _group_query_attention,
 }
-
-
-_TENSOR = re.compile(r"(\w+)\[([\d,]*)\]", re.ASCII)
-_BITS = re.compile(r"\d+")
-_NOT_LEARNED = {"int64", "bool", "string"}
-"""Weights of these types hold shapes, indices, masks and vocabularies."""
-_MOVES_NOTHING = {"Flatten", "Identity", "Reshape", "Shape", "Size", "Squeeze", "Unsqueeze"}
-_CONTROL_FLOW = {"If", "Loop", "Scan"}
-_READS_A_PART = {"Gather", "GatherBlockQuantized", "GatherElements", "GatherND", "Slice"}
-
-
-class Cost(Struct, frozen=True):
-    macs: int = 0
-    """The multiply-adds of matrix products and convolutions. Elementwise work is not counted."""
-    parameters: int = 0
-    bytes_moved: int = 0
-    """The least that it must read and write, as if each tensor were touched once."""
-
-
-@lru_cache(maxsize=1 << 14)
-def parse_tensors(text: str) -> tuple[TensorType, ...]:
-    """Read an event's `float32[1,16] int64[2]`."""
-    return tuple(
-        TensorType(dtype, tuple(int(size[:19]) for size in sizes.split(",") if size))
-        for dtype, sizes in _TENSOR.findall(text)
-    )
-
-
-def node_cost(
-    node: Node,
-    weights: Mapping[str, TensorType],
-    inputs: Sequence[TensorType],
-    outputs: Sequence[TensorType],
-) -> Cost:
-    """The cost of one call. `inputs` may lack weights, and `Edges.weights` has those of a graph.
-
-    A tensor whose shape is not all numbers counts as nothing.
-    """
-    aligned = align_inputs(node, weights, inputs)
-    if node.op_type in _MOVES_NOTHING or node.op_type in _CONTROL_FLOW:
-        moved = 0
-    elif node.op_type in _READS_A_PART:
-        moved = _bytes(aligned[1:2]) + 2 * _bytes(outputs)
-    else:
-        moved = _bytes(aligned) + _bytes(outputs)
-    macs = multiply_adds(node, [*map(_sizes, aligned)], [*map(_sizes, outputs)])
-    return Cost(macs, parameters([node], weights), moved)
-
-
-def align_inputs(
-    node: Node, weights: Mapping[str, TensorType], recorded: Sequence[TensorType]
-) -> list[TensorType | None]:
-    """The type of each of a node's inputs, and None for one that is left out.
-
-    A profile skips those that are left out, and the weights that the kernel has prepacked.
-    """
-    pending = list(reversed(recorded))
-    recorded_weights = len(recorded) - sum(bool(n) and n not in weights for n in node.inputs)
-    aligned: list[TensorType | None] = []
-    for name in node.inputs:
-        if weight := weights.get(name):
-            if recorded_weights > 0 and pending and pending[-1].shape == weight.shape:
-                recorded_weights -= 1
-                pending.pop()
-            aligned.append(weight)
-        else:
-            aligned.append(pending.pop() if name and pending else None)
-    return aligned
-
-
-def parameters(nodes: Iterable[Node], weights: Mapping[str, TensorType]) -> int:
-    """The numbers in the weights that some nodes read. A shared weight counts once."""
-    counts = {}
-    for node in nodes:
-        for index, name in enumerate(node.inputs):
-            if (weight := weights.get(name)) and weight.dtype not in _NOT_LEARNED:
-                bits = node.attributes.get("bits", 4)
-                packed = node.op_type == "MatMulNBits" and index == 1 and bits in (2, 4)
-                counts[name] = _elements(weight) * ((4 if bits == 2 else 2) if packed else 1)
-    return sum(counts.values())
 
 
 def _sizes(tensor: TensorType | None) -> Sizes | None:

@@ -1,8 +1,7 @@
-"""A graph in the DOT language, for Graphviz to draw.
+"""Drawing a graph, as text or in Graphviz's DOT language.
 
-Laying a graph out in lanes, a row for each node, as `git log --graph` does with commits.
-
-A lane carries what one node made, from that node down to the last node that reads it.
+As text, each node has a row, as a commit has in `git log --graph`. A column carries a node's
+outputs down to the last node that reads them.
 """
 
 from collections import ChainMap, deque
@@ -12,11 +11,12 @@ from itertools import count
 from msgspec import Struct
 
 from inferd.analysis.graph.view import GraphView, ModelGraph, NodeView
+from inferd.names import printable
 from inferd.units import format_duration
 
 NODE, THROUGH, CUT = "●", "│", "╵"
 
-# By whether the lane goes on below, then whether the row's line reaches it from the left and right.
+# By whether the column goes on below, then whether an edge reaches it from the left and right.
 _JOINTS = {
     (True, False, True): "├",
     (True, True, False): "┤",
@@ -26,78 +26,79 @@ _JOINTS = {
     (False, True, True): "┴",
 }
 
+_FILLS = ((0.75, "#f19a8e"), (0.4, "#f7bd87"), (0.15, "#fbe7a1"), (0.0, "#f3f5f8"))
+_LONGEST_LINE = 200
+
 
 class Row(Struct, frozen=True):
     drawing: str
     below: str
-    """The lanes that go on under this row."""
+    """The columns that go on under this row."""
     undrawn: tuple[int, ...]
-    """The rows that this one reads from, but whose lanes were cut to make room."""
+    """The rows that this one reads from, but whose columns were cut to make room."""
 
 
-def lay_out(sources: Sequence[Sequence[int]], max_lanes: int) -> Iterator[Row]:
+def lay_out(sources: Sequence[Sequence[int]], max_columns: int) -> Iterator[Row]:
     """Draw rows, each of which reads from the earlier rows that `sources` lists for it.
 
-    When all lanes are taken, the one that would stay idle longest is cut.
+    When all columns are taken, the one that would stay idle longest is cut.
     """
     readers: list[deque[int]] = [deque() for _ in sources]
     for row, read in enumerate(sources):
         for source in set(read):
             readers[source].append(row)
-    lanes: list[int | None] = []
+    columns: list[int | None] = []
     for row, read in enumerate(sources):
         for source in set(read):
             readers[source].popleft()
-        undrawn = tuple(source for source in dict.fromkeys(read) if source not in lanes)
-        joined = [lane for lane, source in enumerate(lanes) if source in read]
-        lanes = [each if each is not None and readers[each] else None for each in lanes]
-        own = _free_lane(lanes, joined)
-        lanes += [None] * (own + 1 - len(lanes))
-        lanes[own] = row if readers[row] else None
-        drawing = _draw(lanes, joined, own)
-        # One lane always stays free, for the next node to sit in.
-        if len(waits := _waits(lanes, readers)) >= max_lanes:
-            cut = max((lane for lane in waits if lane != own), key=waits.__getitem__)
-            lanes[cut] = None
+        undrawn = tuple(source for source in dict.fromkeys(read) if source not in columns)
+        joined = [column for column, source in enumerate(columns) if source in read]
+        columns = [each if each is not None and readers[each] else None for each in columns]
+        own = _free_column(columns, joined)
+        columns += [None] * (own + 1 - len(columns))
+        columns[own] = row if readers[row] else None
+        drawing = _draw(columns, joined, own)
+        # One column always stays free, for the next node to sit in.
+        if len(waits := _waits(columns, readers)) >= max_columns:
+            cut = max((column for column in waits if column != own), key=waits.__getitem__)
+            columns[cut] = None
             drawing[2 * cut] = CUT if drawing[2 * cut] == THROUGH else _ended(drawing[2 * cut])
-        below = " ".join(" " if each is None else THROUGH for each in lanes)
+        below = " ".join(" " if each is None else THROUGH for each in columns)
         yield Row("".join(drawing).rstrip(), below.rstrip(), undrawn)
 
 
-def _free_lane(lanes: list[int | None], joined: list[int]) -> int:
-    """A node continues the leftmost lane that ends in it, or else starts one."""
-    free = [lane for lane, source in enumerate(lanes) if source is None]
-    return next((lane for lane in free if lane in joined), free[0] if free else len(lanes))
+def _free_column(columns: list[int | None], joined: list[int]) -> int:
+    """A node continues the leftmost column that ends in it, or else starts one."""
+    free = [column for column, source in enumerate(columns) if source is None]
+    return next((column for column in free if column in joined), free[0] if free else len(columns))
 
 
-def _waits(lanes: list[int | None], readers: list[deque[int]]) -> dict[int, int]:
-    """The next row that reads each lane."""
-    return {lane: readers[source][0] for lane, source in enumerate(lanes) if source is not None}
+def _waits(columns: list[int | None], readers: list[deque[int]]) -> dict[int, int]:
+    """The next row that reads each column."""
+    return {
+        column: readers[source][0] for column, source in enumerate(columns) if source is not None
+    }
 
 
-def _draw(lanes: list[int | None], joined: list[int], own: int) -> list[str]:
-    """Two cells for each lane: the lane, and the gap to its right."""
+def _draw(columns: list[int | None], joined: list[int], own: int) -> list[str]:
+    """Two cells for each column: the column, and the gap to its right."""
     left, right = min([own, *joined]), max([own, *joined])
     cells = []
-    for lane, source in enumerate(lanes):
-        if lane == own:
+    for column, source in enumerate(columns):
+        if column == own:
             cells.append(NODE)
-        elif lane in joined:
-            cells.append(_JOINTS[source is not None, lane > left, lane < right])
+        elif column in joined:
+            cells.append(_JOINTS[source is not None, column > left, column < right])
         elif source is not None:
             cells.append(THROUGH)
         else:
-            cells.append("─" if left < lane < right else " ")
-        cells.append("─" if left <= lane < right else " ")
+            cells.append("─" if left < column < right else " ")
+        cells.append("─" if left <= column < right else " ")
     return cells
 
 
 def _ended(joint: str) -> str:
     return joint.translate(str.maketrans("├┤┼", "╰╯┴"))
-
-
-_FILLS = ((0.75, "#f19a8e"), (0.4, "#f7bd87"), (0.15, "#fbe7a1"), (0.0, "#f3f5f8"))
-_LONGEST_LINE = 200
 
 
 def to_dot(model: ModelGraph) -> str:
@@ -156,7 +157,7 @@ def _quoted(*lines: str) -> str:
     """Graphviz reads backslashes and HTML entities in a label, and refuses very long strings."""
 
     def escaped(line: str) -> str:
-        shown = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)
+        shown = printable(line)
         short = shown if len(shown) <= _LONGEST_LINE else shown[:_LONGEST_LINE] + "…"
         return short.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")
 

@@ -1,7 +1,4 @@
-"""From an ONNX model to a `Graph`.
-
-Walks over an ONNX model that reach into its subgraphs and functions.
-"""
+"""Walking an ONNX model with its subgraphs and functions, and converting it to a `Graph`."""
 
 from collections.abc import Iterable, Iterator
 
@@ -11,6 +8,8 @@ from onnx.external_data_helper import uses_external_data
 from inferd.analysis.graph.structure import Attribute, Graph, Node, TensorType
 from inferd.types import Shape
 from inferd.wire import dtypes
+
+_SHORT = 64
 
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
@@ -67,9 +66,6 @@ def side_files(model: ModelProto) -> list[str]:
             if beside and "ep_cache_context" in attributes and attributes["ep_cache_context"].s:
                 found.append(attributes["ep_cache_context"].s.decode(errors="replace"))
     return list(dict.fromkeys(found))
-
-
-_SHORT = 64
 
 
 def name_nodes(graph: GraphProto) -> None:

@@ -1,7 +1,4 @@
-"""Looking things up in a graph.
-
-A model's graph without its weights, as traces carry it.
-"""
+"""A model's graph without its weights, as traces carry it, and an index of its edges."""
 
 import re
 from collections import defaultdict
@@ -12,6 +9,8 @@ from msgspec import Struct
 from inferd.types import Shape
 
 Attribute = int | float | str | list[int]
+
+_TOKENS = re.compile(r"(_token_\d+)+$")
 
 
 class TensorType(Struct, frozen=True, array_like=True):
@@ -48,9 +47,6 @@ class Graph(Struct, frozen=True):
         for node in self.nodes:
             for graph in node.subgraphs:
                 yield from graph.walk()
-
-
-_TOKENS = re.compile(r"(_token_\d+)+$")
 
 
 class Edges:

@@ -9,6 +9,7 @@ from inferd.analysis.graph.modules import node_modules
 from inferd.analysis.graph.structure import Edges, Graph, Node, TensorType
 from inferd.analysis.trace.format import TracedModel
 from inferd.analysis.trace.report import NodeTime, Report
+from inferd.types import format_shape
 
 _UNKNOWN = TensorType("", None)
 
@@ -163,4 +164,4 @@ class _Viewer:
 def _describe(kind: TensorType) -> str:
     if kind.shape is None:
         return kind.dtype
-    return f"{kind.dtype}[{','.join('?' if size is None else str(size) for size in kind.shape)}]"
+    return kind.dtype + format_shape(kind.shape)

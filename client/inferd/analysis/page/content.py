@@ -1,6 +1,6 @@
-"""What the page says. page.js draws it.
+"""The content of the HTML report, which page.js draws.
 
-The page's tables. Their cells are bare values, which page.js sorts and formats by their kind.
+A table's cells are bare values, which page.js sorts and formats by the kind of their column.
 """
 
 from collections import defaultdict
@@ -16,13 +16,18 @@ from inferd.analysis.trace import report as reports
 from inferd.analysis.trace.columns import Call, read_columns
 from inferd.analysis.trace.format import Event, Header
 from inferd.analysis.trace.report import HostTime, Report, Sessions, Timed
-from inferd.units import format_duration, format_size
+from inferd.units import format_microseconds, format_size
 
 _ROWS = 1000
 
 Kind: TypeAlias = Literal[
     "text", "name", "operator", "share", "count", "time", "amount", "bytes", "rate"
 ]
+
+_MODELS = 6
+"""The busiest models get charts. The tables have them all."""
+_COLOURS = 6
+_LISTED = 50
 
 
 class Column(Struct, frozen=True):
@@ -35,6 +40,35 @@ class Table(Struct, frozen=True):
     caption: str
     columns: list[Column]
     rows: list[list[str | float | None]]
+
+
+class Figure(Struct, frozen=True):
+    label: str
+    value: str
+    note: str
+
+
+class Finding(Struct, frozen=True):
+    title: str
+    stake: str
+    message: str
+    advice: str
+    nodes: list[str]
+    node_count: int
+
+
+class Page(Struct, frozen=True, kw_only=True):
+    title: str
+    subtitle: str
+    notices: list[str]
+    figures: list[Figure]
+    findings: list[Finding]
+    latencies: list[Latency]
+    hottest: list[str]
+    """The operator types that have a colour of their own."""
+    runs: list[Run]
+    tables: list[Table]
+    facts: list[tuple[str, str]]
 
 
 _COLUMNS = {
@@ -56,6 +90,23 @@ _COLUMNS = {
     "bytes_moved": Column("Moved", "bytes"),
     "gflops": Column("GFLOP/s", "rate"),
 }
+
+
+def build_page(header: Header, report: Report, events: Callable[[], Iterable[Event]]) -> Page:
+    busiest = _busiest(event for event in events() if event.cat != "op")
+    models, started = report.models, f"{report.start_time.astimezone(UTC):%Y-%m-%d %H:%M} UTC"
+    return Page(
+        title=", ".join(models) if 0 < len(models) <= 3 else f"Trace {report.id}",
+        subtitle=" · ".join(filter(None, (started, report.host, report.device))),
+        notices=list(_notices(report)),
+        figures=list(_figures(report)),
+        findings=[_finding(each, len(report.versions) > 1) for each in report.findings[:_LISTED]],
+        latencies=[charts.latency(model, calls) for model, calls in busiest.items()],
+        hottest=[clipped(row.op_type) for row in report.operators[:_COLOURS]],
+        runs=list(_runs(report, busiest, events())),
+        tables=tables(report),
+        facts=list(_facts(header)),
+    )
 
 
 def tables(report: Report) -> list[Table]:
@@ -123,58 +174,6 @@ def _cell(value: str | float | None) -> str | float | None:
     return (clipped(value) or "(none)") if isinstance(value, str) else value
 
 
-_MODELS = 6
-"""The busiest models get charts. The tables have them all."""
-_COLOURS = 6
-_LISTED = 50
-
-
-class Figure(Struct, frozen=True):
-    label: str
-    value: str
-    note: str
-
-
-class Finding(Struct, frozen=True):
-    title: str
-    stake: str
-    message: str
-    advice: str
-    nodes: list[str]
-    node_count: int
-
-
-class Page(Struct, frozen=True, kw_only=True):
-    title: str
-    subtitle: str
-    notices: list[str]
-    figures: list[Figure]
-    findings: list[Finding]
-    latencies: list[Latency]
-    hottest: list[str]
-    """The operator types that have a colour of their own."""
-    runs: list[Run]
-    tables: list[Table]
-    facts: list[tuple[str, str]]
-
-
-def build_page(header: Header, report: Report, events: Callable[[], Iterable[Event]]) -> Page:
-    busiest = _busiest(event for event in events() if event.cat != "op")
-    models, started = report.models, f"{report.start_time.astimezone(UTC):%Y-%m-%d %H:%M} UTC"
-    return Page(
-        title=", ".join(models) if 0 < len(models) <= 3 else f"Trace {report.id}",
-        subtitle=" · ".join(filter(None, (started, report.host, report.device))),
-        notices=list(_notices(report)),
-        figures=list(_figures(report)),
-        findings=[_finding(each, len(report.versions) > 1) for each in report.findings[:_LISTED]],
-        latencies=[charts.latency(model, calls) for model, calls in busiest.items()],
-        hottest=[clipped(row.op_type) for row in report.operators[:_COLOURS]],
-        runs=list(_runs(report, busiest, events())),
-        tables=tables(report),
-        facts=list(_facts(header)),
-    )
-
-
 def _busiest(events: Iterable[Event]) -> dict[str, list[Call]]:
     """The answered requests of the models that have the most."""
     by_model = defaultdict[str, list[Call]](list)
@@ -226,12 +225,24 @@ def _figures(report: Report) -> Iterator[Figure]:
     failed = f", {report.failed_runs:,} failed" if report.failed_runs else ""
     yield Figure("Requests", f"{report.runs:,}", f"{report.profiled_requests:,} profiled{failed}")
     if (latency := report.latency).count:
-        yield Figure("Median latency", _time(latency.p50_us), f"fastest {_time(latency.min_us)}")
-        yield Figure("p99 latency", _time(latency.p99_us), f"slowest {_time(latency.max_us)}")
-        yield Figure("Median wait", _time(report.queue.p50_us), f"p99 {_time(report.queue.p99_us)}")
+        yield Figure(
+            "Median latency",
+            format_microseconds(latency.p50_us),
+            f"fastest {format_microseconds(latency.min_us)}",
+        )
+        yield Figure(
+            "p99 latency",
+            format_microseconds(latency.p99_us),
+            f"slowest {format_microseconds(latency.max_us)}",
+        )
+        yield Figure(
+            "Median wait",
+            format_microseconds(report.queue.p50_us),
+            f"p99 {format_microseconds(report.queue.p99_us)}",
+        )
     if (overhead := report.overhead) and overhead.added_us is not None and overhead.usual_us:
-        usual = f"to a run of {_time(overhead.usual_us)}"
-        yield Figure("Profiling added", _time(overhead.added_us), usual)
+        usual = f"to a run of {format_microseconds(overhead.usual_us)}"
+        yield Figure("Profiling added", format_microseconds(overhead.added_us), usual)
     if report.peak_bytes:
         yield Figure("Peak memory", format_size(report.peak_bytes), "in the allocator")
 
@@ -239,9 +250,10 @@ def _figures(report: Report) -> Iterator[Figure]:
 def _finding(finding: reports.Finding, name_model: bool) -> Finding:
     title = finding.kind.replace("_", " ").capitalize()
     whole = "time in operators" if finding.nodes else "latency"
+    at_stake = format_microseconds(finding.at_stake_us)
     return Finding(
         title=f"{title} in {finding.model}, version {finding.version}" if name_model else title,
-        stake=f"{_time(finding.at_stake_us)} at stake, {finding.share:.0%} of the {whole}",
+        stake=f"{at_stake} at stake, {finding.share:.0%} of the {whole}",
         message=finding.message,
         advice=finding.advice,
         nodes=[clipped(name) for name in finding.nodes[:_LISTED]],
@@ -264,7 +276,3 @@ def _facts(header: Header) -> Iterator[tuple[str, str]]:
     yield "Profiler", header.profiler
     for model in header.models[:_LISTED]:
         yield "Model", f"{model.name}, version {model.version}, on {model.provider}: {model.digest}"
-
-
-def _time(microseconds: float) -> str:
-    return format_duration(microseconds / 1e6)

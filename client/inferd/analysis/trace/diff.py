@@ -1,8 +1,6 @@
 """What got slower or faster from one trace to another.
 
-Telling a change between two series of times from their noise.
-
-Consecutive runs share a machine's mood, so they are not independent samples, and a test that took
+Consecutive runs share the machine's load, so they are not independent samples, and a test that took
 them as such would find changes everywhere. Each series is cut into stretches of consecutive runs,
 and the spread of a percentile among the stretches gives its error: the method of sectioning. The
 two errors make Welch's interval, on logarithms, as noise multiplies a time rather than adds to it.
@@ -37,6 +35,14 @@ _RESOLUTION_US = 1.0
 Verdict: TypeAlias = Literal["slower", "faster", "same", "unknown"]
 """`same` is within the noise; `unknown` has too few runs to tell."""
 
+_LEAST_SHARE = 0.005
+"""A part whose change is a smaller share of the run than this counts as the same."""
+_LEAST_STALLS = 0.05
+_BATCHES_APART = 1.2
+
+Times: TypeAlias = NDArray[np.float64]
+"""Self times, with a row for each node and a column for each profiled run."""
+
 
 class Change(Struct, frozen=True):
     """A time per run, before and after. Its fractions are None for what took no time before."""
@@ -50,6 +56,98 @@ class Change(Struct, frozen=True):
     interval: tuple[float, float] | None
     """The least and the most that the fraction may be, given the noise."""
     verdict: Verdict
+
+
+class ModelDiff(Struct, frozen=True, kw_only=True):
+    """Each figure is a median over runs, unless its name says otherwise.
+
+    The time of a batch, and of its parts, is divided among its requests.
+    """
+
+    before: str
+    after: str
+    """The model's name in each trace."""
+    runs: tuple[int, int]
+    """How many runs of each trace stand behind `run` and `requests`. A batch is one."""
+    run: Change
+    requests: list[Change]
+    """Latency and time in the queue, and the tail of the latency if there are runs enough."""
+    modules: list[Change]
+    """The largest change first, whichever its direction."""
+    operators: list[Change]
+    caveats: list[str]
+
+
+class Diff(Struct, frozen=True, kw_only=True):
+    before: str
+    after: str
+    """The traces' ids."""
+    drift: float
+    models: list[ModelDiff]
+    caveats: list[str]
+    """Differences between the captures that could pass for a change in a model."""
+
+    def slower_than(self, fraction: float) -> list[ModelDiff]:
+        """The models whose run is slower by more than that, even at the low end of the interval."""
+        slower = (model for model in self.models if model.run.verdict == "slower")
+        return [each for each in slower if each.run.interval and each.run.interval[0] > fraction]
+
+
+class _Nodes(Struct, frozen=True):
+    modules: list[str]
+    op_types: list[str]
+    times: Times
+
+    def by(self, parts: Iterable[str]) -> dict[str, Times]:
+        """The times of each part, given the part of each node."""
+        rows = defaultdict[str, list[int]](list)
+        for row, part in enumerate(parts):
+            rows[part].append(row)
+        return {part: self.times[found] for part, found in rows.items()}
+
+
+class Measured:
+    """One side of a comparison: a trace's answered requests, by model and in order of arrival."""
+
+    def __init__(self, header: Header, events: Iterable[Event]) -> None:
+        self.header = header
+        self._columns = columns = read_columns(events)
+        self._modules = {(m.name, m.version): node_modules(m.graph) for m in header.models}
+        self._indices = defaultdict[str, list[int]](list)
+        for index, call in sorted(enumerate(columns.calls), key=lambda each: each[1].start_us):
+            if call.latency_us is not None and call.run_us is not None and not call.error:
+                self._indices[call.model].append(index)
+        self.calls = {m: [columns.calls[i] for i in found] for m, found in self._indices.items()}
+
+    def nodes(self, model: str) -> _Nodes:
+        columns, indices = self._columns, np.array(self._indices[model])
+        profiled = indices[np.isin(indices, columns.call)]
+        run_of_call = np.full(len(columns.calls), -1)
+        run_of_call[profiled] = np.arange(profiled.size)
+        kept = run_of_call[columns.call] >= 0
+        used, rows = np.unique(columns.site[kept], return_inverse=True)
+        times = np.zeros((used.size, profiled.size))
+        np.add.at(times, (rows, run_of_call[columns.call[kept]]), columns.self_us[kept])
+        times /= [columns.calls[index].batch_size for index in profiled]
+        sites = [columns.sites[index] for index in used]
+        return _Nodes([*map(self._module, sites)], [site.op_type for site in sites], times)
+
+    def _module(self, site: Site) -> str:
+        named = self._modules.get((site.model, site.version), {})
+        return named.get(site.node) or module_of(site.node)
+
+
+def compare(before: Measured, after: Measured, drift: float) -> Diff:
+    if not 0 <= drift < float("inf"):
+        raise InvalidArgument(f"drift is a fraction such as 0.05, and cannot be {drift}")
+    pairs = _pairs(before, after)
+    models = [_model(before, after, *names, Judge(len(pairs), drift)) for names in pairs]
+    caveats = list(_capture_caveats(before.header, after.header))
+    if left_out := sorted({*before.calls, *after.calls} - {name for two in pairs for name in two}):
+        caveats.append(f"Not compared, as only one trace has runs of it: {', '.join(left_out)}.")
+    return Diff(
+        before=before.header.id, after=after.header.id, drift=drift, models=models, caveats=caveats
+    )
 
 
 class Judge(Struct, frozen=True):
@@ -125,107 +223,6 @@ def _log(microseconds: float) -> float:
     return math.log(max(microseconds, _RESOLUTION_US / 2))
 
 
-_LEAST_SHARE = 0.005
-"""A part whose change is a smaller share of the run than this counts as the same."""
-_LEAST_STALLS = 0.05
-_BATCHES_APART = 1.2
-
-Times: TypeAlias = NDArray[np.float64]
-"""Self times, with a row for each node and a column for each profiled run."""
-
-
-class ModelDiff(Struct, frozen=True, kw_only=True):
-    """Each figure is a median over runs, unless its name says otherwise.
-
-    The time of a batch, and of its parts, is divided among its requests.
-    """
-
-    before: str
-    after: str
-    """The model's name in each trace."""
-    runs: tuple[int, int]
-    """How many runs of each trace stand behind `run` and `requests`. A batch is one."""
-    run: Change
-    requests: list[Change]
-    """Latency and time in the queue, and the tail of the latency if there are runs enough."""
-    modules: list[Change]
-    """The largest change first, whichever its direction."""
-    operators: list[Change]
-    caveats: list[str]
-
-
-class Diff(Struct, frozen=True, kw_only=True):
-    before: str
-    after: str
-    """The traces' ids."""
-    drift: float
-    models: list[ModelDiff]
-    caveats: list[str]
-    """Differences between the captures that could pass for a change in a model."""
-
-    def slower_than(self, fraction: float) -> list[ModelDiff]:
-        """The models whose run is slower by more than that, even at the kind end of the noise."""
-        slower = (model for model in self.models if model.run.verdict == "slower")
-        return [each for each in slower if each.run.interval and each.run.interval[0] > fraction]
-
-
-class _Nodes(Struct, frozen=True):
-    modules: list[str]
-    op_types: list[str]
-    times: Times
-
-    def by(self, parts: Iterable[str]) -> dict[str, Times]:
-        """The times of each part, given the part of each node."""
-        rows = defaultdict[str, list[int]](list)
-        for row, part in enumerate(parts):
-            rows[part].append(row)
-        return {part: self.times[found] for part, found in rows.items()}
-
-
-class Measured:
-    """One side of a comparison: a trace's answered requests, by model and in order of arrival."""
-
-    def __init__(self, header: Header, events: Iterable[Event]) -> None:
-        self.header = header
-        self._columns = columns = read_columns(events)
-        self._modules = {(m.name, m.version): node_modules(m.graph) for m in header.models}
-        self._indices = defaultdict[str, list[int]](list)
-        for index, call in sorted(enumerate(columns.calls), key=lambda each: each[1].start_us):
-            if call.latency_us is not None and call.run_us is not None and not call.error:
-                self._indices[call.model].append(index)
-        self.calls = {m: [columns.calls[i] for i in found] for m, found in self._indices.items()}
-
-    def nodes(self, model: str) -> _Nodes:
-        columns, indices = self._columns, np.array(self._indices[model])
-        profiled = indices[np.isin(indices, columns.call)]
-        run_of_call = np.full(len(columns.calls), -1)
-        run_of_call[profiled] = np.arange(profiled.size)
-        kept = run_of_call[columns.call] >= 0
-        used, rows = np.unique(columns.site[kept], return_inverse=True)
-        times = np.zeros((used.size, profiled.size))
-        np.add.at(times, (rows, run_of_call[columns.call[kept]]), columns.self_us[kept])
-        times /= [columns.calls[index].batch_size for index in profiled]
-        sites = [columns.sites[index] for index in used]
-        return _Nodes([*map(self._module, sites)], [site.op_type for site in sites], times)
-
-    def _module(self, site: Site) -> str:
-        named = self._modules.get((site.model, site.version), {})
-        return named.get(site.node) or module_of(site.node)
-
-
-def compare(before: Measured, after: Measured, drift: float) -> Diff:
-    if not 0 <= drift < float("inf"):
-        raise InvalidArgument(f"drift is a fraction such as 0.05, and cannot be {drift}")
-    pairs = _pairs(before, after)
-    models = [_model(before, after, *names, Judge(len(pairs), drift)) for names in pairs]
-    caveats = list(_capture_caveats(before.header, after.header))
-    if left_out := sorted({*before.calls, *after.calls} - {name for two in pairs for name in two}):
-        caveats.append(f"Not compared, as only one trace has runs of it: {', '.join(left_out)}.")
-    return Diff(
-        before=before.header.id, after=after.header.id, drift=drift, models=models, caveats=caveats
-    )
-
-
 def _pairs(before: Measured, after: Measured) -> list[tuple[str, str]]:
     """Models pair up by name, but a float model and its INT8 twin need not share one."""
     if shared := sorted(before.calls.keys() & after.calls.keys()):
@@ -251,8 +248,8 @@ def _model(before: Measured, after: Measured, old: str, new: str, judge: Judge) 
     stalled = stalls(y.times) - stalls(x.times) if x.modules and y.modules else 0.0
     whole = replace(judge, stalled=stalled)
     run = whole.compare("run", *([*map(_running_us, calls)] for calls in runs))
-    home = _homes({*x.modules}, {*y.modules}).__getitem__
-    modules = _parts(x.by(map(home, x.modules)), y.by(map(home, y.modules)), judge)
+    home = _module_rows({*x.modules}, {*y.modules}).__getitem__
+    modules = _part_changes(x.by(map(home, x.modules)), y.by(map(home, y.modules)), judge)
     caveats = [*_call_caveats(*runs), *_batch_caveats(a, b), *_part_caveats(run, modules)]
     if abs(stalled) > max(judge.drift, _LEAST_STALLS):
         caveats.append(
@@ -267,7 +264,7 @@ def _model(before: Measured, after: Measured, old: str, new: str, judge: Judge) 
         run=run,
         requests=_requests(a, b, whole),
         modules=modules,
-        operators=_parts(x.by(x.op_types), y.by(y.op_types), judge),
+        operators=_part_changes(x.by(x.op_types), y.by(y.op_types), judge),
         caveats=caveats,
     )
 
@@ -278,7 +275,7 @@ def _running_us(call: Call) -> float:
 
 
 def _alike(before: list[Call], after: list[Call]) -> tuple[list[Call], list[Call]]:
-    """Profiling slows a run, so like is set against like, and plain runs are the truer."""
+    """Choose plain runs on both sides, or else profiled ones, since profiling slows a run."""
     for profiled in False, True:
         a, b = ([c for c in calls if c.profiled == profiled] for calls in (before, after))
         if min(len(one_per_run(a)), len(one_per_run(b))) >= FEWEST_RUNS:
@@ -299,7 +296,7 @@ def _requests(a: Sequence[Call], b: Sequence[Call], judge: Judge) -> list[Change
     ]
 
 
-def _homes(before: Set[str], after: Set[str]) -> dict[str, str]:
+def _module_rows(before: Set[str], after: Set[str]) -> dict[str, str]:
     """The row of each module. One that only one side has was fused into the module around it.
 
     So `attention/query` joins `attention` where the other side has just an Attention node.
@@ -314,7 +311,9 @@ def _homes(before: Set[str], after: Set[str]) -> dict[str, str]:
     return {each: home(each, after) for each in before} | {e: home(e, before) for e in after}
 
 
-def _parts(before: Mapping[str, Times], after: Mapping[str, Times], judge: Judge) -> list[Change]:
+def _part_changes(
+    before: Mapping[str, Times], after: Mapping[str, Times], judge: Judge
+) -> list[Change]:
     if not before or not after:
         return []
     names = sorted({*before, *after})

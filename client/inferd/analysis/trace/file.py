@@ -1,7 +1,4 @@
-"""A trace, read from its file.
-
-The inputs that a capture kept, to run a request again.
-"""
+"""A trace, read from its file."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -20,49 +17,12 @@ from inferd.errors import InvalidArgument, NotFound
 from inferd.files import saving
 from inferd.wire import codec
 
-
-def is_trace_file(path: Path) -> bool:
-    try:
-        if not path.is_file():  # Looking into a pipe would use it up.
-            return False
-        with path.open("rb") as file:
-            return b'"traceEvents"' in file.read(64)
-    except OSError:
-        return False
-
-
-def kept_inputs(
-    events: Iterable[Event], model: str | None = None, request_id: str | None = None
-) -> dict[str, Any]:
-    """Those of the request with that id, or else of the slowest that has them.
-
-    If the trace holds requests to `model`, the others are passed over.
-    """
-    requests = [event for event in events if event.cat == "request"]
-    if request_id is not None:
-        requests = [event for event in requests if event.args.request_id == request_id]
-        if not requests:
-            raise NotFound(f"the trace has no request {request_id!r}")
-    if not requests:
-        raise NotFound("the trace has no calls; none came, or none was slow enough to be kept")
-    requests = [event for event in requests if event.args.model == model] or requests
-    kept = [event for event in requests if event.args.feed]
-    if not kept:
-        raise NotFound(
-            "the trace does not hold those inputs; record one with `trace start --keep-inputs`"
-        )
-    try:
-        return codec.unpack(max(kept, key=lambda event: event.dur or 0).args.feed)
-    except msgspec.DecodeError as error:
-        raise InvalidArgument(f"the inputs in the trace are damaged: {error}") from None
-
+_decode_event = msgspec.json.Decoder(Event).decode
 
 if TYPE_CHECKING:
     import pandas
 
     from inferd.analysis.trace.diff import Diff
-
-_decode_event = msgspec.json.Decoder(Event).decode
 
 
 class _Version(msgspec.Struct):
@@ -177,3 +137,39 @@ class Trace:
                 f"{self._name} is not a trace that inferd wrote, or is damaged: {error}; "
                 "`infer-ctl trace pull ID -o FILE` saves one"
             ) from None
+
+
+def is_trace_file(path: Path) -> bool:
+    try:
+        if not path.is_file():  # Looking into a pipe would use it up.
+            return False
+        with path.open("rb") as file:
+            return b'"traceEvents"' in file.read(64)
+    except OSError:
+        return False
+
+
+def kept_inputs(
+    events: Iterable[Event], model: str | None = None, request_id: str | None = None
+) -> dict[str, Any]:
+    """The inputs of the request with that id, or else of the slowest request that has them.
+
+    If the trace holds requests to `model`, only those are considered.
+    """
+    requests = [event for event in events if event.cat == "request"]
+    if request_id is not None:
+        requests = [event for event in requests if event.args.request_id == request_id]
+        if not requests:
+            raise NotFound(f"the trace has no request {request_id!r}")
+    if not requests:
+        raise NotFound("the trace has no calls; none came, or none was slow enough to be kept")
+    requests = [event for event in requests if event.args.model == model] or requests
+    kept = [event for event in requests if event.args.feed]
+    if not kept:
+        raise NotFound(
+            "the trace does not hold those inputs; record one with `trace start --keep-inputs`"
+        )
+    try:
+        return codec.unpack(max(kept, key=lambda event: event.dur or 0).args.feed)
+    except msgspec.DecodeError as error:
+        raise InvalidArgument(f"the inputs in the trace are damaged: {error}") from None

@@ -30,7 +30,7 @@ class _Match(NamedTuple):
 
 
 def compare_hosts(header: Header, columns: Columns) -> tuple[list[HostTime], list[Finding]]:
-    """The slowest first."""
+    """Return a row for each host, the slowest first, and a finding for each slow one."""
     by_host = defaultdict[str, list[Call]](list)
     for call in columns.calls if header.hosts else ():
         by_host[call.host].append(call)
@@ -80,7 +80,7 @@ def _matches(calls: Iterable[Call], work: Callable[[Call], Hashable]) -> dict[st
 
 
 def _medians(calls: Sequence[Call]) -> tuple[float, float]:
-    """Less the writing of profiles, which would only say whose disk is slow."""
+    """The median latency, less the writing of profiles, and the median time in the queue."""
     latency_us = median((call.latency_us or 0) - call.writing_us for call in calls)
     return max(latency_us, 1), median(call.queue_us for call in calls)
 
@@ -124,7 +124,7 @@ def _finding(
 
 
 def _operator(slow: Call, columns: Columns) -> str:
-    """The type that takes the most time more in a run on the slow host than elsewhere."""
+    """Name the operator type that loses the most time on the slow host, as a clause."""
     of_model = np.array([call.model == slow.model for call in columns.calls])[columns.call]
     there = np.array([call.host == slow.host for call in columns.calls])[columns.call]
     more = defaultdict[str, float](float)

@@ -16,9 +16,9 @@ _PIDS_APART = 100_000
 """The numbers of a process's tracks follow its own."""
 
 
-def merge(parts: Mapping[str, Trace | str]) -> Trace:
-    """Takes each address with its trace, or with why it has none. At least one must have one."""
-    traces = {address: part for address, part in parts.items() if isinstance(part, Trace)}
+def merge(by_address: Mapping[str, Trace | str]) -> Trace:
+    """Merge the trace of each address. A string says why a host has none; at least one must."""
+    traces = {address: part for address, part in by_address.items() if isinstance(part, Trace)}
     headers = [trace.header for trace in traces.values()]
     start, pids = min(header.start_time for header in headers), count(1, _PIDS_APART)
     newest = max(headers, key=lambda header: header.start_time)
@@ -26,13 +26,13 @@ def merge(parts: Mapping[str, Trace | str]) -> Trace:
     hosts, file, encode = [], io.BytesIO(), msgspec.json.Encoder().encode
     file.write(b'{"traceEvents":[')
     separator = b"\n"
-    for address, part in parts.items():
+    for address, part in by_address.items():
         if isinstance(part, str):
             hosts.append(Host(address, problem=part))
             continue
         numbers = _renumber(part.header, models)
         hosts.append(_host(address, part.header, numbers, newest.id))
-        for event in _moved(part, address, start, pids, numbers):
+        for event in _shifted_events(part, address, start, pids, numbers):
             file.write(separator + encode(event))
             separator = b",\n"
     problems = [f"{host.address}: {host.problem}" for host in hosts if host.problem]
@@ -74,7 +74,7 @@ def _host(address: str, header: Header, numbers: Mapping[Version, int], id: str)
     return Host(address, header.host, ", ".join(dict.fromkeys(devices)), problem, changed)
 
 
-def _moved(
+def _shifted_events(
     trace: Trace, address: str, start: datetime, pids: Iterator[int], numbers: Mapping[Version, int]
 ) -> Iterator[Event]:
     """Hosts share no monotonic clock, so they line up only as well as their wall clocks agree."""

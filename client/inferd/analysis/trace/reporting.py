@@ -1,7 +1,4 @@
-"""From the events of a trace to its report.
-
-Where the time of sessions went: by model, by step, and between the steps.
-"""
+"""Building a trace's report from its events."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -112,7 +109,7 @@ def _by_version(items: Iterable[_Item]) -> dict[Version, list[_Item]]:
 
 
 def _answered(calls: Iterable[Call]) -> list[Call]:
-    """A request that is refused is quick, and would flatter the percentiles."""
+    """Leave out failed requests, which are quick and would lower the percentiles."""
     return [call for call in calls if call.latency_us is not None and not call.error]
 
 
@@ -142,7 +139,7 @@ def _version(
 
 
 def _overhead(calls: Sequence[Call]) -> Overhead | None:
-    """Each profiled run is set against what the engine says is usual, or else against its like."""
+    """Compare each profiled run with the engine's usual time, or else with similar plain runs."""
     plain = defaultdict[object, list[int]](list)
     profiled = []
     for call in calls:
@@ -224,6 +221,7 @@ def _request(call: Call) -> Request:
 
 
 def summarise(calls: Iterable[Call]) -> Sessions | None:
+    """Split the time of sessions by model, by step, and into the pauses between steps."""
     by_id = defaultdict[str, list[Call]](list)
     for call in sorted(calls, key=lambda call: call.start_us):
         if call.session_id and call.latency_us is not None:
@@ -255,12 +253,12 @@ def summarise(calls: Iterable[Call]) -> Sessions | None:
 
 
 def _time(call: Call) -> int:
-    """Writing a profile takes as long as a small step, and would flatter the large ones."""
+    """A step's latency, less the writing of its profile, which can take as long as the step."""
     return max((call.latency_us or 0) - call.writing_us, 0)
 
 
 def _pause(before: Call, after: Call) -> int:
-    """Where steps are missing, what happened is not known."""
+    """The time between two consecutive steps, or 0 if steps between them are missing."""
     pause = after.start_us - before.start_us - (before.latency_us or 0)
     return max(pause, 0) if after.step == before.step + 1 else 0
 

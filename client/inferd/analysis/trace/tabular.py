@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal, TypeAlias, get_args
 
 from inferd.analysis.trace.report import ModuleTime, NodeTime, OperatorTime, Report, StepTime, Timed
 from inferd.errors import FailedPrecondition, InvalidArgument
+from inferd.names import printable
 
 if TYPE_CHECKING:
     import pandas
@@ -58,6 +59,5 @@ def _table(report: Report, by: By) -> tuple[list[str], list[list[object]]]:
 
 def _as_text(name: str) -> str:
     """Put an apostrophe before what a spreadsheet could take for a formula, number or date."""
-    if not name.isprintable():
-        name = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in name)
+    name = printable(name)
     return f"'{name}" if _READ_AS_VALUE.match(name) else name

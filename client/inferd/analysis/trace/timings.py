@@ -1,7 +1,4 @@
-"""Self times and percentiles.
-
-What the provider that ran a node means for reading its time.
-"""
+"""Self times, percentiles, and what a node's time means under each provider."""
 
 from array import array
 from collections.abc import Container, Iterable, Iterator
@@ -16,6 +13,10 @@ from inferd.analysis.trace.format import Event
 Integers: TypeAlias = NDArray[np.int64]
 
 _POINTS = np.array([0, 0.1, 0.5, 0.9, 0.99, 1])
+
+CPU = "CPUExecutionProvider"
+
+_ASYNCHRONOUS = {"cuda", "tensorrt", "nvtensorrtrtx", "webgpu"}
 
 
 class Stats(Struct, frozen=True):
@@ -75,11 +76,6 @@ def exclusive(spans: Integers) -> Integers:
     unsorted: Integers = np.empty_like(duration)
     unsorted[order] = own
     return unsorted
-
-
-CPU = "CPUExecutionProvider"
-
-_ASYNCHRONOUS = {"cuda", "tensorrt", "nvtensorrtrtx", "webgpu"}
 
 
 def short_name(provider: str) -> str:

@@ -1,7 +1,4 @@
-"""`infer-ctl bench`: a model's latency and throughput, as its callers see them.
-
-Calling a model from many threads at once, and timing each call.
-"""
+"""`infer-ctl bench`: a model's latency and throughput, as its callers see them."""
 
 import threading
 import time
@@ -16,16 +13,21 @@ import typer
 from msgspec import Struct
 from msgspec.structs import replace
 
+from inferd.analysis.timer import CallTimer
 from inferd.cli import flags, output
 from inferd.cli.input_flags import InputSources, input_sources
-from inferd.cli.outputs import describe
-from inferd.cli.progress import showing_progress
+from inferd.cli.output import showing_progress
 from inferd.cli.tables import table
+from inferd.cli.values import describe
 from inferd.client.blocking import connect
 from inferd.errors import FailedPrecondition, Overloaded
 from inferd.transport.pool import POOL_SIZE
 from inferd.types import Priority, Progress
 from inferd.units import format_duration
+
+app = typer.Typer()
+
+_COLUMNS = ["CALLERS", "CALLS", "CALLS/S", "MEAN", "P50", "P90", "P99", "MAX"]
 
 
 class Result(Struct, frozen=True, kw_only=True):
@@ -33,7 +35,7 @@ class Result(Struct, frozen=True, kw_only=True):
     seconds: float
     calls: int
     refused: int
-    """For overload. They count in no other figure."""
+    """Calls refused for overload. They count in no other figure."""
     throughput: float
     mean_us: float
     min_us: float
@@ -41,64 +43,6 @@ class Result(Struct, frozen=True, kw_only=True):
     p90_us: float
     p99_us: float
     max_us: float
-
-
-class _Tally:
-    def __init__(self) -> None:
-        self.times: list[float] = []
-        self.refused = 0
-
-
-def measure(callers: Sequence[Callable[[], object]], warmup: float, duration: float) -> Result:
-    """Each caller sends its next call as it gets an answer. Calls that end in the period count."""
-    for call in callers:  # Which loads the model and opens the lanes.
-        call()
-    start = time.perf_counter() + warmup
-    stop, tallies = threading.Event(), [_Tally() for _ in callers]
-
-    def repeat(call: Callable[[], object], tally: _Tally) -> None:
-        while (before := time.perf_counter()) < start + duration and not stop.is_set():
-            try:
-                call()
-            except Overloaded:
-                tally.refused += before > start
-            else:
-                if start < (after := time.perf_counter()) <= start + duration:
-                    tally.times.append(after - before)
-
-    with ThreadPoolExecutor(len(callers)) as pool:
-        try:
-            threads = [pool.submit(repeat, *pair) for pair in zip(callers, tallies, strict=True)]
-            for thread in wait(threads, return_when=FIRST_EXCEPTION).done:
-                thread.result()
-        finally:
-            stop.set()
-    return _summary(tallies, duration)
-
-
-def _summary(tallies: list[_Tally], duration: float) -> Result:
-    times = np.concatenate([tally.times for tally in tallies]) * 1e6
-    if not times.size:
-        raise FailedPrecondition("no call ended within the time; give a longer --duration")
-    least, p50, p90, p99, most = np.percentile(times, [0, 50, 90, 99, 100]).round(1).tolist()
-    return Result(
-        concurrency=len(tallies),
-        seconds=duration,
-        calls=times.size,
-        refused=sum(tally.refused for tally in tallies),
-        throughput=round(times.size / duration, 2),
-        mean_us=round(float(times.mean()), 1),
-        min_us=least,
-        p50_us=p50,
-        p90_us=p90,
-        p99_us=p99,
-        max_us=most,
-    )
-
-
-app = typer.Typer()
-
-_COLUMNS = ["CALLERS", "CALLS", "CALLS/S", "MEAN", "P50", "P90", "P99", "MAX"]
 
 
 @app.command(
@@ -156,6 +100,52 @@ def bench(
     output.line()
     columns = _COLUMNS + ["REFUSED"] * any(result.refused for result in results)
     return table([f">{each}" for each in columns], [_row(r)[: len(columns)] for r in results])
+
+
+def measure(callers: Sequence[Callable[[], object]], warmup: float, duration: float) -> Result:
+    """Run each caller back to back on its own thread, and time the calls after the warm-up."""
+    for call in callers:  # The first call loads the model and opens the lanes.
+        call()
+    start = time.perf_counter() + warmup
+    stop, timers = threading.Event(), [CallTimer(start, duration) for _ in callers]
+
+    def repeat(call: Callable[[], object], timer: CallTimer) -> None:
+        for _ in timer:
+            if stop.is_set():
+                return
+            try:
+                call()
+            except Overloaded:
+                timer.refuse()
+
+    with ThreadPoolExecutor(len(callers)) as pool:
+        try:
+            threads = [pool.submit(repeat, *pair) for pair in zip(callers, timers, strict=True)]
+            for thread in wait(threads, return_when=FIRST_EXCEPTION).done:
+                thread.result()
+        finally:
+            stop.set()
+    return _summary(timers, duration)
+
+
+def _summary(timers: list[CallTimer], duration: float) -> Result:
+    times = np.concatenate([timer.times for timer in timers]) * 1e6
+    if not times.size:
+        raise FailedPrecondition("no call ended within the time; give a longer --duration")
+    least, p50, p90, p99, most = np.percentile(times, [0, 50, 90, 99, 100]).round(1).tolist()
+    return Result(
+        concurrency=len(timers),
+        seconds=duration,
+        calls=times.size,
+        refused=sum(timer.refusals for timer in timers),
+        throughput=round(times.size / duration, 2),
+        mean_us=round(float(times.mean()), 1),
+        min_us=least,
+        p50_us=p50,
+        p90_us=p90,
+        p99_us=p99,
+        max_us=most,
+    )
 
 
 def _row(result: Result) -> list[str]:

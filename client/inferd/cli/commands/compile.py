@@ -9,7 +9,7 @@ import typer
 from inferd.cli import flags, output
 from inferd.cli.daemons import running_or_private
 from inferd.cli.model_flags import model_options
-from inferd.cli.progress import showing_progress
+from inferd.cli.output import showing_progress
 from inferd.types import CompiledModel, ModelOptions
 from inferd.units import format_size
 

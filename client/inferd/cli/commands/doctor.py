@@ -1,13 +1,4 @@
-"""`infer-ctl doctor`: what is wrong with this machine or its daemon, and how to put it right.
-
-What one check found.
-
-The driver and the packages beside this command. None of them is imported.
-
-The daemon's socket and folders.
-
-Running a small model on each of a daemon's devices.
-"""
+"""`infer-ctl doctor`: what is wrong with this machine or its daemon, and how to put it right."""
 
 import ctypes
 import grp
@@ -38,15 +29,6 @@ from inferd.types import AUTO, NO_DRIVER, Device, device_name
 from inferd.units import format_size
 from inferd.version import __version__
 
-
-class Check(Struct, frozen=True):
-    name: str
-    result: Literal["ok", "absent", "problem"]
-    """What is absent is not there to check, and that is no fault."""
-    detail: str
-    fix: str = ""
-
-
 INSTALL_DRIVER = "install NVIDIA's driver; in a container, pass the GPU in"
 
 _RUNTIMES = ("onnxruntime", "onnxruntime-gpu")
@@ -54,12 +36,100 @@ _FOR_CUDA = ("onnxruntime-gpu", "cuda-bindings", "nvtx")
 _INSTALL_CUDA = f"in inferd's folder, run `deploy/install-cuda.sh {sys.executable}`"
 _NVIDIA, _DISPLAY = "0x10de", "0x03"
 
+_LEAST_FREE = 10**9
+
+# On CUDA, one operator needs cuDNN and the other cuBLAS.
+_MODEL = """<ir_version: 10, opset_import: ["" : 21]>
+doctor (float[1,1,4,4] x, float[1,1,1,1] scale) => (float[1,1,4,4] y) {
+    scaled = Conv(x, scale)
+    y = MatMul(scaled, x)
+}"""
+_TIMEOUT_SECONDS = 120
+
+app = typer.Typer()
+
+Devices = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--device",
+        metavar="DEVICE",
+        parser=flags.usage(device_name),
+        help="Try this device even if it is not in use. Repeatable.",
+    ),
+]
+
+
+class Check(Struct, frozen=True):
+    name: str
+    result: Literal["ok", "absent", "problem"]
+    """`absent` means that there was nothing to check, which is not a problem."""
+    detail: str
+    fix: str = ""
+
+
+@app.command(epilog=flags.examples("infer-ctl doctor", "infer-ctl doctor --device cuda:0"))
+def doctor(
+    device: Devices = None, address: flags.Address = None, as_json: flags.Json = False
+) -> None:
+    """Find what to fix. It checks the install, the socket, the disk and each device.
+
+    With no daemon running, it starts a private one. It exits with 1 if it finds a problem.
+    """
+    checks = []
+    for check in _checks(address, device or []):
+        checks.append(check)
+        if not as_json:
+            output.line(f"{check.result:<8} {check.name:<10} {check.detail}")
+            if check.fix:
+                output.line(f"{'':<19} fix: {check.fix}")
+    problems = sum(check.result == "problem" for check in checks)
+    summary = f"Found {output.count(problems, 'problem')}" if problems else "Found no problem"
+    output.result({"ok": not problems, "checks": checks}, summary, as_json)
+    if problems:
+        raise typer.Exit(1)
+
+
+def _checks(address: str | None, also: Sequence[str]) -> Iterator[Check]:
+    yield from (installed := list(software_checks()))
+    where = addresses.find(address)
+    if is_local := isinstance(where, addresses.UnixAddress):
+        yield from _check_socket(where.path)
+    try:
+        with connect(address) as client:
+            status = client.status()
+            yield Check("daemon", "ok", f"inferd {status.version} answers at {where}")
+            if is_local and status.state_dir:
+                yield _check_folder("state", Path(status.state_dir), own=False)
+                yield _check_folder("cache", Path(status.cache_dir), own=False)
+            yield from daemon_checks(client, also)
+    except Unavailable as error:
+        if address or os.environ.get("INFERD_ADDRESS") or not has_daemon():
+            detail, _, fix = str(error).partition("; ")
+            if not has_daemon():
+                fix = "start the daemon, or give its address with --address"
+            yield Check("daemon", "problem", detail, fix)
+        elif any(check.name == "install" and check.fix for check in installed):
+            yield Check("daemon", "absent", "none answers, and this install cannot run one")
+        else:
+            yield Check("daemon", "absent", "none answers, so a private one tries the devices")
+            yield from default_folders()
+            yield from _with_private_daemon(also)
+
+
+def _with_private_daemon(also: Sequence[str]) -> Iterator[Check]:
+    try:
+        with embedded(log_level="error") as client:
+            yield from daemon_checks(client, also)
+    except Error as error:
+        yield Check("daemon", "problem", str(error))
+
 
 def has_daemon() -> bool:
     return importlib.util.find_spec("inferd_daemon") is not None
 
 
 def software_checks() -> Iterator[Check]:
+    """Check the driver and the installed packages, without importing any of them."""
     if not has_daemon():
         yield Check("install", "ok", f"inferd {__version__}, the client alone")
         return
@@ -98,7 +168,7 @@ def _driver() -> Check:
 
 
 def _cuda_packages() -> Check:
-    """Whether CUDA's own libraries load is seen when a model runs."""
+    """Check the Python packages. CUDA's own libraries are checked by running a model."""
     present = _versions(_FOR_CUDA)
     if missing := [name for name in _FOR_CUDA if name not in present]:
         return Check("libraries", "problem", f"CUDA needs {', '.join(missing)}", _INSTALL_CUDA)
@@ -123,11 +193,8 @@ def _has_nvidia_gpu() -> bool:
     return False
 
 
-_LEAST_FREE = 10**9
-
-
-def socket(path: Path) -> Iterator[Check]:
-    """Nothing if there is none."""
+def _check_socket(path: Path) -> Iterator[Check]:
+    """Check a socket's type and permissions. Yield nothing if it does not exist."""
     try:
         mode = path.stat().st_mode
     except PermissionError:
@@ -146,8 +213,8 @@ def socket(path: Path) -> Iterator[Check]:
         yield Check("socket", "ok", f"{path} is {stat.filemode(mode)}, group {_group(path)}")
 
 
-def folder(name: str, path: Path, *, own: bool) -> Check:
-    """With `own`, this user is the one whose daemon will write there."""
+def _check_folder(name: str, path: Path, *, own: bool) -> Check:
+    """Check a folder's free space and, with `own`, that this user can write to it."""
     there, move = _nearest(path), f"choose another --{name}-dir"
     if own and not (there.is_dir() and os.access(there, os.W_OK | os.X_OK)):
         return Check(name, "problem", f"{path} cannot be written", move)
@@ -160,14 +227,14 @@ def folder(name: str, path: Path, *, own: bool) -> Check:
 
 
 def default_folders() -> Iterator[Check]:
-    """Those of a daemon that this user would start."""
+    """Check the folders that a daemon started by this user would use."""
     command = [sys.executable, "-P", "-m", "inferd_daemon.config.folders"]
     done = subprocess.run(command, capture_output=True, text=True, errors="surrogateescape")
     if done.returncode:
         yield Check("settings", "problem", done.stderr.strip().rpartition("\n")[2])
     else:
         for name, path in zip(("state", "cache"), done.stdout.split("\0"), strict=True):
-            yield folder(name, Path(path), own=True)
+            yield _check_folder(name, Path(path), own=True)
 
 
 def _closed(path: Path, barrier: Path) -> Check:
@@ -190,42 +257,33 @@ def _group(path: Path) -> str:
         return str(number)
 
 
-# On CUDA, one operator needs cuDNN and the other cuBLAS.
-_MODEL = """<ir_version: 10, opset_import: ["" : 21]>
-doctor (float[1,1,4,4] x, float[1,1,1,1] scale) => (float[1,1,4,4] y) {
-    scaled = Conv(x, scale)
-    y = MatMul(scaled, x)
-}"""
-_PATIENCE_SECONDS = 120
-
-
 def daemon_checks(client: Client, also: Sequence[str]) -> Iterator[Check]:
     """`also` names devices to try even if the daemon does not use them."""
     found = {device.device: device for device in client.devices()}
     for name in dict.fromkeys(each for each in (*found, *also) if each != AUTO):
         device = found.get(name) or Device(device=name)
         if name in also or not device.problem:
-            yield _try(client, device)
+            yield _run_test_model(client, device)
         elif device.problem == NO_DRIVER or (name == "webgpu" and "/dev/dri" in device.problem):
             yield Check(name, "absent", device.problem)
         else:
             yield _problem(name, device.problem)
 
 
-def _try(client: Client, device: Device) -> Check:
+def _run_test_model(client: Client, device: Device) -> Check:
     name, source = f"doctor-{secrets.token_hex(4)}", onnx.parser.parse_model(_MODEL)
     x = np.arange(16, dtype=np.float32).reshape(1, 1, 4, 4)
     feed = {"x": x, "scale": np.full((1, 1, 1, 1), 2, np.float32)}
     try:
         client.load(
-            source.SerializeToString(), name, device=device.device, timeout=_PATIENCE_SECONDS
+            source.SerializeToString(), name, device=device.device, timeout=_TIMEOUT_SECONDS
         )
-        answer = client.infer(name, feed, timeout=_PATIENCE_SECONDS)["y"]
+        answer = client.infer(name, feed, timeout=_TIMEOUT_SECONDS)["y"]
     except Error as error:
         return _problem(device.device, str(error).removeprefix(f"cannot use {device.device}: "))
     finally:
         with suppress(Error):
-            client.remove(name, timeout=_PATIENCE_SECONDS)
+            client.remove(name, timeout=_TIMEOUT_SECONDS)
     if not np.allclose(answer, 2 * x @ x, rtol=1e-2):
         return _problem(device.device, "a small model gave wrong numbers; check the driver")
     hardware = device.name or next(d.name for d in client.devices() if d.device == device.device)
@@ -233,85 +291,10 @@ def _try(client: Client, device: Device) -> Check:
 
 
 def _problem(name: str, message: str) -> Check:
-    """An error's message ends with what to do."""
+    """Make a check from an error's message, whose last clause is the fix."""
     if message == NO_DRIVER:
         return Check(name, "problem", message, INSTALL_DRIVER)
     detail, _, fix = message.rpartition("; ")
     if detail.startswith(NO_DRIVER):
         fix = f"{INSTALL_DRIVER}; then {fix}"
     return Check(name, "problem", detail, fix) if detail else Check(name, "problem", message)
-
-
-app = typer.Typer()
-
-Devices = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--device",
-        metavar="DEVICE",
-        parser=flags.usage(device_name),
-        help="Try this device even if it is not in use. Repeatable.",
-    ),
-]
-
-
-@app.command(epilog=flags.examples("infer-ctl doctor", "infer-ctl doctor --device cuda:0"))
-def doctor(
-    device: Devices = None, address: flags.Address = None, as_json: flags.Json = False
-) -> None:
-    """Find what to fix. It checks the install, the socket, the disk and each device.
-
-    With no daemon running, it starts a private one. It exits with 1 if it finds a problem.
-    """
-    checks = []
-    for check in _checks(address, device or []):
-        checks.append(check)
-        if not as_json:
-            output.line(f"{check.result:<8} {check.name:<10} {check.detail}")
-            if check.fix:
-                output.line(f"{'':<19} fix: {check.fix}")
-    problems = sum(check.result == "problem" for check in checks)
-    summary = f"Found {output.count(problems, 'problem')}" if problems else "Found no problem"
-    output.result({"ok": not problems, "checks": checks}, summary, as_json)
-    if problems:
-        raise typer.Exit(1)
-
-
-def _checks(address: str | None, also: Sequence[str]) -> Iterator[Check]:
-    yield from (installed := list(software_checks()))
-    where = addresses.find(address)
-    if is_local := isinstance(where, addresses.UnixAddress):
-        yield from socket(where.path)
-    try:
-        with connect(address) as client:
-            status = client.status()
-            yield Check("daemon", "ok", f"inferd {status.version} answers at {where}")
-            if is_local and status.state_dir:
-                yield folder("state", Path(status.state_dir), own=False)
-                yield folder("cache", Path(status.cache_dir), own=False)
-            yield from _devices(client, also)
-    except Unavailable as error:
-        if address or os.environ.get("INFERD_ADDRESS") or not has_daemon():
-            detail, _, fix = str(error).partition("; ")
-            if not has_daemon():
-                fix = "start the daemon, or give its address with --address"
-            yield Check("daemon", "problem", detail, fix)
-        elif any(check.name == "install" and check.fix for check in installed):
-            yield Check("daemon", "absent", "none answers, and this install cannot run one")
-        else:
-            yield Check("daemon", "absent", "none answers, so a private one tries the devices")
-            yield from default_folders()
-            yield from _with_private_daemon(also)
-
-
-def _with_private_daemon(also: Sequence[str]) -> Iterator[Check]:
-    try:
-        with embedded(log_level="error") as client:
-            yield from _devices(client, also)
-    except Error as error:
-        yield Check("daemon", "problem", str(error))
-
-
-def _devices(client: Client, also: Sequence[str]) -> Iterator[Check]:
-
-    return daemon_checks(client, also)

@@ -10,6 +10,7 @@ from inferd.cli import flags, output
 from inferd.cli.completion import model_names
 from inferd.cli.tables import Cell, table
 from inferd.client.blocking import connect
+from inferd.names import printable
 from inferd.types import Incident, Period
 from inferd.units import format_duration
 
@@ -82,7 +83,7 @@ def _incident(incident: Incident) -> list[Cell]:
     words = incident.kind + (f": {incident.detail}" if incident.detail else "")
     if incident.count > 1:
         words += f" ({incident.count:,} times)"
-    event = Text(output.printable(words), style="red" if incident.kind == "restart" else "yellow")
+    event = Text(printable(words), style="red" if incident.kind == "restart" else "yellow")
     return [_clock(incident.time), incident.model, str(incident.version or ""), *[""] * 6, event]
 
 

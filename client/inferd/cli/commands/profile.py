@@ -12,8 +12,8 @@ from inferd.cli.commands.trace.files import Html, save_page
 from inferd.cli.commands.trace.report import View, print_report, report_view
 from inferd.cli.input_flags import InputSources, input_sources
 from inferd.cli.model_flags import model_options
-from inferd.cli.outputs import describe
-from inferd.cli.progress import showing_progress
+from inferd.cli.output import showing_progress
+from inferd.cli.values import describe
 from inferd.client.embedding import embedded
 from inferd.types import ModelOptions, Progress
 

@@ -1,7 +1,4 @@
-"""`infer-ctl top`: what the daemon is doing now.
-
-What each version did between two readings of a daemon's usage.
-"""
+"""`infer-ctl top`: what the daemon is doing now."""
 
 import io
 import select
@@ -20,11 +17,20 @@ from msgspec.structs import replace
 from rich.text import Text
 
 from inferd.cli import flags, output, summary
-from inferd.cli.tables import Cell, room, table
+from inferd.cli.tables import MODEL_STATE_STYLES, Cell, room, table
 from inferd.client.blocking import Client, connect
 from inferd.errors import Unavailable
 from inferd.types import Device, Histogram, ModelState, SessionInfo, Status, Usage, VersionUsage
 from inferd.units import format_duration, format_size
+
+app = typer.Typer()
+
+_COLUMNS = "MODEL STATE DEVICE >MEMORY >CALLS/S >ERR/S >P50 >P99 >QUEUE >RUN >BATCH"
+_SESSION_COLUMNS = "SESSION ~CALLER DEVICE ~MODELS >STEPS >KEPT >AGE >IDLE"
+_ENTER, _LEAVE = "\x1b[?1049h\x1b[?25l\x1b[?7l", "\x1b[?7h\x1b[?25h\x1b[?1049l"
+"""A screen of its own, with no cursor and no wrapping."""
+_FIRST_SECONDS = 0.25
+_SHORTEST_NAME = 12
 
 
 class Rate(Struct, frozen=True, kw_only=True):
@@ -45,15 +51,58 @@ class Rate(Struct, frozen=True, kw_only=True):
     batch_size: float | None
 
 
+class _Frame(NamedTuple):
+    status: Status
+    gpus: list[Device]
+    models: list[Rate]
+    sessions: list[SessionInfo]
+
+
+@app.command(epilog=flags.examples("infer-ctl top", "infer-ctl top --interval 10s --json"))
+def top(
+    interval: Annotated[
+        float, typer.Option(metavar="TIME", parser=flags.duration, help="What each view covers.")
+    ] = 1,
+    once: Annotated[
+        bool, typer.Option("--once", help="Print one view, as it does in a pipe.")
+    ] = False,
+    address: flags.Address = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Watch each model's calls and latency, live. Press q to leave."""
+    if interval < 0.05:
+        raise typer.BadParameter("give at least 50ms", param_hint="'--interval'")
+    with connect(address, reconnect_timeout=0) as client:
+        meter = _Meter(client)
+        if not (once or as_json) and sys.stdout.isatty() and sys.stdin.isatty():
+            return _refresh(meter, interval)
+        time.sleep(interval)
+        frame = meter.read()
+    return output.json(frame._asdict()) if as_json else _print(frame)
+
+
+class _Meter:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._usage, self._time = client.usage(), time.monotonic()
+
+    def read(self) -> _Frame:
+        before, since = self._usage, self._time
+        self._usage, self._time = self._client.usage(), time.monotonic()
+        gpus = [device for device in self._client.devices() if device.reading]
+        models = rates(before, self._usage, self._time - since)
+        return _Frame(self._client.status(), gpus, models, self._client.sessions())
+
+
 def rates(before: Usage, after: Usage, seconds: float) -> list[Rate]:
-    """The busiest first."""
-    found = _each(before, after, seconds)
+    """What each version did between two readings of the usage, the busiest first."""
+    found = _version_rates(before, after, seconds)
     return sorted(
         found, key=lambda r: (-r.calls_per_second, r.state == "cold", r.model, -r.version)
     )
 
 
-def _each(before: Usage, after: Usage, seconds: float) -> Iterator[Rate]:
+def _version_rates(before: Usage, after: Usage, seconds: float) -> Iterator[Rate]:
     earlier = {(each.model, each.version): each for each in before.versions}
     for now in after.versions:
         then = earlier.get((now.model, now.version))
@@ -90,70 +139,16 @@ def _microseconds(seconds: float | None) -> float | None:
     return None if seconds is None else round(seconds * 1e6, 1)
 
 
-app = typer.Typer()
-
-_COLUMNS = "MODEL STATE DEVICE >MEMORY >CALLS/S >ERR/S >P50 >P99 >QUEUE >RUN >BATCH"
-_SESSION_COLUMNS = "SESSION ~CALLER DEVICE ~MODELS >STEPS >KEPT >AGE >IDLE"
-_STYLES = {"warm": "green", "loading": "yellow", "cold": "blue"}
-_ENTER, _LEAVE = "\x1b[?1049h\x1b[?25l\x1b[?7l", "\x1b[?7h\x1b[?25h\x1b[?1049l"
-"""A screen of its own, with no cursor and no wrapping."""
-_FIRST_SECONDS = 0.25
-_SHORTEST_NAME = 12
-
-
-class _Frame(NamedTuple):
-    status: Status
-    gpus: list[Device]
-    models: list[Rate]
-    sessions: list[SessionInfo]
-
-
-class _Meter:
-    def __init__(self, client: Client) -> None:
-        self._client = client
-        self._usage, self._time = client.usage(), time.monotonic()
-
-    def read(self) -> _Frame:
-        before, since = self._usage, self._time
-        self._usage, self._time = self._client.usage(), time.monotonic()
-        gpus = [device for device in self._client.devices() if device.reading]
-        models = rates(before, self._usage, self._time - since)
-        return _Frame(self._client.status(), gpus, models, self._client.sessions())
-
-
-class _Page(io.StringIO):
+class _TerminalBuffer(io.StringIO):
     def isatty(self) -> bool:
         return True
 
 
-@app.command(epilog=flags.examples("infer-ctl top", "infer-ctl top --interval 10s --json"))
-def top(
-    interval: Annotated[
-        float, typer.Option(metavar="TIME", parser=flags.duration, help="What each view covers.")
-    ] = 1,
-    once: Annotated[
-        bool, typer.Option("--once", help="Print one view, as it does in a pipe.")
-    ] = False,
-    address: flags.Address = None,
-    as_json: flags.Json = False,
-) -> None:
-    """Watch each model's calls and latency, live. Press q to leave."""
-    if interval < 0.05:
-        raise typer.BadParameter("give at least 50ms", param_hint="'--interval'")
-    with connect(address, reconnect_timeout=0) as client:
-        meter = _Meter(client)
-        if not (once or as_json) and sys.stdout.isatty() and sys.stdin.isatty():
-            return _watch(meter, interval)
-        time.sleep(interval)
-        frame = meter.read()
-    return output.json(frame._asdict()) if as_json else _print(frame)
-
-
-def _watch(meter: _Meter, interval: float) -> None:
+def _refresh(meter: _Meter, interval: float) -> None:
     with _own_screen(), suppress(KeyboardInterrupt):
         pause = min(interval, _FIRST_SECONDS)
         while not (select.select([sys.stdin], [], [], pause)[0] and sys.stdin.read(1) in "qQ"):
-            with redirect_stdout(page := _Page()):
+            with redirect_stdout(page := _TerminalBuffer()):
                 try:
                     _print(meter.read())
                 except Unavailable as error:
@@ -193,7 +188,7 @@ def _print(frame: _Frame) -> None:
 
 
 def _fitted(rows: list[list[Cell]]) -> list[list[Cell]]:
-    """A name loses its middle before the figures lose their place."""
+    """Shorten long names in the middle, so that the figures fit the terminal."""
     headings = _COLUMNS.replace(">", "").split()
     _, *figures = zip(headings, *rows, strict=True)
     width = max(room() - sum(max(map(len, each)) + 2 for each in figures), _SHORTEST_NAME)
@@ -219,7 +214,7 @@ def _row(rate: Rate) -> list[Cell]:
     times = rate.p50_us, rate.p99_us, rate.queue_us, rate.run_us
     return [
         f"{rate.model}:{rate.version}",
-        Text(rate.state, _STYLES[rate.state]),
+        Text(rate.state, MODEL_STATE_STYLES[rate.state]),
         rate.device,
         format_size(rate.memory) if rate.memory else "-",
         f"{rate.calls_per_second:,.1f}",

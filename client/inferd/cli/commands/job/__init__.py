@@ -9,9 +9,9 @@ from rich.text import Text
 
 from inferd.cli import flags, output
 from inferd.cli.completion import model_names
-from inferd.cli.outputs import check_destination, print_outputs
-from inferd.cli.progress import showing_progress
+from inferd.cli.output import showing_progress
 from inferd.cli.tables import Cell, table
+from inferd.cli.values import check_destination, print_outputs
 from inferd.client.blocking import Client, connect
 from inferd.client.job import Job
 from inferd.errors import Error, NotFound
@@ -104,7 +104,7 @@ def wait(
         for job in (jobs := _choose(client, ids, model, group, every)):
             progress(Progress("waiting", len(ended), len(jobs), "jobs"))
             ended.append(job.wait(time_left(deadline)))
-    if group and not ended:  # Or a misspelt one would pass for a success.
+    if group and not ended:  # A misspelt group must not pass for a success.
         raise NotFound(f"there is no job in the group {group!r}")
     _report(ended, as_json, as_one=len(ids or ()) == 1)
     if failed := [job for job in ended if job.error]:
@@ -124,7 +124,7 @@ def cancel(
     """Cancel jobs. One that has ended keeps its outcome."""
     with connect(address) as client, showing_progress() as progress:
         jobs = [job for job in _choose(client, ids, model, group, every) if ids or not job.done]
-        for number in reversed(range(len(jobs))):  # Or each would make way for the next.
+        for number in reversed(range(len(jobs))):  # Newest first, so that none starts.
             progress(Progress("cancelling", len(jobs) - number, len(jobs), "jobs"))
             jobs[number] = jobs[number].cancel()
     _report(jobs, as_json, as_one=len(ids or ()) == 1)
@@ -172,7 +172,7 @@ def _check_choice(ids: list[str] | None, by_flags: bool) -> None:
 def _choose(
     client: Client, ids: list[str] | None, model: str | None, group: str | None, every: bool
 ) -> list[Job]:
-    """Oldest first, unless they are named."""
+    """Find the jobs with these ids, or else those that match the flags, oldest first."""
     _check_choice(ids, bool(model or group or every))
     if ids:
         return [*map(client.job, ids)]
@@ -181,7 +181,7 @@ def _choose(
 
 
 def _check_model(client: Client, model: str | None, has_jobs: bool) -> None:
-    """A misspelt name must not pass for one with no jobs. A removed model may still have some."""
+    """Refuse an unknown model, unless it has jobs, as a removed model may."""
     if model and not has_jobs:
         client.model(model)
 

@@ -7,8 +7,8 @@ from rich.text import Text
 
 from inferd.cli import flags, fleet, output
 from inferd.cli.model_flags import as_flags, model_options
-from inferd.cli.progress import showing_progress
-from inferd.cli.tables import Cell, table
+from inferd.cli.output import showing_progress
+from inferd.cli.tables import MODEL_STATE_STYLES, Cell, table
 from inferd.client.blocking import connect
 from inferd.transport import addresses
 from inferd.types import Model, ModelOptions, ValueSpec
@@ -39,8 +39,6 @@ KeepAlive = Annotated[
         help="How long it stays in memory without a call, such as 5m; 0 is the daemon's setting.",
     ),
 ]
-
-_STATE_STYLES = {"warm": "green", "loading": "yellow", "cold": "blue"}
 
 
 @app.command(
@@ -204,8 +202,8 @@ def unload(
     with connect(address) as client:
         client.unload(name)
         model = client.model(name)
-        held = any(each.startswith(f"{name}:") for s in client.sessions() for each in s.models)
-    done = f"{name} is unloaded when its sessions end" if held else f"Unloaded {name}"
+        in_use = any(each.startswith(f"{name}:") for s in client.sessions() for each in s.models)
+    done = f"{name} is unloaded when its sessions end" if in_use else f"Unloaded {name}"
     output.result(model, f"{done}; the next call loads it again", as_json)
 
 
@@ -224,7 +222,9 @@ def _row(model: Model) -> list[Cell]:
     return [
         model.name,
         str(model.version),
-        Text("set aside", "red") if model.set_aside else Text(state, _STATE_STYLES[model.state]),
+        Text("set aside", "red")
+        if model.set_aside
+        else Text(state, MODEL_STATE_STYLES[model.state]),
         model.device,
         format_size(model.memory) if model.state == "warm" else "-",
         f"{model.calls:,}",

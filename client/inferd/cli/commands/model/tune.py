@@ -9,9 +9,10 @@ from rich.text import Text
 from inferd.cli import flags, output
 from inferd.cli.input_flags import InputSources, input_sources
 from inferd.cli.model_flags import as_flags
-from inferd.cli.progress import showing_progress
+from inferd.cli.output import showing_progress
 from inferd.cli.tables import Cell, table
 from inferd.client.blocking import connect
+from inferd.names import printable
 from inferd.types import Goal, Trial, TuneReport
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None)
@@ -72,7 +73,7 @@ def tune(
 
 
 def _row(trial: Trial) -> list[Cell]:
-    verdict = output.printable(": ".join(filter(None, [trial.verdict, trial.reason])))
+    verdict = printable(": ".join(filter(None, [trial.verdict, trial.reason])))
     return [
         " ".join(as_flags(trial.options)),
         "" if trial.speed is None else f"{trial.speed:.2f}x",

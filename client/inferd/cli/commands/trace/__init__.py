@@ -12,6 +12,7 @@ from inferd.cli.commands.trace.report import View, print_report, report_view
 from inferd.cli.completion import model_names
 from inferd.cli.tables import Cell, table
 from inferd.client.blocking import connect
+from inferd.names import printable
 from inferd.transport import addresses
 from inferd.types import Capture
 from inferd.units import format_duration, format_size
@@ -54,7 +55,10 @@ def start(
     runs: Annotated[
         int | None,
         typer.Option(
-            metavar="N", min=1, max=trace_start.MOST, help="End by itself after this many runs."
+            metavar="N",
+            min=1,
+            max=trace_start.MAX_COUNT,
+            help="End by itself after this many runs.",
         ),
     ] = None,
     sample: Annotated[
@@ -62,7 +66,7 @@ def start(
         typer.Option(
             metavar="N",
             min=1,
-            max=trace_start.MOST,
+            max=trace_start.MAX_COUNT,
             help="Record one call in N; with --slower-than, profile one in N, or in 100.",
         ),
     ] = None,
@@ -176,7 +180,7 @@ def pull(
             client.pull_trace(id, destination)
         output.note(f"Saved the trace to {destination}")
     if as_json:
-        output.json({"id": id, "path": output.printable(str(destination))})
+        output.json({"id": id, "path": printable(str(destination))})
 
 
 @app.command(

@@ -17,7 +17,7 @@ Html = Annotated[
 
 
 def open_trace(id_or_file: str, address: str | None) -> Trace:
-    """No id holds a dot or a slash, so a mistyped file is not looked for in a daemon."""
+    """Open a file, or pull a stored trace. An id never has a dot or a slash."""
     if "/" in id_or_file or "." in id_or_file or Path(id_or_file).is_file():
         return Trace.open(id_or_file)
     if several := addresses.fleet(address):

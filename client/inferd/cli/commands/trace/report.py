@@ -1,4 +1,4 @@
-"""Drawing the report of a trace."""
+"""Printing a trace's report, for `trace report` and `profile`."""
 
 import sys
 import textwrap
@@ -11,9 +11,10 @@ from inferd.analysis.trace import tabular, timings
 from inferd.analysis.trace.report import Finding, Overhead, Report
 from inferd.cli import flags, output
 from inferd.cli.commands.trace import tables
-from inferd.cli.commands.trace.tables import duration, si, title
+from inferd.cli.commands.trace.tables import si, title
 from inferd.cli.tables import room
-from inferd.units import format_size
+from inferd.names import printable
+from inferd.units import format_microseconds, format_size
 
 _TOP, _TOP_OF_ONE_TABLE = 10, 25
 _NAMED_NODES = 3
@@ -120,8 +121,8 @@ def _facts(report: Report) -> dict[str, str | list[str]]:
     facts = {}
     if runs := report.profiled_runs:
         facts["Operators"] = (
-            f"{duration(report.operators_us / runs)} of a mean profiled run, and "
-            f"{duration(report.outside_operators_us / runs)} more outside them"
+            f"{format_microseconds(report.operators_us / runs)} of a mean profiled run, and "
+            f"{format_microseconds(report.outside_operators_us / runs)} more outside them"
         )
     if report.overhead:
         facts["Measuring"] = _measuring(report.overhead)
@@ -143,14 +144,14 @@ def _facts(report: Report) -> dict[str, str | list[str]]:
 
 
 def _measuring(overhead: Overhead) -> str:
-    writing = duration(overhead.writing_us)
+    writing = format_microseconds(overhead.writing_us)
     if overhead.added_us is None or overhead.usual_us is None:
         unknown = "added an unknown time, as no run like these was seen without it"
         return unknown + (f"; writing a profile took {writing}" if overhead.writing_us else "")
-    usual = f"a run that usually takes {duration(overhead.usual_us)}"
+    usual = f"a run that usually takes {format_microseconds(overhead.usual_us)}"
     if overhead.added_us <= 0:
         return f"added less than the noise to {usual}"
-    added = f"added {duration(overhead.added_us)} to {usual}"
+    added = f"added {format_microseconds(overhead.added_us)} to {usual}"
     return added + (f"; writing the profile took {writing}" if overhead.writing_us else "")
 
 
@@ -163,13 +164,13 @@ def _finding(finding: Finding, report: Report) -> None:
     output.line()
     output.heading(
         f"Finding: {finding.kind}{where}, "
-        f"{duration(finding.at_stake_us)} at stake ({finding.share:.0%} of {whole})"
+        f"{format_microseconds(finding.at_stake_us)} at stake ({finding.share:.0%} of {whole})"
     )
     parts = {"  What": finding.message, "  Nodes": ", ".join(nodes), "  Try": finding.advice}
     output.fields({label: _wrapped(text, 9) for label, text in parts.items()})
 
 
 def _wrapped(text: str, margin: int) -> list[str]:
-    """A pipe gets each text whole, so that it can be searched."""
+    """Wrap text for a terminal. In a pipe it stays on one line, so that it can be searched."""
     width = max(min(room(), _WIDEST) - margin, 20) if sys.stdout.isatty() else room()
-    return textwrap.wrap(output.printable(text), width, break_on_hyphens=False)
+    return textwrap.wrap(printable(text), width, break_on_hyphens=False)

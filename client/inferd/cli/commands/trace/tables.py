@@ -1,7 +1,6 @@
 """The tables of a report."""
 
 import re
-import sys
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -21,7 +20,7 @@ from inferd.analysis.trace.tabular import By
 from inferd.analysis.trace.timings import Stats
 from inferd.cli import output
 from inferd.cli.tables import Cell, room, table
-from inferd.units import format_duration, format_size
+from inferd.units import format_microseconds, format_size
 
 _FIGURES = (">CALLS", ">TOTAL", ">PER CALL", ">SHARE")
 _SPREAD = (">MIN", ">P10", ">P50", ">P90", ">P99", ">MAX")
@@ -43,7 +42,10 @@ def latency(report: Report) -> None:
         rows += [(title(each), each.latency) for each in report.versions if each.latency.count]
     table(
         ["~", ">RUNS", *_SPREAD],
-        ([name, f"{stats.count:,}", *map(duration, _spread(stats))] for name, stats in rows),
+        (
+            [name, f"{stats.count:,}", *map(format_microseconds, _spread(stats))]
+            for name, stats in rows
+        ),
     )
 
 
@@ -63,8 +65,8 @@ def requests(report: Report, top: int) -> None:
         (
             [
                 _within(row, row.request_id, report),
-                duration(row.latency_us),
-                duration(row.queue_us),
+                format_microseconds(row.latency_us),
+                format_microseconds(row.queue_us),
                 *(f"{row.batch_size:,}" for _ in batch),
                 row.host or row.caller or "-",
                 _inputs(row.inputs) + (f" failed: {row.error}" if row.error else ""),
@@ -84,7 +86,7 @@ def hosts(rows: Sequence[HostTime]) -> None:
                 f"{row.runs:,}",
                 f"{row.failed_runs:,}",
                 *(
-                    duration(us) if row.latency.count else "-"
+                    format_microseconds(us) if row.latency.count else "-"
                     for us in (row.latency.p50_us, row.latency.p99_us, row.queue.p50_us)
                 ),
                 f"{row.against_others:.2f}x" if row.against_others else "-",
@@ -102,20 +104,20 @@ def sessions(summary: Sessions) -> None:
     output.line()
     output.heading(
         f"Time in {output.count(summary.count, 'session')} "
-        f"({each}{duration(summary.duration.p50_us)}{partial})"
+        f"({each}{format_microseconds(summary.duration.p50_us)}{partial})"
     )
     rows: list[list[Cell]] = [
         [
             title(row),
             f"{row.calls:,}",
-            duration(row.self_us),
+            format_microseconds(row.self_us),
             f"{row.share:.1%}",
-            *map(duration, (row.first_us, row.p50_us, row.last_us)),
+            *map(format_microseconds, (row.first_us, row.p50_us, row.last_us)),
             _bar(row, top, 16),
         ]
         for row in summary.models
     ]
-    between = duration(summary.between_us), f"{summary.between_us / whole_us:.1%}"
+    between = format_microseconds(summary.between_us), f"{summary.between_us / whole_us:.1%}"
     table(
         ["~MODEL", ">STEPS", ">TOTAL", ">SHARE", ">FIRST", ">MEDIAN", ">LAST", ""],
         [*rows, ["between steps", "", *between, "", "", "", ""]],
@@ -137,7 +139,7 @@ def steps(summary: Sessions | None, top: int) -> None:
                 title(row),
                 f"{row.calls:,}",
                 f"{row.share:.1%}",
-                *map(duration, (row.min_us, row.p50_us, row.max_us)),
+                *map(format_microseconds, (row.min_us, row.p50_us, row.max_us)),
                 _bar(row, slowest, 16),
             ]
             for row in rows
@@ -163,8 +165,8 @@ def modules(report: Report, top: int) -> None:
             [
                 _module(row, report),
                 f"{row.nodes:,}",
-                duration(row.self_us),
-                duration(row.self_us / _profiled_runs(row, report)),
+                format_microseconds(row.self_us),
+                format_microseconds(row.self_us / _profiled_runs(row, report)),
                 f"{row.share:.1%}",
                 _bar(row, rows[0], 12),
             ]
@@ -193,17 +195,13 @@ def in_full(report: Report, by: By, top: int) -> None:
     table(
         [f"~{by.upper()}", ">CALLS", ">TOTAL", ">SHARE", *_SPREAD],
         (
-            [name, f"{row.calls:,}", duration(row.self_us), f"{row.share:.1%}"]
+            [name, f"{row.calls:,}", format_microseconds(row.self_us), f"{row.share:.1%}"]
             + [f"{us:,.0f}" for us in _spread(row)]
             for name, row in named[:top]
         ),
     )
     if by == "node":
         _costs(report, report.nodes[:top])
-
-
-def duration(microseconds: float) -> str:
-    return format_duration(microseconds / 1e6)
 
 
 def si(number: float) -> str:
@@ -220,7 +218,7 @@ def title(row: _OfVersion) -> str:
 
 
 def _inputs(shapes: str) -> str:
-    """A decoder has dozens."""
+    """List only the first few inputs, since a decoder has dozens."""
     inputs = re.split(r"(?<=[\])]) ", shapes)
     more = len(inputs) - _NAMED_INPUTS
     return f"{' '.join(inputs[:_NAMED_INPUTS])} and {more} more" if more > 1 else shapes
@@ -254,7 +252,7 @@ def _node_table(
         whole = _within(row, row.node, report)
         module = _within(row, module_of(row.node), report)
         cut = "/" in row.node and len(module) < width - 1 < len(whole) - 1
-        return whole[: width - 1] + ("…" if _unicode() else "~") if cut else whole
+        return whole[: width - 1] + ("…" if output.has_unicode() else "~") if cut else whole
 
     table(
         ["~NODE", *headings],
@@ -281,7 +279,12 @@ def _profiled_runs(row: ModuleTime, report: Report) -> int:
 
 def _figures(row: Timed) -> list[str]:
     per_call = row.self_us / row.calls
-    return [f"{row.calls:,}", duration(row.self_us), duration(per_call), f"{row.share:.1%}"]
+    return [
+        f"{row.calls:,}",
+        format_microseconds(row.self_us),
+        format_microseconds(per_call),
+        f"{row.share:.1%}",
+    ]
 
 
 def _spread(row: Stats | Timed) -> tuple[float, ...]:
@@ -292,9 +295,5 @@ def _bar(row: Timed, hottest: Timed, width: int) -> Text:
     """A bar whose length and colour compare a row with the hottest of its table."""
     heat = max(row.share / hottest.share, 0) if hottest.share > 0 else 0
     whole, eighths = divmod(round(heat * width * 8), 8)
-    bar = "█" * whole + _EIGHTHS[eighths].strip() if _unicode() else "#" * whole
+    bar = "█" * whole + _EIGHTHS[eighths].strip() if output.has_unicode() else "#" * whole
     return Text(bar, style=next(colour for least, colour in _HEAT if heat >= least))
-
-
-def _unicode() -> bool:
-    return sys.stdout.encoding.lower().startswith("utf")

@@ -1,7 +1,4 @@
-"""Showing and saving the outputs of a call or a job.
-
-One-line descriptions of the values that a model returns.
-"""
+"""Showing and saving the values that a model returns."""
 
 from collections.abc import Iterable
 from itertools import islice
