@@ -209,7 +209,7 @@ def test_other_model_commands_do_not_import_this_one(daemon):
     script = (
         "import sys; from inferd.cli.main import main;"
         f"main(['model', 'list', '--address', {daemon.address!r}]);"
-        "sys.exit('inferd.cli.compare' in sys.modules)"
+        "sys.exit('inferd.cli.commands.model.compare' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 0
 

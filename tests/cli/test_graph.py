@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import re
 import shutil
@@ -176,5 +177,7 @@ def test_graphviz_draws_awkward_names_as_they_are(ctl, tmp_path):
 
 
 def test_the_other_model_commands_do_not_import_it():
-    code = "import sys, inferd.cli.commands.model; sys.exit('inferd.cli.graph' in sys.modules)"
+    group = "inferd.cli.commands.model"
+    assert importlib.util.find_spec(f"{group}.graph")
+    code = f"import sys, {group}; sys.exit('{group}.graph' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

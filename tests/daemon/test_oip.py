@@ -324,7 +324,7 @@ def test_our_fields_have_the_numbers_and_types_of_tritons(triton):
     from google.protobuf import descriptor_pool
 
     script = (
-        "from inferd_daemon.oip.protocol_pb2 import DESCRIPTOR as last; "
+        "from inferd_daemon.serving.kserve.protocol_pb2 import DESCRIPTOR as last; "
         "print(*(file.serialized_pb.hex() for file in [*last.dependencies, last]))"
     )
     pool, messages = descriptor_pool.DescriptorPool(), []

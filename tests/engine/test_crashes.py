@@ -25,14 +25,14 @@ CRASHES_ON_LOAD = """
 import os, sys
 
 if "inferd_daemon.engine" in sys.orig_argv:
-    from inferd_daemon.engine import runtime
+    from inferd_daemon.runtime import loading
 
-    def load(artifact, *rest, real=runtime.load):
+    def load(artifact, *rest, real=loading.load):
         if artifact.recipe.options.max_batch == 13 and os.path.exists({flag!r}):
             os.abort()
         return real(artifact, *rest)
 
-    runtime.load = load
+    loading.load = load
 """
 
 
@@ -124,7 +124,7 @@ KILLED_CLIENTS = """
     import os, signal, sys
     import numpy as np
     import inferd
-    from inferd.client import connect  # So that no child has to import it.
+    from inferd import connect  # So that no child has to import it.
 
     address, count = sys.argv[1], int(sys.argv[2])
     for number in range(count):

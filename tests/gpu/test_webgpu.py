@@ -222,7 +222,7 @@ def test_a_graph_whose_first_run_is_told_to_stop_is_captured_whole(
     (
         tmp_path / "sitecustomize.py"
     ).write_text("""if "inferd_daemon.engine" in __import__("sys").orig_argv:
-    from inferd_daemon.engine.binding import Captured
+    from inferd_daemon.runtime.binding import Captured
 
     def run(self, names, feed, options, real=Captured.run):
         options.terminate = not vars(self).setdefault("seen", [])

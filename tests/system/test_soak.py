@@ -17,7 +17,7 @@ def after(count, owner, name, fault):
     setattr(owner, name, lambda *args: fault(real, *args) if next(calls) > count else real(*args))
 
 if "inferd_daemon.engine" in sys.orig_argv:
-    from inferd_daemon.engine.signature import Signature
+    from inferd_daemon.runtime.signature import Signature
     {engine}
 elif sys.orig_argv[1].endswith("/inferd"):
     from inferd_daemon.jobs import ledger
@@ -63,7 +63,7 @@ FAULTS = {
     "failed call": ("after(300, Signature, 'feed', lambda *_: 1 / 0)", "pass"),
     "leaked session": (
         """
-        from inferd_daemon.engine.sessions import Sessions
+        from inferd_daemon.engine.sessions.state import Sessions
         Sessions.forget = lambda *_: None
         """,
         "pass",
