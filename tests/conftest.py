@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -16,13 +17,33 @@ from harness import Daemon
 from inferd.sources import hub
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+for setting in ("ADDRESS", "TOKEN", "TOKEN_FILE", "TLS", "CA", "CLIENT_CERT", "CLIENT_KEY"):
+    os.environ.pop(f"INFERD_{setting}", None)  # Those of the person who runs the tests.
 os.environ["INFERD_DEVICE"] = "cpu"  # For private daemons, whatever GPUs the machine has.
+
+# The tests start hundreds of processes. Without these settings each would compile inferd's source
+# again, and numpy's idle threads would spin in each for a tenth of a second.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 # It registers `inference.*`, as tritonclient does, so it is run only by name, in its own process.
 collect_ignore = ["system/test_fuzz_targets.py"]
 
 settings.register_profile("inferd", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("inferd")
+
+LONGEST_FIRST = ["engine", "daemon", "system", "gpu", "compiler", "client", "cli"]
+"""Folders, by how long their files take. With the short files last, the workers end together."""
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would put the files with most tests first.
+
+
+def pytest_collection_modifyitems(items):
+    ranks = {folder: rank for rank, folder in enumerate(LONGEST_FIRST)}
+    items.sort(key=lambda item: ranks.get(item.path.parent.name, len(ranks)))
 
 
 @pytest.fixture(scope="session")

@@ -74,7 +74,7 @@ def test_a_model_is_loaded_everywhere_and_status_shows_where_it_differs(
         client.load(small_models.add(1), "same"), client.load(relu, "extra")
         kept = ctl.json("model", "load", "gone.onnx", "--name", "same", "--if-absent")
         assert [each["result"]["version"] for each in kept] == [1, 2]
-        notes = infer_ctl("status", address=",".join(addresses)).stderr
+        notes = infer_ctl("status", env={"INFERD_ADDRESS": ",".join(addresses)}).stderr
         client.remove("extra")
     assert f"Model extra is missing on {addresses[0]}" in notes
     assert f"Model same has other content on {addresses[1]}" in notes

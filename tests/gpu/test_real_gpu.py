@@ -39,7 +39,7 @@ def test_the_driver_and_nvml_describe_the_same_gpu(client):
 
 
 def test_the_doctor_finds_no_problem(daemon):
-    checks = daemon.ctl_json("doctor")["checks"]
+    checks = daemon.ctl_json("doctor", env={})["checks"]
     assert [check["result"] for check in checks if check["name"] == "cuda:0"] == ["ok"]
 
 

@@ -1,5 +1,6 @@
 """Real daemons for tests, each with folders, a socket and a port of its own."""
 
+import io
 import json
 import os
 import random
@@ -9,13 +10,16 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from contextlib import suppress
+from contextlib import redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 
 import inferd
+from inferd.cli.main import main
 
 BIN = Path(sys.executable).parent
+_STREAMS = threading.Lock()  # All threads have the same sys.stdout and sys.stderr.
 
 
 def wait_until(condition, timeout=30):
@@ -61,18 +65,33 @@ def environment(**variables):
 
 
 def infer_ctl(*words, address=None, status=0, cwd=None, env=None):
-    """Run the command, check its exit status, and return the finished process."""
-    variables = {"INFERD_ADDRESS": address} if address else {}
-    done = subprocess.run(
-        [BIN / "infer-ctl", *map(str, words)],
-        env=environment(**variables, **(env or {})),
-        cwd=cwd,
-        capture_output=True,
-        text=True,
-    )
+    """Run the command, check its exit status, and return it as a finished process.
+
+    It gets a process of its own only if `cwd` or `env` is given. An empty `env` is enough.
+    """
+    words = [str(word) for word in words]
+    if cwd is None and env is None:
+        done = _in_this_process(["--address", address, *words] if address else words)
+    else:
+        variables = {"INFERD_ADDRESS": address} if address else {}
+        done = subprocess.run(
+            [BIN / "infer-ctl", *words],
+            env=environment(**variables, **(env or {})),
+            cwd=cwd,
+            capture_output=True,
+            text=True,
+        )
     assert done.returncode == status, done.stdout + done.stderr
     assert "Traceback" not in done.stderr
     return done
+
+
+def _in_this_process(words):
+    out, err = (io.TextIOWrapper(io.BytesIO(), "utf-8", "backslashreplace") for _ in range(2))
+    with _STREAMS, redirect_stdout(out), redirect_stderr(err):
+        status = main(words)
+    printed = (stream.detach().getvalue().decode() for stream in (out, err))
+    return subprocess.CompletedProcess(words, status, *printed)
 
 
 class Daemon:
