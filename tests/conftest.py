@@ -60,6 +60,15 @@ def start_daemon():
         yield lambda **settings: stack.enter_context(closing(Daemon(**settings))).start()
 
 
+@pytest.fixture(scope="session")
+def shared_cache(tmp_path_factory):
+    """A `cache_dir` that spares a private daemon its compiler, if an earlier one had its models.
+
+    It is only for tests that pass whether or not their models are in the cache.
+    """
+    return tmp_path_factory.mktemp("cache")
+
+
 @pytest.fixture
 def client(daemon):
     with daemon.connect() as connected:

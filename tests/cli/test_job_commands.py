@@ -13,8 +13,8 @@ from harness import Daemon
 
 
 @pytest.fixture(scope="module")
-def daemon():
-    with closing(Daemon(job_store_size="200kB")) as own:
+def daemon(shared_cache):
+    with closing(Daemon(job_store_size="200kB", cache_dir=shared_cache)) as own:
         client = own.start().connect()
         client.load(small_models.add(1), "m")
         client.load(small_models.counter(), "counter")

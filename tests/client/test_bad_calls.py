@@ -183,8 +183,8 @@ def test_a_refusal_leaves_the_client_working(clients):
         assert client.infer("rows", GOOD)["y"].shape == (2, 4)
 
 
-def test_max_request_size_bounds_every_way_in(start_daemon):
-    daemon = start_daemon(max_request_size="1MB")
+def test_max_request_size_bounds_every_way_in(start_daemon, shared_cache):
+    daemon = start_daemon(max_request_size="1MB", cache_dir=shared_cache)
     clients = daemon.connect("lane"), daemon.connect("grpc")
     clients[0].load(relu(), "m")
     fits, too_large = np.ones((62_500, 4), np.float32), np.ones((200_000, 4), np.float32)

@@ -185,9 +185,9 @@ def test_a_size_that_a_model_does_not_declare_is_found(ctl, client, name, graph,
     assert setting in ctl("bench", name, "--warmup", 0, "--duration", "200ms").err
 
 
-def test_profile_reports_on_the_size_that_it_found(capsys, tmp_path):
+def test_profile_reports_on_the_size_that_it_found(ctl, tmp_path):
     (path := tmp_path / "classifier.onnx").write_bytes(small_models.model(CLASSIFIER))
-    report = InProcess(capsys).json("profile", path, "--runs", 2)
+    report = ctl.json("profile", path, "--runs", 2)
     assert (report["runs"], report["failed_runs"]) == (2, 0)
 
 

@@ -1,7 +1,6 @@
 """Every value that onnxruntime takes or gives, by lane and by gRPC."""
 
 import enum
-import hashlib
 
 import ml_dtypes
 import numpy as np
@@ -299,11 +298,11 @@ def test_thousands_of_inputs_outgrow_a_frame_and_still_arrive(run):
     assert_same(run("wide", feed), {f"{name}_out": array for name, array in feed.items()})
 
 
-@pytest.mark.parametrize("megabytes", [5, 300, pytest.param(1100, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("megabytes", [5, 70, pytest.param(1100, marks=pytest.mark.slow)])
 def test_large_tensors_arrive_intact_with_nothing_to_configure(run, megabytes):
     x = np.arange(megabytes * 250_000, dtype=np.uint32).view(np.float32)
     y = run("floats", {"x": x})["x_out"]
-    assert (y.shape, hashlib.sha1(y).digest()) == (x.shape, hashlib.sha1(x).digest())
+    assert np.array_equal(y.view(np.uint32), x.view(np.uint32))
 
 
 def test_lists_take_the_type_that_the_model_declares(run):

@@ -4,6 +4,7 @@ import hashlib
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import grpc
 import numpy as np
@@ -12,7 +13,7 @@ import pytest
 
 import inferd
 import small_models
-from harness import is_running, wait_until
+from harness import Daemon, is_running, wait_until
 from inferd.v1 import blobs_pb2, blobs_pb2_grpc, models_pb2, models_pb2_grpc
 from processes import children
 
@@ -100,8 +101,23 @@ def test_concurrent_loads_share_one_compile(daemon, client):
     assert len(daemon.logs("model compiled")) == before + 1
 
 
-def test_giving_up_on_a_load_kills_its_compiler(start_daemon):
-    daemon = start_daemon()
+@pytest.fixture(scope="module")
+def own_daemon():
+    """It has one compiler at most, which a test may kill, and hardly any room in its cache."""
+    with closing(Daemon(cache_size="100kB")) as own:
+        yield own.start()
+
+
+@pytest.fixture
+def empty_daemon(own_daemon):
+    yield own_daemon
+    client = own_daemon.connect()
+    for model in client.models():
+        client.remove(model.name)
+
+
+def test_giving_up_on_a_load_kills_its_compiler(empty_daemon):
+    daemon = empty_daemon
     client, compilers = daemon.connect(), []
 
     def give_up(event):
@@ -118,8 +134,8 @@ def test_giving_up_on_a_load_kills_its_compiler(start_daemon):
     assert client.models() == []
 
 
-def test_a_compilers_crash_fails_only_that_load(start_daemon):
-    daemon = start_daemon()
+def test_a_compilers_crash_fails_only_that_load(empty_daemon):
+    daemon = empty_daemon
     client = daemon.connect()
     client.load(small_models.add(1), "bystander")
 
@@ -202,8 +218,8 @@ def test_an_uploaded_model_reads_nothing_outside_its_files(daemon, tmp_path, loc
     assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT
 
 
-def test_a_model_that_cannot_be_saved_is_served_from_source(start_daemon):
-    daemon = start_daemon(cache_size="100kB")
+def test_a_model_that_cannot_be_saved_is_served_from_source(empty_daemon):
+    daemon = empty_daemon
     client, source = daemon.connect(), small_models.matmul(256)
     feed = {"x": np.ones((1, 256), np.float32)}
 

@@ -59,10 +59,16 @@ def served_with(files):
 
 
 @pytest.fixture(scope="module")
-def daemon(files):
+def daemon(files, shared_cache):
     """With TLS and tokens."""
     config = "".join(f'[tokens.{name}]\nfile = "{files / name}"\n' for name in ("web", "batch"))
-    own = Daemon(config, token_file=files / "admin", log_level="debug", **served_with(files))
+    own = Daemon(
+        config,
+        token_file=files / "admin",
+        log_level="debug",
+        cache_dir=shared_cache,
+        **served_with(files),
+    )
     with closing(own):
         own.start().connect().load(small_models.relu(), "m")
         yield own
@@ -192,11 +198,16 @@ def test_a_failure_of_tls_says_what_to_try(daemon, files):
 
 
 def test_client_certificates_admit_and_name_callers_and_the_daemons_own_is_renewed(
-    start_daemon, files, tmp_path
+    start_daemon, shared_cache, files, tmp_path
 ):
     issue(own_ca := trustme.CA(), tmp_path, "server")
     own_ca.cert_pem.write_to_path(tmp_path / "ca.pem")
-    daemon = start_daemon(tls_client_ca=files / "ca.pem", tls_admins="ops", **served_with(tmp_path))
+    daemon = start_daemon(
+        tls_client_ca=files / "ca.pem",
+        tls_admins="ops",
+        cache_dir=shared_cache,
+        **served_with(tmp_path),
+    )
 
     def connect(name, ca=tmp_path / "ca.pem"):
         pair = (files / f"{name}.pem", files / f"{name}.key") if name else ()

@@ -12,8 +12,8 @@ from traffic import X
 
 
 @pytest.fixture(scope="module")
-def daemon():
-    with closing(Daemon(insecure=True)) as own:
+def daemon(shared_cache):
+    with closing(Daemon(insecure=True, cache_dir=shared_cache)) as own:
         del own.settings["anonymous_admin"]
         own.start().connect().load(small_models.relu(), "m")
         yield own

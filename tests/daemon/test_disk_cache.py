@@ -71,8 +71,7 @@ def test_a_damaged_entry_is_rebuilt_before_use(daemon, name, damage, file):
     assert daemon.logs("a cache entry is damaged, and will be rebuilt")[-1]["key"] == model.key
 
 
-def test_damage_done_while_the_daemon_was_down_is_noticed(start_daemon):
-    daemon = start_daemon()
+def test_damage_done_while_the_daemon_was_down_is_noticed(daemon):
     models = [Loaded(daemon, name) for name in ("weights", "manifest", "intact")]
     daemon.stop()
     overwrite(models[0].entry / "model.onnx.data")
@@ -120,8 +119,7 @@ def test_deleting_the_cache_during_a_compile_fails_no_load(daemon, client, name)
     assert client.infer(name, {"x": np.zeros((1, 2048), np.float32)})["y"].shape == (1, 2048)
 
 
-def test_a_compile_cut_short_by_kill_9_leaves_no_entry(start_daemon):
-    daemon = start_daemon()
+def test_a_compile_cut_short_by_kill_9_leaves_no_entry(daemon):
     source = small_models.matmul(2048)
 
     def kill(event):

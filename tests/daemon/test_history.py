@@ -64,8 +64,8 @@ def test_percentiles_agree_with_a_trace_of_the_same_calls(client, name):
     assert period.max_us > 0.9 * times[9]
 
 
-def test_evictions_and_restarts_are_kept_through_a_restart(start_daemon, capsys):
-    daemon = start_daemon(memory_budget="400kB")  # Room for one.
+def test_evictions_and_restarts_are_kept_through_a_restart(start_daemon, shared_cache, capsys):
+    daemon = start_daemon(memory_budget="400kB", cache_dir=shared_cache)  # Room for one.
     client = daemon.connect()
     for name in "ab":
         client.load(small_models.add(1), name)
@@ -91,8 +91,8 @@ def test_evictions_and_restarts_are_kept_through_a_restart(start_daemon, capsys)
     assert "restart: the cpu engine was killed by signal 9" in printed
 
 
-def test_it_goes_back_a_day_minute_by_minute(start_daemon):
-    daemon = start_daemon()
+def test_it_goes_back_a_day_minute_by_minute(start_daemon, shared_cache):
+    daemon = start_daemon(cache_dir=shared_cache)
     client = daemon.connect()
     client.load(small_models.add(1), "m")
     client.infer("m", ONE)

@@ -26,8 +26,8 @@ LARGE = np.arange(1 << 20, dtype=np.float32)
 
 
 @pytest.fixture(scope="module")
-def daemon():
-    with closing(Daemon(drain_timeout="0.2s")) as own:
+def daemon(shared_cache):
+    with closing(Daemon(drain_timeout="0.2s", cache_dir=shared_cache)) as own:
         load_models(own.start())
         yield own
 
@@ -219,8 +219,9 @@ def test_a_damaged_result_is_never_given_out(daemon, client):
     client.remove_jobs(job.id)
 
 
-def test_a_full_store_refuses_new_jobs_until_old_ones_expire(start_daemon):
-    client = load_models(start_daemon(job_store_size="6MB", job_retention="1s"))
+def test_a_full_store_refuses_new_jobs_until_old_ones_expire(start_daemon, shared_cache):
+    daemon = start_daemon(job_store_size="6MB", job_retention="1s", cache_dir=shared_cache)
+    client = load_models(daemon)
     first = client.submit("plus-one", {"x": LARGE}, key="first")
     with pytest.raises(inferd.ResourceExhausted, match="job_store_size of 6"):
         client.submit("plus-one", {"x": LARGE})

@@ -1,6 +1,7 @@
 """A model's options, and libraries of custom operators."""
 
 import shutil
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 
 import inferd
 import small_models
+from harness import Daemon
 
 FEED = {"x": np.ones((2, 4), np.float32)}
 FUSABLE = small_models.model(
@@ -59,9 +61,15 @@ def test_config_entries_reach_onnxruntime(client, name):
     assert operators_run(client, name) == ["Gemm", "Relu"]
 
 
-def test_threads_are_started_as_asked(start_daemon):
-    daemon = start_daemon()
-    client, threads = daemon.connect(), Path(f"/proc/{daemon.engine_pid}/task")
+@pytest.fixture(scope="module")
+def own_daemon():
+    """No other module's models have threads in its engine, and its config names a plugin."""
+    with closing(Daemon('[providers.npu]\npackage = "onnxruntime-ep-absent"')) as own:
+        yield own.start()
+
+
+def test_threads_are_started_as_asked(own_daemon):
+    client, threads = own_daemon.connect(), Path(f"/proc/{own_daemon.engine_pid}/task")
     client.load(FUSABLE, "one", options={"threads": 1})
     before = len(list(threads.iterdir()))
 
@@ -115,8 +123,8 @@ def test_a_compile_refuses_a_misspelt_config_entry_too(client):
         client.compile_to_bytes(FUSABLE, options={"config": {"session.prepack": "1"}})
 
 
-def test_a_plugin_that_is_not_installed_is_named(start_daemon):
-    client = start_daemon(config='[providers.npu]\npackage = "onnxruntime-ep-absent"').connect()
+def test_a_plugin_that_is_not_installed_is_named(own_daemon):
+    client = own_daemon.connect()
 
     with pytest.raises(
         inferd.FailedPrecondition, match="needs the plugin package onnxruntime-ep-absent"

@@ -60,9 +60,12 @@ def reload(daemon, text):
     return wait_until(lambda: endings()[before:])[0]
 
 
-def test_systemd_hears_of_readiness_life_reloads_and_the_stop(start_daemon, manager, tmp_path):
+def test_systemd_hears_of_readiness_life_reloads_and_the_stop(
+    start_daemon, shared_cache, manager, tmp_path
+):
     (tmp_path / "m.onnx").write_bytes(small_models.relu())
-    daemon = start_daemon(config=f'[models.m]\nsource = "{tmp_path}/m.onnx"', env=manager.env)
+    config = f'[models.m]\nsource = "{tmp_path}/m.onnx"'
+    daemon = start_daemon(config=config, env=manager.env, cache_dir=shared_cache)
     (ready,) = wait_until(lambda: manager.said("READY"))
     assert ready["STATUS"].startswith("Serving; models: 1 (1 warm)")
     assert manager.heard[0]["STATUS"].startswith("Loading models")

@@ -33,7 +33,7 @@ def test_a_flag_beats_a_variable_which_beats_the_file(load):
     assert load(config, env, max_lanes="0").max_lanes == 0
 
 
-def test_all_three_sources_reach_a_running_daemon(start_daemon, tmp_path):
+def test_all_three_sources_reach_a_running_daemon(start_daemon, shared_cache, tmp_path):
     (tmp_path / "relu.onnx").write_bytes(small_models.relu())
     config = f"""
         memory_budget = "1GB"
@@ -44,7 +44,7 @@ def test_all_three_sources_reach_a_running_daemon(start_daemon, tmp_path):
         source = "nowhere.onnx"
     """
     env = {"INFERD_MEMORY_BUDGET": "2GB", "INFERD_PROFILER": "session"}
-    daemon = start_daemon(config=config, env=env, memory_budget="3GB")
+    daemon = start_daemon(config=config, env=env, memory_budget="3GB", cache_dir=shared_cache)
     (engine,) = daemon.status().engines
     assert (engine.memory_budget, engine.profiler) == (3 * 10**9, "session")
     assert [(m.name, m.state) for m in daemon.connect().models()] == [("configured", "warm")]

@@ -19,9 +19,9 @@ SIZE, CALLERS = 1024, 8
 
 
 @pytest.fixture(scope="module", params=["run", "session"])
-def client(request):
+def client(request, shared_cache):
     """Its model is kept busy by more callers than it runs at once."""
-    with closing(Daemon(profiler=request.param)) as daemon:
+    with closing(Daemon(profiler=request.param, cache_dir=shared_cache)) as daemon:
         client = daemon.start().connect()
         client.load(small_models.matmul(SIZE), "m", options={"parallel_runs": 1, "threads": 1})
         call = partial(client.infer, "m", {"x": np.ones((2, SIZE), np.float32)})

@@ -11,7 +11,7 @@ import inferd
 import small_models
 from harness import Daemon, wait_until
 from processes import cpu_seconds
-from small_models import FRAMES, in_process, model
+from small_models import FRAMES, model
 from traffic import traffic
 
 ROWS = "(float[N,4] x) => (float[N,4] y)"
@@ -82,8 +82,10 @@ def rows(count, seed):
 
 
 def assert_as_alone(source, feeds, answers):
+    session = small_models.open_session(source)
+    names = [output.name for output in session.get_outputs()]
     for feed, answer in zip(feeds, answers, strict=True):
-        for name, expected in in_process(source, feed).items():
+        for name, expected in zip(names, session.run(names, feed), strict=True):
             np.testing.assert_allclose(answer[name], expected, atol=1e-5, strict=True)
 
 

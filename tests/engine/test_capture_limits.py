@@ -25,8 +25,9 @@ def chain():
 
 
 @pytest.fixture(scope="module", params=["run", "session"])
-def daemon(request):
-    with closing(Daemon(profiler=request.param, max_trace_size="8MB")) as own:
+def daemon(request, shared_cache):
+    own = Daemon(profiler=request.param, max_trace_size="8MB", cache_dir=shared_cache)
+    with closing(own):
         client = own.start().connect()
         client.load(small_models.relu(), "relu")
         client.load(small_models.matmul(4), "matmul")

@@ -68,6 +68,7 @@ def test_while_the_engine_is_down_the_daemon_is_not_ready_and_timeouts_hold(daem
 
 @pytest.mark.parametrize("path", ["lane", "grpc"])
 def test_a_request_that_kills_the_engine_fails_alone(daemon, path):
+    daemon.restart()  # Each engine that died young has doubled the wait for the next.
     client = daemon.connect(path)
     # Large answers keep the bystanders in the engine for long after their runs.
     with relu_traffic("relu", *map(daemon.connect, ["lane", "grpc"] * 2), rows=500_000) as traffic:
@@ -93,10 +94,8 @@ def test_the_engine_leaves_sigterm_to_the_daemon(daemon, client):
     assert daemon.engine_pid == pid
 
 
-def test_no_child_outlives_a_killed_daemon_and_its_clients_carry_on(start_daemon):
-    daemon = start_daemon()
-    client = daemon.connect()
-    client.load(small_models.relu(), "relu")
+def test_no_child_outlives_a_killed_daemon_and_its_clients_carry_on(daemon, client):
+    client.load(small_models.add(2), "new")  # So that a compiler is there.
     client.infer("relu", X)
     (compiler,) = children(daemon.process.pid, ".compiler")
     # Paused, they stand for children too busy to notice that their channel has closed.

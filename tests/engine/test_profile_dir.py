@@ -69,9 +69,13 @@ def test_a_model_from_before_the_setting_is_profiled_from_its_next_load(start_da
     assert (model_events(trace), trace.header.runs) == (["load"], 1)
 
 
-def test_a_folder_that_cannot_be_written_is_logged_and_fails_nothing(start_daemon, tmp_path):
+def test_a_folder_that_cannot_be_written_is_logged_and_fails_nothing(
+    start_daemon, shared_cache, tmp_path
+):
     (tmp_path / "file").touch()
-    daemon = start_daemon(env={"INFERD_PROFILE_DIR": tmp_path / "file" / "profiles"})
+    daemon = start_daemon(
+        env={"INFERD_PROFILE_DIR": tmp_path / "file" / "profiles"}, cache_dir=shared_cache
+    )
     client = daemon.connect()
     client.load(small_models.relu(), "relu")
     client.unload("relu")

@@ -232,8 +232,8 @@ def test_threads_that_share_a_session_take_turns(either_client, add):
         assert sorted(answers) == list(range(2, 202))
 
 
-def test_status_top_and_usage_show_sessions(start_daemon):
-    daemon = start_daemon()
+def test_status_top_and_usage_show_sessions(start_daemon, shared_cache):
+    daemon = start_daemon(cache_dir=shared_cache)
     client = daemon.connect()
     client.load(small_models.add(1), "add")
     assert re.search("sessions +none", daemon.ctl("status").stdout)

@@ -12,8 +12,11 @@ ROW = {"x": np.array([[1, -2, 3, -4]], np.float32)}
 
 
 @pytest.mark.parametrize("profiler", ["run", "session"])
-def test_a_call_gets_its_own_profile_and_no_other(daemon, start_daemon, name, profiler):
-    daemon = daemon if profiler == "run" else start_daemon(profiler=profiler)
+def test_a_call_gets_its_own_profile_and_no_other(
+    daemon, start_daemon, shared_cache, name, profiler
+):
+    if profiler == "session":
+        daemon = start_daemon(profiler=profiler, cache_dir=shared_cache)
     client = daemon.connect()
     client.load(small_models.relu(), name)
     stored = client.traces()

@@ -35,10 +35,13 @@ class FailsToSample(Sink):
 """
 
 
-def test_a_sink_gets_its_models_requests_and_faulty_ones_are_switched_off(start_daemon, tmp_path):
+def test_a_sink_gets_its_models_requests_and_faulty_ones_are_switched_off(
+    start_daemon, shared_cache, tmp_path
+):
     (tmp_path / "mine.py").write_text(SINKS)
     daemon = start_daemon(
         env={"PYTHONPATH": tmp_path},
+        cache_dir=shared_cache,
         config=f"""
         [sinks.lines]
         class = "mine:Lines"

@@ -84,8 +84,8 @@ def test_a_long_run_does_not_notice_a_models_first_profile(daemon, client, askin
 
 def test_unprofiled_runs_leave_no_log_of_their_loops_to_grow(daemon, client, name):
     """onnxruntime would keep 8 bytes for each of these 320,000 products."""
-    client.load(small_models.shifts(400, 64), name, options=POOLED)
-    feed = {"x": np.ones((64, 64), np.float32)}
+    client.load(small_models.shifts(400, 42), name, options=POOLED)
+    feed = {"x": np.ones((42, 42), np.float32)}  # Just large enough for two threads to share.
     for _ in range(200):
         client.infer(name, feed)
     before = memory_of(daemon.engine_pid)
@@ -95,15 +95,15 @@ def test_unprofiled_runs_leave_no_log_of_their_loops_to_grow(daemon, client, nam
 
 
 @pytest.mark.parametrize("profiler", ["run", "session"])
-def test_a_trace_does_not_disturb_a_seeded_sequence(start_daemon, profiler):
+def test_a_trace_does_not_disturb_a_seeded_sequence(daemon, start_daemon, name, profiler):
     source = model("() => (float[4] y) { y = RandomUniform<seed = 5.0, shape = [4]>() }")
     session = small_models.open_session(source)
-    client = start_daemon(profiler=profiler).connect()
-    client.load(source, "m")
-    drawn = [client.infer("m", {})["y"]]
+    client = (daemon if profiler == "run" else start_daemon(profiler=profiler)).connect()
+    client.load(source, name)
+    drawn = [client.infer(name, {})["y"]]
     with client.trace():
-        drawn.append(client.infer("m", {})["y"])
-    drawn.append(client.infer("m", {})["y"])
+        drawn.append(client.infer(name, {})["y"])
+    drawn.append(client.infer(name, {})["y"])
     assert np.array_equal(drawn, [session.run(None, {})[0] for _ in drawn])
 
 

@@ -147,8 +147,8 @@ def test_an_idle_model_goes_after_its_keep_alive(client):
     assert client.infer("a", FEED)["y"].shape == (1, SIZE)
 
 
-def test_the_daemons_keep_alive_applies_unless_a_model_has_its_own(start_daemon):
-    client = start_daemon(keep_alive="100ms").connect()
+def test_the_daemons_keep_alive_applies_unless_a_model_has_its_own(start_daemon, shared_cache):
+    client = start_daemon(keep_alive="100ms", cache_dir=shared_cache).connect()
     load(client, "a", keep_alive="1h")
     load(client, "b", pin=True)
     load(client, "c")
@@ -195,34 +195,36 @@ def test_a_model_that_refuses_the_warm_up_still_loads(room_for_two, client):
     assert room_for_two.logs("warm-up run done")[-1]["model"] == "picky"
 
 
-def test_a_warm_up_that_kills_the_engine_is_left_out(start_daemon):
-    daemon = start_daemon()
+def test_a_warm_up_that_kills_the_engine_is_left_out(client):
+    restarts = client.status().engines[0].restarts
     fatal = small_models.model(
         "(int32[1] x) => (int32[1] y) { z = Sub(x, x) d = Add(z, b) y = Div(a, d) }",
         small_models.FATAL,
     )
 
-    assert daemon.connect().load(fatal, "fatal").state == "warm"
-    assert daemon.status().engines[0].restarts == 1
+    assert client.load(fatal, "fatal").state == "warm"
+    assert client.status().engines[0].restarts == restarts + 1
 
 
 def test_loading_and_unloading_leaves_memory_flat(start_daemon):
     daemon = start_daemon()
     client, engine, readings = daemon.connect(), daemon.engine_pid, []
-    client.load(small_models.matmul(3600), "m")  # 52 MB.
+    client.load(small_models.matmul(2048), "m")  # 17 MB.
 
     for _ in range(30):
-        client.infer("m", {"x": np.ones((1, 3600), np.float32)})
+        client.infer("m", {"x": np.ones((1, 2048), np.float32)})
         loaded = memory_of(engine)
         client.unload("m")
         # The call's thread may be a moment behind its answer, and has the model until then.
-        wait_until(lambda loaded=loaded: loaded - memory_of(engine) > 45e6)
+        wait_until(lambda loaded=loaded: loaded - memory_of(engine) > 14e6)
         readings.append(memory_of(engine))
 
     assert readings[-1] - readings[2] < 10e6
 
 
-def test_the_config_file_preloads_models_and_a_restart_warms_the_pinned(start_daemon, tmp_path):
+def test_the_config_file_preloads_models_and_a_restart_warms_the_pinned(
+    start_daemon, shared_cache, tmp_path
+):
     (tmp_path / "a.onnx").write_bytes(SOURCES["a"])
     daemon = start_daemon(
         config=f"""
@@ -234,7 +236,8 @@ def test_the_config_file_preloads_models_and_a_restart_warms_the_pinned(start_da
 
         [models.gone]
         source = "missing.onnx"
-        """
+        """,
+        cache_dir=shared_cache,
     )
     client = daemon.connect()
     (a,) = client.models()

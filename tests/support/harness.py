@@ -101,7 +101,8 @@ class Daemon:
         self.folder = Path(tempfile.mkdtemp(prefix="inferd-test-"))  # Short, for the socket's sake.
         self.socket = self.folder / "inferd.sock"
         self.address = f"unix:{self.socket}"
-        self.state_dir, self.cache_dir = self.folder / "state", self.folder / "cache"
+        self.state_dir = self.folder / "state"
+        self.cache_dir = settings.get("cache_dir", self.folder / "cache")
         self.env, self.cores = env or {}, cores
         self.settings = {
             "listen": [self.address, "127.0.0.1:0"],

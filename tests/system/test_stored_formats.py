@@ -19,8 +19,8 @@ KEEP_ALL = {"job_retention": 0, "trace_retention": 0, "history_retention": "1100
 
 
 @pytest.fixture
-def unstarted(request):
-    with closing(Daemon(**KEEP_ALL)) as daemon:
+def unstarted(request, shared_cache):
+    with closing(Daemon(cache_dir=shared_cache, **KEEP_ALL)) as daemon:
         shutil.copytree(STATES / getattr(request, "param", "1"), daemon.state_dir)
         yield daemon
 
