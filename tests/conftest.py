@@ -46,6 +46,15 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: ranks.get(item.path.parent.name, len(ranks)))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_digest_cache(tmp_path_factory):
+    """Keep the digests of test models out of the user's cache, but go on using the hub's."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    os.environ.setdefault("HF_HOME", str(cache / "huggingface"))
+    os.environ.setdefault("PLAYWRIGHT_BROWSERS_PATH", str(cache / "ms-playwright"))
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("xdg"))
+
+
 @pytest.fixture(scope="session")
 def daemon():
     """A daemon that tests share. A test that kills, restarts or counts needs `start_daemon`."""

@@ -1,7 +1,7 @@
 """Logging to standard error: for people on a terminal, and as JSON lines anywhere else.
 
-Every process logs, so this stands on the standard library alone. structlog, whose two formats these
-are, would bring asyncio, ssl and rich into each engine and compiler.
+Every process logs, so this stands on the standard library alone. A logging package such as
+structlog would bring asyncio, ssl and rich into each engine and compiler.
 """
 
 import json
@@ -59,8 +59,6 @@ def configure(level: str, process: str) -> None:
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     _logger.setLevel(level.upper())
     logging.captureWarnings(True)
-    if structlog := sys.modules.get("structlog"):
-        structlog.configure(processors=[lambda _, __, event: event], logger_factory=lambda *_: log)
 
 
 def is_verbose() -> bool:

@@ -12,7 +12,7 @@ import inferd
 import quantized_models
 from command_line import InProcess, on_terminal
 from harness import infer_ctl
-from inferd.analysis.comparison import Speed, measure, output_gaps, verdict
+from inferd.analysis.comparison import Speed, measure, output_differences, verdict
 from small_models import add, matmul, model, relu
 
 QUICK = {"duration": 0}
@@ -180,7 +180,7 @@ ITEMS = np.array([[[300], [400]], [[3], [4]]], np.float32)
     ],
 )
 def test_the_verdict_goes_by_the_worst_item_of_the_batch(a, b, cosine, expected):
-    gaps = output_gaps({"y": a}, {"y": b})
+    gaps = output_differences({"y": a}, {"y": b})
     assert (gaps[0].cosine, verdict(gaps)) == (pytest.approx(cosine, nan_ok=True), expected)
 
 

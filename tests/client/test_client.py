@@ -1,4 +1,4 @@
-"""The blocking client: its two paths, threads, timeouts, restarts, forks and private daemons."""
+"""The blocking client: its two paths, threads, timeouts, restarts and private daemons."""
 
 import os
 import signal
@@ -147,43 +147,10 @@ def test_closing_a_client_ends_the_calls_of_other_threads(either_client):
             call.result()
 
 
-@pytest.mark.parametrize("path", ["lane", "grpc"])
-@pytest.mark.parametrize("handlers", ["1", "0"])
-def test_after_a_fork_the_parent_carries_on_and_the_child_is_told_what_to_do(
-    daemon, path, handlers, monkeypatch
-):
-    monkeypatch.setenv("GRPC_ENABLE_FORK_SUPPORT", handlers)  # gRPC also skips them when busy.
-    script = """
-        import os, signal, sys, inferd
-
-        def call(client, number):
-            return client.infer("plus-one", {"x": [number]}, timeout=20)["y"][0]
-
-        with inferd.connect(sys.argv[1]) as client:
-            call(client, 0)
-            if not os.fork():
-                signal.alarm(30)
-                for attempt in (lambda: call(client, 1), lambda: inferd.connect(sys.argv[1])):
-                    try:
-                        attempt()
-                    except inferd.FailedPrecondition as error:
-                        print(error)
-                sys.exit()
-            print(os.wait()[1], call(client, 3), client.status().ready)
-    """
-    with python(script, daemon.address if path == "lane" else daemon.tcp_address) as process:
-        *advice, answers = process.communicate(timeout=60)[0].splitlines()
-    assert ["forked after its parent had connected" in each for each in advice] == [True, True]
-    assert answers == "0 4.0 True"
-
-
-@pytest.mark.parametrize("direct", [True, False])
-def test_streams_work_on_the_callers_thread_or_else_on_grpcs_own(daemon, direct, monkeypatch):
-    if not direct:
-        monkeypatch.setattr("inferd.transport.direct._core", None)
+def test_calls_by_grpc_start_no_thread_and_outlast_failures(daemon):
     client, before = daemon.connect("grpc"), set(threading.enumerate())
     assert plus_one(client, 1, size=1 << 20)
-    assert (set(threading.enumerate()) <= before) == direct
+    assert set(threading.enumerate()) <= before
     with pytest.raises(inferd.DeadlineExceeded):
         client.infer("counter", FOREVER, timeout=0.05)
     with pytest.raises(inferd.NotFound):

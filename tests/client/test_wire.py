@@ -16,6 +16,7 @@ from inferd.v1 import inference_pb2, models_pb2
 from inferd.wire import codec, dtypes, messages, protos
 from inferd.wire.frames import Request, Span, Tensor
 from inferd.wire.lane import REQUESTS, Arena
+from inferd.wire.sizes import ALIGNMENT, CHUNK_SIZE
 from inferd_daemon.ipc.artifacts import Description
 from inferd_daemon.runtime.signature import Signature
 
@@ -69,11 +70,11 @@ def test_any_value_survives_a_lane_and_grpc(value):
 
 def test_chunks_stay_near_their_size_whatever_the_tensors():
     payload = codec.Payload()
-    for size in (5000, 3 * codec.CHUNK_SIZE + 1, *[100_001] * 30):
+    for size in (5000, 3 * CHUNK_SIZE + 1, *[100_001] * 30):
         codec.encode(np.zeros(size, np.uint8), payload)
     sizes = [len(chunk) for chunk in payload.chunks()]
     assert sum(sizes) == payload.size
-    assert max(sizes) < 2 * codec.CHUNK_SIZE + codec.ALIGNMENT
+    assert max(sizes) < 2 * CHUNK_SIZE + ALIGNMENT
 
 
 @pytest.mark.parametrize("value", [[2**53 + 1, 0.5], [[1.0], [2**63 - 1]], [np.int64(-1), 2**63]])

@@ -1,7 +1,8 @@
 """Requests that are absurd, cut short or malformed get a quick error that names the cause."""
 
+import asyncio
 import hashlib
-from contextlib import ExitStack, closing
+from contextlib import AsyncExitStack, closing
 
 import grpc
 import numpy as np
@@ -12,7 +13,7 @@ import small_models
 from harness import memory_of
 from inferd.v1 import blobs_pb2, blobs_pb2_grpc, inference_pb2, inference_pb2_grpc, jobs_pb2
 from inferd.v1.jobs_pb2_grpc import JobServiceStub
-from inferd_daemon.calls.lanes import Carriers
+from inferd_daemon.calls.lanes import Lanes
 
 FLOAT, STRING = "DATA_TYPE_FLOAT32", "DATA_TYPE_STRING"
 
@@ -92,16 +93,19 @@ def test_bytes_that_are_no_message_are_the_callers_fault(channel):
 
 
 def test_large_calls_keep_to_their_own_memory_however_small_calls_come_between():
-    with closing(Carriers(256, 1 << 30)) as carriers:
-        used = set()
-        for _ in range(4):
-            with ExitStack() as burst:
-                calls = [burst.enter_context(ExitStack()) for _ in range(3)]
-                for call in calls:
-                    call.enter_context(carriers.borrow(1, 16))
-                calls[0].close()  # Out of order, which shuffles the idle ones.
-            with carriers.borrow(1, 8 << 20) as carrier:
-                used.add(carrier)
+    async def borrowed_for_large_calls():
+        with closing(Lanes(256, 1 << 30)) as lanes:
+            for _ in range(4):
+                async with AsyncExitStack() as burst:
+                    calls = [await burst.enter_async_context(AsyncExitStack()) for _ in range(3)]
+                    for call in calls:
+                        await call.enter_async_context(lanes.borrow(1, 16))
+                    await calls[0].aclose()  # Out of order, which shuffles the idle ones.
+                async with lanes.borrow(1, 8 << 20) as lane:
+                    used.add(lane)
+
+    used = set()
+    asyncio.run(borrowed_for_large_calls())
     assert len(used) == 1
 
 

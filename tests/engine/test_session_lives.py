@@ -144,7 +144,7 @@ def test_a_session_ends_when_its_process_is_killed_though_a_child_lives_on(daemo
     script = """if True:
         import inferd, numpy, os, sys
         handle = inferd.connect(sys.argv[1]).session().upload(numpy.zeros(9))
-        if sys.argv[1].startswith("unix") and not os.fork():
+        if not os.fork():
             sys.stdin.read(), os._exit(0)
         print(flush=True), sys.stdin.read()"""
     address = daemon.address if path == "lane" else daemon.tcp_address

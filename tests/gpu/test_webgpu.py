@@ -222,14 +222,14 @@ def test_a_graph_whose_first_run_is_told_to_stop_is_captured_whole(
     (
         tmp_path / "sitecustomize.py"
     ).write_text("""if "inferd_daemon.engine" in __import__("sys").orig_argv:
-    from inferd_daemon.runtime.binding import Captured
+    from inferd_daemon.runtime.binding import GraphRunner
 
-    def run(self, names, feed, options, real=Captured.run):
+    def run(self, names, feed, options, real=GraphRunner.run):
         options.terminate = not vars(self).setdefault("seen", [])
         self.seen.append(names)
         return real(self, names, feed, options)
 
-    Captured.run = run
+    GraphRunner.run = run
 """)
     client = start_daemon(env=software_vulkan | {"PYTHONPATH": tmp_path}, device="webgpu").connect()
     source = small_models.model("(float[4] x) => (float[4] y) { a = Neg(x) y = Add(a, a) }")

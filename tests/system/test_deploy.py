@@ -11,7 +11,7 @@ import trustme
 
 import inferd
 from harness import BIN, environment
-from inferd.transport import failures
+from inferd.transport import grpc_connections
 from inferd_daemon.config import loading, settings
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
@@ -60,6 +60,6 @@ def test_the_sample_passes_the_check_with_everything_switched_on(tmp_path):
 
 
 def test_a_missing_system_daemon_is_to_be_started_by_systemctl(tmp_path, monkeypatch):
-    monkeypatch.setattr(failures, "SYSTEM_SOCKET", tmp_path / "s")
+    monkeypatch.setattr(grpc_connections, "SYSTEM_SOCKET", tmp_path / "s")
     with pytest.raises(inferd.Unavailable, match="with `systemctl start inferd` or `inferd`"):
         inferd.connect(f"unix:{tmp_path}/s")

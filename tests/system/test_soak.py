@@ -71,9 +71,9 @@ FAULTS = {
     "logged exception": (
         "pass",
         """
-        import structlog
+        from inferd_daemon.logs import log
         def complain(real, *args):
-            structlog.get_logger().error("a bug", exc_info=ValueError())
+            log.error("a bug", exc_info=ValueError())
             return real(*args)
         after(0, ledger, 'add', complain)
         """,

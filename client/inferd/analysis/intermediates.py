@@ -3,7 +3,6 @@
 from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
-from numpy.typing import NDArray
 
 Fate: TypeAlias = Literal["saved", "not_chosen", "over_limit", "not_a_tensor"]
 Kind: TypeAlias = Literal["NaN", "+Inf", "-Inf"]
@@ -69,4 +68,5 @@ class Survey(Struct, frozen=True):
 class Intermediates(Survey, frozen=True):
     """A survey with the tensors that it saved, by name."""
 
-    values: dict[str, NDArray[Any]]
+    values: dict[str, Any]
+    """Arrays, by name."""

@@ -11,8 +11,8 @@ from inferd.transport.channel import Channel
 from inferd.transport.waiting import Deadline, deadline_after
 from inferd.types import Progress
 from inferd.v1 import blobs_pb2
-from inferd.wire.codec import CHUNK_SIZE
 from inferd.wire.messages import read
+from inferd.wire.sizes import CHUNK_SIZE
 
 T = TypeVar("T")
 OnProgress: TypeAlias = Callable[[Progress], object]

@@ -77,7 +77,7 @@ class _Maker:
         spec: ValueSpec,
         specs: Sequence[ValueSpec],
         dimensions: Dimensions,
-        generator: np.random.Generator,
+        generator: "np.random.Generator",  # Quoted, since numpy.random takes megabytes to import.
     ) -> None:
         self._spec = spec
         self._name = spec.name.lower()

@@ -6,14 +6,16 @@ import socket
 import weakref
 from contextlib import suppress
 from time import perf_counter
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from inferd.errors import ResourceExhausted, timed_out
 from inferd.transport.retries import Retry
 from inferd.transport.waiting import Deadline, Waiter, within
-from inferd.wire.codec import Payload
 from inferd.wire.frames import Answer, Reply, Request, RunningAlone, Step, Welcome
 from inferd.wire.lane import ANSWERS, NOTHING, SPIN_SECONDS, Arena, Lane
+
+if TYPE_CHECKING:  # The daemon uses this module, and has no numpy.
+    from inferd.wire.codec import Payload
 
 _HANDSHAKE_SECONDS = 5.0
 _LARGE = 2 << 20
@@ -71,14 +73,14 @@ def check_descriptors(error: OSError) -> None:
 class Connection(Protocol):
     """Carries a call or a session's step to an engine: a lane, or a gRPC stream."""
 
-    async def send(self, frame: Request | Step, payload: Payload, deadline: Deadline) -> None: ...
+    async def send(self, frame: Request | Step, payload: "Payload", deadline: Deadline) -> None: ...
 
     async def receive(self, deadline: Deadline) -> tuple[Answer, memoryview]:
         """The answer and its payload, which is valid until the next `send`."""
 
 
 async def exchange(
-    connection: Connection, frame: Request | Step, payload: Payload, deadline: Deadline
+    connection: Connection, frame: Request | Step, payload: "Payload", deadline: Deadline
 ) -> tuple[Answer, memoryview]:
     await connection.send(frame, payload, deadline)
     return await connection.receive(deadline)
@@ -92,7 +94,7 @@ class LaneBroke(Retry):
 
 
 class LaneConnection(Link):
-    """The caller's end of a lane. Its memory, with a call's inputs in it, outlasts a broken lane."""
+    """The caller's end of a lane. If the lane breaks, its memory stays, with the call's inputs."""
 
     _lane: Lane
 
@@ -120,13 +122,15 @@ class LaneConnection(Link):
             check_descriptors(error)
         raise LaneBroke(was_sent=False)
 
-    async def send(self, frame: Request | Step, payload: Payload, deadline: Deadline) -> None:
-        """With an empty payload, the frame refers to what is in the arena already."""
-        size = (frame if type(frame) is Request else frame.request).payload_size  # type: ignore[union-attr]
+    async def send(self, frame: Request | Step, payload: "Payload", deadline: Deadline) -> None:
+        if payload.size:
+            payload.write(self.arena.reserve(0, payload.size))
+        self.send_frame(frame, payload.size)
+
+    def send_frame(self, frame: Request | Step, size: int) -> None:
+        """Send a frame whose payload is in the arena already."""
         self.is_large |= size > _LARGE
         try:
-            if payload.size:
-                payload.write(self._lane.arena.reserve(0, size))
             self._lane.send(frame, size)
         except OSError:
             if type(frame) is Request:  # A session's engine may have left word of why it hung up.

@@ -22,9 +22,10 @@ from inferd.transport.retries import DaemonAway, Retry
 from inferd.transport.waiting import Deadline, Waiter, time_left, within
 from inferd.v1 import inference_pb2, sessions_pb2
 from inferd.wire import protos
-from inferd.wire.codec import Payload, expect_chunks
+from inferd.wire.codec import Payload
 from inferd.wire.frames import Answer, Failure, Reply, Request, Step
 from inferd.wire.lane import NOTHING
+from inferd.wire.sizes import expect_chunks
 
 CONNECT_SECONDS = 10.0
 _PREFIX = struct.Struct(">BI")
@@ -46,8 +47,8 @@ class _Method(NamedTuple):
 @functools.cache
 def _method_for(request: Any) -> _Method:
     """Each RPC has a type of request of its own, in its service's file."""
-    (service,) = request.DESCRIPTOR.file.services_by_name.values()
-    (method,) = (each for each in service.methods if each.input_type is request.DESCRIPTOR)
+    (service,) = request.file.services_by_name.values()
+    (method,) = (each for each in service.methods if each.input_type is request)
     return _Method(f"/{service.full_name}/{method.name}", GetMessageClass(method.output_type))
 
 
@@ -104,8 +105,9 @@ class GrpcConnection(Link):
         """Send requests, on a new RPC unless one of their kind is open. `is_all` ends them."""
         http = self._http
         for number, message in enumerate(messages):
-            if not number and (self._method != _method_for(type(message)) or http.has_ended):
-                self._start(_method_for(type(message)))
+            method = _method_for(message.DESCRIPTOR)
+            if not number and (self._method != method or http.has_ended):
+                self._start(method)
             if http.has_ended:  # The daemon has refused the call, and `read` will say why.
                 return
             data = message.SerializeToString()

@@ -15,7 +15,7 @@ from inferd.errors import timed_out
 from inferd.transport.waiting import Deadline, Waiter, is_ready, time_left, within
 
 QUIET_SECONDS, PING_SECONDS = 30.0, 20.0
-"""Over TCP, a peer that is silent for the one gets a ping, which it must answer within the other."""
+"""Over TCP: how long a peer may be silent before it gets a ping, and how long it has to answer."""
 
 _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _HEAD = struct.Struct(">IBI")
@@ -190,7 +190,7 @@ class Http2:
             body = _without_padding(body, flags)[5 if flags & _PRIORITY else 0 :]
         self._header_block += body
         if flags & _END_HEADERS:
-            # Those of a cancelled stream are decoded too, since each may add to the decoder's table.
+            # A cancelled stream's are decoded too, since each may add to the decoder's table.
             found = self._decoder.decode(self._header_block)
             self._header_block = b""
             if is_ours:

@@ -31,6 +31,12 @@ class _Claim(Generic[L]):
 class Pool(Generic[L]):
     """Past `size` calls at once, they wait in order. Of idle links, it keeps one small one."""
 
+    _room: int
+    """How many more links may be opened."""
+    _withheld: int
+    """Room that comes back once a descriptor is free."""
+    _is_sweeping: bool
+
     def __init__(self, waiter: Waiter, size: int = POOL_SIZE, *, expires: bool = True) -> None:
         self._waiter, self._size, self._expires = waiter, size, expires
         self._closed_with: Error | None = None
@@ -126,9 +132,7 @@ class Pool(Generic[L]):
         self._all: set[L] = set()
         self._idle: deque[L] = deque()
         self._claims: deque[_Claim[L]] = deque()
-        self._room, self._withheld = self._size, 0
-        """How many more links may be opened, and how many once a descriptor is free."""
-        self._is_sweeping = False
+        self._room, self._withheld, self._is_sweeping = self._size, 0, False
 
     async def _wait_for_room(self, deadline: Deadline) -> L | None:
         # Queue first and look second, so that a release in between is not missed.

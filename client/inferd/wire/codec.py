@@ -1,6 +1,5 @@
 """Python values to frames and a payload, and back."""
 
-import functools
 import math
 import struct
 from collections.abc import Iterator, Mapping
@@ -14,29 +13,11 @@ from inferd.errors import InvalidArgument
 from inferd.wire import dtypes
 from inferd.wire.dtypes import EXACT_IN_FLOAT64
 from inferd.wire.frames import Map, Sequence, Span, Tensor, TensorRef, Value
+from inferd.wire.sizes import ALIGNMENT, CHUNK_SIZE, MAX_DEPTH, align
 
-CHUNK_SIZE = 1 << 20
-"""How much of anything large travels in one gRPC message."""
-
-ALIGNMENT = 64
 _INLINE_TENSOR = 4096
 _INLINE_TOTAL = 32768
-_MAX_RANK = 32
-_MAX_DEPTH = 32  # Protobuf parses messages 100 deep, and each list takes two.
 _LENGTH = struct.Struct("<I")
-
-
-def align(offset: int) -> int:
-    return -(-offset // ALIGNMENT) * ALIGNMENT
-
-
-@functools.cache
-def expect_chunks() -> None:
-    """Have glibc keep the memory of one chunk's copies for the next, and not fault it in again.
-
-    It keeps twice as much as the largest block that it has seen freed. This one is never touched.
-    """
-    np.empty(4 * CHUNK_SIZE, np.uint8)
 
 
 class Payload:
@@ -114,8 +95,8 @@ def encode(value: object, payload: Payload, depth: int = 0) -> Value:
         raise InvalidArgument(
             f"{value!r:.40} is neither a numpy array nor a list, dict, string or 64-bit number"
         )
-    if depth == _MAX_DEPTH:
-        raise InvalidArgument(f"lists are nested more than {_MAX_DEPTH} deep")
+    if depth == MAX_DEPTH:
+        raise InvalidArgument(f"lists are nested more than {MAX_DEPTH} deep")
     return Sequence([encode(item, payload, depth + 1) for item in value])
 
 
@@ -125,7 +106,7 @@ def _literal(value: object) -> NDArray[Any] | None:
     shape: list[int] = []
     while (kinds := set(map(type, leaves))) and all(issubclass(k, list | tuple) for k in kinds):
         rows: list[Any] = leaves
-        if len(set(map(len, rows))) > 1 or len(shape) == _MAX_DEPTH:
+        if len(set(map(len, rows))) > 1 or len(shape) == MAX_DEPTH:
             return None
         shape.append(len(rows[0]))
         leaves = [leaf for row in rows for leaf in row]
@@ -168,28 +149,6 @@ def join_strings(array: NDArray[Any]) -> NDArray[np.uint8]:
         joined += _LENGTH.pack(len(data))
         joined += data
     return np.frombuffer(joined, np.uint8)
-
-
-def check_limits(value: Value, depth: int = 0) -> None:
-    """For a value that `encode` may not have made."""
-    if isinstance(value, Tensor) and len(value.shape) > _MAX_RANK:
-        raise InvalidArgument(
-            f"a tensor has {len(value.shape)} dimensions; the most is {_MAX_RANK}"
-        )
-    if isinstance(value, Sequence):
-        if depth == _MAX_DEPTH:
-            raise InvalidArgument(f"lists are nested more than {_MAX_DEPTH} deep")
-        for item in value.items:
-            check_limits(item, depth + 1)
-
-
-def inline_size(value: Value) -> int:
-    """The bytes that a value holds itself, rather than in a payload."""
-    if isinstance(value, Tensor):
-        return len(value.data) if isinstance(value.data, bytes) else 0
-    if isinstance(value, Map):
-        return inline_size(value.keys) + inline_size(value.values)
-    return sum(map(inline_size, value.items)) if isinstance(value, Sequence) else 0
 
 
 def decode(value: Value, payload: memoryview) -> Any:

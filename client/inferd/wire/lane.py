@@ -1,7 +1,4 @@
-"""One end of a lane: a Unix socket for frames, and shared memory for payloads.
-
-A lane's shared memory.
-"""
+"""One end of a lane: a Unix socket for frames, and shared memory for payloads."""
 
 import fcntl
 import math
@@ -16,9 +13,20 @@ from msgspec import msgpack
 
 from inferd.errors import InvalidArgument, ResourceExhausted
 from inferd.units import format_size
-from inferd.wire.codec import align
 from inferd.wire.frames import Answer, Failure, Reply, Request, Spilled, Step
+from inferd.wire.sizes import align
 
+F = TypeVar("F")
+
+SPIN_SECONDS = 200e-6
+"""How long to poll before sleeping. Waking a thread costs more than a small model's run."""
+REQUESTS: msgpack.Decoder[Request | Step | Spilled] = msgpack.Decoder(Request | Step | Spilled)
+ANSWERS: msgpack.Decoder[Answer | Spilled] = msgpack.Decoder(Answer | Spilled)
+
+_MAX_FRAME = 1 << 16
+_AT_ONCE = int(socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
+"""With one request at a time, only a peer that never reads can fill the socket."""
+_encode = msgpack.Encoder().encode
 _INITIAL_SIZE = 1 << 20
 _KEPT_SIZE = 32 << 20
 _SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL
@@ -93,20 +101,6 @@ class Arena:
         self._map = mmap.mmap(self.fd, 0)
         self._map.madvise(mmap.MADV_DONTDUMP)
         self._view = memoryview(self._map)
-
-
-SPIN_SECONDS = 200e-6
-"""How long to poll before sleeping. Waking a thread costs more than a small model's run."""
-
-_MAX_FRAME = 1 << 16
-_AT_ONCE = int(socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
-"""With one request at a time, only a peer that never reads can fill the socket."""
-_encode = msgpack.Encoder().encode
-
-REQUESTS: msgpack.Decoder[Request | Step | Spilled] = msgpack.Decoder(Request | Step | Spilled)
-ANSWERS: msgpack.Decoder[Answer | Spilled] = msgpack.Decoder(Answer | Spilled)
-
-F = TypeVar("F")
 
 
 class Lane:

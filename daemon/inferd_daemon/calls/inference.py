@@ -8,8 +8,6 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
-import structlog
-
 from inferd import errors
 from inferd.transport.connections import LaneBroke
 from inferd.transport.retries import Retry, retrying
@@ -19,6 +17,7 @@ from inferd_daemon.calls.lanes import DaemonLane, Lanes
 from inferd_daemon.ipc import payloads
 from inferd_daemon.ipc.commands import ListSessions
 from inferd_daemon.ipc.limits import check_request
+from inferd_daemon.logs import log
 from inferd_daemon.models.catalog import Catalog
 from inferd_daemon.models.quarantine import Quarantine
 from inferd_daemon.models.routes import Routes
@@ -26,8 +25,6 @@ from inferd_daemon.models.warming import Warmer
 from inferd_daemon.supervisor.engine import Engine
 from inferd_daemon.supervisor.engines import Engines
 from inferd_daemon.traces.recordings import SingleCalls
-
-log = structlog.get_logger()
 
 _LISTING_SECONDS = 2.0
 
@@ -91,9 +88,9 @@ class Inference:
                 # Nobody knows which call killed the engine, so each of them now runs alone.
                 request.suspect |= broken.was_sent
                 raise
-            engine, tried = None, engine
-            reply = _replied(answer)
-            reply.lane_device = "" if tried is self._engines.first else tried.device
+            device = "" if engine is self._engines.first else engine.device
+            engine = None
+            (reply := _replied(answer)).lane_device = device
             return reply, payload
 
         return await retrying(attempt, self.lanes.waiter)

@@ -6,9 +6,8 @@ from contextlib import asynccontextmanager, contextmanager
 
 from inferd.errors import EngineCrashed, Overloaded, Unavailable
 from inferd.transport.asyncio_waiter import AsyncioWaiter
-from inferd.transport.connections import LaneBroke, LaneConnection, exchange
+from inferd.transport.connections import LaneBroke, LaneConnection
 from inferd.transport.pool import Pool
-from inferd.wire.codec import Payload
 from inferd.wire.frames import PRIORITIES, Answer, Request, Step
 from inferd_daemon.ipc.commands import Admit
 from inferd_daemon.ipc.limits import affordable_lanes
@@ -20,7 +19,6 @@ _LARGE = 256 << 10
 """Calls with more input have a pool of their own, or in time every lane would hold that much."""
 _LARGEST_CALLS, _LEAST_ROOM = 4, 1 << 30
 """The inputs of all the calls under way may take as much as so many calls, or so many bytes."""
-_IN_THE_ARENA = Payload()
 
 
 async def issue_ticket(engine: Engine, *, for_daemon: bool) -> bytes:
@@ -42,7 +40,10 @@ class DaemonLane(LaneConnection):
                 ticket = await issue_ticket(engine, for_daemon=True)
                 await self.connect(engine.socket_path, ticket, None)
                 self.engine = engine
-            answer = await exchange(self, frame, _IN_THE_ARENA, None)
+            self.send_frame(
+                frame, (frame.request if isinstance(frame, Step) else frame).payload_size
+            )
+            answer = await self.receive(None)
         except (LaneBroke, EngineCrashed) as failure:
             self.engine, self.is_in_flight = None, False
             raise failure if isinstance(failure, LaneBroke) else LaneBroke(was_sent=False) from None

@@ -17,6 +17,7 @@ from inferd.errors import Error, ResourceExhausted, RunFailed
 from inferd.types import ValueSpec
 from inferd.wire import codec, dtypes
 from inferd.wire.frames import Tensor, Value
+from inferd.wire.sizes import align, inline_size
 from inferd_daemon.compiler import layers, reading
 from inferd_daemon.compiler.layers import Layer, reads
 from inferd_daemon.compiler.signatures import Interface
@@ -132,11 +133,11 @@ class _Collector:
     def _save(self, array: Any) -> tuple[Fate, int, int]:
         encoded = codec.encode(array, payload := codec.Payload())
         assert isinstance(encoded, Tensor)
-        size = payload.size or codec.inline_size(encoded)
+        size = payload.size or inline_size(encoded)
         if size > self._room:
             return "over_limit", size, 0
         self._room -= size
-        self._file.write(bytes(codec.align(self._file.tell()) - self._file.tell()))
+        self._file.write(bytes(align(self._file.tell()) - self._file.tell()))
         offset = self._file.tell()
         self._file.writelines([encoded.data] if isinstance(encoded.data, bytes) else [])
         self._file.writelines(payload.chunks())

@@ -30,7 +30,7 @@ from inferd_daemon.ipc import commands
 from inferd_daemon.ipc.channel import Channel, attempt
 from inferd_daemon.ipc.commands import Command, EngineSettings, Hello, Order, Stuck
 from inferd_daemon.ipc.counters import Counters
-from inferd_daemon.ipc.limits import patience_with
+from inferd_daemon.ipc.limits import grace_period
 from inferd_daemon.logs import log
 from inferd_daemon.runtime import providers
 from inferd_daemon.runtime.calls import Slot
@@ -219,7 +219,7 @@ def _stop_overdue_runs(
         return
     due_ns = monotonic_ns() - int(max_run_time * 1e9)
     for slot in scheduler.stop_overdue(due_ns, why):
-        if slot.start_ns < due_ns - patience_with(max_run_time) * 1e9:
+        if slot.start_ns < due_ns - grace_period(max_run_time) * 1e9:
             log.error("a run does not stop", model=slot.runner.name)
             first, *others = slot.calls
             # The calls of a batch get no answer, so their callers send them again, each alone.

@@ -6,16 +6,17 @@ from time import monotonic_ns, perf_counter
 import msgspec
 
 from inferd.errors import Error, InvalidArgument, ResourceExhausted, StateLost
-from inferd.wire.codec import Payload, align
+from inferd.wire.codec import Payload
 from inferd.wire.frames import Failure, NotHere, Reply, Request, RunningAlone, Step, Value
 from inferd.wire.lane import NOTHING, REQUESTS, SPIN_SECONDS, Lane
+from inferd.wire.sizes import align
 from inferd_daemon.engine.admission import LaneCaller
 from inferd_daemon.engine.residency.cache import Absent, Resident, WarmCache
 from inferd_daemon.engine.sessions.state import Session, Sessions
 from inferd_daemon.engine.sessions.steps import StepCall, transfer
 from inferd_daemon.engine.tracing.tracer import Tracer
 from inferd_daemon.ipc.channel import explain
-from inferd_daemon.ipc.limits import SESSION_PAUSE_SECONDS, check_request_size, idled
+from inferd_daemon.ipc.limits import SESSION_PAUSE_SECONDS, check_request_size, idle_error
 from inferd_daemon.runtime.calls import Call
 from inferd_daemon.runtime.dispatch import Dispatcher
 
@@ -98,7 +99,7 @@ class Service:
         if lane.wait(limit or None):
             session.idle_since = None
             return True
-        lane.send(Failure(StateLost.reason, str(idled(limit))))
+        lane.send(Failure(StateLost.reason, str(idle_error(limit))))
         return False
 
     def _serve_request(self, lane: Lane, caller: LaneCaller, request: Request) -> None:

@@ -51,7 +51,7 @@ class Row:
             bucket = int(math.log2((now_ns - arrival_ns) / 1000 + 1) * BUCKETS_PER_DOUBLING)
             cells[_HISTOGRAM + bucket if bucket < _BUCKETS else _QUEUES - 1] += 1
 
-    def count_turn(self, queue_ns: int, run_ns: int, batch_size: int) -> None:
+    def count_slot(self, queue_ns: int, run_ns: int, batch_size: int) -> None:
         """Count a call that ran. Only the first call of a batch gives a `batch_size`."""
         cells = self._cells
         cells[_QUEUE_NS] += queue_ns

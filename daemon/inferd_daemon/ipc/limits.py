@@ -4,8 +4,8 @@ import resource
 
 from inferd.errors import Overloaded, ResourceExhausted, StateLost, state_lost
 from inferd.units import format_duration, format_size
-from inferd.wire.codec import inline_size
 from inferd.wire.frames import Request
+from inferd.wire.sizes import inline_size
 
 MAX_PROOFS = 64
 """The most shapes of one version for which batching is proved one by one."""
@@ -29,7 +29,7 @@ def affordable_lanes() -> int:
     return spare_descriptors() // 2 // 3
 
 
-def patience_with(max_run_time: float) -> float:
+def grace_period(max_run_time: float) -> float:
     """How long a run that was told to stop, or an engine that was asked anything, may take."""
     return min(max(max_run_time or 60, 3), 60)
 
@@ -55,5 +55,5 @@ def overloaded(model: str, priority: str, max_queue: int) -> Overloaded:
     )
 
 
-def idled(limit: float) -> StateLost:
+def idle_error(limit: float) -> StateLost:
     return state_lost(f"it was idle for the daemon's session_timeout of {format_duration(limit)}")

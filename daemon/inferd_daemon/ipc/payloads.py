@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 from inferd.errors import InvalidArgument
-from inferd.wire.codec import CHUNK_SIZE
+from inferd.wire.sizes import CHUNK_SIZE
 
 
 async def chunks_of(payload: bytes | memoryview) -> AsyncIterator[bytes]:

@@ -10,8 +10,8 @@ import xxhash
 from msgspec import Struct, msgpack
 
 from inferd.errors import Internal
-from inferd.wire.codec import CHUNK_SIZE
 from inferd.wire.frames import Value
+from inferd.wire.sizes import CHUNK_SIZE
 from inferd_daemon.ipc import payloads
 from inferd_daemon.storage import disk
 

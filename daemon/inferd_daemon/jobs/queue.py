@@ -5,8 +5,8 @@ from collections.abc import AsyncIterator
 
 from inferd.errors import Cancelled, Error, FailedPrecondition, InvalidArgument
 from inferd.types import JobFilter, JobInfo
-from inferd.wire import codec
 from inferd.wire.frames import Request
+from inferd.wire.sizes import check_limits
 from inferd_daemon.ipc.limits import check_request
 from inferd_daemon.jobs.bodies import Head
 from inferd_daemon.jobs.ledger import QueueKey, number_of
@@ -32,7 +32,7 @@ class JobQueue:
         """Store a job. Its inputs are checked when it runs, since the model may change by then."""
         check_request(call, self._max_request_size)
         for value in call.inputs.values():
-            codec.check_limits(value)
+            check_limits(value)
         if max(len(key), len(group)) > _LONGEST_LABEL:
             raise InvalidArgument(f"a job's key and group have at most {_LONGEST_LABEL} characters")
         self._catalog.registration(call.model).version(call.version).check_in_service(call.model)

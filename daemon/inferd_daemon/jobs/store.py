@@ -12,7 +12,7 @@ from pathlib import Path
 from inferd.errors import Error, ResourceExhausted
 from inferd.types import JobFilter, JobInfo, JobState, JobTotals
 from inferd.units import format_size
-from inferd.wire.codec import inline_size
+from inferd.wire.sizes import inline_size
 from inferd_daemon.jobs import ledger
 from inferd_daemon.jobs.bodies import Bodies, Head
 from inferd_daemon.jobs.commits import Commits

@@ -12,12 +12,12 @@ from msgspec.structs import replace
 from inferd import sources
 from inferd.errors import Error, ResourceExhausted
 from inferd.sources import LocalFile, Source
-from inferd.wire.codec import CHUNK_SIZE
+from inferd.wire.sizes import CHUNK_SIZE
 from inferd_daemon import repository
 from inferd_daemon.config.settings import Preload, Settings
 from inferd_daemon.ipc.channel import explain
-from inferd_daemon.models.catalog import Catalog, Load, Update
 from inferd_daemon.logs import log
+from inferd_daemon.models.catalog import Catalog, Load, Update
 from inferd_daemon.models.routes import Routes
 from inferd_daemon.models.warming import Warmer
 from inferd_daemon.storage.blobs import Blobs

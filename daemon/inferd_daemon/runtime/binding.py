@@ -15,6 +15,7 @@ from inferd.errors import InvalidArgument, LoadFailed
 from inferd.types import ValueSpec
 from inferd.wire import codec, dtypes
 from inferd.wire.frames import Tensor, Value
+from inferd.wire.sizes import check_limits
 from inferd_daemon.ipc.artifacts import Description
 from inferd_daemon.runtime import exclusion, small_types
 
@@ -50,7 +51,7 @@ class StoredTensor(exclusion.DeviceObject):
         """Copy a caller's tensor. It moves to an accelerator when a model first reads it there."""
         if not isinstance(value, Tensor):
             raise InvalidArgument("a session keeps only tensors")
-        codec.check_limits(value)
+        check_limits(value)
         raw = small_types.as_raw(value) if value.dtype in dtypes.SMALL else value
         return cls(value.dtype, codec.view(raw, payload).copy())
 
@@ -185,7 +186,7 @@ class _Buffers:
         return OrtValue.ortvalue_from_shape_and_type(shape, dtype.type, self._device, 0)
 
 
-class Bound:
+class BoundRunner:
     """Runs a model through IOBinding, with a set of buffers for each concurrent run."""
 
     def __init__(
@@ -230,7 +231,7 @@ class Bound:
         return values
 
 
-class Captured(exclusion.DeviceObject):
+class GraphRunner(exclusion.DeviceObject):
     """Replays a CUDA graph, which is tied to its buffers and to the thread that captured it."""
 
     def __init__(

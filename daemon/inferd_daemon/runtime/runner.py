@@ -35,12 +35,12 @@ class Runner(exclusion.DeviceObject):
         self._run = getattr(self.ort_session, "_sess", self.ort_session).run
         device, description = self.device, artifact.description
         options = artifact.recipe.options
-        self._bound: binding.Bound | None = None
+        self._bound: binding.BoundRunner | None = None
         if device != "cpu" and binding.can_bind(description):
             if options.cuda_graph:
-                self._run = binding.Captured(self.ort_session, device, description).run
+                self._run = binding.GraphRunner(self.ort_session, device, description).run
             else:
-                self._bound = binding.Bound(self.ort_session, device, description)
+                self._bound = binding.BoundRunner(self.ort_session, device, description)
                 self._run = self._bound.run
         elif device != "cpu":
             self._run = partial(binding.run_unbound, self.ort_session, device)

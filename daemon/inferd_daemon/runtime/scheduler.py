@@ -80,7 +80,7 @@ class Scheduler:
             for call in calls:
                 call.slot = call.caller.call = None
                 if call.row and (run_ns := call.run_ns):
-                    call.row.count_turn(slot.start_ns - call.queued_ns, run_ns[1] - run_ns[0], size)
+                    call.row.count_slot(slot.start_ns - call.queued_ns, run_ns[1] - run_ns[0], size)
                     size = 0
             if slot.stopped:
                 first.caller.options.terminate = False

@@ -11,6 +11,7 @@ from inferd.errors import InvalidArgument
 from inferd.types import ValueSpec, format_shape
 from inferd.wire import codec, dtypes
 from inferd.wire.frames import Map, Sequence, Span, Tensor, TensorRef, Value
+from inferd.wire.sizes import check_limits
 from inferd_daemon.ipc.artifacts import Description
 from inferd_daemon.runtime import small_types
 from inferd_daemon.runtime.binding import StoredTensor
@@ -115,7 +116,7 @@ class _Input:
         """The type, shape and size that fitted last, which the next call is likely to have too."""
 
     def read(self, value: Value, payload: memoryview) -> Any:
-        codec.check_limits(value)
+        check_limits(value)
         if self.code is None:
             return _container(value, self.type, payload)
         array = _tensor(value, self.code, payload)

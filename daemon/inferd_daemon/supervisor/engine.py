@@ -21,7 +21,7 @@ from inferd_daemon.ipc.commands import (
     Reconfigure,
     StateChanged,
 )
-from inferd_daemon.ipc.limits import patience_with
+from inferd_daemon.ipc.limits import grace_period
 from inferd_daemon.logs import log
 from inferd_daemon.supervisor.processes import Child, ChildSettings, Workers
 
@@ -145,7 +145,7 @@ class Engine:
         """Kill an engine that stops answering pings, or its callers would wait for ever."""
         with suppress(EngineCrashed):
             while True:
-                patience = patience_with(self.settings.max_run_time)
+                patience = grace_period(self.settings.max_run_time)
                 await asyncio.sleep(patience / 6)
                 if not await process.answers_within(patience):
                     log.error("the engine does not answer", device=self.device, seconds=patience)

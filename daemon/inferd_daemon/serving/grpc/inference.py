@@ -8,16 +8,16 @@ from typing import Any
 from inferd.errors import Error, FailedPrecondition, InvalidArgument, StateLost
 from inferd.v1 import inference_pb2, inference_pb2_grpc, sessions_pb2, sessions_pb2_grpc
 from inferd.wire import protos
-from inferd.wire.codec import CHUNK_SIZE
 from inferd.wire.frames import PROTOCOL_VERSION, Reply
 from inferd.wire.messages import build
+from inferd.wire.sizes import CHUNK_SIZE
 from inferd_daemon.calls.inference import Inference, RemoteSession, Sessions
 from inferd_daemon.calls.lanes import issue_ticket
 from inferd_daemon.ipc import payloads
-from inferd_daemon.ipc.limits import idled
+from inferd_daemon.ipc.limits import idle_error
 from inferd_daemon.serving.grpc.guard import caller, caller_name, check_version, require_admin
 from inferd_daemon.serving.grpc.interceptor import request_id
-from inferd_daemon.serving.grpc.streams import MAX_INLINE, LastingStreams, chunks_in
+from inferd_daemon.serving.grpc.streams import MAX_INLINE, CallStreams, chunks_in
 from inferd_daemon.supervisor.engines import Engines
 
 _STREAM_INFER = "/inferd.v1.InferenceService/StreamInfer"
@@ -25,7 +25,7 @@ _RUN_SESSION = "/inferd.v1.SessionService/RunSession"
 
 
 class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
-    def __init__(self, inference: Inference, engines: Engines, streams: LastingStreams) -> None:
+    def __init__(self, inference: Inference, engines: Engines, streams: CallStreams) -> None:
         self._inference, self._engines, self._streams = inference, engines, streams
 
     async def Infer(
@@ -79,7 +79,7 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
 
 
 class SessionService(sessions_pb2_grpc.SessionServiceServicer):
-    def __init__(self, sessions: Sessions, streams: LastingStreams) -> None:
+    def __init__(self, sessions: Sessions, streams: CallStreams) -> None:
         self._sessions, self._streams = sessions, streams
 
     async def RunSession(
@@ -128,4 +128,4 @@ class SessionService(sessions_pb2_grpc.SessionServiceServicer):
             async with asyncio.timeout((limit := self._sessions.idle_time) or None):
                 return await anext(heads, None)
         except TimeoutError:
-            raise idled(limit) from None
+            raise idle_error(limit) from None

@@ -15,7 +15,7 @@ from inferd_daemon.jobs.bodies import Head
 from inferd_daemon.jobs.queue import JobQueue
 from inferd_daemon.serving.grpc.guard import caller
 from inferd_daemon.serving.grpc.interceptor import Activity
-from inferd_daemon.serving.grpc.streams import MAX_INLINE, LastingStreams, chunks_in
+from inferd_daemon.serving.grpc.streams import MAX_INLINE, CallStreams, chunks_in
 
 _FETCH_SECONDS = 0.25
 """How long a fetch waits for its job. A client has few streams, so it waits longer by WaitJob."""
@@ -23,7 +23,7 @@ _STREAM_JOBS = "/inferd.v1.JobService/StreamJobs"
 
 
 class JobService(jobs_pb2_grpc.JobServiceServicer):
-    def __init__(self, queue: JobQueue, activity: Activity, streams: LastingStreams) -> None:
+    def __init__(self, queue: JobQueue, activity: Activity, streams: CallStreams) -> None:
         self._queue, self._store = queue, queue.store
         self._activity, self._streams = activity, streams
 

@@ -26,8 +26,8 @@ from inferd.v1 import (
     tuning_pb2_grpc,
 )
 from inferd.wire import protos
-from inferd.wire.codec import CHUNK_SIZE
 from inferd.wire.messages import build, read
+from inferd.wire.sizes import CHUNK_SIZE
 from inferd_daemon import memory
 from inferd_daemon.models.catalog import Catalog, Load, Update
 from inferd_daemon.models.exports import Compile, Exporter

@@ -20,8 +20,8 @@ from inferd.v1 import (
     usage_pb2,
     usage_pb2_grpc,
 )
-from inferd.wire.codec import CHUNK_SIZE
 from inferd.wire.messages import build, read
+from inferd.wire.sizes import CHUNK_SIZE
 from inferd_daemon.history import queries
 from inferd_daemon.history.journal import Journal
 from inferd_daemon.models.catalog import Catalog

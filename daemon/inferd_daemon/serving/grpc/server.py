@@ -27,7 +27,7 @@ from inferd.v1 import (
     tuning_pb2_grpc,
     usage_pb2_grpc,
 )
-from inferd.wire.codec import CHUNK_SIZE, expect_chunks
+from inferd.wire.sizes import CHUNK_SIZE, expect_chunks
 from inferd_daemon.ipc.limits import MESSAGE_ALLOWANCE, spare_descriptors
 from inferd_daemon.services import Services
 from inferd_daemon.serving import sockets
@@ -51,7 +51,7 @@ from inferd_daemon.serving.grpc.monitoring import (
     TraceService,
     UsageService,
 )
-from inferd_daemon.serving.grpc.streams import LastingStreams
+from inferd_daemon.serving.grpc.streams import CallStreams
 from inferd_daemon.serving.grpc.tls import server_credentials
 from inferd_daemon.serving.kserve import protocol_pb2_grpc
 from inferd_daemon.serving.kserve.service import GRPCInferenceService
@@ -86,7 +86,7 @@ class Server:
                 ("grpc.so_reuseport", 0),  # Or a second daemon could take half of the calls.
             ],
         )
-        streams = LastingStreams(activity, self.guard)
+        streams = CallStreams(activity, self.guard)
         servicers = [
             (blobs_pb2_grpc, BlobService(services.blobs)),
             (cache_pb2_grpc, CacheService(services.cache, services.leftovers)),

@@ -17,7 +17,7 @@ MAX_INLINE = 2**31 - 2**20
 T = TypeVar("T")
 
 
-class LastingStreams:
+class CallStreams:
     """Reads the streams that carry one call after another, for as long as their client likes."""
 
     def __init__(self, activity: Activity, guard: Guard) -> None:

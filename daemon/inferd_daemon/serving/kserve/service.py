@@ -14,7 +14,7 @@ from inferd_daemon.repository.config import TritonConfig
 from inferd_daemon.services import Services
 from inferd_daemon.serving.grpc.guard import caller, caller_name, check_version
 from inferd_daemon.serving.grpc.interceptor import request_id
-from inferd_daemon.serving.grpc.streams import LastingStreams
+from inferd_daemon.serving.grpc.streams import CallStreams
 from inferd_daemon.serving.kserve import descriptions, parameters, protocol_pb2_grpc
 from inferd_daemon.serving.kserve import protocol_pb2 as pb
 from inferd_daemon.serving.kserve.loading import Repository
@@ -26,7 +26,7 @@ _STREAM_INFER = "/inference.GRPCInferenceService/ModelStreamInfer"
 
 
 class GRPCInferenceService(protocol_pb2_grpc.GRPCInferenceServiceServicer):
-    def __init__(self, services: Services, streams: LastingStreams) -> None:
+    def __init__(self, services: Services, streams: CallStreams) -> None:
         self._services, self._streams = services, streams
         self._control = Repository(services.catalog, services.preloader, services.warmer)
 
