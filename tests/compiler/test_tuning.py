@@ -21,7 +21,7 @@ ONE_THREAD_WINS = """
 import sys
 
 if "inferd_daemon.compiler" in sys.orig_argv:
-    from inferd_daemon.compiler.tuning.contender import Contender
+    from inferd_daemon.compiler.tuning import Contender
 
     def speed(self, seconds, real=Contender.speed):
         real(self, seconds)

@@ -43,9 +43,13 @@ def test_overload_is_refused_at_once_and_deadlines_clear_the_queue(daemon, path,
 def test_infer_many_waits_out_a_queue_that_it_fills_itself(either_client, name):
     either_client.load(small_models.counter(), name, options={"parallel_runs": 1})
     counts = range(2000, 2030)
-    answers = either_client.infer_many(name, ({"n": n} for n in counts), timeout=60)
-    assert [answer["total"] for answer in answers] == list(counts)
-    assert either_client.model(name).errors
+
+    def refusals():
+        answers = either_client.infer_many(name, ({"n": n} for n in counts), timeout=60)
+        assert [answer["total"] for answer in answers] == list(counts)
+        return either_client.model(name).errors
+
+    wait_until(refusals)  # On a busy machine the calls may come too slowly to fill the queue.
 
 
 def test_a_wrong_priority_is_refused(client):
