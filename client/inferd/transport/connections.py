@@ -24,7 +24,7 @@ _LARGE = 2 << 20
 class Link:
     """A socket that one caller uses at a time. To close it cancels that caller's call."""
 
-    socket: socket.socket | None = None
+    socket: "socket.socket | None" = None
     idle_since = 0.0
     is_large = False
     """Whether it holds much memory, and so should not stay idle for long."""

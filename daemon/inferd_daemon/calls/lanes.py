@@ -40,9 +40,8 @@ class DaemonLane(LaneConnection):
                 ticket = await issue_ticket(engine, for_daemon=True)
                 await self.connect(engine.socket_path, ticket, None)
                 self.engine = engine
-            self.send_frame(
-                frame, (frame.request if isinstance(frame, Step) else frame).payload_size
-            )
+            request = frame.request if isinstance(frame, Step) else frame
+            self.send_frame(frame, request.payload_size)
             answer = await self.receive(None)
         except (LaneBroke, EngineCrashed) as failure:
             self.engine, self.is_in_flight = None, False

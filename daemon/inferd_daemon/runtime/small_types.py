@@ -1,7 +1,7 @@
 """Tensors of bfloat16, float8 and the other types that numpy lacks.
 
 onnxruntime takes and gives them only as OrtValues. Here they are unsigned integers of the same
-width: importing ml_dtypes would hold the GIL, and so stall every lane, for most of a second.
+width: importing ml_dtypes would hold the GIL, and so stall every lane, for up to a second.
 """
 
 import ctypes
