@@ -69,8 +69,19 @@ def by_sink(client, name, asking):
 @pytest.mark.parametrize("profile_a_run", [by_capture, by_profile, by_sink])
 def test_a_long_run_does_not_notice_a_models_first_profile(daemon, client, asking, profile_a_run):
     """The first copy is warmed up by its load. The others are loaded by their first call."""
+    client.load(small_models.shifts(100), profile_a_run.__name__, options=POOLED)
+    profile_beside_a_long_run(daemon, client, profile_a_run, asking)
+
+
+def test_nor_does_it_for_a_model_that_cannot_be_primed(start_daemon, optional):
+    library = optional("onnxruntime_extensions").get_library_path()
+    client = (daemon := start_daemon(config=f'[custom_ops]\ntext = "{library}"')).connect()
+    client.load(small_models.shifts(100), "by_capture", options=POOLED | {"custom_ops": ["text"]})
+    profile_beside_a_long_run(daemon, client, by_capture, None)
+
+
+def profile_beside_a_long_run(daemon, client, profile_a_run, asking):
     name, pid = profile_a_run.__name__, daemon.engine_pid
-    client.load(small_models.shifts(100), name, options=POOLED)
     with ThreadPoolExecutor(1) as pool:
         for _ in range(2):
             started = cpu_seconds(pid) + 0.1

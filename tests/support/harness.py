@@ -173,7 +173,7 @@ class Daemon:
         return wait_until(lambda: self.status().engines[0].pid)
 
     def status(self):
-        with inferd.connect(self.address) as client:
+        with inferd.connect(self.address, reconnect_timeout=0) as client:
             return client.status()
 
     def logs(self, event=None):

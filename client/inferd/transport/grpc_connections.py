@@ -301,7 +301,9 @@ class _NotReached(OSError):
 
 
 def _why(cause: OSError) -> str:
-    return str(getattr(cause, "verify_message", "") or cause.strerror or cause)
+    if problem := getattr(cause, "verify_message", ""):
+        return f"its certificate cannot be verified: {problem}"
+    return str(cause.strerror or cause)
 
 
 def _why_no_socket(address: UnixAddress, cause: OSError) -> str:

@@ -99,15 +99,18 @@ class Dispatcher:
             caller.unswept_ns = 0
             with suppress(Exception):
                 self._sweep()
+        run = runner.run
+        if runner.first_profile:
+            run = runner.first_profile.around_run(bool(profiled))(run)
         start_ns = monotonic_ns()
         try:
             try:
-                return runner.run(first.names, feed, slot.options, first.keep)
+                return run(first.names, feed, slot.options, first.keep)
             except Error as error:
                 slot.is_typical = False
                 if slot.stopped or len(calls) > 1 or not self._is_worth_retrying(error):
                     raise slot.stopped or error from None
-                return runner.run(first.names, feed, slot.options, first.keep)
+                return run(first.names, feed, slot.options, first.keep)
         finally:
             run_ns = start_ns, monotonic_ns()
             if not profiled:

@@ -41,7 +41,7 @@ class RunPolicy:
             and not (options.threads or options.parallel_runs or description.uncompiled_reason)
         )
         if description.is_seeded:  # Its runs draw from one sequence of numbers, in order.
-            self.serialize_runs()
+            self._parallel_runs, self._may_go_single_threaded = 1, False
         self.wants_single_threaded = self.has_single_threaded = False
         self.calls = 0
         """How many calls are waiting or running."""
@@ -51,10 +51,6 @@ class RunPolicy:
         """The time that its runs have had, on the scheduler's clock."""
         self.recent: deque[tuple[int, int, int, bool]] = deque(maxlen=64)
         """The last unprofiled runs: input bytes, calls, nanoseconds, whether single-threaded."""
-
-    def serialize_runs(self) -> None:
-        """Allow one run at a time, and no single-threaded copy."""
-        self._parallel_runs, self._may_go_single_threaded = 1, False
 
     def arrive(self) -> None:
         self.calls += 1

@@ -4,7 +4,8 @@ This calls the wheel's shared library on an object that the wheel's Python modul
 does not support mixing the two, so `works` proves it in a throwaway process first.
 
 A model's first profiled operator also switches its thread pool's profiling on, for good. That can
-crash a run that is under way, which `prime` prevents, and it leaks memory, which `sweep` frees.
+crash a run that is under way, which `prime` or `FirstProfileLock` prevents. It also leaks memory,
+which `sweep` frees.
 """
 
 import ctypes
@@ -13,7 +14,8 @@ import os
 import signal
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -47,7 +49,8 @@ def prime(ort_session: onnxruntime.InferenceSession) -> bool:
     """Switch the pool's profiling on before any other run. Say whether that is sure to have worked.
 
     A run that is under way when it comes on fails, or kills the process. This run is given no
-    inputs, so it fails at the first operator that needs one, and costs next to nothing.
+    inputs, so it fails at the first operator that needs one, and costs next to nothing. Only
+    onnxruntime's own CPU operators check for a missing input: a plugin's would crash.
     """
     options = _discarding_options()
     timer = threading.Timer(_PRIMING_SECONDS, setattr, (options, "terminate", True))
@@ -61,6 +64,32 @@ def prime(ort_session: onnxruntime.InferenceSession) -> bool:
     finally:
         timer.cancel()
     return True
+
+
+class FirstProfileLock:
+    """For a model that cannot be primed: makes its first profiled run its only run at that time."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._runs = 0
+        self._is_exclusive = self._was_profiled = False
+
+    @contextmanager
+    def around_run(self, is_profiled: bool) -> Iterator[None]:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._is_exclusive)
+            if is_first := is_profiled and not self._was_profiled:
+                self._is_exclusive = True
+                self._changed.wait_for(lambda: not self._runs)
+            self._runs += 1
+        try:
+            yield
+            self._was_profiled |= is_profiled
+        finally:
+            with self._changed:
+                self._runs -= 1
+                self._is_exclusive &= not is_first
+                self._changed.notify_all()
 
 
 def sweep() -> None:

@@ -16,6 +16,7 @@ from inferd_daemon.ipc.artifacts import Artifact
 from inferd_daemon.runtime import binding, exclusion, loading, small_types
 from inferd_daemon.runtime.binding import StoredTensor
 from inferd_daemon.runtime.policy import ProvedShapes, RunPolicy
+from inferd_daemon.runtime.run_profiling import FirstProfileLock
 from inferd_daemon.runtime.signature import Signature
 from inferd_daemon.storage import disk
 
@@ -47,6 +48,8 @@ class Runner(exclusion.DeviceObject):
         self.policy, self.shapes = RunPolicy(artifact), ProvedShapes(artifact)
         self.single_threaded: Runner | None = None
         """The same model with one thread, once `policy` has wanted it."""
+        self.first_profile: FirstProfileLock | None = None
+        """Set if the model could not be primed for profiling."""
         self._small_outputs = {
             spec.name: dtypes.CODES[spec.dtype]
             for spec in artifact.description.outputs

@@ -66,11 +66,9 @@ class RunProfiler(Profiler):
             return  # It has no thread pool, or is never profiled.
         if artifact.description.is_seeded:
             return  # It has one run at a time, and this one might draw a number.
-        with exclusion.using(runner.device):
-            is_primed = run_profiling.prime(runner.ort_session)
-        if not is_primed:
-            log.info("the model's calls will run one at a time", model=runner.name)
-            runner.policy.serialize_runs()
+        is_built_in = artifact.recipe.provider.name == "cpu" and not artifact.recipe.custom_ops
+        if not (is_built_in and run_profiling.prime(runner.ort_session)):
+            runner.first_profile = run_profiling.FirstProfileLock()
 
     def sweep(self) -> None:
         run_profiling.sweep()
