@@ -1,9 +1,12 @@
 """The calls that run a model."""
 
+import itertools
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any, TypeAlias
+
+from msgspec.structs import replace
 
 from inferd.analysis.trace.file import Trace
 from inferd.client.arguments import prepare
@@ -14,10 +17,13 @@ from inferd.transport.routing import InFlightCall, Router
 from inferd.transport.waiting import deadline_after
 from inferd.types import Priority
 from inferd.wire.codec import Payload
-from inferd.wire.frames import NORMAL, PRIORITIES, Request
+from inferd.wire.frames import MAX_PLANS, NORMAL, PRIORITIES, Request, Tensor
+from inferd.wire.prepared import Layout, Plan
 
 Feeds: TypeAlias = Iterable[Mapping[str, object]] | AsyncIterable[Mapping[str, object]]
 
+_LISTS = (type(None), list, tuple)
+_MAX_MODELS = 256
 _WINDOW = 24
 _WINDOW_BYTES = 256 << 20
 
@@ -25,6 +31,7 @@ _WINDOW_BYTES = 256 << 20
 class InferenceCalls(Base):
     def __init__(self, channel: Channel) -> None:
         super().__init__(channel)
+        self._plans = _Plans()
         self._routers = [Router(channel) for _ in PRIORITIES]
 
     async def infer(
@@ -43,7 +50,14 @@ class InferenceCalls(Base):
         Nested lists of numbers are converted to the type that the model takes, if they fit it.
         """
         deadline = None if timeout is None else deadline_after(timeout)
+        if is_usual := type(model) is str and type(inputs) is dict and type(outputs) in _LISTS:
+            known = self._plans.get(model)
+            if known and known[0] == (outputs, version, priority):
+                if frame := (plan := known[1]).inputs.pack(inputs):
+                    return await self._routers[plan.request.priority].repeat(plan, frame, deadline)
         request, payload = prepare(model, inputs, outputs, version, priority)
+        if is_usual and not payload.size and self._channel.is_local:
+            self._plans.consider(request, (outputs and outputs[:], version, priority))
         return await self._routers[request.priority].call(request, payload, deadline)
 
     async def infer_many(
@@ -104,6 +118,29 @@ class InferenceCalls(Base):
             request, payload, deadline, profile=True
         )
         return result, Trace(reply.trace)
+
+
+class _Plans(dict[str, tuple[object, Plan]]):
+    """By model: the other arguments of a call that was repeated, and the plan for it."""
+
+    def __init__(self) -> None:
+        self._last_seen: dict[str, object] = {}
+        self._numbers = itertools.cycle(range(MAX_PLANS))
+
+    def consider(self, request: Request, arguments: object) -> None:
+        """Make a plan for a call that is like its model's last, so that no one-off pays for it."""
+        model, inputs = request.model, request.inputs.items()
+        seen = arguments, [(name, v.dtype, v.shape) for name, v in inputs if type(v) is Tensor]
+        if self._last_seen.get(model) != seen:
+            if len(self._last_seen) >= _MAX_MODELS:
+                self._last_seen.clear()
+                self.clear()
+            self._last_seen[model] = seen
+        elif Layout.of(0, request.inputs):
+            old = self.get(model)
+            number = old[1].number if old else next(self._numbers)
+            layout = Layout(number, request.inputs, request.inputs)
+            self[model] = arguments, Plan(number, replace(request, plan=number), layout)
 
 
 def _fits(in_flight: int, payload: Payload) -> bool:

@@ -16,6 +16,7 @@ from inferd.wire.lane import ANSWERS, NOTHING, SPIN_SECONDS, Arena, Lane
 
 if TYPE_CHECKING:  # The daemon uses this module, and has no numpy.
     from inferd.wire.codec import Payload
+    from inferd.wire.prepared import Layout, Plan
 
 _HANDSHAKE_SECONDS = 5.0
 _LARGE = 2 << 20
@@ -103,6 +104,8 @@ class LaneConnection(Link):
         self.may_spin = False
         """Whether to poll briefly for an answer before sleeping, which takes a core."""
         self._answers_come_fast = False
+        self.plans: dict[int, tuple[Plan, Layout | None]] = {}
+        """Those that the engine has accepted here, by number, with the layouts of their answers."""
         try:
             self.arena = Arena.create()
         except OSError as error:
@@ -123,20 +126,33 @@ class LaneConnection(Link):
         raise LaneBroke(was_sent=False)
 
     async def send(self, frame: Request | Step, payload: "Payload", deadline: Deadline) -> None:
-        if payload.size:
-            payload.write(self.arena.reserve(0, payload.size))
-        self.send_frame(frame, payload.size)
+        self.send_now(frame, payload)
 
-    def send_frame(self, frame: Request | Step, size: int) -> None:
-        """Send a frame whose payload is in the arena already."""
-        self.is_large |= size > _LARGE
+    def send_now(self, frame: Request | Step | bytes, payload: "Payload | int") -> None:
+        """In place of a payload, give the size of one that is in the arena already."""
+        size = payload if isinstance(payload, int) else payload.size
         try:
+            if size:
+                self.is_large |= size > _LARGE
+                if not isinstance(payload, int):
+                    payload.write(self.arena.reserve(0, size))
             self._lane.send(frame, size)
         except OSError:
-            if type(frame) is Request:  # A session's engine may have left word of why it hung up.
+            if type(frame) is not Step:  # A session's engine may have left word of why it hung up.
                 raise LaneBroke(was_sent=False) from None
 
     async def receive(self, deadline: Deadline) -> tuple[Answer, memoryview]:
+        answer = await self.next_answer(deadline)
+        assert not isinstance(answer, bytes)
+        return answer, self.payload(answer) if type(answer) is Reply else NOTHING
+
+    def payload(self, reply: Reply) -> memoryview:
+        if not reply.payload_size:
+            return NOTHING
+        self.is_large |= reply.payload_offset + reply.payload_size > _LARGE
+        return self.arena.read(reply.payload_offset, reply.payload_size)
+
+    async def next_answer(self, deadline: Deadline) -> Answer | bytes:
         lane, ran_alone = self._lane, False
         while True:
             # Polling pays only if the answer comes at once. If not, it takes a core from the model.
@@ -149,11 +165,8 @@ class LaneConnection(Link):
                 answer = lane.receive(ANSWERS)
             except OSError:
                 raise LaneBroke(was_sent=True, ran_alone=ran_alone) from None
-            if type(answer) is Reply and answer.payload_size:
-                self.is_large |= answer.payload_offset + answer.payload_size > _LARGE
-                return answer, lane.arena.read(answer.payload_offset, answer.payload_size)
             if type(answer) is not RunningAlone:
-                return answer, NOTHING
+                return answer
             ran_alone = True
 
     def trim(self) -> None:

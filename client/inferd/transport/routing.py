@@ -20,9 +20,11 @@ from inferd.transport.retries import DaemonAway, Retry
 from inferd.transport.waiting import Deadline
 from inferd.wire.codec import Payload, decode_all
 from inferd.wire.frames import Failure, Reply, Request
+from inferd.wire.prepared import Layout, Plan
 
 Outputs = dict[str, Any]
 
+_EMPTY = Payload()
 _PAUSE_SECONDS = 1.0
 """After a lane is refused, calls go by gRPC for so long before another is asked for."""
 
@@ -49,14 +51,23 @@ class Router:
     async def call(
         self, request: Request, payload: Payload, deadline: Deadline, outlast_overload: bool = False
     ) -> Outputs:
-        device = self._devices.get((request.model, request.version), "") if self._devices else ""
+        device = self._devices.get((request.model, request.version), "")
         lanes = self._lanes[device]
         lane = lanes.take_idle() or await self._acquire_lane(device, deadline, may_wait=True)
-        if lane and await self._send_by_lane(lanes, lane, request, payload):
-            return await self._finish_by_lane(
-                lanes, lane, request, payload, outlast_overload, deadline
-            )
+        if lane and _send(lanes, lane, request, payload):
+            return await self._finish(lanes, lane, request, payload, outlast_overload, deadline)
         return (await self.by_grpc(request, payload, deadline, outlast_overload))[0]
+
+    async def repeat(self, plan: Plan, frame: bytes, deadline: Deadline) -> Outputs:
+        """Make a prepared call. A lane that does not know the plan is offered it."""
+        request = plan.request
+        device = self._devices.get((request.model, request.version), "") if self._devices else ""
+        lanes = self._lanes[device]
+        if lane := lanes.take_idle() or await self._acquire_lane(device, deadline, may_wait=True):
+            known = lane.plans.get(plan.number)
+            if _send(lanes, lane, frame if known and known[0] is plan else plan.expand(frame)):
+                return await self._finish(lanes, lane, (plan, frame), _EMPTY, False, deadline)
+        return (await self.by_grpc(plan.expand(frame), _EMPTY, deadline))[0]
 
     async def start(
         self, request: Request, payload: Payload, deadline: Deadline
@@ -68,8 +79,8 @@ class Router:
             return None
         with suppress(errors.Error, Retry, DaemonAway):  # Which `call` will meet in its turn.
             lane = lanes.take_idle() or await self._acquire_lane(device, deadline, may_wait=False)
-            if lane and await self._send_by_lane(lanes, lane, request, payload):
-                finish = partial(self._finish_by_lane, lanes, lane, request, payload, True)
+            if lane and _send(lanes, lane, request, payload):
+                finish = partial(self._finish, lanes, lane, request, payload, True)
                 return InFlightCall(finish, partial(lanes.discard, lane))
             stream = await self._channel.acquire(streams, deadline, may_wait=False)
             try:
@@ -135,44 +146,57 @@ class Router:
                 return await self._lanes[device].acquire(open_lane, deadline, may_wait=may_wait)
         return None
 
-    async def _send_by_lane(
-        self, lanes: Pool[LaneConnection], lane: LaneConnection, request: Request, payload: Payload
-    ) -> bool:
-        """Say whether it went. If not, the lane is gone."""
-        try:
-            await lane.send(request, payload, None)
-        except BaseException as failure:
-            lanes.discard(lane)
-            if not isinstance(failure, LaneBroke):
-                raise
-            lanes.discard_idle()  # It broke while idle, so the other idle ones have too.
-            return False
-        return True
-
-    async def _finish_by_lane(
+    async def _finish(
         self,
         lanes: Pool[LaneConnection],
         lane: LaneConnection,
-        request: Request,
+        call: Request | tuple[Plan, bytes],
         payload: Payload,
         outlast_overload: bool,
         deadline: Deadline,
     ) -> Outputs:
+        """Read a lane's answer. If it has none to give, make the call again by gRPC."""
+        answer = outputs = None
         try:
-            answer, data = await lane.receive(deadline)
-            outputs = decode_all(answer.outputs, data) if type(answer) is Reply else None
+            answer = await lane.next_answer(deadline)
+            if type(answer) is bytes:
+                outputs = lane.plans[answer[1]][1].copy(answer)  # type: ignore[union-attr]
+            elif type(answer) is Reply:
+                outputs = decode_all(answer.outputs, lane.payload(answer))
+                if answer.is_prepared and type(call) is tuple:
+                    plan = call[0]
+                    lane.plans[plan.number] = plan, Layout.of(plan.number, answer.outputs)
         except BaseException as failure:
             lanes.discard(lane)
             if not isinstance(failure, LaneBroke):
                 raise
             lanes.discard_idle()
-            request.suspect = True  # It may be what killed the engine.
         else:
             lanes.release(lane)
-            if outputs is not None:
-                return outputs
-            if isinstance(answer, Failure) and not (
-                outlast_overload and answer.reason == errors.Overloaded.reason
-            ):
-                raise errors.from_reason(answer.reason, answer.message)
+        if outputs is not None:
+            return outputs
+        if isinstance(answer, Failure) and not (
+            outlast_overload and answer.reason == errors.Overloaded.reason
+        ):
+            raise errors.from_reason(answer.reason, answer.message)
+        request = call if isinstance(call, Request) else call[0].expand(call[1])
+        request.suspect = answer is None  # The lane broke, and this call may be the cause.
         return (await self.by_grpc(request, payload, deadline, outlast_overload))[0]
+
+
+def _send(
+    lanes: Pool[LaneConnection],
+    lane: LaneConnection,
+    request: Request | bytes,
+    payload: Payload = _EMPTY,
+) -> bool:
+    """Say whether it went. If not, the lane is gone."""
+    try:
+        lane.send_now(request, payload)
+    except BaseException as failure:
+        lanes.discard(lane)
+        if not isinstance(failure, LaneBroke):
+            raise
+        lanes.discard_idle()  # It broke while idle, so the other idle ones have too.
+        return False
+    return True

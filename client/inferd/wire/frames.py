@@ -13,6 +13,11 @@ PROTOCOL_VERSION = 1
 PRIORITIES: Final = ("high", "normal", "low")
 NORMAL, LOW = PRIORITIES.index("normal"), PRIORITIES.index("low")
 
+BARE = 0xC1
+"""The first byte of a prepared call's frame, which no MessagePack has. See `prepared`."""
+MAX_PLANS = 16
+"""On one lane."""
+
 Count: TypeAlias = Annotated[int, Meta(ge=0)]
 
 
@@ -71,6 +76,8 @@ class Request(_Frame, tag=10):
     priority: Annotated[int, Meta(ge=0, lt=len(PRIORITIES))] = NORMAL
     peer: str = ""
     """The connection of a call that came by gRPC."""
+    plan: Annotated[int, Meta(ge=0, lt=MAX_PLANS)] | None = None
+    """Offers the call as a plan, under this number."""
 
 
 class Reply(_Frame, tag=11):
@@ -83,6 +90,8 @@ class Reply(_Frame, tag=11):
     trace: bytes = b""
     """The call's own. The daemon adds this and the next, for a call that came by gRPC."""
     lane_device: str = ""
+    is_prepared: bool = False
+    """Whether the engine has accepted the call as a plan."""
 
 
 class Failure(_Frame, tag=12):

@@ -13,7 +13,7 @@ from msgspec import msgpack
 
 from inferd.errors import InvalidArgument, ResourceExhausted
 from inferd.units import format_size
-from inferd.wire.frames import Answer, Failure, Reply, Request, Spilled, Step
+from inferd.wire.frames import BARE, Answer, Failure, Reply, Request, Spilled, Step
 from inferd.wire.sizes import align
 
 F = TypeVar("F")
@@ -127,20 +127,22 @@ class Lane:
             raise
         return cls(sock, arena)
 
-    def send(self, frame: Request | Step | Answer, used: int = 0) -> None:
+    def send(self, frame: Request | Step | Answer | bytes, used: int = 0) -> None:
         """Send a frame. The first `used` bytes of the memory hold payloads."""
-        data = _encode(frame)
+        data = frame if type(frame) is bytes else _encode(frame)
         if len(data) > _MAX_FRAME:
             offset = align(used)
             self.arena.reserve(offset, len(data))[:] = data
             data = _encode(Spilled(offset, len(data)))
         self.socket.send(data, _AT_ONCE)
 
-    def receive(self, decoder: msgpack.Decoder[F | Spilled]) -> F:
+    def receive(self, decoder: msgpack.Decoder[F | Spilled]) -> F | bytes:
         """Wait for the next frame. Raises ConnectionError if the other end is gone."""
         data = self.socket.recv(_MAX_FRAME)
         if not data:
             raise ConnectionResetError("the lane is closed")
+        if data[0] == BARE:
+            return data
         frame = decoder.decode(data)
         if isinstance(frame, Spilled):
             if frame.size > self._max_frame:

@@ -41,7 +41,7 @@ class DaemonLane(LaneConnection):
                 await self.connect(engine.socket_path, ticket, None)
                 self.engine = engine
             request = frame.request if isinstance(frame, Step) else frame
-            self.send_frame(frame, request.payload_size)
+            self.send_now(frame, request.payload_size)
             answer = await self.receive(None)
         except (LaneBroke, EngineCrashed) as failure:
             self.engine, self.is_in_flight = None, False

@@ -2,13 +2,16 @@
 
 import time
 from time import monotonic_ns, perf_counter
+from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from inferd.errors import Error, InvalidArgument, ResourceExhausted, StateLost
 from inferd.wire.codec import Payload
 from inferd.wire.frames import Failure, NotHere, Reply, Request, RunningAlone, Step, Value
 from inferd.wire.lane import NOTHING, REQUESTS, SPIN_SECONDS, Lane
+from inferd.wire.prepared import Layout, Plan
 from inferd.wire.sizes import align
 from inferd_daemon.engine.admission import LaneCaller
 from inferd_daemon.engine.residency.cache import Absent, Resident, WarmCache
@@ -19,6 +22,18 @@ from inferd_daemon.ipc.channel import explain
 from inferd_daemon.ipc.limits import SESSION_PAUSE_SECONDS, check_request_size, idle_error
 from inferd_daemon.runtime.calls import Call
 from inferd_daemon.runtime.dispatch import Dispatcher
+from inferd_daemon.runtime.runner import Runner
+from inferd_daemon.runtime.signature import Signature
+
+_MAX_PLAN_SIZE = 1 << 16
+
+
+class _Accepted(NamedTuple):
+    plan: Plan
+    signature: Signature
+    """The one that it was checked against."""
+    names: list[str]
+    outputs: Layout | None
 
 
 class Service:
@@ -57,6 +72,7 @@ class Service:
 
     def _serve_lane(self, lane: Lane, caller: LaneCaller) -> None:
         should_spin = False
+        plans: dict[int, _Accepted] = {}
         while True:
             # Polling saves a wake-up, but takes a core and the GIL from any other caller.
             idle_since = perf_counter()
@@ -77,8 +93,10 @@ class Service:
             self._latest = lane
             self._busy.add(lane)
             try:
-                if isinstance(request, Request):
-                    self._serve_request(lane, caller, request)
+                if isinstance(request, bytes):
+                    self._serve_repeat(lane, caller, plans, request)
+                elif isinstance(request, Request):
+                    self._serve_request(lane, caller, plans, request)
                 else:
                     self._serve_step(lane, caller, request)
             except Absent:
@@ -102,7 +120,9 @@ class Service:
         lane.send(Failure(StateLost.reason, str(idle_error(limit))))
         return False
 
-    def _serve_request(self, lane: Lane, caller: LaneCaller, request: Request) -> None:
+    def _serve_request(
+        self, lane: Lane, caller: LaneCaller, plans: dict[int, _Accepted], request: Request
+    ) -> None:
         arrival_ns = monotonic_ns()
         if self._closed:
             raise Absent
@@ -111,7 +131,47 @@ class Service:
         assert resident.runner
         call = Call(request, caller, resident.runner, arrival_ns)
         try:
-            self._answer(lane, call, resident, payload)
+            self._answer(lane, call, resident, payload, plans)
+        finally:
+            self._dispatcher.release(call)
+
+    def _serve_repeat(
+        self, lane: Lane, caller: LaneCaller, plans: dict[int, _Accepted], frame: bytes
+    ) -> None:
+        """Answer a prepared call. The checks of its plan hold for any bytes of the right length."""
+        arrival_ns = monotonic_ns()
+        accepted = plans.get(frame[1]) if len(frame) > 1 else None
+        if not accepted or len(frame) != accepted.plan.inputs.size:
+            raise InvalidArgument("the request is malformed: it fits no plan of this lane")
+        plan, signature, names, layout = accepted
+        if self._closed or self._tracer.sinks:
+            return self._serve_request(lane, caller, plans, replace(plan.expand(frame), plan=None))
+        request = plan.request
+        resident = self._models.acquire(request.model, request.version)
+        runner = resident.runner
+        assert runner
+        if runner.signature is not signature:  # The model has been swapped or loaded again.
+            self._models.release(resident)
+            return self._serve_request(lane, caller, plans, plan.expand(frame))
+        call = Call(request, caller, runner, arrival_ns)
+        call.feed, call.names, call.row = plan.inputs.view(frame), names, resident.row
+        answer: Reply | Failure | NotHere | bytes | None
+        failed, used = False, 0
+        try:
+            try:
+                values = self._dispatcher.run(call)
+                if not (answer := layout and layout.pack(dict(zip(names, values, strict=True)))):
+                    outputs = call.encode(values, results := Payload())
+                    answer = _reply(lane, request, outputs, results, resident.version)
+                    used = results.size
+            except Exception as exception:
+                error, failed = explain(exception), True
+                answer = Failure(error.reason, str(error))
+                del error  # Its traceback keeps the tensors alive.
+            if runner.files and not self._is_intact(resident, runner):
+                answer = NotHere()
+            self._models.release(resident, arrival_ns, failed)
+            lane.send(answer, used)
         finally:
             self._dispatcher.release(call)
 
@@ -127,7 +187,7 @@ class Service:
             resident = self._models.acquire_again(session.pin(request.model, request.version))
             call = StepCall(step, caller, session, resident, arrival_ns)
             try:
-                return self._answer(lane, call, resident, payload)
+                return self._answer(lane, call, resident, payload, {})
             finally:
                 self._dispatcher.release(call)
         if step.action == "pin":
@@ -142,7 +202,14 @@ class Service:
         check_request_size(request.payload_size, self._max_request_size)
         return lane.arena.read(0, request.payload_size)
 
-    def _answer(self, lane: Lane, call: Call, resident: Resident, payload: memoryview) -> None:
+    def _answer(
+        self,
+        lane: Lane,
+        call: Call,
+        resident: Resident,
+        payload: memoryview,
+        plans: dict[int, _Accepted],
+    ) -> None:
         request, runner, tracer = call.request, call.runner, self._tracer
         call.row = resident.row
         recorder = call.recorder = tracer.recorder_for(call) if tracer.sinks else None
@@ -162,10 +229,10 @@ class Service:
         except Exception as exception:
             error = explain(exception).with_traceback(None)  # A traceback keeps the tensors alive.
             answer = Failure(error.reason, str(error))
-        for file in runner.files:  # After the run, so that no change can slip in between.
-            if not file.is_intact():
-                self._models.evict_damaged(resident)
-                answer = call.answer_if_damaged()
+        if runner.files and not self._is_intact(resident, runner):
+            answer = call.answer_if_damaged()
+        if request.plan is not None and type(answer) is Reply and type(call) is Call:
+            _accept(plans, request.plan, call, answer)
         self._models.release(resident, call.arrival_ns, error is not None)
 
         if recorder is None:
@@ -178,6 +245,27 @@ class Service:
             call.recorder = None
             if recorder.finish(outputs, error):
                 tracer.read_memory(runner.name)
+
+    def _is_intact(self, resident: Resident, runner: Runner) -> bool:
+        """Ask this after a run, so that no change to the weights can slip in between."""
+        for file in runner.files:
+            if not file.is_intact():
+                self._models.evict_damaged(resident)
+                return False
+        return True
+
+
+def _accept(plans: dict[int, _Accepted], number: int, call: Call, reply: Reply) -> None:
+    """Keep a call that has passed every check as a plan, if it is plain enough."""
+    request = call.request
+    is_plain = not (
+        request.payload_size or request.suspect or request.capture or request.request_id
+    )
+    if is_plain and (inputs := Layout.of(number, request.inputs, call.feed)):
+        if inputs.size <= _MAX_PLAN_SIZE:
+            plan, outputs = Plan(number, request, inputs), Layout.of(number, reply.outputs)
+            plans[number] = _Accepted(plan, call.runner.signature, call.names, outputs)
+            reply.is_prepared = True
 
 
 def _reply(
