@@ -23,6 +23,7 @@ from inferd.wire.prepared import Layout, Plan
 Feeds: TypeAlias = Iterable[Mapping[str, object]] | AsyncIterable[Mapping[str, object]]
 
 _LISTS = (type(None), list, tuple)
+_NO_PLAN = None, None
 _MAX_MODELS = 256
 _WINDOW = 24
 _WINDOW_BYTES = 256 << 20
@@ -51,13 +52,14 @@ class InferenceCalls(Base):
         """
         deadline = None if timeout is None else deadline_after(timeout)
         if is_usual := type(model) is str and type(inputs) is dict and type(outputs) in _LISTS:
-            known = self._plans.get(model)
-            if known and known[0] == (outputs, version, priority):
-                if frame := (plan := known[1]).inputs.pack(inputs):
+            arguments, plan = self._plans.get(model, _NO_PLAN)
+            if plan and arguments == ([*inputs], outputs, version, priority):
+                frame = plan.inputs.pack([*inputs.values()])
+                if frame:
                     return await self._routers[plan.request.priority].repeat(plan, frame, deadline)
         request, payload = prepare(model, inputs, outputs, version, priority)
         if is_usual and not payload.size and self._channel.is_local:
-            self._plans.consider(request, (outputs and outputs[:], version, priority))
+            self._plans.consider(request, ([*inputs], outputs and outputs[:], version, priority))
         return await self._routers[request.priority].call(request, payload, deadline)
 
     async def infer_many(
@@ -129,8 +131,8 @@ class _Plans(dict[str, tuple[object, Plan]]):
 
     def consider(self, request: Request, arguments: object) -> None:
         """Make a plan for a call that is like its model's last, so that no one-off pays for it."""
-        model, inputs = request.model, request.inputs.items()
-        seen = arguments, [(name, v.dtype, v.shape) for name, v in inputs if type(v) is Tensor]
+        model, inputs = request.model, request.inputs.values()
+        seen = arguments, [(v.dtype, v.shape) for v in inputs if type(v) is Tensor]
         if self._last_seen.get(model) != seen:
             if len(self._last_seen) >= _MAX_MODELS:
                 self._last_seen.clear()

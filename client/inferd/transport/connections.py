@@ -6,13 +6,15 @@ import socket
 import weakref
 from contextlib import suppress
 from time import perf_counter
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from inferd.errors import ResourceExhausted, timed_out
 from inferd.transport.retries import Retry
 from inferd.transport.waiting import Deadline, Waiter, within
+from inferd.wire import mailbox
 from inferd.wire.frames import Answer, Reply, Request, RunningAlone, Step, Welcome
 from inferd.wire.lane import ANSWERS, NOTHING, SPIN_SECONDS, Arena, Lane
+from inferd.wire.mailbox import NO_TOKEN, TOKEN
 
 if TYPE_CHECKING:  # The daemon uses this module, and has no numpy.
     from inferd.wire.codec import Payload
@@ -104,6 +106,7 @@ class LaneConnection(Link):
         self.may_spin = False
         """Whether to poll briefly for an answer before sleeping, which takes a core."""
         self._answers_come_fast = False
+        self._token, self._token_expires = NO_TOKEN, 0.0
         self.plans: dict[int, tuple[Plan, Layout | None]] = {}
         """Those that the engine has accepted here, by number, with the layouts of their answers."""
         try:
@@ -128,9 +131,10 @@ class LaneConnection(Link):
     async def send(self, frame: Request | Step, payload: "Payload", deadline: Deadline) -> None:
         self.send_now(frame, payload)
 
-    def send_now(self, frame: Request | Step | bytes, payload: "Payload | int") -> None:
+    def send_now(self, frame: Request | Step, payload: "Payload | int") -> None:
         """In place of a payload, give the size of one that is in the arena already."""
         size = payload if isinstance(payload, int) else payload.size
+        self._token = NO_TOKEN
         try:
             if size:
                 self.is_large |= size > _LARGE
@@ -140,6 +144,24 @@ class LaneConnection(Link):
         except OSError:
             if type(frame) is not Step:  # A session's engine may have left word of why it hung up.
                 raise LaneBroke(was_sent=False) from None
+
+    def repeat(self, frame: bytes) -> bytes | None:
+        """Send a bare frame. Returns its answer if that came at once, through the mailbox."""
+        token, self._token = self._token, NO_TOKEN
+        try:
+            if token == NO_TOKEN or perf_counter() > self._token_expires:
+                self._lane.send(frame)
+                return None
+            return mailbox.exchange(self._lane, token, frame)
+        except OSError:
+            raise LaneBroke(was_sent=False) from None
+
+    def read_bare(self, answer: bytes) -> dict[str, Any]:
+        layout = self.plans[answer[1]][1]
+        assert layout
+        if self.may_spin:
+            self._token, self._token_expires = answer[TOKEN], perf_counter() + SPIN_SECONDS / 2
+        return layout.copy(answer)
 
     async def receive(self, deadline: Deadline) -> tuple[Answer, memoryview]:
         answer = await self.next_answer(deadline)

@@ -65,7 +65,16 @@ class Router:
         lanes = self._lanes[device]
         if lane := lanes.take_idle() or await self._acquire_lane(device, deadline, may_wait=True):
             known = lane.plans.get(plan.number)
-            if _send(lanes, lane, frame if known and known[0] is plan else plan.expand(frame)):
+            try:
+                if not (known and known[0] is plan):
+                    lane.send_now(plan.expand(frame), _EMPTY)
+                elif answer := lane.repeat(frame):
+                    outputs = lane.read_bare(answer)
+                    lanes.release(lane)
+                    return outputs
+            except BaseException as failure:
+                _drop(lanes, lane, failure)
+            else:
                 return await self._finish(lanes, lane, (plan, frame), _EMPTY, False, deadline)
         return (await self.by_grpc(plan.expand(frame), _EMPTY, deadline))[0]
 
@@ -160,17 +169,14 @@ class Router:
         try:
             answer = await lane.next_answer(deadline)
             if type(answer) is bytes:
-                outputs = lane.plans[answer[1]][1].copy(answer)  # type: ignore[union-attr]
+                outputs = lane.read_bare(answer)
             elif type(answer) is Reply:
                 outputs = decode_all(answer.outputs, lane.payload(answer))
                 if answer.is_prepared and type(call) is tuple:
                     plan = call[0]
                     lane.plans[plan.number] = plan, Layout.of(plan.number, answer.outputs)
         except BaseException as failure:
-            lanes.discard(lane)
-            if not isinstance(failure, LaneBroke):
-                raise
-            lanes.discard_idle()
+            _drop(lanes, lane, failure)
         else:
             lanes.release(lane)
         if outputs is not None:
@@ -185,18 +191,20 @@ class Router:
 
 
 def _send(
-    lanes: Pool[LaneConnection],
-    lane: LaneConnection,
-    request: Request | bytes,
-    payload: Payload = _EMPTY,
+    lanes: Pool[LaneConnection], lane: LaneConnection, request: Request, payload: Payload
 ) -> bool:
     """Say whether it went. If not, the lane is gone."""
     try:
         lane.send_now(request, payload)
     except BaseException as failure:
-        lanes.discard(lane)
-        if not isinstance(failure, LaneBroke):
-            raise
-        lanes.discard_idle()  # It broke while idle, so the other idle ones have too.
+        _drop(lanes, lane, failure)
         return False
     return True
+
+
+def _drop(lanes: Pool[LaneConnection], lane: LaneConnection, failure: BaseException) -> None:
+    """Close a lane whose call failed, and raise the failure unless gRPC may yet answer."""
+    lanes.discard(lane)
+    if not isinstance(failure, LaneBroke):
+        raise failure
+    lanes.discard_idle()  # They led to the same engine.

@@ -13,6 +13,8 @@ PROTOCOL_VERSION = 1
 PRIORITIES: Final = ("high", "normal", "low")
 NORMAL, LOW = PRIORITIES.index("normal"), PRIORITIES.index("low")
 
+MAX_FRAME = 1 << 16
+"""The most bytes that go through the socket at once."""
 BARE = 0xC1
 """The first byte of a prepared call's frame, which no MessagePack has. See `prepared`."""
 MAX_PLANS = 16

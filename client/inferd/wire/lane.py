@@ -13,7 +13,7 @@ from msgspec import msgpack
 
 from inferd.errors import InvalidArgument, ResourceExhausted
 from inferd.units import format_size
-from inferd.wire.frames import BARE, Answer, Failure, Reply, Request, Spilled, Step
+from inferd.wire.frames import BARE, MAX_FRAME, Answer, Failure, Reply, Request, Spilled, Step
 from inferd.wire.sizes import align
 
 F = TypeVar("F")
@@ -23,7 +23,6 @@ SPIN_SECONDS = 200e-6
 REQUESTS: msgpack.Decoder[Request | Step | Spilled] = msgpack.Decoder(Request | Step | Spilled)
 ANSWERS: msgpack.Decoder[Answer | Spilled] = msgpack.Decoder(Answer | Spilled)
 
-_MAX_FRAME = 1 << 16
 _AT_ONCE = int(socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
 """With one request at a time, only a peer that never reads can fill the socket."""
 _encode = msgpack.Encoder().encode
@@ -88,19 +87,19 @@ class Arena:
     def trim(self) -> None:
         """Give back the memory of an unusually large call."""
         if len(self._view) > _KEPT_SIZE:
-            self._map.madvise(mmap.MADV_REMOVE, _KEPT_SIZE)
+            self.memory.madvise(mmap.MADV_REMOVE, _KEPT_SIZE)
 
     def close(self) -> None:
         """Drop the memory. The mapping goes with the last array that looks into it."""
         if self.fd >= 0:
             os.close(self.fd)
             self.fd, self._view = -1, NOTHING
-            del self._map
+            del self.memory
 
     def _remap(self) -> None:
-        self._map = mmap.mmap(self.fd, 0)
-        self._map.madvise(mmap.MADV_DONTDUMP)
-        self._view = memoryview(self._map)
+        self.memory = mmap.mmap(self.fd, 0)
+        self.memory.madvise(mmap.MADV_DONTDUMP)
+        self._view = memoryview(self.memory)
 
 
 class Lane:
@@ -110,8 +109,8 @@ class Lane:
         self._max_frame = max_frame
         self.socket = sock
         self.arena = arena
-        self._poll = select.poll()
-        self._poll.register(sock, select.POLLIN)
+        (poller := select.poll()).register(sock, select.POLLIN)
+        self.poll = poller.poll
 
     @classmethod
     def connect(cls, path: str, ticket: bytes, arena: Arena) -> Self:
@@ -130,7 +129,7 @@ class Lane:
     def send(self, frame: Request | Step | Answer | bytes, used: int = 0) -> None:
         """Send a frame. The first `used` bytes of the memory hold payloads."""
         data = frame if type(frame) is bytes else _encode(frame)
-        if len(data) > _MAX_FRAME:
+        if len(data) > MAX_FRAME:
             offset = align(used)
             self.arena.reserve(offset, len(data))[:] = data
             data = _encode(Spilled(offset, len(data)))
@@ -138,7 +137,7 @@ class Lane:
 
     def receive(self, decoder: msgpack.Decoder[F | Spilled]) -> F | bytes:
         """Wait for the next frame. Raises ConnectionError if the other end is gone."""
-        data = self.socket.recv(_MAX_FRAME)
+        data = self.socket.recv(MAX_FRAME)
         if not data:
             raise ConnectionResetError("the lane is closed")
         if data[0] == BARE:
@@ -160,7 +159,7 @@ class Lane:
 
     def spin(self) -> bool:
         """Poll briefly, and say whether a frame has come."""
-        poll, until = self._poll.poll, perf_counter() + SPIN_SECONDS
+        poll, until = self.poll, perf_counter() + SPIN_SECONDS
         while not poll(0):
             if perf_counter() > until:
                 return False
@@ -168,7 +167,7 @@ class Lane:
 
     def wait(self, timeout: float | None) -> bool:
         """Sleep until a frame comes, and say whether it did."""
-        return bool(self._poll.poll(None if timeout is None else min(timeout * 1e3, 2**31 - 1)))
+        return bool(self.poll(None if timeout is None else min(timeout * 1e3, 2**31 - 1)))
 
     def close(self) -> None:
         self.socket.close()

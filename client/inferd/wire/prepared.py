@@ -1,7 +1,7 @@
 """Prepared calls. Most calls repeat the last one's model, names, types and shapes.
 
-A client offers such a call as a plan, under a small number. Once the engine has checked and accepted
-it on a lane, a repeat on that lane is a *bare frame*: the number, and the bytes of the tensors.
+A client offers such a call as a plan, under a small number. Once the engine has checked it and
+accepted it on a lane, a repeat on that lane is a *bare frame*: the number, and the tensors' bytes.
 So is the answer, while the outputs keep the types and shapes that they had at first.
 """
 
@@ -12,7 +12,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from inferd.wire.dtypes import PLAIN_CODES
-from inferd.wire.frames import BARE, Request, Tensor, Value
+from inferd.wire.frames import BARE, MAX_FRAME, Request, Tensor, Value
+from inferd.wire.mailbox import NO_TOKEN, TOKEN
 
 _ALIGNMENT = 16
 _DTYPES = {code: dtype for dtype, code in PLAIN_CODES.items()}
@@ -21,14 +22,16 @@ _DTYPES = {code: dtype for dtype, code in PLAIN_CODES.items()}
 class Layout:
     """Where each of some small tensors lies in a bare frame."""
 
-    __slots__ = ("_fields", "_head", "_places", "size")
+    __slots__ = ("_fields", "_head", "_places", "names", "size")
 
     def __init__(self, number: int, tensors: Mapping[str, Any], order: Iterable[str]) -> None:
-        self._head = bytes([BARE, number]).ljust(_ALIGNMENT, b"\0")
-        self._fields, places, self.size = [], {}, _ALIGNMENT
+        self._head = bytes([BARE, number]).ljust(TOKEN.start, b"\0")
+        self.names, self.size = [*tensors], _ALIGNMENT
+        self._fields: list[tuple[int, tuple[int, ...], np.dtype[Any], bytes]] = []
+        places = {}
         for name, tensor in tensors.items():
             dtype, padding = _DTYPES[tensor.dtype], bytes(-len(tensor.data) % _ALIGNMENT)
-            self._fields.append((name, tensor.shape, dtype, padding))
+            self._fields.append((len(self._fields), tensor.shape, dtype, padding))
             places[name] = name, tensor.shape, dtype, self.size
             self.size += len(tensor.data) + len(padding)
         self._places = [places[name] for name in order]
@@ -40,19 +43,18 @@ class Layout:
             type(v) is Tensor and type(v.data) is bytes and v.dtype in _DTYPES and not v.untyped
             for v in values.values()
         )
-        return cls(number, values, order or values) if is_plain else None
+        layout = cls(number, values, order or values) if is_plain else None
+        return layout if layout and layout.size <= MAX_FRAME else None
 
-    def pack(self, arrays: Mapping[str, Any]) -> bytes | None:
-        """The bare frame, or None if the arrays have other names, types or shapes."""
-        if len(arrays) != len(self._fields):
-            return None
-        parts = [self._head]
-        for name, shape, dtype, padding in self._fields:
-            array = arrays.get(name)
+    def pack(self, arrays: list[Any], token: bytes = NO_TOKEN) -> bytes | None:
+        """The bare frame for an array for each name. None if one has another type or shape."""
+        frame = self._head + token
+        for index, shape, dtype, padding in self._fields:
+            array = arrays[index]
             if type(array) is not np.ndarray or array.shape != shape or array.dtype != dtype:
                 return None
-            parts += array.tobytes(), padding
-        return b"".join(parts)
+            frame += array.tobytes() + padding
+        return frame
 
     def view(self, frame: bytes) -> dict[str, Any]:
         """Read-only arrays over a frame of the right size."""
@@ -78,9 +80,9 @@ class Plan:
 
     def expand(self, frame: bytes) -> Request:
         """The whole request that a bare frame stands for."""
+        arrays = self.inputs.view(frame)
         inputs: dict[str, Value] = {
-            name: Tensor(PLAIN_CODES[array.dtype], array.shape, array.tobytes())
-            for name, array in self.inputs.view(frame).items()
+            name: Tensor(PLAIN_CODES[(array := arrays[name]).dtype], array.shape, array.tobytes())
+            for name in self.inputs.names
         }
-        # The order of the inputs is that of their bytes in later frames.
-        return replace(self.request, inputs={name: inputs[name] for name in self.request.inputs})
+        return replace(self.request, inputs=inputs)

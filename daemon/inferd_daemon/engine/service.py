@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from inferd.errors import Error, InvalidArgument, ResourceExhausted, StateLost
 from inferd.wire.codec import Payload
 from inferd.wire.frames import Failure, NotHere, Reply, Request, RunningAlone, Step, Value
-from inferd.wire.lane import NOTHING, REQUESTS, SPIN_SECONDS, Lane
+from inferd.wire.lane import NOTHING, SPIN_SECONDS, Lane
+from inferd.wire.mailbox import NO_TOKEN, Mailbox
 from inferd.wire.prepared import Layout, Plan
 from inferd.wire.sizes import align
 from inferd_daemon.engine.admission import LaneCaller
@@ -25,7 +26,9 @@ from inferd_daemon.runtime.dispatch import Dispatcher
 from inferd_daemon.runtime.runner import Runner
 from inferd_daemon.runtime.signature import Signature
 
-_MAX_PLAN_SIZE = 1 << 16
+_QUICK_NS = SPIN_SECONDS * 1e9 / 2
+_STREAK = 8
+"""A lane gets to use its mailbox after so many quick calls, with no other lane's among them."""
 
 
 class _Accepted(NamedTuple):
@@ -73,15 +76,15 @@ class Service:
     def _serve_lane(self, lane: Lane, caller: LaneCaller) -> None:
         should_spin = False
         plans: dict[int, _Accepted] = {}
+        mailbox, streak = Mailbox(lane), 0
         while True:
             # Polling saves a wake-up, but takes a core and the GIL from any other caller.
             idle_since = perf_counter()
-            if should_spin and self._latest is lane and not self._busy:
-                lane.spin()
-            if caller.session and not self._wait_for_step(lane, caller.session):
+            should_spin = should_spin and self._latest is lane and not self._busy
+            if caller.session and not self._wait_for_step(lane, caller.session, should_spin):
                 return
             try:
-                request = lane.receive(REQUESTS)
+                request = mailbox.receive(should_spin)
             except (msgspec.DecodeError, InvalidArgument, RecursionError, UnicodeError) as error:
                 lane.send(Failure(InvalidArgument.reason, f"the request is malformed: {error}"))
                 continue
@@ -90,11 +93,12 @@ class Service:
                 continue
             alone = self._latest is lane and self._has_spare_core
             should_spin = alone and perf_counter() - idle_since < SPIN_SECONDS
+            streak = streak + 1 if should_spin else 0
             self._latest = lane
             self._busy.add(lane)
             try:
                 if isinstance(request, bytes):
-                    self._serve_repeat(lane, caller, plans, request)
+                    self._serve_repeat(lane, caller, plans, mailbox, request, streak > _STREAK)
                 elif isinstance(request, Request):
                     self._serve_request(lane, caller, plans, request)
                 else:
@@ -106,7 +110,7 @@ class Service:
             finally:
                 self._busy.discard(lane)
 
-    def _wait_for_step(self, lane: Lane, session: Session) -> bool:
+    def _wait_for_step(self, lane: Lane, session: Session, should_spin: bool) -> bool:
         """Wait for a session's next step, and return False if the session is over.
 
         After a timeout the failure is sent at once, and the caller reads it at its next step.
@@ -114,7 +118,7 @@ class Service:
         if session.is_over:
             return False
         session.idle_since, limit = time.monotonic(), self._sessions.settings.session_timeout
-        if lane.wait(limit or None):
+        if (should_spin and lane.spin()) or lane.wait(limit or None):
             session.idle_since = None
             return True
         lane.send(Failure(StateLost.reason, str(idle_error(limit))))
@@ -136,7 +140,13 @@ class Service:
             self._dispatcher.release(call)
 
     def _serve_repeat(
-        self, lane: Lane, caller: LaneCaller, plans: dict[int, _Accepted], frame: bytes
+        self,
+        lane: Lane,
+        caller: LaneCaller,
+        plans: dict[int, _Accepted],
+        mailbox: Mailbox,
+        frame: bytes,
+        will_spin: bool,
     ) -> None:
         """Answer a prepared call. The checks of its plan hold for any bytes of the right length."""
         arrival_ns = monotonic_ns()
@@ -160,7 +170,9 @@ class Service:
         try:
             try:
                 values = self._dispatcher.run(call)
-                if not (answer := layout and layout.pack(dict(zip(names, values, strict=True)))):
+                is_quick = will_spin and monotonic_ns() - arrival_ns < _QUICK_NS
+                token = mailbox.new_token() if is_quick else NO_TOKEN
+                if not (answer := layout.pack(values, token) if layout else None):
                     outputs = call.encode(values, results := Payload())
                     answer = _reply(lane, request, outputs, results, resident.version)
                     used = results.size
@@ -171,7 +183,7 @@ class Service:
             if runner.files and not self._is_intact(resident, runner):
                 answer = NotHere()
             self._models.release(resident, arrival_ns, failed)
-            lane.send(answer, used)
+            return mailbox.answer(answer) if type(answer) is bytes else lane.send(answer, used)
         finally:
             self._dispatcher.release(call)
 
@@ -258,14 +270,12 @@ class Service:
 def _accept(plans: dict[int, _Accepted], number: int, call: Call, reply: Reply) -> None:
     """Keep a call that has passed every check as a plan, if it is plain enough."""
     request = call.request
-    is_plain = not (
-        request.payload_size or request.suspect or request.capture or request.request_id
-    )
-    if is_plain and (inputs := Layout.of(number, request.inputs, call.feed)):
-        if inputs.size <= _MAX_PLAN_SIZE:
-            plan, outputs = Plan(number, request, inputs), Layout.of(number, reply.outputs)
-            plans[number] = _Accepted(plan, call.runner.signature, call.names, outputs)
-            reply.is_prepared = True
+    if request.payload_size or request.suspect or request.capture or request.request_id:
+        return
+    if inputs := Layout.of(number, request.inputs, call.feed):
+        plan, outputs = Plan(number, request, inputs), Layout.of(number, reply.outputs)
+        plans[number] = _Accepted(plan, call.runner.signature, call.names, outputs)
+        reply.is_prepared = True
 
 
 def _reply(
