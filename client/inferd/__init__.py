@@ -5,7 +5,6 @@ with inferd.connect() as client:
     outputs = client.infer("m", {"x": array})
 """
 
-from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -116,12 +115,14 @@ _HOMES = (
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        """Import on first use, so that a process that needs one module does not pay for gRPC."""
+        """Import on first use, so that a process that needs one module does not pay for all."""
+        from inferd.forks import late_import
+
         if name in ("aio", "errors", "types"):
-            return import_module(f"inferd.{name}")
+            return late_import(f"inferd.{name}")
         if name in __all__:
             for home in _HOMES:
-                if hasattr(module := import_module(f"inferd.{home}"), name):
+                if hasattr(module := late_import(f"inferd.{home}"), name):
                     return globals().setdefault(name, getattr(module, name))
         raise AttributeError(f"module 'inferd' has no attribute {name!r}")
 

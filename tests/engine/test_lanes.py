@@ -13,6 +13,7 @@ from msgspec import msgpack
 from harness import wait_until
 from inferd.v1 import inference_pb2, inference_pb2_grpc
 from inferd.wire.frames import (
+    BARE,
     PROTOCOL_VERSION,
     Failure,
     Reply,
@@ -200,3 +201,20 @@ def test_max_lanes_holds_against_hoarded_tickets_and_a_closed_lane_makes_room(
             return None
 
     assert connect(wait_until(grant)).receive(ANSWERS) == Welcome()
+
+
+def test_a_bare_frame_must_fit_a_plan_that_passed_the_checks(lane):
+    def ask(frame):
+        lane.send(frame)
+        return lane.receive(ANSWERS)
+
+    def bare(number, data):
+        return bytes([BARE, number]).ljust(16, b"\0") + data
+
+    assert isinstance(ask(Request("lanes", {"x": Tensor(6, (1,), ONE)}, plan=1)), Failure)
+    assert ask(Request("lanes", {"x": Tensor(1, (4,), ONE * 4)}, plan=2)).is_prepared
+    assert "malformed" in ask(Request("lanes", {"x": Tensor(1, (1,), ONE)}, plan=16)).message
+    for forged in (bytes([BARE]), bare(1, ONE * 4), bare(2, ONE), bare(2, ONE * 8), bare(99, b"")):
+        assert "fits no plan" in ask(forged).message
+    lane.send(bytes([BARE, 16]) + b"a token?")  # A ring for no call gets no answer.
+    assert ask(bare(2, ONE * 4))[16:] == TWO * 4

@@ -97,13 +97,13 @@ def _in_this_process(words):
 class Daemon:
     """An `inferd` process. Keywords are its settings, and `config` is the text of its TOML file."""
 
-    def __init__(self, config=None, env=None, cores=None, **settings):
+    def __init__(self, config=None, env=None, cores=None, descriptors=None, **settings):
         self.folder = Path(tempfile.mkdtemp(prefix="inferd-test-"))  # Short, for the socket's sake.
         self.socket = self.folder / "inferd.sock"
         self.address = f"unix:{self.socket}"
         self.state_dir = self.folder / "state"
         self.cache_dir = settings.get("cache_dir", self.folder / "cache")
-        self.env, self.cores = env or {}, cores
+        self.env, self.cores, self.descriptors = env or {}, cores, descriptors
         self.settings = {
             "listen": [self.address, "127.0.0.1:0"],
             "state_dir": self.state_dir,
@@ -123,7 +123,9 @@ class Daemon:
             for name, value in self.settings.items()
             for item in (value if isinstance(value, list) else [value])
         ]
-        return [*(["taskset", "-c", allowed] if self.cores else []), BIN / "inferd", *flags]
+        pinned = ["taskset", "-c", allowed] if self.cores else []
+        limited = ["prlimit", f"--nofile={self.descriptors}"] if self.descriptors else []
+        return [*pinned, *limited, BIN / "inferd", *flags]
 
     def start(self):
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)

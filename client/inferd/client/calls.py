@@ -19,7 +19,7 @@ class Calls(ComparisonCalls, TuningCalls, JobCalls, CompilerCalls, TraceCalls, S
         self._channel.close()
 
     async def status(self, *, timeout: float | None = None) -> Status:
-        """The daemon at a glance."""
+        """The daemon's state, with that of its engines."""
         request = status_pb2.GetStatusRequest()
         return read((await self._call(request, timeout)).status, Status)
 

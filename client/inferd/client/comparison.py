@@ -1,6 +1,6 @@
 """The call that compares two models, or one model in two settings."""
 
-import secrets
+import os
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -116,7 +116,7 @@ class ComparisonCalls(IntermediateCalls, InferenceCalls):
         else:
             found, _ = await self._send(source, progress, time_left(deadline))
             label, files = found.description, [local.file for local in found.files]
-        name = f"compare-{secrets.token_hex(6)}"
+        name = f"compare-{os.urandom(6).hex()}"
         request = build(
             models_pb2.LoadModelRequest,
             name=name,

@@ -3,7 +3,6 @@
 Receiving what the compiler wrote.
 """
 
-import hashlib
 import io
 import os
 from collections.abc import AsyncGenerator, Callable, Mapping
@@ -18,6 +17,7 @@ from inferd.client.arguments import Size
 from inferd.client.base import Base, OnProgress, follow, ignore
 from inferd.errors import FailedPrecondition, Internal, InvalidArgument
 from inferd.files import saving
+from inferd.forks import late_import
 from inferd.types import CacheEntry, CompiledModel, ModelOptions, Progress
 from inferd.v1 import cache_pb2, compiler_pb2
 from inferd.wire.messages import build, read
@@ -60,7 +60,7 @@ async def receive(
     done, total = 0, sum(file.size for file in compiled.files)
     with ExitStack() as stack:
         for file in compiled.files:
-            hashed, end = hashlib.sha256(), done + file.size
+            hashed, end = late_import("hashlib").sha256(), done + file.size
             with destination(file.name, stack) as output:
                 while done < end:
                     chunk = (await _next(events)).chunk

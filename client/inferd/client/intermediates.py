@@ -2,7 +2,6 @@
 
 import mmap
 import os
-import tempfile
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from functools import partial
 from typing import IO, Any
@@ -15,6 +14,7 @@ from inferd.client import arguments
 from inferd.client.arguments import Size, prepare
 from inferd.client.base import OnProgress, follow, ignore
 from inferd.client.models import ModelCalls
+from inferd.forks import late_import
 from inferd.transport.grpc_connections import with_chunks
 from inferd.transport.waiting import Deadline, deadline_after
 from inferd.types import File, Model, ModelOptions, Progress
@@ -94,8 +94,9 @@ class IntermediateCalls(ModelCalls):
         try:
             return await self._channel.stream(parts, partial(_receive, progress), deadline)
         except OSError as error:
+            folder = late_import("tempfile").gettempdir()
             raise errors.ResourceExhausted(
-                f"cannot keep the inner tensors in {tempfile.gettempdir()}: {error.strerror}; "
+                f"cannot keep the inner tensors in {folder}: {error.strerror}; "
                 "lower the limit, or set TMPDIR"
             ) from None
 
@@ -118,7 +119,7 @@ async def _receive(
     survey = await follow(Survey, progress, events)
     saved = [tensor for tensor in survey.tensors if tensor.fate == "saved"]
     total = max((tensor.offset + tensor.size for tensor in saved), default=0)
-    with tempfile.TemporaryFile() as file:
+    with late_import("tempfile").TemporaryFile() as file:
         async for event in events:
             file.write(event.chunk)
             progress(Progress("receiving", file.tell(), total))

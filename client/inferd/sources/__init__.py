@@ -10,6 +10,7 @@ from typing import BinaryIO, NamedTuple, TypeAlias
 
 from inferd import names
 from inferd.errors import InvalidArgument, LoadFailed, NotFound
+from inferd.forks import late_import, no_fork
 from inferd.sources import digests, hub
 from inferd.types import File
 
@@ -194,12 +195,10 @@ def _digest(name: str, content: Path | bytes, *, as_model: bool) -> digests.Dige
             _refuse_by_content(name, head)
 
         def compute() -> digests.Digest:
-            import hashlib  # Imported late, because it loads OpenSSL.
-
             file.seek(0)
-            sha256 = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
+            hashed = late_import("hashlib").file_digest(file, "sha256").hexdigest()
             side_files = _side_files(file, content) if as_model else None
-            return digests.Digest(sha256, file.seek(0, os.SEEK_END), side_files)
+            return digests.Digest(hashed, file.seek(0, os.SEEK_END), side_files)
 
         if isinstance(content, bytes):
             return compute()
@@ -220,10 +219,11 @@ def _side_files_in(data: bytes | mmap.mmap) -> list[str]:
         return []  # The ORT format holds all its weights.
     if all(data.find(reference) < 0 for reference in _REFERENCES):
         return []  # The usual case, which saves importing onnx and parsing the weights.
-    from google.protobuf.message import DecodeError
-    from onnx import ModelProto
+    with no_fork:
+        from google.protobuf.message import DecodeError
+        from onnx import ModelProto
 
-    from inferd.analysis.graph import onnx_models
+        from inferd.analysis.graph import onnx_models
 
     try:
         return onnx_models.side_files(ModelProto.FromString(data[:]))

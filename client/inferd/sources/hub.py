@@ -9,6 +9,7 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from inferd.errors import InvalidArgument, NotFound, Unavailable
+from inferd.forks import no_fork
 
 SCHEME = "hf://"
 _ADDRESS = r"([^/@]+/[^/@]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?/(.*[^/])"
@@ -21,7 +22,8 @@ class HubFile(NamedTuple):
 
     def download(self) -> Path:
         """Fetch the file, unless it is cached."""
-        from huggingface_hub import hf_hub_download
+        with no_fork:
+            from huggingface_hub import hf_hub_download
 
         with _translated(f"{SCHEME}{self.repository}/{self.file}"):
             return Path(hf_hub_download(self.repository, self.file, revision=self.revision))

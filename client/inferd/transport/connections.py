@@ -9,6 +9,7 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any, Protocol
 
 from inferd.errors import ResourceExhausted, timed_out
+from inferd.forks import no_fork
 from inferd.transport.retries import Retry
 from inferd.transport.waiting import Deadline, Waiter, within
 from inferd.wire import mailbox
@@ -119,8 +120,9 @@ class LaneConnection(Link):
     async def connect(self, path: str, ticket: bytes, deadline: Deadline) -> None:
         super().close()
         try:
-            self._lane = Lane.connect(path, ticket, self.arena)
-            self.socket = self._lane.socket
+            with no_fork:  # A child must find the socket, to close its copy.
+                self._lane = Lane.connect(path, ticket, self.arena)
+                self.socket = self._lane.socket
             came = await self._waiter.until_ready(self.socket, within(_HANDSHAKE_SECONDS, deadline))
             if came and isinstance(self._lane.receive(ANSWERS), Welcome):
                 return

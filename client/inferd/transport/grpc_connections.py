@@ -14,6 +14,7 @@ import numpy as np
 from google.protobuf.message_factory import GetMessageClass
 
 from inferd import errors
+from inferd.forks import no_fork
 from inferd.transport.addresses import SYSTEM_SOCKET, Address, TcpAddress, UnixAddress, user_socket
 from inferd.transport.connections import Link, check_descriptors
 from inferd.transport.credentials import Credentials, tls_context
@@ -233,8 +234,7 @@ class GrpcConnection(Link):
     async def _open_socket(self, deadline: float) -> socket.socket:
         if isinstance(address := self._address, UnixAddress):
             return await self._connect(socket.AF_UNIX, str(address.path), deadline)
-        find = functools.partial(socket.getaddrinfo, *address, type=socket.SOCK_STREAM)
-        *others, last = await self._waiter.offload(find)
+        *others, last = await self._waiter.offload(lambda: _resolve(address))
         for family, _, _, _, place in others:
             try:  # One that is silent must leave time for the next.
                 sock = await self._connect(family, place, within(CONNECT_SECONDS / 4, deadline))
@@ -247,7 +247,8 @@ class GrpcConnection(Link):
         return await self._secure(sock, address.host, deadline) if self._credentials.tls else sock
 
     async def _connect(self, family: int, place: Any, deadline: float) -> socket.socket:
-        sock = self.socket = socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        with no_fork:  # A child must find the socket, to close its copy.
+            sock = self.socket = socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         if (code := sock.connect_ex(place)) == errno.EINPROGRESS:
             if not await self._waiter.until_ready(sock, deadline, to_write=True):
                 raise errors.timed_out()
@@ -258,12 +259,14 @@ class GrpcConnection(Link):
 
     async def _secure(self, plain: socket.socket, host: str, deadline: float) -> socket.socket:
         assert self._credentials.tls
-        context = tls_context(self._credentials.tls)
-        sock = context.wrap_socket(plain, server_hostname=host, do_handshake_on_connect=False)
-        self.socket = sock
+        with no_fork:
+            context = tls_context(self._credentials.tls)
+            sock = context.wrap_socket(plain, server_hostname=host, do_handshake_on_connect=False)
+            self.socket = sock
         while True:
             try:
-                sock.do_handshake()
+                with no_fork:
+                    sock.do_handshake()
                 return sock
             except OSError as error:
                 if not would_block(error):
@@ -300,6 +303,11 @@ class _NotReached(OSError):
     """Nothing took the connection."""
 
 
+def _resolve(address: TcpAddress) -> list[Any]:
+    with no_fork:
+        return socket.getaddrinfo(*address, type=socket.SOCK_STREAM)
+
+
 def _why(cause: OSError) -> str:
     if problem := getattr(cause, "verify_message", ""):
         return f"its certificate cannot be verified: {problem}"
@@ -320,7 +328,8 @@ def _why_no_socket(address: UnixAddress, cause: OSError) -> str:
 
 def _described(details: str) -> errors.Error | None:
     """The daemon names its error's class in the status's details."""
-    from google.rpc import error_details_pb2, status_pb2
+    with no_fork:
+        from google.rpc import error_details_pb2, status_pb2
 
     status = status_pb2.Status.FromString(base64.b64decode(details + "=="))
     info = error_details_pb2.ErrorInfo()

@@ -8,10 +8,12 @@ it reads and writes only while its caller waits.
 import mmap
 import socket
 import struct
+from contextlib import nullcontext
 
 import hpack
 
 from inferd.errors import timed_out
+from inferd.forks import no_fork
 from inferd.transport.waiting import Deadline, Waiter, is_ready, time_left, within
 
 QUIET_SECONDS, PING_SECONDS = 30.0, 20.0
@@ -35,6 +37,7 @@ class Http2:
 
     def __init__(self, sock: socket.socket, waiter: Waiter) -> None:
         self._socket, self._waiter = sock, waiter
+        self._guard = nullcontext() if type(sock) is socket.socket else no_fork  # For OpenSSL.
         self._sends_pings = sock.family != socket.AF_UNIX
         self._buffer = memoryview(mmap.mmap(-1, _READ_SIZE, mmap.MAP_PRIVATE))  # Untouched is free.
         self._inbox, self._outbox = bytearray(), bytearray(_PREFACE)
@@ -127,7 +130,8 @@ class Http2:
     def _write(self) -> None:
         try:
             while self._outbox:
-                del self._outbox[: self._socket.send(self._outbox)]
+                with self._guard:
+                    del self._outbox[: self._socket.send(self._outbox)]
         except OSError as error:
             if not would_block(error):
                 self._outbox.clear()  # A read will say why, after any last words from the peer.
@@ -135,7 +139,8 @@ class Http2:
     def _read(self) -> None:
         """The buffer has room for a whole TLS record, so no bytes stay where no poll sees them."""
         try:
-            count = self._socket.recv_into(self._buffer)
+            with self._guard:
+                count = self._socket.recv_into(self._buffer)
         except OSError as error:
             if would_block(error):
                 return

@@ -99,6 +99,7 @@ class Pool(Generic[L]):
             if link in self._all:
                 self._all.remove(link)
                 self._room, self._withheld = self._room + 1 + self._withheld, 0
+        link.interrupt()  # Which works even if a child has a copy of the socket.
         link.close()
         self._grant()
 

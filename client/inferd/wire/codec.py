@@ -82,7 +82,8 @@ def encode(value: object, payload: Payload, depth: int = 0) -> Value:
         if keys is None or values is None or keys.ndim != 1 or values.ndim != 1:
             raise InvalidArgument("a map's keys, and its values, must be all numbers or all text")
         return Map(_encode_array(keys, payload, True), _encode_array(values, payload, True))
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+    # `np.ma` is imported on first use, so it is named only for an array that has a mask.
+    if isinstance(value, np.ndarray) and hasattr(value, "mask") and np.ma.is_masked(value):
         raise InvalidArgument("a masked array's mask would be lost; fill it first")
     if hasattr(value, "__array__"):
         try:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from inferd.errors import InvalidArgument
+from inferd.forks import no_fork
 
 STRING = 8
 
@@ -59,7 +60,8 @@ def to_numpy(code: int) -> np.dtype[Any]:
     if code not in NAMES:
         raise InvalidArgument(f"{code} is not the number of a tensor type that onnxruntime has")
     if code in SMALL:
-        import ml_dtypes  # Slow to import, and most programs never need it.
+        with no_fork:
+            import ml_dtypes  # Slow to import, and most programs never need it.
 
         dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, NAMES[code]))
         return dtype

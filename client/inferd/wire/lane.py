@@ -91,10 +91,11 @@ class Arena:
 
     def close(self) -> None:
         """Drop the memory. The mapping goes with the last array that looks into it."""
-        if self.fd >= 0:
-            os.close(self.fd)
-            self.fd, self._view = -1, NOTHING
+        fd, self.fd = self.fd, -1  # First, so that a child forked meanwhile does not close it too.
+        if fd >= 0:
+            self._view = NOTHING
             del self.memory
+            os.close(fd)
 
     def _remap(self) -> None:
         self.memory = mmap.mmap(self.fd, 0)
