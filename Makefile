@@ -30,7 +30,7 @@ export ORT_DISABLE_TELEMETRY := 1
 
 .PHONY: test-lowest soak soak-short fuzz whisper bench-sessions bench-scaling
 .PHONY: demo install-cuda test test-lengthy test-slow test-providers test-gpu test-packaging test-systemd lavapipe
-.PHONY: lint protos check-protos bench bench-caches bench-jobs bench-tracing clean
+.PHONY: lint protos check-protos bench bench-caches bench-jobs bench-overhead bench-tracing clean
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
@@ -105,6 +105,9 @@ bench-caches: $(VENV)/.installed
 
 bench-jobs: $(VENV)/.installed
 	$(BIN)/python benchmarks/jobs.py
+
+bench-overhead: $(VENV)/.dev
+	$(BIN)/python benchmarks/overhead.py
 
 bench-sessions: $(VENV)/.dev build/whisper/.exported
 	$(BIN)/python benchmarks/sessions.py

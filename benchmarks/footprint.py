@@ -45,13 +45,17 @@ def private_memory(server: Server) -> int:
     return _total(server, "status", "RssAnon") + _total(server, "status", "RssShmem")
 
 
+def pss(server: Server) -> int:
+    return _total(server, "smaps_rollup", "Pss")
+
+
 def _idle(ours: Server, peer: Server, seconds: float) -> Section:
     before = _cpu_seconds(ours), _cpu_seconds(peer)
     time.sleep(seconds)
     mine, theirs = (
         (_cpu_seconds(s) - t) / seconds for s, t in zip((ours, peer), before, strict=True)
     )
-    memory = [_total(server, "smaps_rollup", "Pss") for server in (ours, peer)]
+    memory = pss(ours), pss(peer)
     return Section(
         "Idle, with MiniLM warm",
         [

@@ -23,6 +23,7 @@ def relu(workload: Workload, rounds: int) -> Section:
     return _section(
         workload,
         timings,
+        at_most("local time against in process", timings[LANE].p50 / timings[IN_PROCESS].p50, 3.5),
         at_least("local speed against Triton's", timings[TRITON].p50 / timings[LANE].p50, 15),
         at_least("speed over TCP against Triton's", timings[TRITON].p50 / timings[TCP].p50, 1),
     )
@@ -42,7 +43,7 @@ def pooling(workload: Workload, rounds: int) -> Section:
 def minilm(workload: Workload, rounds: int) -> Section:
     timings = _measure(workload, 2 * rounds)
     ratio = timings[LANE].p50 / timings[IN_PROCESS].p50
-    return _section(workload, timings, at_most("local time against in process", ratio, 1.05))
+    return _section(workload, timings, at_most("local time against in process", ratio, 1.03))
 
 
 def as_a_drop_in(workload: Workload, rounds: int) -> Section:

@@ -43,7 +43,7 @@ def against_triton(workload: Workload, rounds: int, cores: int) -> Section:
         f"{workload.title}, {_FEW} client processes: calls a second / p99",
         [
             *(_rate(name, timing) for name, timing in timings.items()),
-            at_least("throughput against Triton's best", mine.throughput / best.throughput, 1.25),
+            at_least("throughput against Triton's best", mine.throughput / best.throughput, 1.4),
             at_most("p99 against its p99", mine.p99 / best.p99, 1),
         ],
     )
