@@ -41,8 +41,8 @@ from inferd_daemon.supervisor.engine import Engine
 from inferd_daemon.supervisor.engines import Engines, Listen
 from inferd_daemon.supervisor.processes import ChildSettings, Workers
 from inferd_daemon.traces.profile_dir import ProfileDir
-from inferd_daemon.traces.recorder import Recorder
-from inferd_daemon.traces.recordings import Recordings, SingleCalls
+from inferd_daemon.traces.recorder import CaptureControl
+from inferd_daemon.traces.recordings import CallProfiles, Recordings
 from inferd_daemon.traces.store import Stored, TraceStore
 
 
@@ -75,7 +75,7 @@ class Services:
             settings.trace_retention,
             settings.trace_store_size,
         )
-        self.recorder = Recorder(recordings, self.traces, state.scratch, group)
+        self.recorder = CaptureControl(recordings, self.traces, state.scratch, group)
         self.profiles = ProfileDir(settings.profile_dir, recordings, state.scratch)
 
         registry = Table(state.database, "models", Registration)
@@ -131,7 +131,7 @@ class Services:
             self.catalog,
             warmer,
             quarantine,
-            SingleCalls(recordings, state.scratch),
+            CallProfiles(recordings, state.scratch),
             settings.max_request_size,
             settings.max_queue,
         )

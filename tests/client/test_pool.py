@@ -1,6 +1,8 @@
 """Connections come and go without harm: after a timeout, when idle, and with few descriptors."""
 
+import itertools
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -13,6 +15,8 @@ import pytest
 
 import inferd
 from harness import wait_until
+from inferd.transport.http2 import Http2
+from inferd.transport.waiting import BlockingWaiter, deadline_after, finish
 from small_models import add, counter
 
 CROWD = """
@@ -83,3 +87,75 @@ def test_a_daemon_with_few_descriptors_serves_a_crowd(start_daemon, shared_cache
         for address in (daemon.address, daemon.address, daemon.tcp_address)
     ]
     assert [crowd.communicate(timeout=60)[0] for crowd in crowds] == [b"200\n"] * 3
+
+
+def at_each_line(work, act):
+    """Repeat some work, and act once in each round, as a signal's handler might: a line later."""
+    for moment in itertools.count():
+        lines = itertools.count()
+
+        def trace(frame, event, _, lines=lines, moment=moment):
+            if "inferd/transport" not in frame.f_code.co_filename:
+                return None
+            if event == "line" and next(lines) == moment:
+                act()
+            return trace
+
+        yield work(lambda: sys.settrace(trace))
+        if next(lines) <= moment:
+            return
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+@pytest.mark.parametrize("path", ["lane", "grpc"])
+def test_an_interrupt_at_any_line_of_a_call_costs_the_client_nothing(daemon, path):
+    client, feed = daemon.connect(path), {"x": np.ones(1, np.float32)}
+
+    def interrupt():
+        raise KeyboardInterrupt
+
+    def work(arm):
+        for _ in range(4):
+            assert client.infer("plus-one", feed, timeout=10)["y"] == 2
+        with suppress(KeyboardInterrupt):
+            arm()
+            client.infer("plus-one", feed)
+        sys.settrace(None)
+
+    for _ in range(4):  # So that more lanes are lost than the pool has.
+        assert len(list(at_each_line(work, interrupt))) > 20
+
+
+def test_a_client_can_be_closed_at_any_line_of_its_own_call(daemon):
+    clients = []
+
+    def work(arm):
+        clients.append(inferd.connect(daemon.address))
+        (session := clients[-1].session({"y": "x"})).infer("plus-one", {"x": [0]})
+        try:
+            arm()
+            return session.infer("plus-one", {}, outputs=["y"])["y"].item()
+        except inferd.FailedPrecondition as error:
+            return str(error)
+        finally:
+            sys.settrace(None)
+            clients[-1].close()
+
+    assert set(at_each_line(work, lambda: clients[-1].close())) == {2, "this client is closed"}
+
+
+def test_a_write_that_had_to_wait_ends_with_no_word_from_the_peer(monkeypatch):
+    ours, theirs = socket.socketpair()
+    refusals, send = [BlockingIOError], socket.socket.send
+
+    def send_at_the_second_try(sock, data):
+        if refusals:
+            raise refusals.pop()
+        return send(sock, data)
+
+    monkeypatch.setattr(socket.socket, "send", send_at_the_second_try)
+    with ours, theirs:
+        ours.setblocking(False)
+        (http := Http2(ours, BlockingWaiter())).open_stream([])
+        finish(http.send(b"the body", deadline_after(5)))
+        assert theirs.recv(1000).endswith(b"the body")

@@ -69,10 +69,13 @@ def test_any_change_to_a_call_is_noticed(client, name):
 
 def test_a_list_of_outputs_may_be_changed_between_calls(client, name):
     client.load(model(PAIR), name)
-    feed, outputs = {"a": floats(5), "b": floats(1)}, ["gap"]
-    settle(client, name, feed, outputs=outputs)
-    outputs[0] = "sum"
-    assert client.infer(name, feed, outputs=outputs) == {"sum": 6}
+    for outputs in (["gap"], []):
+        settle(client, name, feed := {"a": floats(5), "b": floats(1)}, outputs=outputs)
+        outputs[:] = ["sum"]
+        assert client.infer(name, feed, outputs=outputs) == {"sum": 6}
+    settle(client, name, feed, version=1)
+    with pytest.raises(inferd.InvalidArgument):
+        client.infer(name, feed, version=1.0)
 
 
 def test_outputs_may_change_their_shape_and_a_run_may_fail(client, name):

@@ -11,12 +11,12 @@ from pathlib import Path
 import grpc
 import numpy as np
 import pytest
-from inferd_daemon.calls.payloads import chunks_of
 
 import inferd
 import small_models
 from harness import Daemon, wait_until
 from inferd.v1 import jobs_pb2, jobs_pb2_grpc
+from inferd_daemon.ipc.payloads import chunks_of
 from inferd_daemon.jobs import ledger
 from inferd_daemon.jobs.bodies import Bodies, Head
 from small_models import FATAL

@@ -1,7 +1,4 @@
-"""Arguments that callers may write in more than one way.
-
-From the arguments of a call to the request that stands for it.
-"""
+"""Checking a call's arguments, and turning them into what is sent."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -46,7 +43,7 @@ def model_options(
     return msgspec.structs.replace(checked, device=device_name(device or checked.device))
 
 
-def prepare(
+def build_request(
     model: str,
     inputs: Mapping[str, object],
     outputs: Sequence[str] | None,

@@ -63,7 +63,7 @@ class Base:
     async def _call_once(self, request: Any, timeout: float | None) -> Any:
         return await self._channel.call_once(request, deadline_after(timeout))
 
-    async def _send(
+    async def _upload_model(
         self, source: sources.ModelSource, progress: OnProgress, timeout: float | None
     ) -> tuple[sources.Source, float | None]:
         """See that the daemon has a model's files. The deadline runs from when they are found."""

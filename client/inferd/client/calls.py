@@ -2,8 +2,9 @@
 
 from inferd.client.comparison import ComparisonCalls
 from inferd.client.compiler import CompilerCalls
+from inferd.client.inference import InferenceCalls
 from inferd.client.jobs import JobCalls
-from inferd.client.models import TuningCalls
+from inferd.client.models import ModelCalls
 from inferd.client.sessions import SessionCalls
 from inferd.client.traces import TraceCalls
 from inferd.types import Device, Status, Usage
@@ -11,7 +12,9 @@ from inferd.v1 import devices_pb2, status_pb2, usage_pb2
 from inferd.wire.messages import read
 
 
-class Calls(ComparisonCalls, TuningCalls, JobCalls, CompilerCalls, TraceCalls, SessionCalls):
+class Calls(
+    ComparisonCalls, ModelCalls, InferenceCalls, JobCalls, CompilerCalls, TraceCalls, SessionCalls
+):
     """Every call takes `timeout`, in seconds, and within it waits for a daemon that restarts."""
 
     async def close(self) -> None:

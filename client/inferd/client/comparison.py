@@ -114,7 +114,7 @@ class ComparisonCalls(IntermediateCalls, InferenceCalls):
         if served:
             label, files = served.name, await self._files(served, deadline)
         else:
-            found, _ = await self._send(source, progress, time_left(deadline))
+            found, _ = await self._upload_model(source, progress, time_left(deadline))
             label, files = found.description, [local.file for local in found.files]
         name = f"compare-{os.urandom(6).hex()}"
         request = build(

@@ -1,7 +1,4 @@
-"""The calls that compile models ahead of time, and those on the cache of compiled models.
-
-Receiving what the compiler wrote.
-"""
+"""The calls that compile models ahead of time, and those on the cache of compiled models."""
 
 import io
 import os
@@ -155,7 +152,7 @@ class CompilerCalls(Base):
         progress: OnProgress,
         timeout: float | None,
     ) -> CompiledModel:
-        found, deadline = await self._send(source, progress, timeout)
+        found, deadline = await self._upload_model(source, progress, timeout)
         request.MergeFrom(build(type(request), files=[local.file for local in found.files]))
         return await self._channel.stream(
             lambda: [request], partial(receive, destination, progress), deadline

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from msgspec.structs import replace
 
 from inferd.analysis.trace.file import Trace
-from inferd.client.arguments import prepare
+from inferd.client.arguments import build_request
 from inferd.client.base import Base
 from inferd.errors import InvalidArgument
 from inferd.transport.channel import Channel
@@ -51,15 +51,16 @@ class InferenceCalls(Base):
         Nested lists of numbers are converted to the type that the model takes, if they fit it.
         """
         deadline = None if timeout is None else deadline_after(timeout)
-        if is_usual := type(model) is str and type(inputs) is dict and type(outputs) in _LISTS:
-            arguments, plan = self._plans.get(model, _NO_PLAN)
-            if plan and arguments == ([*inputs], outputs, version, priority):
-                frame = plan.inputs.pack([*inputs.values()])
-                if frame:
-                    return await self._routers[plan.request.priority].repeat(plan, frame, deadline)
-        request, payload = prepare(model, inputs, outputs, version, priority)
-        if is_usual and not payload.size and self._channel.is_local:
-            self._plans.consider(request, ([*inputs], outputs and outputs[:], version, priority))
+        arguments: object = None
+        if type(model) is str and type(inputs) is dict and type(outputs) in _LISTS:
+            arguments = [*inputs], [*outputs] if outputs else None, version, type(version), priority
+            planned, plan = self._plans.get(model, _NO_PLAN)
+            if plan and planned == arguments and (frame := plan.inputs.pack([*inputs.values()])):
+                router = self._routers[plan.request.priority]
+                return await router.call_prepared(plan, frame, deadline)
+        request, payload = build_request(model, inputs, outputs, version, priority)
+        if arguments and not payload.size and self._channel.is_local:
+            self._plans.consider(request, arguments)
         return await self._routers[request.priority].call(request, payload, deadline)
 
     async def infer_many(
@@ -115,7 +116,7 @@ class InferenceCalls(Base):
     ) -> tuple[dict[str, Any], Trace]:
         """As `infer`, and also return this one call's trace. It needs and disturbs no capture."""
         deadline = deadline_after(timeout)
-        request, payload = prepare(model, inputs, outputs, version)
+        request, payload = build_request(model, inputs, outputs, version)
         result, reply = await self._routers[NORMAL].by_grpc(
             request, payload, deadline, profile=True
         )
@@ -159,7 +160,7 @@ async def _requests(
     """Each with a copy of its tensors, since whoever gives them may fill the same arrays again."""
 
     def take(feed: Mapping[str, object]) -> tuple[Request, Payload]:
-        request, payload = prepare(model, feed, outputs, version, priority)
+        request, payload = build_request(model, feed, outputs, version, priority)
         return request, payload.detach()
 
     try:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from inferd import errors, names, sources
 from inferd.analysis.intermediates import Intermediates, Selection, Survey
 from inferd.client import arguments
-from inferd.client.arguments import Size, prepare
+from inferd.client.arguments import Size, build_request
 from inferd.client.base import OnProgress, follow, ignore
 from inferd.client.models import ModelCalls
 from inferd.forks import late_import
@@ -52,7 +52,7 @@ class IntermediateCalls(ModelCalls):
         elif version is not None:
             raise errors.InvalidArgument("only a served model has versions, and this is a source")
         else:
-            source, deadline = await self._send(model, report, timeout)
+            source, deadline = await self._upload_model(model, report, timeout)
             name, files = source.default_name, [local.file for local in source.files]
         chosen = None if options is None else over(served, options)
         found = await self._inspect(
@@ -87,7 +87,7 @@ class IntermediateCalls(ModelCalls):
         options: ModelOptions | None = None,
     ) -> Intermediates:
         """The arrays are mapped from a nameless file, so they need not fit in memory."""
-        request, payload = prepare(name, inputs, None, version)
+        request, payload = build_request(name, inputs, None, version)
         head = build(pb.IntermediatesHead, files=files, options=options, selection=selection)
         protos.fill_request(head.call, request)
         parts = partial(with_chunks, pb.GetIntermediatesRequest(head=head), payload)

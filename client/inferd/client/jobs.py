@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, Self, TypeVar, get_args
 
 from inferd import errors, names
-from inferd.client.arguments import prepare
+from inferd.client.arguments import build_request
 from inferd.client.base import Base
 from inferd.transport.channel import Channel
 from inferd.transport.grpc_connections import GrpcConnection, with_chunks
@@ -97,7 +97,7 @@ class JobCalls(Base):
         deadline = deadline_after(timeout)
         if isinstance(inputs, Mapping):  # So that equal inputs are equal bytes, for the key.
             inputs = dict(sorted(inputs.items(), key=lambda item: str(item[0])))
-        request, payload = prepare(model, inputs, outputs, version, priority)
+        request, payload = build_request(model, inputs, outputs, version, priority)
         # Without a key, a submit that is cut off and sent again would make two jobs.
         head = build(pb.JobHead, key=key or names.secret_key(), group=group)
         protos.fill_request((first := pb.StreamJobsRequest(submit=head)).submit.call, request)

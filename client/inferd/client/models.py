@@ -1,7 +1,4 @@
-"""The calls that load models and manage them.
-
-The calls that tune a model.
-"""
+"""The calls that load, manage and tune models."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -10,7 +7,7 @@ from typing import Any
 
 from inferd import errors, names, sources
 from inferd.client import arguments
-from inferd.client.arguments import Duration, prepare
+from inferd.client.arguments import Duration, build_request
 from inferd.client.base import Base, OnProgress, follow, ignore, upload_missing
 from inferd.transport.grpc_connections import with_chunks
 from inferd.transport.waiting import Deadline, deadline_after
@@ -52,7 +49,7 @@ class ModelCalls(Base):
             name = name or sources.default_name(source)
             with suppress(errors.NotFound):  # This only saves the files' trip: the daemon decides.
                 return await self.model(name, timeout=timeout)
-        found, deadline = await self._send(source, report, timeout)
+        found, deadline = await self._upload_model(source, report, timeout)
         request = build(
             models_pb2.LoadModelRequest,
             name=name or found.default_name,
@@ -124,14 +121,6 @@ class ModelCalls(Base):
         request = build(models_pb2.RemoveModelRequest, name=name)
         await self._call_once(request, timeout)
 
-    async def _load(
-        self, request: models_pb2.LoadModelRequest, progress: OnProgress, deadline: Deadline
-    ) -> Model:
-        receive = partial(follow, Model, progress)
-        return await self._channel.stream(lambda: [request], receive, deadline)
-
-
-class TuningCalls(ModelCalls):
     async def tune(
         self,
         name: str,
@@ -151,7 +140,7 @@ class TuningCalls(ModelCalls):
         if goal not in ("latency", "throughput"):
             raise errors.InvalidArgument(f"a goal is latency or throughput, not {goal!r:.40}")
         options = TuneOptions(goal, concurrency or 0, parse_duration(duration), dry_run)
-        request, payload = prepare(name, inputs, None, None)
+        request, payload = build_request(name, inputs, None, None)
         protos.fill_request((head := build(pb.TuneHead, options=options)).call, request)
         parts = partial(with_chunks, pb.TuneModelRequest(head=head), payload)
         receive = partial(follow, TuneReport, progress or ignore)
@@ -162,3 +151,9 @@ class TuningCalls(ModelCalls):
         request = build(pb.ResetTuningRequest, name=name)
         response = await self._call(request, timeout)
         return read(response.model, Model)
+
+    async def _load(
+        self, request: models_pb2.LoadModelRequest, progress: OnProgress, deadline: Deadline
+    ) -> Model:
+        receive = partial(follow, Model, progress)
+        return await self._channel.stream(lambda: [request], receive, deadline)

@@ -1,7 +1,4 @@
-"""Sessions: calls whose tensors stay in the engine.
-
-A tensor that stays in the engine.
-"""
+"""Sessions: calls whose tensors stay in the engine, and the handles of those tensors."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn, Self
@@ -9,7 +6,7 @@ from typing import Any, NoReturn, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from inferd.client.arguments import names, prepare
+from inferd.client.arguments import build_request, names
 from inferd.client.base import Base
 from inferd.errors import InvalidArgument
 from inferd.transport.sessions import SessionConnection
@@ -95,7 +92,9 @@ class Session:
         """
         deadline = deadline_after(timeout)
         inputs = dict(inputs) if isinstance(inputs, Mapping) else inputs  # To keep its handles.
-        request, payload = prepare(_named(model), self._held(inputs), outputs, version, priority)
+        request, payload = build_request(
+            _named(model), self._held(inputs), outputs, version, priority
+        )
         step = Step("infer", request, names(keep, "keep"))
         return self._handles((await self._steps.take(step, payload, deadline))[0])
 
@@ -103,7 +102,7 @@ class Session:
         self, model: str, *, version: int | None = None, timeout: float | None = None
     ) -> int:
         """Pin a model's version now, and not when it is first run. Returns its number."""
-        request, payload = prepare(_named(model), {}, None, version)
+        request, payload = build_request(_named(model), {}, None, version)
         return (await self._steps.take(Step("pin", request), payload, deadline_after(timeout)))[1]
 
     async def upload(self, tensor: object, *, timeout: float | None = None) -> Handle:

@@ -49,7 +49,7 @@ class AsyncioWaiter:
     def event(self) -> Event:
         return asyncio.Event()
 
-    async def until_set(self, event: asyncio.Event, deadline: Deadline) -> None:
+    async def until_set(self, event: asyncio.Event, deadline: float) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(time_left(deadline)):
                 await event.wait()

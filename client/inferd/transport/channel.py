@@ -12,7 +12,7 @@ from inferd.transport.connections import LaneConnection, NoDescriptors
 from inferd.transport.credentials import Credentials
 from inferd.transport.grpc_connections import CONNECT_SECONDS, GrpcConnection, Stale
 from inferd.transport.pool import POOL_SIZE, Pool
-from inferd.transport.retries import DaemonAway, Retry, retrying
+from inferd.transport.retries import DaemonAway, Retry, TurnedAway, retrying
 from inferd.transport.waiting import Deadline, Waiter, deadline_after
 from inferd.v1 import inference_pb2, status_pb2
 from inferd.wire.frames import PROTOCOL_VERSION
@@ -23,6 +23,8 @@ _MOST_RPCS = 128
 """At once, apart from those that run models."""
 _BALANCED_SECONDS = 2.0
 """A balancer picks a daemon for each RPC. One that lasted could be neither drained nor moved."""
+_MOST_SHORTAGES, _SHORTAGE_SECONDS = 20, 0.05
+"""Other threads may hold the last descriptors for a moment, while they try to open lanes."""
 _CLOSED = "this client is closed"
 
 
@@ -146,9 +148,19 @@ class Channel:
     async def acquire(
         self, pool: Pool[GrpcConnection], deadline: Deadline, *, may_wait: bool = True
     ) -> GrpcConnection:
-        connect = partial(self.connect, deadline)
+        connect, shortages = partial(self.connect, deadline), 0
         while True:
-            found = pool.take_idle() or await pool.acquire(connect, deadline, may_wait=may_wait)
+            try:
+                found = pool.take_idle() or await pool.acquire(connect, deadline, may_wait=may_wait)
+            except (NoDescriptors, TurnedAway) as shortage:
+                for each in list(self._pools):
+                    if each.expires:
+                        each.discard_idle()
+                shortages += 1
+                if isinstance(shortage, TurnedAway) or not may_wait or shortages > _MOST_SHORTAGES:
+                    raise
+                await self.waiter.sleep(_SHORTAGE_SECONDS)
+                continue
             if not found.idle_since or found.resume(_BALANCED_SECONDS * self._is_balanced):
                 return found
             pool.discard(found)

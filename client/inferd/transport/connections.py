@@ -147,7 +147,7 @@ class LaneConnection(Link):
             if type(frame) is not Step:  # A session's engine may have left word of why it hung up.
                 raise LaneBroke(was_sent=False) from None
 
-    def repeat(self, frame: bytes) -> bytes | None:
+    def send_bare(self, frame: bytes) -> bytes | None:
         """Send a bare frame. Returns its answer if that came at once, through the mailbox."""
         token, self._token = self._token, NO_TOKEN
         try:

@@ -19,7 +19,7 @@ from inferd.transport.addresses import SYSTEM_SOCKET, Address, TcpAddress, UnixA
 from inferd.transport.connections import Link, check_descriptors
 from inferd.transport.credentials import Credentials, tls_context
 from inferd.transport.http2 import Http2, would_block
-from inferd.transport.retries import DaemonAway, Retry
+from inferd.transport.retries import DaemonAway, Retry, TurnedAway
 from inferd.transport.waiting import Deadline, Waiter, time_left, within
 from inferd.v1 import inference_pb2, sessions_pb2
 from inferd.wire import protos
@@ -292,7 +292,8 @@ class GrpcConnection(Link):
                 f"{address} hung up; the daemon there may use no TLS, or want a client certificate "
                 "(INFERD_CLIENT_CERT and INFERD_CLIENT_KEY) from its own authority"
             )
-        return DaemonAway(errors.Unavailable(problem), was_reached=was_reached)
+        kind = TurnedAway if was_reached else DaemonAway
+        return kind(errors.Unavailable(problem), was_reached=was_reached)
 
 
 class Stale(Retry):
@@ -316,7 +317,7 @@ def _why(cause: OSError) -> str:
 
 def _why_no_socket(address: UnixAddress, cause: OSError) -> str:
     if not isinstance(cause, _NotReached) or cause.errno == errno.EAGAIN:
-        return f"the daemon at {address.path} does not answer"
+        return f"the daemon at {address.path} does not answer, or can open no more files"
     if cause.errno == errno.EACCES:
         return f"no permission to open {address.path}; only its owner and its group may"
     is_usual = address.path in (SYSTEM_SOCKET, user_socket())

@@ -102,7 +102,6 @@ class Http2:
 
     async def advance(self, deadline: Deadline) -> None:
         """Wait until more can be written or read, and do so."""
-        self._write()
         if not await self._wait(QUIET_SECONDS, deadline):
             self._queue(_PING, 0, 0, bytes(8))
             self._write()

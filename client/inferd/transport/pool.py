@@ -1,4 +1,8 @@
-"""The one pool of connections. It is bounded, closes what is idle, and starts afresh in a fork."""
+"""The one pool of connections. It is bounded, closes what is idle, and starts afresh in a fork.
+
+A signal's handler or a finalizer may enter it, or raise in it, between any two lines. So it holds
+busy links only weakly: one that an exception loses closes itself, and its room is free again.
+"""
 
 import os
 import threading
@@ -6,18 +10,23 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
+from weakref import ref
 
 from inferd.errors import Error, timed_out
 from inferd.transport.connections import Link, NoDescriptors
-from inferd.transport.waiting import Deadline, Event, Waiter
+from inferd.transport.retries import TurnedAway
+from inferd.transport.waiting import Deadline, Event, Waiter, time_left, within
 
 L = TypeVar("L", bound=Link)
 
 POOL_SIZE = 32
 _RESERVE = 8
+_RECHECK_SECONDS = 0.5
+"""How often a waiting caller looks for room that nothing announced."""
 _SWEEP_SECONDS = 1.0
-_IDLE_SECONDS, _LARGE_IDLE_SECONDS = 30.0, 2.0
+_IDLE_SECONDS, _LARGE_IDLE_SECONDS = 5.0, 2.0
 
 
 class _Claim(Generic[L]):
@@ -31,14 +40,13 @@ class _Claim(Generic[L]):
 class Pool(Generic[L]):
     """Past `size` calls at once, they wait in order. Of idle links, it keeps one small one."""
 
-    _room: int
-    """How many more links may be opened."""
-    _withheld: int
-    """Room that comes back once a descriptor is free."""
+    _limit: int
+    """The size, or fewer while this process or the daemon is out of descriptors."""
+    _is_granting: bool
     _is_sweeping: bool
 
     def __init__(self, waiter: Waiter, size: int = POOL_SIZE, *, expires: bool = True) -> None:
-        self._waiter, self._size, self._expires = waiter, size, expires
+        self._waiter, self._size, self.expires = waiter, size, expires
         self._closed_with: Error | None = None
         self._empty()
         _POOLS.add(self)
@@ -52,34 +60,35 @@ class Pool(Generic[L]):
 
     def has_plenty(self) -> bool:
         """A caller that holds links must take no more without this, or all might wait for ever."""
-        return self._room + len(self._idle) > _RESERVE
+        return self._room() + len(self._idle) > _RESERVE
 
     async def acquire(
         self, open_link: Callable[[], Awaitable[L]], deadline: Deadline, *, may_wait: bool = True
     ) -> L:
-        """An idle link or a new one. With no descriptor left, it waits for one that is in use."""
-        while not (link := await self._wait_for_room(deadline)):
+        """An idle link or a new one. If no more can be opened, it waits for one that is in use."""
+        link = None
+        while not link:
+            claim = _Claim[L](self._waiter.event())
             try:
-                self.check_open()
-                link = await open_link()
-            except BaseException as failure:
-                with self._lock:
-                    is_shrunk = isinstance(failure, NoDescriptors) and may_wait and self._all
-                    self._withheld += bool(is_shrunk)
-                if is_shrunk:
-                    continue
-                self._make_room()
-                raise
-            with self._lock:
-                self._all.add(link)
-            break
+                await self._wait(claim, deadline)
+                link, claim.link = claim.link, None
+                if not link:
+                    self.check_open()
+                    link = await open_link()
+                    self._links.add(ref(link, self._links.discard))
+            except (NoDescriptors, TurnedAway):
+                if not (may_wait and self._links):
+                    raise
+                self._limit = len(self._links) or 1
+            finally:
+                self._withdraw(claim)
         if self._closed_with:
             self.discard(link)
             self.check_open()
         return link
 
     def release(self, link: L) -> None:
-        if link not in self._all:  # It was in use at a fork.
+        if ref(link) not in self._links:  # It was in use at a fork.
             return
         if link.is_large:
             link.trim()
@@ -89,18 +98,16 @@ class Pool(Generic[L]):
             self.discard_idle()
         elif self._claims:
             self._grant()
-        elif (len(self._all) > 1 or link.is_large) and self._expires and not self._is_sweeping:
-            self._is_sweeping = True
+        elif (len(self._links) > 1 or link.is_large) and self.expires and not self._is_sweeping:
             self._waiter.later(_SWEEP_SECONDS, self._sweep)
+            self._is_sweeping = True
 
     def discard(self, link: L) -> None:
         """Close a link, which cancels its call if it has one."""
-        with self._lock:
-            if link in self._all:
-                self._all.remove(link)
-                self._room, self._withheld = self._room + 1 + self._withheld, 0
         link.interrupt()  # Which works even if a child has a copy of the socket.
         link.close()
+        self._links.discard(ref(link))
+        self._limit = self._size
         self._grant()
 
     def discard_idle(self) -> None:
@@ -111,8 +118,8 @@ class Pool(Generic[L]):
         """Interrupt the calls under way. From now on, `acquire` raises this error."""
         self._closed_with = error
         self.discard_idle()
-        with self._lock:
-            for link in self._all:
+        for each in self._links.copy():
+            if link := each():
                 link.interrupt()
 
     @property
@@ -129,58 +136,62 @@ class Pool(Generic[L]):
             raise self.error() from None
 
     def _empty(self) -> None:
-        self._lock = threading.Lock()
-        self._all: set[L] = set()
+        self._lock = threading.RLock()
+        self._links: set[ref[L]] = set()
+        self._opening: set[ref[_Claim[L]]] = set()
         self._idle: deque[L] = deque()
         self._claims: deque[_Claim[L]] = deque()
-        self._room, self._withheld, self._is_sweeping = self._size, 0, False
+        self._limit, self._is_granting, self._is_sweeping = self._size, False, False
 
-    async def _wait_for_room(self, deadline: Deadline) -> L | None:
-        # Queue first and look second, so that a release in between is not missed.
-        self._claims.append(claim := _Claim[L](self._waiter.event()))
-        try:
-            self._grant()
-            if not claim.is_granted:
-                await self._waiter.until_set(claim.event, deadline)
-            if not claim.is_granted:
+    def _room(self) -> int:
+        return self._limit - len(self._opening) - len(self._links)
+
+    async def _wait(self, claim: _Claim[L], deadline: Deadline) -> None:
+        self._claims.append(claim)  # First, so that a release during the look is not missed.
+        self._grant()
+        while not claim.is_granted:
+            if time_left(deadline) == 0:
                 raise timed_out()
-        except BaseException:
-            self._withdraw(claim)
-            raise
-        return claim.link
+            await self._waiter.until_set(claim.event, within(_RECHECK_SECONDS, deadline))
+            self._grant()
 
     def _grant(self) -> None:
-        """A caller that was merely woken would lose each link to the one that released it."""
+        """Serve claims in order. A caller that was merely woken would lose the race for a link."""
         with self._lock:
-            while self._claims and ((link := self.take_idle()) or self._room):
-                self._room -= link is None
-                claim = self._claims.popleft()
-                claim.link, claim.is_granted = link, True
-                claim.event.set()
-
-    def _make_room(self) -> None:
-        with self._lock:
-            self._room += 1
-        self._grant()
+            if self._is_granting:  # This thread was interrupted here.
+                return
+            try:
+                self._is_granting = True
+                while self._claims and ((link := self.take_idle()) or self._room() > 0):
+                    claim = self._claims[0]
+                    if not link:
+                        self._opening.add(ref(claim, self._opening.discard))
+                    claim.link, claim.is_granted = link, True
+                    self._claims.popleft().event.set()
+            finally:
+                self._is_granting = False
 
     def _withdraw(self, claim: _Claim[L]) -> None:
         with self._lock:
-            if not claim.is_granted:
-                return self._claims.remove(claim)
-        return self.release(claim.link) if claim.link else self._make_room()
+            if claim in self._claims:
+                self._claims.remove(claim)
+            self._opening.discard(ref(claim))
+        if claim.link:
+            self.release(claim.link)
+        elif self._claims:
+            self._grant()
 
     async def _sweep(self) -> None:
         now = time.monotonic()
         for link in self._idle.copy():
             limit = _LARGE_IDLE_SECONDS if link.is_large else _IDLE_SECONDS
-            if now - link.idle_since > limit and (link.is_large or len(self._all) > 1):
-                try:
+            if now - link.idle_since > limit and (link.is_large or len(self._links) > 1):
+                with suppress(ValueError):  # A caller has just taken it.
                     self._idle.remove(link)
-                except ValueError:  # A caller has just taken it.
-                    continue
-                self.discard(link)
+                    self.discard(link)
         self._is_sweeping = False
-        if self._idle and (len(self._all) > 1 or any(each.is_large for each in self._idle.copy())):
+        idle = self._idle.copy()
+        if idle and (len(self._links) > 1 or any(link.is_large for link in idle)):
             self._is_sweeping = True
             self._waiter.later(_SWEEP_SECONDS, self._sweep)
 

@@ -33,6 +33,10 @@ class DaemonAway(Exception):
         """Whether something took the connection, which may have been a balancer."""
 
 
+class TurnedAway(DaemonAway):
+    """A new connection was hung up on, as by a daemon that has no descriptor for it."""
+
+
 async def retrying(
     attempt: Callable[[], Awaitable[T]],
     waiter: Waiter,

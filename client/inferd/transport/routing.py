@@ -58,24 +58,25 @@ class Router:
             return await self._finish(lanes, lane, request, payload, outlast_overload, deadline)
         return (await self.by_grpc(request, payload, deadline, outlast_overload))[0]
 
-    async def repeat(self, plan: Plan, frame: bytes, deadline: Deadline) -> Outputs:
+    async def call_prepared(self, plan: Plan, frame: bytes, deadline: Deadline) -> Outputs:
         """Make a prepared call. A lane that does not know the plan is offered it."""
         request = plan.request
         device = self._devices.get((request.model, request.version), "") if self._devices else ""
         lanes = self._lanes[device]
         if lane := lanes.take_idle() or await self._acquire_lane(device, deadline, may_wait=True):
-            known = lane.plans.get(plan.number)
+            known, outputs = lane.plans.get(plan.number), None
             try:
                 if not (known and known[0] is plan):
                     lane.send_now(plan.expand(frame), _EMPTY)
-                elif answer := lane.repeat(frame):
+                elif answer := lane.send_bare(frame):
                     outputs = lane.read_bare(answer)
-                    lanes.release(lane)
-                    return outputs
             except BaseException as failure:
-                _drop(lanes, lane, failure)
+                _discard_or_raise(lanes, lane, failure)
             else:
-                return await self._finish(lanes, lane, (plan, frame), _EMPTY, False, deadline)
+                if outputs is None:
+                    return await self._finish(lanes, lane, (plan, frame), _EMPTY, False, deadline)
+                lanes.release(lane)
+                return outputs
         return (await self.by_grpc(plan.expand(frame), _EMPTY, deadline))[0]
 
     async def start(
@@ -176,7 +177,7 @@ class Router:
                     plan = call[0]
                     lane.plans[plan.number] = plan, Layout.of(plan.number, answer.outputs)
         except BaseException as failure:
-            _drop(lanes, lane, failure)
+            _discard_or_raise(lanes, lane, failure)
         else:
             lanes.release(lane)
         if outputs is not None:
@@ -197,12 +198,14 @@ def _send(
     try:
         lane.send_now(request, payload)
     except BaseException as failure:
-        _drop(lanes, lane, failure)
+        _discard_or_raise(lanes, lane, failure)
         return False
     return True
 
 
-def _drop(lanes: Pool[LaneConnection], lane: LaneConnection, failure: BaseException) -> None:
+def _discard_or_raise(
+    lanes: Pool[LaneConnection], lane: LaneConnection, failure: BaseException
+) -> None:
     """Close a lane whose call failed, and raise the failure unless gRPC may yet answer."""
     lanes.discard(lane)
     if not isinstance(failure, LaneBroke):

@@ -25,6 +25,7 @@ _Either: TypeAlias = LaneConnection | GrpcConnection
 _RELEASE_SECONDS = 0.1
 """How long a dropped handle waits for a step to take it along, before it goes by itself."""
 _CLOSE_SECONDS = 5.0
+_GIVEN_UP = "one of its calls was given up before its answer"
 
 
 class SessionConnection:
@@ -141,10 +142,13 @@ class SessionConnection:
             self._pool.close(errors.state_lost("the daemon has stopped, or cannot be reached"))
             return self._pool.error()
         else:  # Nobody knows whether the step was taken.
-            self._pool.close(errors.state_lost("one of its calls was given up before its answer"))
+            self._pool.close(errors.state_lost(_GIVEN_UP))
         return None
 
     async def _open(self, first: Request, deadline: Deadline) -> _Either:
+        if self._has_begun:  # An interrupt lost its connection.
+            self._pool.close(errors.state_lost(_GIVEN_UP))
+            self._pool.check_open()
         if self._channel.is_local:
             self._device = await self._place(first, "", deadline)
             with suppress(NoLane):

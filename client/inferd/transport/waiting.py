@@ -58,7 +58,7 @@ class Waiter(Protocol):
 
     def event(self) -> Event: ...
 
-    async def until_set(self, event: Any, deadline: Deadline) -> None: ...
+    async def until_set(self, event: Any, deadline: float) -> None: ...
 
     async def sleep(self, seconds: float) -> None: ...
 
@@ -67,6 +67,17 @@ class Waiter(Protocol):
 
     def later(self, seconds: float, chore: Chore) -> None:
         """Do something in the background. This is safe on any thread, and in a finalizer."""
+
+
+class _ThreadEvent:
+    """For one wait. Unlike a `threading.Event`, a signal's handler can set it at any moment."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.lock.acquire()
+
+    def set(self) -> None:
+        self.lock.release()
 
 
 class BlockingWaiter:
@@ -79,10 +90,10 @@ class BlockingWaiter:
         return is_ready(sock, time_left(deadline), to_write=to_write)
 
     def event(self) -> Event:
-        return threading.Event()
+        return _ThreadEvent()
 
-    async def until_set(self, event: threading.Event, deadline: Deadline) -> None:
-        event.wait(time_left(deadline))
+    async def until_set(self, event: _ThreadEvent, deadline: float) -> None:
+        event.lock.acquire(timeout=max(deadline - time.monotonic(), 0))
 
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)

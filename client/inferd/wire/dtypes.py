@@ -1,7 +1,4 @@
-"""Element types: ONNX's numbers for them, their names, and their numpy dtypes.
-
-Conversion of numbers that came with no type of their own, as in a Python list or a CSV file.
-"""
+"""Element types: their numbers in ONNX, their names, their numpy dtypes, and lossless casts."""
 
 from functools import cache
 from typing import Any
@@ -10,9 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from inferd.errors import InvalidArgument
-from inferd.forks import no_fork
+from inferd.forks import late_import
 
 STRING = 8
+EXACT_IN_FLOAT64 = 2**53
 
 NAMES = {
     1: "float32",
@@ -60,10 +58,7 @@ def to_numpy(code: int) -> np.dtype[Any]:
     if code not in NAMES:
         raise InvalidArgument(f"{code} is not the number of a tensor type that onnxruntime has")
     if code in SMALL:
-        with no_fork:
-            import ml_dtypes  # Slow to import, and most programs never need it.
-
-        dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, NAMES[code]))
+        dtype: np.dtype[Any] = np.dtype(getattr(late_import("ml_dtypes"), NAMES[code]))
         return dtype
     return np.dtype(object if code == STRING else NAMES[code])
 
@@ -81,9 +76,6 @@ def from_numpy(dtype: np.dtype[Any]) -> int:
     if dtype.name not in CODES:
         raise InvalidArgument(f"onnxruntime has no tensors of {dtype}")
     return CODES[dtype.name]
-
-
-EXACT_IN_FLOAT64 = 2**53
 
 
 def cast(array: NDArray[Any], name: str) -> NDArray[Any]:

@@ -24,7 +24,7 @@ from inferd_daemon.models.routes import Routes
 from inferd_daemon.models.warming import Warmer
 from inferd_daemon.supervisor.engine import Engine
 from inferd_daemon.supervisor.engines import Engines
-from inferd_daemon.traces.recordings import SingleCalls
+from inferd_daemon.traces.recordings import CallProfiles
 
 _LISTING_SECONDS = 2.0
 
@@ -37,7 +37,7 @@ class Inference:
         catalog: Catalog,
         warmer: Warmer,
         quarantine: Quarantine,
-        traces: SingleCalls,
+        traces: CallProfiles,
         max_request_size: int,
         max_queue: int,
     ) -> None:

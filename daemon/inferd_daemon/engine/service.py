@@ -98,7 +98,7 @@ class Service:
             self._busy.add(lane)
             try:
                 if isinstance(request, bytes):
-                    self._serve_repeat(lane, caller, plans, mailbox, request, streak > _STREAK)
+                    self._serve_prepared(lane, caller, plans, mailbox, request, streak > _STREAK)
                 elif isinstance(request, Request):
                     self._serve_request(lane, caller, plans, request)
                 else:
@@ -139,7 +139,7 @@ class Service:
         finally:
             self._dispatcher.release(call)
 
-    def _serve_repeat(
+    def _serve_prepared(
         self,
         lane: Lane,
         caller: LaneCaller,
@@ -229,7 +229,7 @@ class Service:
         error, used = None, request.payload_size
         answer: Reply | Failure | NotHere
         try:
-            call.prepare(payload)
+            call.check_inputs(payload)
             if request.suspect:
                 values = self._dispatcher.run_suspect(call, lambda: lane.send(RunningAlone()))
             else:

@@ -17,7 +17,7 @@ from inferd_daemon.ipc.children import OnStage
 from inferd_daemon.ipc.commands import Reserve
 from inferd_daemon.ipc.tasks import MODEL_FILE, Build, Built, Probe, Source
 from inferd_daemon.logs import log
-from inferd_daemon.models.planning import Plan
+from inferd_daemon.models.planning import CompilePlan
 from inferd_daemon.storage.blobs import Blobs, content_digest
 from inferd_daemon.storage.cache import DiskCache, Found, Manifest
 from inferd_daemon.supervisor.processes import WorkerDied
@@ -55,7 +55,7 @@ class Builder:
         self._blobs, self._cache = blobs, cache
         self._shared: dict[str, _Shared] = {}
 
-    async def obtain(self, plan: Plan, origin: str, on_stage: OnStage) -> Obtained:
+    async def obtain(self, plan: CompilePlan, origin: str, on_stage: OnStage) -> Obtained:
         """Callers with the same key share one compile, which stops when the last one gives up."""
         if not (shared := self._shared.get(plan.key)):
             shared = self._shared[plan.key] = _Shared()
@@ -77,7 +77,7 @@ class Builder:
         path = await asyncio.to_thread(self._blobs.stage, files)
         return Source(str(path), files[0].name, tuple(file.name for file in files[1:]), precompiled)
 
-    async def compile(self, plan: Plan, task: Struct, result: Any, on_stage: OnStage) -> Any:
+    async def compile(self, plan: CompilePlan, task: Struct, result: Any, on_stage: OnStage) -> Any:
         label = plan.files[0].name
         try:
             return await run_compiler(plan, task, result, on_stage)
@@ -87,7 +87,7 @@ class Builder:
                 "or too large for the machine's memory"
             ) from None
 
-    async def _obtain(self, plan: Plan, origin: str, on_stage: OnStage) -> Obtained:
+    async def _obtain(self, plan: CompilePlan, origin: str, on_stage: OnStage) -> Obtained:
         if found := await asyncio.to_thread(self._cache.find, plan.key):
             return Obtained(await self._artifact(plan, found.manifest.built, found), None)
         on_stage("waiting for the compiler")
@@ -104,7 +104,7 @@ class Builder:
         return Obtained(await self._artifact(plan, built, found), (start_ns, end_ns))
 
     async def _build(
-        self, plan: Plan, origin: str, on_stage: OnStage
+        self, plan: CompilePlan, origin: str, on_stage: OnStage
     ) -> tuple[Built, Found | None]:
         source = await self.stage(plan.files, plan.precompiled)
         for _ in range(_ATTEMPTS):
@@ -121,7 +121,7 @@ class Builder:
         uncached = replace(task, folder="")
         return await self._build_and_probe(plan, uncached, on_stage), None
 
-    async def _build_and_probe(self, plan: Plan, task: Build, on_stage: OnStage) -> Built:
+    async def _build_and_probe(self, plan: CompilePlan, task: Build, on_stage: OnStage) -> Built:
         """Compile, then test batching in a separate task, whose inputs may kill the compiler."""
         built: Built = await self.compile(plan, task, Built, on_stage)
         if built.description.batching.reason:
@@ -137,7 +137,7 @@ class Builder:
             description = replace(built.description, batching=batching)
         return replace(built, description=description)
 
-    async def _artifact(self, plan: Plan, built: Built, found: Found | None) -> Artifact:
+    async def _artifact(self, plan: CompilePlan, built: Built, found: Found | None) -> Artifact:
         cached = found if MODEL_FILE in built.checksums else None
         if cached:
             path = str(cached.folder / MODEL_FILE)
@@ -155,7 +155,7 @@ class Builder:
         )
 
 
-async def run_compiler(plan: Plan, task: object, result: Any, on_stage: OnStage) -> Any:
+async def run_compiler(plan: CompilePlan, task: object, result: Any, on_stage: OnStage) -> Any:
     """Run a task in the compiler, with device memory reserved for it. May raise WorkerDied.
 
     A task that runs out of device memory is tried again with the whole budget.
@@ -176,7 +176,7 @@ async def run_compiler(plan: Plan, task: object, result: Any, on_stage: OnStage)
             engine.tell(Reserve(0))
 
 
-def _manifest(plan: Plan, origin: str, built: Built) -> Manifest:
+def _manifest(plan: CompilePlan, origin: str, built: Built) -> Manifest:
     return Manifest(
         key=plan.key,
         source=origin,

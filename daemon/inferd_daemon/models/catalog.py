@@ -17,7 +17,7 @@ from inferd_daemon.logs import log
 from inferd_daemon.models.leftovers import Leftovers
 from inferd_daemon.models.registry import Registration, Version
 from inferd_daemon.models.routes import Routes
-from inferd_daemon.models.warming import Prepared, Warmer
+from inferd_daemon.models.warming import Compiled, Warmer
 from inferd_daemon.repository.config import TritonConfig
 from inferd_daemon.storage.blobs import check_files, content_digest
 from inferd_daemon.storage.state import Table
@@ -271,7 +271,7 @@ def _with_triton_config(version: Version, load: Load) -> Version:
     return replace(version, triton=load.triton.fitted(signature.inputs, signature.outputs))
 
 
-def _next_version(load: Load, before: Registration, prepared: Prepared) -> Version:
+def _next_version(load: Load, before: Registration, prepared: Compiled) -> Version:
     return Version(
         number=load.number or before.next_number(),
         files=load.files,

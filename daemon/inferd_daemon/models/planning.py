@@ -25,7 +25,7 @@ from inferd_daemon.supervisor.engine import Engine
 from inferd_daemon.supervisor.engines import Engines
 
 
-class Plan(NamedTuple):
+class CompilePlan(NamedTuple):
     """What to compile, and how."""
 
     files: Sequence[File]
@@ -44,7 +44,7 @@ class Planner:
     def __init__(self, engines: Engines, blobs: Blobs, custom_ops: Mapping[str, Path]) -> None:
         self._engines, self._blobs, self.custom_ops = engines, blobs, custom_ops
 
-    async def plan(self, files: Sequence[File], given: ModelOptions) -> Plan:
+    async def plan(self, files: Sequence[File], given: ModelOptions) -> CompilePlan:
         return (await self.plans(files, given))[0]
 
     async def plans(
@@ -53,7 +53,7 @@ class Planner:
         given: ModelOptions,
         present: Engine | None = None,
         tunings: Mapping[str, Tuning] | None = None,
-    ) -> list[Plan]:
+    ) -> list[CompilePlan]:
         """A plan for each device that the model may go on, best first."""
         self._blobs.require(files)
         main = files[0]
@@ -77,7 +77,7 @@ class Planner:
             else:
                 key = _key(files, recipe, machine, engine.hello)
                 plans.append(
-                    Plan(files, given, recipe, bool(built_for), machine, key, engine, reason)
+                    CompilePlan(files, given, recipe, bool(built_for), machine, key, engine, reason)
                 )
         if not plans:
             raise refusals[0]

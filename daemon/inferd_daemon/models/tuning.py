@@ -14,7 +14,7 @@ from inferd_daemon.ipc.tasks import Tune
 from inferd_daemon.models.builds import Builder, run_compiler
 from inferd_daemon.models.catalog import Catalog
 from inferd_daemon.models.leftovers import Leftovers
-from inferd_daemon.models.planning import Plan, Planner
+from inferd_daemon.models.planning import CompilePlan, Planner
 from inferd_daemon.models.routes import Routes
 from inferd_daemon.supervisor.processes import WorkerDied
 
@@ -73,7 +73,7 @@ class Tuner:
         return await self._catalog.retune(name, version, {}, lambda _: None)
 
 
-async def _search(plan: Plan, task: Tune, on_stage: OnStage) -> TuneReport:
+async def _search(plan: CompilePlan, task: Tune, on_stage: OnStage) -> TuneReport:
     on_stage("waiting for the compiler")
     try:
         report: TuneReport = await run_compiler(plan, task, TuneReport, on_stage)

@@ -24,7 +24,7 @@ def _ignore(stage: str) -> None:
     pass
 
 
-class Prepared(NamedTuple):
+class Compiled(NamedTuple):
     obtained: Obtained
     engine: Engine
     placement: str
@@ -45,7 +45,7 @@ class Warmer:
         source: str,
         on_stage: OnStage,
         known: Version | None = None,
-    ) -> Prepared:
+    ) -> Compiled:
         """Find or compile a model for the first device that can take it."""
         present = self._routes.home(name, known.number if known else 0)
         tunings = known.tunings if known else None
@@ -61,12 +61,12 @@ class Warmer:
                 failures.append(f"{plan.engine.device}: {failure}")
                 continue
             if (size := obtained.artifact.description.memory) <= plan.engine.memory_budget:
-                return Prepared(obtained, plan.engine, "\n".join([*failures, plan.placement]))
+                return Compiled(obtained, plan.engine, "\n".join([*failures, plan.placement]))
             failures.append(
                 f"{plan.engine.device}: its {format_size(size)} are more than the budget"
             )
         obtained = await self._builder.obtain(last, source, on_stage)
-        return Prepared(obtained, last.engine, "\n".join([*failures, last.placement]).strip())
+        return Compiled(obtained, last.engine, "\n".join([*failures, last.placement]).strip())
 
     async def ensure(
         self, name: str, version: Version, on_stage: OnStage = _ignore
@@ -83,7 +83,7 @@ class Warmer:
         await self._routes.settle()
         return self._routes.home(name, number)
 
-    def supply(self, name: str, number: int, prepared: Prepared) -> None:
+    def supply(self, name: str, number: int, prepared: Compiled) -> None:
         (artifact, compile_ns), engine, placement = prepared
         if compile_ns:
             start_ns, end_ns = compile_ns

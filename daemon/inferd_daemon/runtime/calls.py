@@ -54,7 +54,7 @@ class Call:
         self.request, self.caller, self.runner = request, caller, runner
         self.arrival_ns = arrival_ns
 
-    def prepare(self, payload: memoryview) -> None:
+    def check_inputs(self, payload: memoryview) -> None:
         """Check the request against the model."""
         signature = self.runner.signature
         self.feed = signature.feed(self.request.inputs, payload)

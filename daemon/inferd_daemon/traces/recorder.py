@@ -20,7 +20,7 @@ _SMALLEST = 4096
 _ID = re.compile("[A-Za-z0-9-]{0,64}")
 
 
-class Recorder:
+class CaptureControl:
     def __init__(
         self, recordings: Recordings, store: TraceStore, scratch: Path, group: asyncio.TaskGroup
     ) -> None:

@@ -160,7 +160,7 @@ class Recordings(Observer):
             )
 
 
-class SingleCalls:
+class CallProfiles:
     def __init__(self, recordings: Recordings, scratch: Path) -> None:
         self._recordings, self._scratch = recordings, scratch
 

@@ -28,7 +28,7 @@ class StepCall(Call):
         self._fed: dict[str, StoredTensor] = {}
         self._made: dict[Key, StoredTensor] = {}
 
-    def prepare(self, payload: memoryview) -> None:
+    def check_inputs(self, payload: memoryview) -> None:
         request, signature, tensors = self.request, self.runner.signature, self.session.tensors
         fed = {name: tensors[name] for name in signature.inputs if name in tensors}
         for name, value in request.inputs.items():

@@ -27,7 +27,7 @@ from inferd_daemon.history.journal import Journal
 from inferd_daemon.models.catalog import Catalog
 from inferd_daemon.serving.grpc.guard import caller
 from inferd_daemon.supervisor.engines import Engines
-from inferd_daemon.traces.recorder import Recorder
+from inferd_daemon.traces.recorder import CaptureControl
 
 
 class StatusService(status_pb2_grpc.StatusServiceServicer):
@@ -75,7 +75,7 @@ class HistoryService(history_pb2_grpc.HistoryServiceServicer):
 
 
 class TraceService(traces_pb2_grpc.TraceServiceServicer):
-    def __init__(self, recorder: Recorder, catalog: Catalog) -> None:
+    def __init__(self, recorder: CaptureControl, catalog: Catalog) -> None:
         self._recorder, self._catalog = recorder, catalog
 
     async def StartTrace(
