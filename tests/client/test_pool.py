@@ -65,7 +65,7 @@ def test_the_memory_of_a_burst_of_large_calls_comes_back(daemon, either_client):
 
 
 @pytest.mark.parametrize("path", ["lane", "grpc"])
-@pytest.mark.parametrize("limit", [10, 24])
+@pytest.mark.parametrize("limit", [6, 20])
 def test_more_callers_than_descriptors_share_the_few_connections(daemon, path, limit):
     address = daemon.address if path == "lane" else daemon.tcp_address
     command = [sys.executable, "-c", textwrap.dedent(CROWD), address, str(limit)]
@@ -73,7 +73,7 @@ def test_more_callers_than_descriptors_share_the_few_connections(daemon, path, l
 
 
 def test_with_no_descriptor_to_spare_a_call_fails_at_once_and_says_why(daemon):
-    command = [sys.executable, "-c", textwrap.dedent(CROWD), daemon.address, "4"]
+    command = [sys.executable, "-c", textwrap.dedent(CROWD), daemon.address, "3"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert done.stderr.endswith("Too many open files; raise `ulimit -n`\n")
 

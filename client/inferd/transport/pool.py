@@ -25,7 +25,7 @@ POOL_SIZE = 32
 _RESERVE = 8
 _RECHECK_SECONDS = 0.5
 """How often a waiting caller looks for room that nothing announced."""
-_SWEEP_SECONDS = 1.0
+_SHORTAGE_SECONDS = _SWEEP_SECONDS = 1.0
 _IDLE_SECONDS, _LARGE_IDLE_SECONDS = 5.0, 2.0
 
 
@@ -40,8 +40,8 @@ class _Claim(Generic[L]):
 class Pool(Generic[L]):
     """Past `size` calls at once, they wait in order. Of idle links, it keeps one small one."""
 
-    _limit: int
-    """The size, or fewer while this process or the daemon is out of descriptors."""
+    _shortage: tuple[int, float]
+    """How many links there were when no more could be opened, and until when that is the limit."""
     _is_granting: bool
     _is_sweeping: bool
 
@@ -79,7 +79,7 @@ class Pool(Generic[L]):
             except (NoDescriptors, TurnedAway):
                 if not (may_wait and self._links):
                     raise
-                self._limit = len(self._links) or 1
+                self._shortage = len(self._links) or 1, time.monotonic() + _SHORTAGE_SECONDS
             finally:
                 self._withdraw(claim)
         if self._closed_with:
@@ -107,7 +107,6 @@ class Pool(Generic[L]):
         link.interrupt()  # Which works even if a child has a copy of the socket.
         link.close()
         self._links.discard(ref(link))
-        self._limit = self._size
         self._grant()
 
     def discard_idle(self) -> None:
@@ -141,10 +140,12 @@ class Pool(Generic[L]):
         self._opening: set[ref[_Claim[L]]] = set()
         self._idle: deque[L] = deque()
         self._claims: deque[_Claim[L]] = deque()
-        self._limit, self._is_granting, self._is_sweeping = self._size, False, False
+        self._shortage, self._is_granting, self._is_sweeping = (0, 0.0), False, False
 
     def _room(self) -> int:
-        return self._limit - len(self._opening) - len(self._links)
+        limit, until = self._shortage
+        limit = limit if time.monotonic() < until else self._size
+        return limit - len(self._opening) - len(self._links)
 
     async def _wait(self, claim: _Claim[L], deadline: Deadline) -> None:
         self._claims.append(claim)  # First, so that a release during the look is not missed.
