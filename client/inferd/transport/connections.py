@@ -22,6 +22,8 @@ if TYPE_CHECKING:  # The daemon uses this module, and has no numpy.
     from inferd.wire.prepared import Layout, Plan
 
 _HANDSHAKE_SECONDS = 5.0
+_FAST_SECONDS = 1.5 * SPIN_SECONDS
+"""An answer that came this soon, with the time to wake, would have come during a poll."""
 _LARGE = 2 << 20
 
 
@@ -180,11 +182,11 @@ class LaneConnection(Link):
         lane, ran_alone = self._lane, False
         while True:
             # Polling pays only if the answer comes at once. If not, it takes a core from the model.
+            start = perf_counter()
             if not (self._answers_come_fast and self.may_spin and lane.spin()):
-                start = perf_counter()
                 if not await self._waiter.until_ready(lane.socket, deadline):
                     raise timed_out()
-                self._answers_come_fast = perf_counter() - start < SPIN_SECONDS
+                self._answers_come_fast = perf_counter() - start < _FAST_SECONDS
             try:
                 answer = lane.receive(ANSWERS)
             except OSError:
