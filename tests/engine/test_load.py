@@ -4,6 +4,7 @@ import asyncio
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -37,7 +38,12 @@ def test_overload_is_refused_at_once_and_deadlines_clear_the_queue(daemon, path,
         "RESOURCE_EXHAUSTED"
     ]
     assert "which is the daemon's max_queue" in str(failures[-1])
-    assert client.infer(name, {"n": 3}, timeout=30)["total"] == 3
+
+    def is_answered():  # The engine learns a moment later that the callers have gone.
+        with suppress(inferd.Overloaded):
+            return client.infer(name, {"n": 3}, timeout=30)["total"] == 3
+
+    wait_until(is_answered)
 
 
 def test_infer_many_waits_out_a_queue_that_it_fills_itself(either_client, name):

@@ -47,12 +47,14 @@ class Channel:
             try:
                 return await self._unary(status_pb2.GetStatusRequest(), deadline)
             except DaemonAway as away:
+                if isinstance(away, TurnedAway) and isinstance(self.address, UnixAddress):
+                    raise  # It is there, and may soon have room. Over TCP, TLS may be the cause.
                 # A balancer may have chosen a daemon that was just going.
-                raise Retry() if away.was_reached and next(retries, False) else away from None
+                raise Retry() if away.was_reached and next(retries, False) else away.error from None
 
         deadline, retries = deadline_after(CONNECT_SECONDS), iter([True] * 3)
         try:
-            status = (await retrying(greet, self.waiter)).status
+            status = (await retrying(greet, self.waiter, patience=self._reconnect_timeout)).status
         except errors.Error as error:
             self.close()
             if isinstance(error, errors.DeadlineExceeded):

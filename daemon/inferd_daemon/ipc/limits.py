@@ -17,11 +17,13 @@ MAX_ID = 128
 """The most characters in the id of a request or a session."""
 SESSION_PAUSE_SECONDS = 1.0
 """A stop waits for a session until it has made no step for so long."""
+_OWN_DESCRIPTORS = 32
+"""About as many as an idle daemon has open."""
 
 
 def spare_descriptors() -> int:
     """Those that a process may use for callers. The rest are for models, databases and traces."""
-    return resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 3 // 4
+    return max(resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 3 // 4 - _OWN_DESCRIPTORS, 12)
 
 
 def affordable_lanes() -> int:

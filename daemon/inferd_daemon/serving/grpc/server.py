@@ -70,6 +70,8 @@ class Server:
         expect_chunks()
         self._activity = activity = Activity()
         message_limit = min(services.settings.max_request_size + MESSAGE_ALLOWANCE, 2**31 - 1)
+        # grpcio applies this limit to each address.
+        connections = spare_descriptors() // 2 // len(services.settings.listen)
         self._server = server = grpc.aio.server(
             interceptors=[Interceptor(activity, self.guard, services.journal.totals)],
             options=[
@@ -82,7 +84,7 @@ class Server:
                 ("grpc.http2.settings_timeout", _FOR_EVER),
                 ("grpc.http2.max_frame_size", CHUNK_SIZE),
                 # One more is hung up on at once, where it would otherwise wait to be accepted.
-                ("grpc.max_allowed_incoming_connections", spare_descriptors() // 2),
+                ("grpc.max_allowed_incoming_connections", connections),
                 ("grpc.so_reuseport", 0),  # Or a second daemon could take half of the calls.
             ],
         )
