@@ -5,8 +5,11 @@ thread held one at the fork, the child would wait for it for ever. So the librar
 `with no_fork:`, and a fork waits until the other threads have left those blocks.
 """
 
+# concurrent.futures and logging take locks at a fork. Imported first, they take them after the
+# wait, and no late import can add their hooks half-way through a fork.
+import concurrent.futures.thread  # noqa: F401
 import importlib
-import logging  # noqa: F401  # So that a fork takes its lock after this wait, not before.
+import logging  # noqa: F401
 import os
 import threading
 from types import ModuleType

@@ -1,7 +1,6 @@
 """Waiting in an event loop. It stands apart so that the blocking client need not import asyncio."""
 
 import asyncio
-import concurrent.futures.thread  # noqa: F401  # Now, and not in a call that a fork could cut off.
 import socket
 from collections.abc import Callable
 from contextlib import suppress
