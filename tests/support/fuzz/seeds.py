@@ -12,7 +12,7 @@ from msgspec import msgpack
 import inferd
 import made_traces
 import small_models
-from inferd.client.arguments import prepare
+from inferd.client.arguments import build_request
 from inferd.inputs.saving import write_outputs
 from inferd.types import Machine, ModelOptions, ValueSpec
 from inferd.v1 import inference_pb2
@@ -61,7 +61,7 @@ def requests():
     typed = [{spec.name: value} for spec, value in VALUES.items()]
     untyped = [{"a": [[1, 2]]}, {"f": [1, 2, 3]}, {"g": [[1.5], [2]]}, {"b": [np.int64([1])] * 2}]
     spanning = Request("m", {"a": Tensor(onnx.TensorProto.FLOAT, (4, 2), Span(64, 32))}, 96)
-    return [spanning, *(prepare("m", feed, ["a"], None)[0] for feed in typed + untyped)]
+    return [spanning, *(build_request("m", feed, ["a"], None)[0] for feed in typed + untyped)]
 
 
 def frames():
