@@ -17,6 +17,7 @@ def after(count, owner, name, fault):
     setattr(owner, name, lambda *args: fault(real, *args) if next(calls) > count else real(*args))
 
 if "inferd_daemon.engine" in sys.orig_argv:
+    from inferd_daemon.runtime.runner import Runner
     from inferd_daemon.runtime.signature import Signature
     {engine}
 elif sys.orig_argv[1].endswith("/inferd"):
@@ -59,7 +60,7 @@ FAULTS = {
         after(0, ledger, 'add', relabel)
         """,
     ),
-    "crash": ("after(4000, Signature, 'feed', lambda *_: os._exit(1))", "pass"),
+    "crash": ("after(4000, Runner, 'run', lambda *_: os._exit(1))", "pass"),
     "failed call": ("after(300, Signature, 'feed', lambda *_: 1 / 0)", "pass"),
     "leaked session": (
         """
@@ -104,4 +105,4 @@ def test_a_fault_becomes_a_violation(kind, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(SITE.format(engine=engine, daemon=daemon))
     patience = 10 if kind == "hang" else 60
     violations = Soak(3, 10_000, Reading(40e6, 300), patience, env={"PYTHONPATH": tmp_path}).run()
-    assert kind in [each.partition(":")[0] for each in violations]
+    assert kind in [each.partition(":")[0] for each in violations], violations

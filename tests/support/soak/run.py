@@ -51,6 +51,7 @@ class Soak:
             stack.callback(self._end_all)
             with suppress(Violated):
                 self._run(stack)
+            self._count_deaths()  # Also after a failed call, which a crash would explain.
             if violations := self.board.violations:
                 log = (self.daemon.folder / "log").read_text().splitlines()
                 self.figures["end of the log"] = "\n".join(["", *log[-30:]])
@@ -164,13 +165,17 @@ class Soak:
         with suppress(OSError):
             return next(iter(children(self.daemon.process.pid, "inferd_daemon.engine")), None)
 
+    def _count_deaths(self):
+        killed = self.kills["engine"]
+        if self.board.violations:
+            time.sleep(1)  # A caller may have seen a death before the daemon has logged it.
+        if (deaths := len(self.daemon.logs("the engine died"))) > killed:
+            self.board.violate("crash", f"{deaths} engines died, of {killed} that were killed")
+
     def _sum_up(self, client, audit, seconds):
         board, kills = self.board, self.kills
         incidents = client.history(timeout=self._patience).incidents
         evictions = sum(each.count for each in incidents if each.kind == "eviction")
-        deaths = len(self.daemon.logs("the engine died"))
-        if deaths > kills["engine"]:
-            board.violate("crash", f"{deaths} engines died, of {kills['engine']} that were killed")
         if left := client.sessions(timeout=self._patience):
             board.violate("leaked session", left)
         for entry in self.daemon.logs():
