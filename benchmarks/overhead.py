@@ -18,6 +18,7 @@ from unittest import mock
 import footprint
 import inferd
 import workloads
+from contenders import MODEL
 from failures import run
 from inferd.units import format_duration, format_size
 from scorecard import Figure, Section, announce, at_most, bounded, met_if, score
@@ -48,8 +49,7 @@ def script(model: Path, rounds: int) -> Section:
     peaks = [0, 0]
     with inferd_server(model) as server:
         footprint.wait_for_compilers(server)
-        with inferd.connect(server.local) as client:
-            arguments = server.local, client.models()[0].name
+        arguments = server.local, MODEL
         for _ in range(rounds):
             for side, code in enumerate((CALL, "import numpy")):
                 start = time.perf_counter()

@@ -1,6 +1,5 @@
 """The calls that run a model."""
 
-import itertools
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping, Sequence
 from contextlib import aclosing
@@ -128,7 +127,6 @@ class _Plans(dict[str, tuple[object, Plan]]):
 
     def __init__(self) -> None:
         self._last_seen: dict[str, object] = {}
-        self._numbers = itertools.cycle(range(MAX_PLANS))
 
     def consider(self, request: Request, arguments: object) -> None:
         """Make a plan for a call that is like its model's last, so that no one-off pays for it."""
@@ -139,10 +137,9 @@ class _Plans(dict[str, tuple[object, Plan]]):
                 self._last_seen.clear()
                 self.clear()
             self._last_seen[model] = seen
-        elif Layout.of(0, request.inputs):
-            old = self.get(model)
-            number = old[1].number if old else next(self._numbers)
-            layout = Layout(number, request.inputs, request.inputs)
+            return
+        number = old[1].number if (old := self.get(model)) else len(self) % MAX_PLANS
+        if layout := Layout.of(number, request.inputs):
             self[model] = arguments, Plan(number, replace(request, plan=number), layout)
 
 

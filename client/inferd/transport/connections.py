@@ -173,10 +173,9 @@ class LaneConnection(Link):
         return answer, self.payload(answer) if type(answer) is Reply else NOTHING
 
     def payload(self, reply: Reply) -> memoryview:
-        if not reply.payload_size:
-            return NOTHING
-        self.is_large |= reply.payload_offset + reply.payload_size > _LARGE
-        return self.arena.read(reply.payload_offset, reply.payload_size)
+        if reply.payload_size:
+            self.is_large |= reply.payload_offset + reply.payload_size > _LARGE
+        return self._lane.payload(reply)
 
     async def next_answer(self, deadline: Deadline) -> Answer | bytes:
         lane, ran_alone = self._lane, False
