@@ -328,6 +328,8 @@ class Engine(Struct, frozen=True, kw_only=True):
 
     device: str
     pid: int | None = None
+    idle: bool = False
+    """Whether it has exited for want of a warm model. The next call or load starts it."""
     restarts: int
     runtime_version: str
     profiler: str

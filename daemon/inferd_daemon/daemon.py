@@ -126,9 +126,13 @@ class _EngineChanges(Observer):
     def engine_died(self, engine: Engine, how: str) -> None:
         self.happened.set()
 
+    def engine_failed_to_start(self, engine: Engine) -> None:
+        self.happened.set()
+
 
 async def _get_ready(services: Services, server: "Server", lifeline: socket.socket | None) -> None:
     await services.preloader.preload(services.settings)
+    await asyncio.gather(*(each.retire_if_unused(at_once=True) for each in services.engines))
     services.preloaded = True
     await server.set_ready(services.ready)
     log.info("ready", version=__version__, addresses=[str(each) for each in services.addresses])
@@ -174,7 +178,7 @@ async def _finish_calls(services: Services, server: "Server") -> None:
     deadline = time.monotonic() + (patience := services.settings.drain_timeout)
     await asyncio.gather(server.stop(patience), services.job_runner.stop(patience))
     drain = Drain(deadline - time.monotonic())
-    drains = [engine.ask(drain) for engine in services.engines if engine.pid]
+    drains = [engine.ask_if_up(drain) for engine in services.engines]
     with suppress(TimeoutError):  # An engine that hangs or dies now needs no more waiting.
         async with asyncio.timeout(max(drain.timeout, 0) + _ANSWER_SECONDS):
             await asyncio.gather(*drains, return_exceptions=True)

@@ -142,7 +142,7 @@ class Services:
 
     @property
     def ready(self) -> bool:
-        return self.preloaded and all(engine.pid for engine in self.engines)
+        return self.preloaded and all(engine.pid or engine.is_idle for engine in self.engines)
 
     def reconfigure(self, settings: Settings) -> None:
         """Apply reloaded settings, except the `FIXED` ones, access, and the models to load."""
@@ -214,6 +214,7 @@ def _describe(engine: Engine, counters: Counters) -> types.Engine:
     return types.Engine(
         device=engine.device,
         pid=engine.pid,
+        idle=engine.is_idle,
         restarts=engine.restarts,
         runtime_version=engine.hello.runtime_version,
         profiler=engine.hello.profiler,
@@ -237,6 +238,7 @@ def _engine_settings(
         sessions_row=counters.index_for(device),
         memory_budget=None if budget is None else int(budget),
         keep_alive=float(settings.keep_alive),
+        idle_timeout=0.0 if device == "cpu" else float(settings.gpu_idle_timeout),
         max_request_size=int(settings.max_request_size),
         max_lanes=min(settings.max_lanes, affordable_lanes()),
         max_queue=settings.max_queue,

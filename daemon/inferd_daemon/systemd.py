@@ -45,7 +45,7 @@ class Notifier:
             await asyncio.sleep(self._period)
 
     def _status_text(self, status: Status) -> str:
-        down = [engine.device for engine in status.engines if not engine.pid]
+        down = [engine.device for engine in status.engines if not (engine.pid or engine.idle)]
         state = "Serving" if status.ready else "Loading models"
         state = f"Restarting the engine for {', '.join(down)}" if down else state
         state = "Finishing calls" if self._stopping else state

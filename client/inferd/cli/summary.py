@@ -55,7 +55,7 @@ def _jobs(jobs: JobTotals) -> str:
 
 
 def _engine(engine: Engine) -> str:
-    process = f"pid {engine.pid}" if engine.pid else "restarting"
+    process = f"pid {engine.pid}" if engine.pid else "idle" if engine.idle else "restarting"
     restarts = output.count(engine.restarts, "restart")
     runtime = f"onnxruntime {engine.runtime_version}, {engine.profiler} profiler"
     return f"{engine.device}, {runtime}, {process}, {restarts}" + (

@@ -43,9 +43,9 @@ class Router:
         self._channel = channel
         self._streams: Pool[GrpcConnection] = channel.new_pool()
         self._lanes: dict[str, Pool[LaneConnection]] = {"": channel.new_pool()}
-        """By device. The daemon's first has the empty name."""
+        """By device. Those under the empty name lead to whichever engine the daemon chose."""
         self._devices: dict[tuple[str, int], str] = {}
-        """For each model and version that is not on the first."""
+        """For each model and version, once a daemon with several devices has named one."""
         self._no_lanes_until = 0.0
 
     async def call(

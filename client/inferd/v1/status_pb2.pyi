@@ -57,7 +57,7 @@ class Status(_message.Message):
     def __init__(self, version: _Optional[str] = ..., pid: _Optional[int] = ..., start_time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., addresses: _Optional[_Iterable[str]] = ..., ready: bool = ..., engines: _Optional[_Iterable[_Union[Engine, _Mapping]]] = ..., models: _Optional[int] = ..., warm_models: _Optional[int] = ..., capture: _Optional[_Union[_traces_pb2.Capture, _Mapping]] = ..., state_dir: _Optional[str] = ..., cache_dir: _Optional[str] = ..., jobs: _Optional[_Union[_jobs_pb2.JobTotals, _Mapping]] = ..., metrics_address: _Optional[str] = ..., host: _Optional[str] = ..., boot_id: _Optional[str] = ..., balanced: bool = ..., failed_models: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Engine(_message.Message):
-    __slots__ = ("device", "pid", "restarts", "runtime_version", "profiler", "memory_used", "memory_budget", "sessions", "session_size", "total_session_size", "problem")
+    __slots__ = ("device", "pid", "restarts", "runtime_version", "profiler", "memory_used", "memory_budget", "sessions", "session_size", "total_session_size", "problem", "idle")
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     RESTARTS_FIELD_NUMBER: _ClassVar[int]
@@ -69,6 +69,7 @@ class Engine(_message.Message):
     SESSION_SIZE_FIELD_NUMBER: _ClassVar[int]
     TOTAL_SESSION_SIZE_FIELD_NUMBER: _ClassVar[int]
     PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    IDLE_FIELD_NUMBER: _ClassVar[int]
     device: str
     pid: int
     restarts: int
@@ -80,7 +81,8 @@ class Engine(_message.Message):
     session_size: int
     total_session_size: int
     problem: str
-    def __init__(self, device: _Optional[str] = ..., pid: _Optional[int] = ..., restarts: _Optional[int] = ..., runtime_version: _Optional[str] = ..., profiler: _Optional[str] = ..., memory_used: _Optional[int] = ..., memory_budget: _Optional[int] = ..., sessions: _Optional[int] = ..., session_size: _Optional[int] = ..., total_session_size: _Optional[int] = ..., problem: _Optional[str] = ...) -> None: ...
+    idle: bool
+    def __init__(self, device: _Optional[str] = ..., pid: _Optional[int] = ..., restarts: _Optional[int] = ..., runtime_version: _Optional[str] = ..., profiler: _Optional[str] = ..., memory_used: _Optional[int] = ..., memory_budget: _Optional[int] = ..., sessions: _Optional[int] = ..., session_size: _Optional[int] = ..., total_session_size: _Optional[int] = ..., problem: _Optional[str] = ..., idle: bool = ...) -> None: ...
 
 class GetStatusRequest(_message.Message):
     __slots__ = ()

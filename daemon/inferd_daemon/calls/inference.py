@@ -88,7 +88,7 @@ class Inference:
                 # Nobody knows which call killed the engine, so each of them now runs alone.
                 request.suspect |= broken.was_sent
                 raise
-            device = "" if engine is self._engines.first else engine.device
+            device = engine.device if len(self._engines) > 1 else ""
             engine = None
             (reply := _replied(answer)).lane_device = device
             return reply, payload
@@ -129,11 +129,9 @@ class Sessions:
         """An engine that hangs or dies meanwhile has none to show."""
         found: list[SessionInfo] = []
         for engine in self._engines:
-            with suppress(errors.EngineCrashed, TimeoutError):
+            with suppress(TimeoutError):
                 async with asyncio.timeout(_LISTING_SECONDS):
-                    found += (
-                        await engine.ask(ListSessions(), list[SessionInfo]) if engine.pid else []
-                    )
+                    found += await engine.ask_if_up(ListSessions(), list[SessionInfo]) or []
         return found
 
 

@@ -4,7 +4,8 @@ from inferd_daemon import memory
 from inferd_daemon.compiler.batching.verdict import judge, objection
 from inferd_daemon.compiler.build import build
 from inferd_daemon.ipc.children import OnStage, work
-from inferd_daemon.ipc.tasks import Build, Export, Inspect, Probe, Prove, Task, Tune
+from inferd_daemon.ipc.tasks import Build, Export, FindPlugin, Inspect, Probe, Prove, Task, Tune
+from inferd_daemon.runtime import providers
 
 
 def perform(task: Task, on_stage: OnStage) -> object:
@@ -17,6 +18,8 @@ def perform(task: Task, on_stage: OnStage) -> object:
                 return judge(task)
             case Prove():
                 return objection(task)
+            case FindPlugin(name, configured):
+                return providers.plugin_device_kinds(providers.find(name, configured))
             case Export():
                 from inferd_daemon.compiler.export import export
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import onnxruntime
 from onnx import GraphProto, ModelProto
 
-from inferd.analysis.graph.onnx_models import name_nodes
+from inferd.analysis.graph.onnx_models import name_nodes, nodes, subgraphs
 from inferd.errors import LoadFailed
 from inferd_daemon.compiler import layers, reading
 from inferd_daemon.compiler.signatures import Interface
@@ -61,10 +61,45 @@ def tidy(path: Path, interface: Interface) -> ModelProto:
     """Put right what onnxruntime saved, and give its graph."""
     model = ModelProto.FromString(path.read_bytes())  # External data stays on disk.
     if not reading.has_context(model):  # A provider finds its code by its nodes' names.
+        _drop_copies(model.graph)
         name_nodes(model.graph)
         _drop_stale_inputs(model.graph, interface)
         path.write_bytes(model.SerializeToString())
     return model
+
+
+def _drop_copies(top: GraphProto) -> None:
+    """Take out the nodes that copy to and from a GPU, which each load inserts again.
+
+    Left in, they are placed like any other node, and the load can fail on their names or kernels.
+    """
+    graphs = [top, *(graph for node in nodes(top.node) for graph in subgraphs(node))]
+    for graph in graphs:
+        edges = {value.name for value in (*graph.input, *graph.output)} | layers.weights(graph)
+        made = {name for node in graph.node for name in node.output} - edges
+        host_names = {}
+        for index, node in reversed(list(enumerate(graph.node))):
+            if node.op_type not in ("MemcpyFromHost", "MemcpyToHost") or node.domain:
+                continue
+            ends = node.input[0], node.output[0]
+            host, device = ends if node.op_type == "MemcpyFromHost" else reversed(ends)
+            if device in made and device not in host_names:
+                host_names[device] = host
+                del graph.node[index]
+            else:  # The source had it, between names that must both stay.
+                node.op_type = "Identity"
+        if host_names:
+            _rename(graph, host_names)
+
+
+def _rename(graph: GraphProto, names: dict[str, str]) -> None:
+    def renamed(name: str) -> str:
+        return renamed(names[name]) if name in names else name
+
+    for node in nodes(graph.node):
+        node.input[:], node.output[:] = map(renamed, node.input), map(renamed, node.output)
+    for value in [value for value in graph.value_info if value.name in names]:
+        graph.value_info.remove(value)
 
 
 def _drop_stale_inputs(graph: GraphProto, interface: Interface) -> None:

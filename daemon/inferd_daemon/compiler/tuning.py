@@ -27,8 +27,9 @@ from inferd_daemon.ipc.children import OnStage
 from inferd_daemon.ipc.tasks import Prove, Tune
 from inferd_daemon.runtime.calls import Call, Caller
 from inferd_daemon.runtime.dispatch import Dispatcher
+from inferd_daemon.runtime.policy import slots_for
 from inferd_daemon.runtime.runner import Runner
-from inferd_daemon.runtime.scheduler import Scheduler, slots_for
+from inferd_daemon.runtime.scheduler import Scheduler
 
 _POOL_CONFIG = {
     "session.intra_op.allow_spinning": "0",
@@ -124,7 +125,7 @@ class _Search:
         self._round_seconds = task.options.duration / (2 * _ROUNDS + 2)
         self.own = self._open(ModelOptions())
         self._expected = self.own.alone()
-        if difference := first_difference(self.own.names, self._expected, self.own.alone()):
+        if difference := self._difference(self.own.alone()):
             raise FailedPrecondition(
                 f"model {task.model!r} cannot be tuned on these inputs: its {difference} from one "
                 "run to the next, which would hide any harm that an option does"
@@ -157,8 +158,10 @@ class _Search:
         return ratio, ratio >= _LEAST_GAIN and sum(each > 1 for each in ratios) >= _WINS_NEEDED
 
     def _output_change(self, contender: Contender) -> str:
-        found = (first_difference(contender.names, self._expected, a) for a in contender.answers)
-        return next(filter(None, found), "")
+        return next(filter(None, map(self._difference, contender.answers)), "")
+
+    def _difference(self, answer: list[Any]) -> str:
+        return first_difference(self._task.artifact.recipe, self.own.names, self._expected, answer)
 
     def _open(self, added: ModelOptions) -> Contender:
         artifact, source = self._task.artifact, self._task.source

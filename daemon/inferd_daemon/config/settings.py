@@ -99,6 +99,9 @@ class Settings(Struct, frozen=True, kw_only=True):
         None
     )
     gpu_memory_budget: Annotated[Size | None, _help("the same, for GPUs alone")] = None
+    gpu_idle_timeout: Annotated[
+        Seconds, _help("stop a GPU's engine that has had no warm model for so long; 0 is never")
+    ] = Seconds(60)
     keep_alive: Annotated[Seconds, _help("evict models idle for so long; 0 is never")] = Seconds(0)
     keep_versions: Annotated[int, _help("versions kept for each model", ge=1)] = 5
     max_request_size: Annotated[Size, _help("the most input for one call")] = Size(4 << 30)

@@ -2,11 +2,12 @@
 
 import ctypes
 import uuid
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from inferd.errors import Error, FailedPrecondition
+from inferd.errors import Error, FailedPrecondition, ResourceExhausted
 from inferd.types import NO_DRIVER, GpuFacts
 from inferd_daemon.devices import nvml
 from inferd_daemon.logs import log
@@ -45,6 +46,7 @@ class Context:
     def __init__(self) -> None:
         self._device = _call("cuDeviceGet", 0)
         self._context = _call("cuDevicePrimaryCtxRetain", self._device)
+        self._idle_streams: deque[Any] = deque()
 
     def facts(self) -> GpuFacts:
         self._make_current()
@@ -68,12 +70,39 @@ class Context:
         self._make_current()
         return int(_call("cuMemGetInfo")[0])
 
+    def allocate_pinned(self, size: int) -> int | None:
+        """The address of new page-locked host memory, or None if the system has none to give."""
+        self._make_current()
+        address = _call("cuMemHostAlloc", size, 0, tolerate=("OUT_OF_MEMORY",))
+        return None if address is None else int(address)
+
+    def free_pinned(self, address: int) -> None:
+        self._make_current()
+        _call("cuMemFreeHost", address)
+
+    def copy(self, transfers: Iterable[tuple[int, int, int]]) -> None:
+        """Make copies, each given as a destination, a source and a size, and wait for them.
+
+        They have a stream to themselves, so they overlap with runs and wait for none.
+        """
+        self._make_current()
+        try:
+            stream = self._idle_streams.pop()
+        except IndexError:
+            stream = _call("cuStreamCreate", _driver().CUstream_flags.CU_STREAM_NON_BLOCKING.value)
+        try:
+            for destination, source, size in transfers:
+                _call("cuMemcpyAsync", destination, source, size, stream)
+        finally:
+            _call("cuStreamSynchronize", stream)
+            self._idle_streams.append(stream)
+
     def fatal_error(self) -> str:
         """The error, if any, after which every call fails until a new process takes the GPU."""
         try:
             self._make_current()
             _call("cuStreamQuery", 0, tolerate=("NOT_READY", "STREAM_CAPTURE_IMPLICIT"))
-        except FailedPrecondition as error:
+        except Error as error:
             return str(error)
         return ""
 
@@ -162,7 +191,8 @@ def _call(name: str, *arguments: object, tolerate: tuple[str, ...] = ()) -> Any:
     except RuntimeError as error:  # As for a function that this driver is too old to have.
         raise FailedPrecondition(f"the NVIDIA driver cannot do {name}: {error}") from None
     if status and status.name.removeprefix("CUDA_ERROR_") not in tolerate:
-        raise FailedPrecondition(f"{name} failed with {status.name}")
+        kind = ResourceExhausted if status.name.endswith("OUT_OF_MEMORY") else FailedPrecondition
+        raise kind(f"{name} failed with {status.name}")
     return None if status or not results else results[0] if len(results) == 1 else results
 
 

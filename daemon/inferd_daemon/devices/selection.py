@@ -8,12 +8,8 @@ from inferd.types import kind_of
 
 WEBGPU_PACKAGE = "onnxruntime_ep_webgpu"
 
-_DEVICE_KINDS = {"cuda": "cuda", "tensorrt": "cuda", "webgpu": "webgpu"}
-
-
-def device_kind_for(provider: str) -> str:
-    """A provider that is not for a GPU, such as one for an NPU, runs in the CPU's engine."""
-    return _DEVICE_KINDS.get(provider, "cpu")
+DEVICE_KINDS = {"cpu": "cpu", "cuda": "cuda", "tensorrt": "cuda", "webgpu": "webgpu"}
+"""The devices' own providers, each with its kind of device. Any other is asked for its kinds."""
 
 
 def environment_for(device: str) -> dict[str, str]:

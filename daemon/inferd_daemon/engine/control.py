@@ -68,6 +68,7 @@ class Engine:
             gpu=device.gpu,
             usual_budget=device.usual_budget,
             context_size=device.context_size,
+            provider=device.provider,
         )
         recovery = Recovery(device, lambda: self._models.evict_idle())
         self._scheduler = scheduler = Scheduler(device.slots, settings.max_queue)
@@ -148,6 +149,11 @@ class Engine:
                 self._service.drain(timeout)
                 for name in self._settings.sinks:
                     self._tracer.flush(name, detach=True)
+            case commands.Retire():
+                if is_closed := self._service.close_if_unused():
+                    for name in self._tracer.sinks:
+                        self._tracer.flush(name, detach=True)
+                return is_closed
         return None
 
     def _reconfigure(self, settings: EngineSettings) -> None:

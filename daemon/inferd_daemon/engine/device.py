@@ -13,14 +13,13 @@ import onnxruntime
 
 from inferd.errors import Error, FailedPrecondition, ResourceExhausted
 from inferd.types import GpuFacts, ModelOptions, kind_of
-from inferd_daemon import memory
 from inferd_daemon.devices import cpu, cuda
 from inferd_daemon.ipc.artifacts import Provider, Recipe
 from inferd_daemon.ipc.commands import EngineSettings
 from inferd_daemon.logs import log
 from inferd_daemon.runtime import exclusion, loading, providers
+from inferd_daemon.runtime.policy import slots_for
 from inferd_daemon.runtime.run_profiling import NEGATE
-from inferd_daemon.runtime.scheduler import slots_for
 
 _FATAL_STATUS = 70
 _SHARE_OF_FREE = 0.8
@@ -31,14 +30,14 @@ _MISSING = re.compile(r"(\S+): cannot open shared object file")
 
 
 class Device:
-    """The CPU. An accelerator differs in what its subclass overrides."""
+    """What every device has. Its subclass checks it, and overrides what differs."""
 
     is_accelerator = False
     gpu: GpuFacts | None = None
     context: cuda.Context | None = None
     context_size = 0
     """What one more process on the device takes of its memory."""
-    arenas = "cpu:0"
+    provider: Provider
 
     def __init__(self, settings: EngineSettings) -> None:
         self.cpu = cpu.query()
@@ -49,14 +48,15 @@ class Device:
     def check(self) -> None:
         """Called after a failure. If that has left the device unusable, this process ends."""
 
-    def memory_taken(self) -> int:
-        """The memory in use, plus an unknown constant: only differences mean anything."""
-        return memory.private()
+
+class _Cpu(Device):
+    def __init__(self, settings: EngineSettings) -> None:
+        super().__init__(settings)
+        self.provider = providers.find("cpu", settings.providers)
 
 
 class _Cuda(Device):
     is_accelerator = True
-    arenas = "cpu:0;gpu:0"
 
     def __init__(self, settings: EngineSettings) -> None:
         super().__init__(settings)
@@ -67,7 +67,7 @@ class _Cuda(Device):
         except Error as error:
             problems.append(str(error))
         try:
-            provider = providers.find("cuda", settings.providers)
+            self.provider = provider = providers.find("cuda", settings.providers)
         except Error as error:
             problems.append(str(error))
         if problems or not (self.context and self.gpu):
@@ -87,16 +87,13 @@ class _Cuda(Device):
             log.error("fatal CUDA error", reason=error)
             os._exit(_FATAL_STATUS)
 
-    def memory_taken(self) -> int:
-        return memory.private() - cuda.context().free_memory()
-
 
 class _WebGpu(Device):
     is_accelerator = True
 
     def __init__(self, settings: EngineSettings) -> None:
         super().__init__(settings)
-        provider = providers.find("webgpu", settings.providers)
+        self.provider = provider = providers.find("webgpu", settings.providers)
         adapter = providers.plugin_device(provider).device
         _try_out(provider)
         software = adapter.type == onnxruntime.OrtHardwareDeviceType.CPU
@@ -105,7 +102,7 @@ class _WebGpu(Device):
 
 
 def open_device(settings: EngineSettings) -> Device:
-    return {"cpu": Device, "cuda": _Cuda, "webgpu": _WebGpu}[kind_of(settings.device)](settings)
+    return {"cpu": _Cpu, "cuda": _Cuda, "webgpu": _WebGpu}[kind_of(settings.device)](settings)
 
 
 def _check_driver_version(gpu: GpuFacts) -> None:

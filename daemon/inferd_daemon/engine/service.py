@@ -73,6 +73,14 @@ class Service:
         ):
             time.sleep(0.005)
 
+    def close_if_unused(self) -> bool:
+        """Send new calls back to the daemon, unless there is a call, a session or a warm model."""
+        was_closed, self._closed = self._closed, True  # First, so that none begins unseen.
+        if self._busy or self._sessions.describe() or not self._models.is_empty():
+            self._closed = was_closed
+            return False
+        return True
+
     def _serve_lane(self, lane: Lane, caller: LaneCaller) -> None:
         should_spin = False
         plans: dict[int, _Accepted] = {}

@@ -6,7 +6,7 @@ from msgspec import Struct, field, json
 from msgspec.structs import replace
 
 from inferd.types import CaptureOptions, CpuFacts, GpuFacts, ModelState
-from inferd_daemon.ipc.artifacts import Artifact, RowShapes
+from inferd_daemon.ipc.artifacts import Artifact, Provider, RowShapes
 from inferd_daemon.ipc.records import ModelEvent
 
 
@@ -39,6 +39,8 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     memory_budget: int | None
     """None leaves it to the engine, which knows its device."""
     keep_alive: float
+    idle_timeout: float
+    """How long the daemon keeps the engine running with no warm model. Zero is for ever."""
     max_request_size: int
     max_lanes: int
     max_queue: int
@@ -66,6 +68,8 @@ class Hello(_Message, frozen=True, kw_only=True):
     usual_budget: int
     """The memory budget that applies when the settings give none."""
     context_size: int
+    provider: Provider
+    """The device's own."""
 
     @property
     def fingerprint(self) -> str:
@@ -163,6 +167,10 @@ class Drain(_Message, frozen=True):
     timeout: float
 
 
+class Retire(_Message, frozen=True):
+    """If the engine holds nothing, take no more calls. The result is whether it may be ended."""
+
+
 class Reconfigure(_Message, frozen=True):
     """Apply the settings that can change while an engine runs."""
 
@@ -183,6 +191,7 @@ Command: TypeAlias = (
     | FlushCapture
     | Note
     | Drain
+    | Retire
 )
 
 

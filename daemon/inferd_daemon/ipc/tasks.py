@@ -8,6 +8,7 @@ from inferd.analysis.intermediates import Selection
 from inferd.types import TuneOptions
 from inferd.wire.frames import Value
 from inferd_daemon.ipc.artifacts import Artifact, Description, Recipe, RowShapes
+from inferd_daemon.ipc.commands import PluginSettings
 
 MODEL_FILE = "model.onnx"
 
@@ -100,4 +101,11 @@ class Tune(Struct, frozen=True, tag=True):
     options: TuneOptions
 
 
-Task: TypeAlias = Build | Probe | Prove | Export | Inspect | Tune
+class FindPlugin(Struct, frozen=True, tag=True):
+    """Load a plugin provider. The result is the kinds of device that it finds."""
+
+    name: str
+    configured: dict[str, PluginSettings]
+
+
+Task: TypeAlias = FindPlugin | Build | Probe | Prove | Export | Inspect | Tune

@@ -14,15 +14,17 @@ from inferd.types import AUTO, File, Machine, ModelOptions, Tuning, device_name,
 from inferd.units import format_size
 from inferd.version import __version__
 from inferd_daemon.devices import nvml
-from inferd_daemon.devices.selection import device_kind_for
+from inferd_daemon.devices.selection import DEVICE_KINDS
 from inferd_daemon.ipc.artifacts import Library, Provider, Recipe, tuned
 from inferd_daemon.ipc.commands import FindProvider, Hello
+from inferd_daemon.ipc.tasks import FindPlugin
 from inferd_daemon.models import stamps
 from inferd_daemon.models.options import check_options
 from inferd_daemon.storage import cache, disk
 from inferd_daemon.storage.blobs import Blobs, content_digest
 from inferd_daemon.supervisor.engine import Engine
 from inferd_daemon.supervisor.engines import Engines
+from inferd_daemon.supervisor.processes import WorkerDied
 
 
 class CompilePlan(NamedTuple):
@@ -43,6 +45,7 @@ class CompilePlan(NamedTuple):
 class Planner:
     def __init__(self, engines: Engines, blobs: Blobs, custom_ops: Mapping[str, Path]) -> None:
         self._engines, self._blobs, self.custom_ops = engines, blobs, custom_ops
+        self._plugin_kinds: dict[str, list[str]] = {}
 
     async def plan(self, files: Sequence[File], given: ModelOptions) -> CompilePlan:
         return (await self.plans(files, given))[0]
@@ -61,13 +64,15 @@ class Planner:
         options = _inherit(given, built_for.options) if built_for else given
         check_options(options)
         libraries = tuple([await self._library(name) for name in dict.fromkeys(options.custom_ops)])
-        plans, refusals = [], []
-        for engine, reason in await _candidates(
-            self._engines, options, sum(f.size for f in files), present
-        ):
+        kinds, size = await self._device_kinds(options.provider), sum(file.size for file in files)
+        plans, refusals, provider = [], [], None
+        for engine, reason in await _candidates(self._engines, options, kinds, size, present):
+            if options.provider and not provider:  # One is asked, so that the other GPUs stay idle.
+                provider = await _provider(engine, options.provider)
             tuning = (tunings or {}).get(engine.hello.fingerprint)
             wanted = tuned(options, tuning.options) if tuning else options
-            recipe = await _recipe(engine, wanted, libraries)
+            chosen = provider or engine.hello.provider
+            recipe = Recipe(replace(wanted, provider=chosen.name, device=AUTO), chosen, libraries)
             machine = _machine(engine.hello, recipe)
             try:
                 if built_for:
@@ -82,6 +87,22 @@ class Planner:
         if not plans:
             raise refusals[0]
         return plans
+
+    async def _device_kinds(self, name: str | None) -> list[str]:
+        """The kinds of device that a provider runs on, best first. With no provider, none.
+
+        A compiler asks the plugin, which would stay in an engine for good, perhaps the wrong one.
+        """
+        if not name or name in DEVICE_KINDS:
+            return [DEVICE_KINDS[name]] if name else []
+        if name not in self._plugin_kinds:
+            engine = self._engines.first
+            task = FindPlugin(name, engine.settings.providers)
+            try:
+                self._plugin_kinds[name] = await engine.compilers.run(task, list[str])
+            except WorkerDied as death:
+                raise LoadFailed(f"the process that loaded provider {name!r} {death}") from None
+        return self._plugin_kinds[name]
 
     async def _library(self, name: str) -> Library:
         if name not in self.custom_ops:
@@ -105,14 +126,15 @@ class _Candidate(NamedTuple):
 
 
 async def _candidates(
-    engines: Engines, options: ModelOptions, size: int, present: Engine | None
+    engines: Engines, options: ModelOptions, kinds: list[str], size: int, present: Engine | None
 ) -> list[_Candidate]:
     """The devices to try, best first. A model stays on a GPU where it is `present` and fits."""
     device, provider = device_name(options.device), options.provider
-    kind = device_kind_for(provider) if provider else None
+    kind = next(iter(kinds), None)
     if device != AUTO:
-        if kind and kind != kind_of(device):
-            raise InvalidArgument(f"provider {provider!r} runs on {kind}, and not on {device}")
+        if kinds and kind_of(device) not in kinds:
+            where = " or ".join(kinds)
+            raise InvalidArgument(f"provider {provider!r} runs on {where}, and not on {device}")
         return [_Candidate(await engines.get(device), "it was asked for")]
 
     eligible = [engine for engine in engines.automatic if kind in (None, kind_of(engine.device))]
@@ -151,10 +173,11 @@ async def _free_memory(engine: Engine) -> int:
     return free
 
 
-async def _recipe(engine: Engine, options: ModelOptions, libraries: tuple[Library, ...]) -> Recipe:
-    name = options.provider or kind_of(engine.device)
-    provider: Provider = await engine.ask_again(FindProvider(name), Provider)
-    return Recipe(replace(options, provider=name, device=AUTO), provider, libraries)
+async def _provider(engine: Engine, name: str) -> Provider:
+    if name == engine.hello.provider.name:
+        return engine.hello.provider
+    found: Provider = await engine.ask_again(FindProvider(name), Provider)
+    return replace(found, device=kind_of(engine.device))
 
 
 def _machine(hello: Hello, recipe: Recipe) -> Machine:

@@ -2,12 +2,10 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
-from inferd.errors import EngineCrashed
 from inferd.types import Model, ModelState, ModelVersion, Tuning, VersionUsage
 from inferd_daemon.history.journal import Journal
 from inferd_daemon.ipc.artifacts import Artifact, Metadata, RowShapes
@@ -260,9 +258,7 @@ class Routes(Observer):
 
     async def _ask_all(self, command: Command) -> None:
         for engine in self._engines:
-            if engine.pid:
-                with suppress(EngineCrashed):  # Its successor starts empty, and is told everything.
-                    await engine.ask(command)
+            await engine.ask_if_up(command)  # Its successor starts empty, and is told everything.
 
     def _entry(self, name: str, number: int) -> _ServedVersion | None:
         return self._names[name].entries.get(number) if name in self._names else None

@@ -23,7 +23,13 @@ def batch_key(call: Call) -> tuple[object, int]:
 
 
 def join(calls: list[Call]) -> dict[str, Any]:
-    return {name: np.concatenate([call.feed[name] for call in calls]) for name in calls[0].feed}
+    rows, empty = sum(call.rows for call in calls), calls[0].runner.empty
+    return {
+        name: np.concatenate(
+            [call.feed[name] for call in calls], out=empty((rows, *first.shape[1:]), first.dtype)
+        )
+        for name, first in calls[0].feed.items()
+    }
 
 
 def split(calls: list[Call], outputs: list[Any]) -> None:

@@ -17,7 +17,7 @@ from inferd.wire import codec, dtypes
 from inferd.wire.frames import Tensor, Value
 from inferd.wire.sizes import check_limits
 from inferd_daemon.ipc.artifacts import Description
-from inferd_daemon.runtime import exclusion, small_types
+from inferd_daemon.runtime import exclusion, loading, small_types, transfers
 
 _MIN_STORED_SIZE = 512
 """Even an empty tensor counts for this, so that a limit on bytes bounds their number too."""
@@ -89,19 +89,24 @@ def run_unbound(ort_session: onnxruntime.InferenceSession, device: str, *argumen
 class _Buffers:
     """The device buffers of one run at a time.
 
-    Copies and runs return when they are done. A binding's own `synchronize_inputs` would also wait
-    for every other run on the device, and hold the GIL meanwhile.
+    We make each copy to the device, and wait for it. One that a binding makes is sure to be done
+    only after `synchronize_inputs`, which waits for every run on the device, and holds the GIL.
     """
 
     def __init__(self, ort_session: onnxruntime.InferenceSession, device: str) -> None:
         self._ort_session, self._device = ort_session, device
+        self._copies = transfers.for_device(device)
         self._binding = ort_session.io_binding()
         self._inputs: dict[str, tuple[tuple[int, ...], OrtValue]] = {}
         self._input_names: list[str] = []
         self._outputs_are_fixed = False
         places = zip(ort_session.get_inputs(), ort_session.get_input_memory_infos(), strict=True)
-        self.on_device = {each.name for each, memory in places if memory.name != _HOST}
-        """The inputs that the device reads. The rest go to nodes on the CPU, as shapes do."""
+        self._placed: dict[str, bool] = {each.name: at.name != _HOST for each, at in places}
+        """Whether the device reads an input. onnxruntime does not say so of one with a default."""
+
+    def is_on_device(self, name: str) -> bool:
+        """Other inputs go to nodes on the CPU, as shapes do."""
+        return self._placed.get(name, False)
 
     def run(
         self,
@@ -117,7 +122,7 @@ class _Buffers:
             binding.clear_binding_inputs()
             self._inputs, self._input_names = {}, sorted(feed)
         for name, array in feed.items():
-            if name in self.on_device and array.size:
+            if self.is_on_device(name) and array.size:
                 self._upload(name, array)
             else:
                 self._inputs.pop(name, None)
@@ -125,8 +130,8 @@ class _Buffers:
                 binding.bind_ortvalue_input(name, OrtValue.ortvalue_from_numpy(array))
         if not self._outputs_are_fixed:
             self._bind_outputs(outputs, fixed)
-        self._ort_session.run_with_iobinding(binding, options)
-        values = list(binding.copy_outputs_to_cpu())
+        self._run_bound(binding, feed, options)
+        values = self._copies.download(binding, [np.dtype(spec.type) for spec in outputs])
         if not fixed:
             binding.clear_binding_outputs()
         return values
@@ -144,22 +149,30 @@ class _Buffers:
             binding.bind_ortvalue_input(name, self._place(name, value))
         for name in names:
             binding.bind_output(name, self._device if name in keep else "cpu", 0)
-        self._ort_session.run_with_iobinding(binding, options)
+        self._run_bound(binding, feed, options)
         # Indexing gives values that outlive the binding, and `get_outputs` mere references into it.
         bound = binding.get_outputs_as_ortvaluevector()
         values = [OrtValue(bound[index]) for index in range(len(names))]
         return [value.numpy() if value.device_name() == "cpu" else value for value in values]
 
-    def _place(self, name: str, value: NDArray[Any] | StoredTensor) -> OrtValue:
-        if not isinstance(value, StoredTensor):
+    def _run_bound(
+        self, binding: onnxruntime.IOBinding, feed: dict[str, Any], options: onnxruntime.RunOptions
+    ) -> None:
+        if not feed.keys() <= self._placed.keys():  # The binding may have copied one.
+            binding.synchronize_inputs()
+        self._ort_session.run_with_iobinding(binding, options)
+
+    def _place(self, name: str, given: NDArray[Any] | StoredTensor) -> OrtValue:
+        value = given.value if isinstance(given, StoredTensor) else given
+        if isinstance(value, OrtValue):
+            return value
+        if not (self.is_on_device(name) and value.size):
             return OrtValue.ortvalue_from_numpy(value)
-        if not isinstance(array := value.value, OrtValue):
-            if not (name in self.on_device and array.size):
-                return OrtValue.ortvalue_from_numpy(array)
-            (buffer := self._allocate(array.shape, array.dtype)).update_inplace(array)
+        self._copies.upload(value, buffer := self._allocate(value.shape, value.dtype))
+        if isinstance(given, StoredTensor):
             # Rewrapped, because only this model could bind the OrtValue that it allocated.
-            value.move(OrtValue(buffer._get_c_value()))
-        return value.value
+            given.move(OrtValue(buffer._get_c_value()))
+        return buffer
 
     def _upload(self, name: str, array: NDArray[Any]) -> None:
         shape, buffer = self._inputs.get(name, (None, None))
@@ -167,7 +180,7 @@ class _Buffers:
             buffer = self._allocate(array.shape, array.dtype)
             self._inputs[name] = array.shape, buffer
             self._binding.bind_ortvalue_input(name, buffer)
-        buffer.update_inplace(array)
+        self._copies.upload(array, buffer)
 
     def _bind_outputs(self, outputs: list[ValueSpec], fixed: bool) -> None:
         for spec in outputs:
@@ -179,11 +192,7 @@ class _Buffers:
         self._outputs_are_fixed = fixed
 
     def _allocate(self, shape: Any, dtype: np.dtype[Any]) -> OrtValue:
-        if hasattr(self._ort_session, "create_ortvalue_from_shape_and_type"):
-            return self._ort_session.create_ortvalue_from_shape_and_type(
-                shape, dtype.type, self._device
-            )
-        return OrtValue.ortvalue_from_shape_and_type(shape, dtype.type, self._device, 0)
+        return loading.allocate(self._ort_session, shape, dtype, self._device)
 
 
 class BoundRunner:
@@ -209,6 +218,10 @@ class BoundRunner:
             except Exception as error:
                 traceback.clear_frames(error.__traceback__)  # Which frees the buffers, here.
                 raise
+
+    def free_buffers(self) -> None:
+        with exclusion.using(self._device):
+            self._idle.clear()
 
     def _run(
         self,
@@ -246,7 +259,7 @@ class GraphRunner(exclusion.DeviceObject):
         self._graph_ids = itertools.count()
         self._options = self._new_options()
         for spec in description.inputs:
-            if spec.name not in self._buffers.on_device:
+            if not self._buffers.is_on_device(spec.name):
                 raise LoadFailed(
                     f"a CUDA graph would keep the first value of input {spec.name!r} for good, "
                     "because no node reads it on the device"

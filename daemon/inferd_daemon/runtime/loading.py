@@ -4,7 +4,9 @@ import re
 import shutil
 import weakref
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import onnxruntime
 from msgspec.structs import replace
 
@@ -25,6 +27,11 @@ _DEFAULTS = {
     # A pool that spins on after its run takes the cores from the next model's.
     "session.force_spinning_stop": "1",
 }
+_CUDA_DEFAULTS = {
+    # The arena doubles as it grows. Weights in it would waste up to half, and stop it shrinking.
+    # To grow only as asked is no cure: a decoder asks for a little more at every step.
+    "session.use_device_allocator_for_initializers": "1",
+}
 _GRAPH_OPTIONS = {
     "cuda": {"enable_cuda_graph": "1"},
     "tensorrt": {"trt_cuda_graph_enable": "True"},
@@ -33,10 +40,11 @@ _GRAPH_OPTIONS = {
 _GPU_UNAVAILABLE = "busy or unavailable"
 """The end of CUDA's words for cudaErrorDevicesUnavailable."""
 _OUT_OF_MEMORY = re.compile(
-    r"Failed to allocate|bad_alloc|out.of.(device.)?memory|_ALLOC_FAILED|"
-    r"Available memory of \d+ is smaller",
+    r"failed to allocate|alloc(ation)?[ _]failed|bad_alloc|cudaErrorMemoryAllocation|"
+    r"out.?of.?(device.|host.)?memory|available memory of \d+ is smaller",
     re.IGNORECASE,
 )
+"""The words of onnxruntime, CUDA and its libraries, TensorRT and Vulkan."""
 
 # Every failure is also an exception, which reaches the caller. Logging it too is only noise.
 onnxruntime.set_default_logger_severity(FATAL_ONLY)
@@ -51,7 +59,8 @@ def ort_options(recipe: Recipe, *, optimized: bool) -> onnxruntime.SessionOption
     options.graph_optimization_level = LEVELS["none" if optimized else wanted.optimization]
     if wanted.cuda_graph and recipe.provider.name == "webgpu":
         options.enable_mem_pattern = False
-    for key, value in (_DEFAULTS | wanted.config).items():
+    defaults = _DEFAULTS | (_CUDA_DEFAULTS if has_gpu_arena(recipe) else {})
+    for key, value in (defaults | wanted.config).items():
         options.add_session_config_entry(key, value)
     for name, size in wanted.dimensions.items():
         options.add_free_dimension_override_by_name(name, size)
@@ -105,12 +114,29 @@ def load(artifact: Artifact, profile_prefix: str = "") -> onnxruntime.InferenceS
         if caches:  # onnxruntime's session keeps its options alive.
             weakref.finalize(options, shutil.rmtree, caches, ignore_errors=True)
         with exclusion.using(recipe.provider.device):
-            return open_ort_session(artifact.path, recipe, options)
+            ort_session = open_ort_session(artifact.path, recipe, options)
+            for device in ("cpu", "cuda") if has_gpu_arena(recipe) else ("cpu",):
+                # An arena never frees its first block, so that must not be a large call's.
+                allocate(ort_session, (1,), np.dtype(np.float32), device)
+            return ort_session
     except Error:
         raise
     except Exception as error:
         kind = ResourceExhausted if is_out_of_memory(error) else LoadFailed
         raise kind(f"onnxruntime cannot load the model: {reason(error)}") from None
+
+
+def allocate(
+    ort_session: onnxruntime.InferenceSession, shape: Any, dtype: np.dtype[Any], device: str
+) -> onnxruntime.OrtValue:
+    """A tensor from the model's own arena, where this onnxruntime can make one."""
+    if hasattr(ort_session, "create_ortvalue_from_shape_and_type"):
+        return ort_session.create_ortvalue_from_shape_and_type(shape, dtype.type, device)
+    return onnxruntime.OrtValue.ortvalue_from_shape_and_type(shape, dtype.type, device, 0)
+
+
+def has_gpu_arena(recipe: Recipe) -> bool:
+    return recipe.provider.name in ("cuda", "tensorrt")
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -134,6 +160,8 @@ def reason(error: Exception) -> str:
 def provider_options(recipe: Recipe) -> dict[str, str]:
     provider, wanted = recipe.provider, recipe.options
     if wanted.cuda_graph and provider.name not in _GRAPH_OPTIONS:
-        raise LoadFailed(f"a CUDA graph needs a GPU, and the model's provider is {provider.name!r}")
+        raise LoadFailed(
+            f"a CUDA graph needs a GPU's own provider, and the model's is {provider.name!r}"
+        )
     graph = _GRAPH_OPTIONS[provider.name] if wanted.cuda_graph else {}
     return provider.options | wanted.provider_options | graph

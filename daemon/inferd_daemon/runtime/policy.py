@@ -23,6 +23,15 @@ _SHORT_NS = 100_000
 _MAX_SHAPES_SEEN = 1024
 
 
+def slots_for(kind: str, cores: int) -> int:
+    """How many runs may go on at once."""
+    return {
+        "cpu": max(2, cores),  # With one, a long run would hold up every other model.
+        "cuda": 2,  # One copies while the other computes.
+        "webgpu": 1,  # Its models share one queue of commands.
+    }[kind]
+
+
 class RunPolicy:
     """One model's limits on parallel runs and batches. The scheduler's lock guards the counts."""
 
@@ -33,7 +42,9 @@ class RunPolicy:
         self.batches = description.batching.enabled
         # Batches keep their threads busy, so two on the same cores would only slow each other.
         side_by_side = max(self._cores // (options.threads or self._cores), 1)
-        usual = side_by_side if self.batches and on_cpu else max(self._cores, 2)
+        # On a GPU too: to spread the calls over more runs than it has slots would thin each batch.
+        slots = slots_for(artifact.recipe.provider.device, self._cores)
+        usual = side_by_side if self.batches and on_cpu else slots
         self._parallel_runs = options.parallel_runs or usual
         self._may_go_single_threaded = (
             on_cpu

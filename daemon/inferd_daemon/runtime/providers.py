@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from inferd.errors import FailedPrecondition, InvalidArgument
 from inferd_daemon.devices.cuda import HOW_TO_INSTALL
-from inferd_daemon.devices.selection import WEBGPU_PACKAGE, device_kind_for
+from inferd_daemon.devices.selection import DEVICE_KINDS, WEBGPU_PACKAGE
 from inferd_daemon.ipc.artifacts import Artifact, Provider, Recipe
 from inferd_daemon.ipc.commands import PluginSettings
 from inferd_daemon.storage.disk import checksum
@@ -33,9 +33,10 @@ _PACKAGES = {
     "openvino": "onnxruntime_ep_openvino",
 }
 _DEFAULT_OPTIONS = {
-    # Doubling each arena would take the room that the budget keeps for other models.
-    "cuda": {"arena_extend_strategy": "kSameAsRequested"},
+    # Its usual cache keeps a large call's buffers until the last model has gone.
+    "webgpu": {"storageBufferCacheMode": "lazyRelease"},
 }
+_NVIDIA = 0x10DE
 
 _registered: set[str] = set()
 _registering = threading.Lock()
@@ -43,9 +44,10 @@ TENSORRT_FOLDER = "tensorrt"
 
 
 def find(name: str, configured: Mapping[str, PluginSettings]) -> Provider:
-    """Describe a provider, or say what is missing."""
+    """Describe a provider, or say what is missing. A plugin's `device` is for the caller to set."""
     settings = configured.get(name, PluginSettings())
-    options, device = _DEFAULT_OPTIONS.get(name, {}) | settings.options, device_kind_for(name)
+    options = _DEFAULT_OPTIONS.get(name, {}) | settings.options
+    device = DEVICE_KINDS.get(name, "cpu")
     if name in BUILT_IN:
         if BUILT_IN[name] not in onnxruntime.get_available_providers():
             raise FailedPrecondition(
@@ -74,16 +76,34 @@ def find(name: str, configured: Mapping[str, PluginSettings]) -> Provider:
 
 
 def plugin_device(provider: Provider) -> Any:
-    """Load a plugin, once, and give the first device that it finds."""
+    """The first device that a plugin finds, of the kind that the model's engine owns."""
+    for device in _plugin_devices(provider):
+        if DEVICE_KINDS.get(provider.name, _kind(device)) == provider.device:
+            return device
+    raise FailedPrecondition(f"provider {provider.name!r} finds no device for {provider.device}")
+
+
+def plugin_device_kinds(provider: Provider) -> list[str]:
+    """The kinds of engine in which a plugin can run, in its own order of preference."""
+    return list(dict.fromkeys(map(_kind, _plugin_devices(provider))))
+
+
+def _plugin_devices(provider: Provider) -> list[Any]:
     with _registering:
         if provider.library not in _registered:
             onnxruntime.register_execution_provider_library(provider.runtime_name, provider.library)
             _registered.add(provider.library)
-    for device in onnxruntime.get_ep_devices():
-        if device.ep_name == provider.runtime_name:
-            return device
+    if found := [d for d in onnxruntime.get_ep_devices() if d.ep_name == provider.runtime_name]:
+        return found
     needs = "; it needs a GPU with a Vulkan driver" if provider.name == "webgpu" else ""
     raise FailedPrecondition(f"provider {provider.name!r} finds no device on this machine{needs}")
+
+
+def _kind(ep_device: Any) -> str:
+    """WebGPU's engine owns any GPU but NVIDIA's. An NPU computes in the CPU's memory."""
+    if ep_device.device.type != onnxruntime.OrtHardwareDeviceType.GPU:
+        return "cpu"
+    return "cuda" if ep_device.device.vendor_id == _NVIDIA else "webgpu"
 
 
 def built_in(provider: Provider, options: dict[str, str]) -> list[tuple[str, dict[str, str]]]:
@@ -94,7 +114,7 @@ def built_in(provider: Provider, options: dict[str, str]) -> list[tuple[str, dic
         return [(provider.runtime_name, options)]
     tensorrt_version()
     # What TensorRT cannot take runs on the same GPU, rather than on the CPU.
-    return [(provider.runtime_name, options), (BUILT_IN["cuda"], _DEFAULT_OPTIONS["cuda"])]
+    return [(provider.runtime_name, options), (BUILT_IN["cuda"], {})]
 
 
 @cache

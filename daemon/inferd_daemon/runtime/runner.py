@@ -2,18 +2,22 @@
 
 import os
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
 import onnxruntime
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from inferd.errors import Error, ResourceExhausted, RunFailed
 from inferd.wire import codec, dtypes
 from inferd.wire.frames import Sequence, Tensor, Value
+from inferd_daemon.devices.selection import DEVICE_KINDS
 from inferd_daemon.ipc.artifacts import Artifact
-from inferd_daemon.runtime import binding, exclusion, loading, small_types
+from inferd_daemon.runtime import binding, exclusion, loading, small_types, transfers
 from inferd_daemon.runtime.binding import StoredTensor
 from inferd_daemon.runtime.policy import ProvedShapes, RunPolicy
 from inferd_daemon.runtime.run_profiling import FirstProfileLock
@@ -37,7 +41,11 @@ class Runner(exclusion.DeviceObject):
         device, description = self.device, artifact.description
         options = artifact.recipe.options
         self._bound: binding.BoundRunner | None = None
-        if device != "cpu" and binding.can_bind(description):
+        self.empty: Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]] = np.empty
+        """Makes an array for an input, in memory from which the device copies quickly."""
+        has_own_provider = artifact.recipe.provider.name in DEVICE_KINDS
+        if device != "cpu" and has_own_provider and binding.can_bind(description):
+            self.empty = transfers.for_device(device).empty
             if options.cuda_graph:
                 self._run = binding.GraphRunner(self.ort_session, device, description).run
             else:
@@ -64,6 +72,11 @@ class Runner(exclusion.DeviceObject):
             single_threaded = Runner(self.name, self.version, replace(self.artifact, recipe=recipe))
             if self.artifact.is_intact():
                 self.single_threaded, self.policy.has_single_threaded = single_threaded, True
+
+    def free_buffers(self) -> None:
+        """Give the device buffers that no run is using back to the arena."""
+        if self._bound:
+            self._bound.free_buffers()
 
     def run(
         self,

@@ -283,15 +283,6 @@ class ModelQueue:
         return calls
 
 
-def slots_for(kind: str, cores: int) -> int:
-    """How many runs may go on at once."""
-    return {
-        "cpu": max(2, cores),  # With one, a long run would hold up every other model.
-        "cuda": 2,  # One copies while the other computes.
-        "webgpu": 1,  # Its models share one queue of commands.
-    }[kind]
-
-
 def _caller_name(call: Call) -> str:
     """The calling process. For a call that came by gRPC, the daemon names the connection."""
     return call.caller.name or call.request.peer

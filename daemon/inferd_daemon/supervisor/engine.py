@@ -1,4 +1,8 @@
-"""Supervising one device's engine, which is started again whenever it dies or hangs."""
+"""Supervising one device's engine, which is started again whenever it dies or hangs.
+
+Only the end of a process frees its CUDA context. So a GPU's engine that has no warm model is ended,
+and is then *idle* until something is asked of it.
+"""
 
 import asyncio
 import itertools
@@ -19,6 +23,7 @@ from inferd_daemon.ipc.commands import (
     Order,
     Ping,
     Reconfigure,
+    Retire,
     StateChanged,
 )
 from inferd_daemon.ipc.limits import grace_period
@@ -26,6 +31,7 @@ from inferd_daemon.logs import log
 from inferd_daemon.supervisor.processes import Child, ChildSettings, Workers
 
 _PING_STEPS = 6
+_IDLE_CHECK_SECONDS = 0.5
 _ATTEMPTS = 5
 _PATIENCE_SECONDS = 30.0
 _SHORT_LIFE_SECONDS = 1.0
@@ -39,6 +45,9 @@ class Observer:
         """Commands sent from here reach the engine before any other."""
 
     def engine_died(self, engine: "Engine", how: str) -> None:
+        pass
+
+    def engine_failed_to_start(self, engine: "Engine") -> None:
         pass
 
     def engine_said(self, engine: "Engine", notice: Notice) -> None:
@@ -67,7 +76,13 @@ class Engine:
         """Locked while some of the device's memory is reserved for the compiler."""
         self._child_settings = child_settings
         self._process: EngineProcess | None = None
-        self._up = asyncio.Event()
+        self._changed = asyncio.Event()
+        self.is_idle = False
+        self._is_retiring = False
+        self._wanted = asyncio.Event()
+        """Set to start an idle engine."""
+        self._requests = 0
+        self._last_use = time.monotonic()
 
     @property
     def pid(self) -> int | None:
@@ -100,19 +115,18 @@ class Engine:
 
     async def ask(self, command: Command, result: Any = None) -> Any:
         """Wait for the engine, and for its answer. Raises EngineCrashed if it dies first."""
+        self._requests += 1
         try:
-            async with asyncio.timeout(_PATIENCE_SECONDS):
-                while self._process is None:
-                    if self._is_outdated:
-                        raise Unavailable(self.problem)
-                    if self.problem and self.device != "cpu":
-                        raise FailedPrecondition(f"cannot use {self.device}: {self.problem}")
-                    await self._up.wait()
-        except TimeoutError:
-            raise Unavailable(
-                f"the {self.device} engine does not start: {self.problem or 'see the log'}"
-            ) from None
-        return await self._process.ask(command, result)
+            return await (await self._running_process()).ask(command, result)
+        finally:
+            self._requests -= 1
+            self._last_use = time.monotonic()
+
+    async def ask_if_up(self, command: Command, result: Any = None) -> Any:
+        """Ask about what a running engine holds. One that is down or dies holds nothing: None."""
+        with suppress(EngineCrashed):
+            return await self._process.ask(command, result) if self._process else None
+        return None
 
     async def ask_again(self, command: Command, result: Any = None) -> Any:
         """Like `ask`, but retried after a crash, so only for a command that cannot cause one."""
@@ -121,25 +135,74 @@ class Engine:
                 return await self.ask(command, result)
         return await self.ask(command, result)
 
+    async def retire_if_unused(self, *, at_once: bool = False) -> None:
+        """End the engine if it holds nothing, and nothing has needed it for its idle timeout."""
+        timeout, process = self.settings.idle_timeout, self._process
+        is_due = timeout and (at_once or time.monotonic() - self._last_use > timeout)
+        is_busy = self.memory_used or self._requests or self.compiling.locked() or self._is_retiring
+        if is_busy or not (process and is_due):
+            return
+        self._is_retiring = True
+        try:
+            if await self.ask_if_up(Retire(), bool) and self._process is process:
+                self._wanted.clear()
+                self._process, self.is_idle = None, True
+                await process.end()
+        finally:
+            self._is_retiring = False
+            self._wake_waiters()
+
+    async def _running_process(self) -> "EngineProcess":
+        try:
+            async with asyncio.timeout(_PATIENCE_SECONDS):
+                while self._process is None or self._is_retiring:
+                    if self._is_outdated:
+                        raise Unavailable(self.problem)
+                    if self.problem and self.device != "cpu":
+                        raise FailedPrecondition(f"cannot use {self.device}: {self.problem}")
+                    self._wanted.set()
+                    await self._changed.wait()
+        except TimeoutError:
+            raise Unavailable(
+                f"the {self.device} engine does not start: {self.problem or 'see the log'}"
+            ) from None
+        return self._process
+
     async def _supervise(self, process: "EngineProcess") -> None:
         delay = 0.0
         while True:
-            born = time.monotonic()
-            liveness = asyncio.create_task(self._check_liveness(process))
-            try:
-                await process.listen(self._notify)
-            finally:
-                liveness.cancel()
-                self._process, self.memory_used = None, 0
-                self._up.clear()
-                how = await process.end()
-            log.error("the engine died", device=self.device, pid=process.pid, cause=how)
-            for observer in self._observers:
-                observer.engine_died(self, how)
-            delay = _longer(delay) if time.monotonic() - born < _SHORT_LIFE_SECONDS else 0.0
-            process = await self._start_again(delay)
-            self.restarts += 1
+            born, how = time.monotonic(), await self._attend(process)
+            if self.is_idle:
+                log.info("engine stopped, since it is idle", device=self.device, pid=process.pid)
+                await self._wanted.wait()
+                process = await self._start_again(0.0, after_crash=False)
+            else:
+                log.error("the engine died", device=self.device, pid=process.pid, cause=how)
+                for observer in self._observers:
+                    observer.engine_died(self, how)
+                delay = _longer(delay) if time.monotonic() - born < _SHORT_LIFE_SECONDS else 0.0
+                process = await self._start_again(delay, after_crash=True)
+                self.restarts += 1
             self._adopt(process)
+
+    async def _attend(self, process: "EngineProcess") -> str:
+        """Listen to a process and watch it for as long as it lives. Say how it ended."""
+        watchers = [asyncio.create_task(self._check_liveness(process))]
+        if self.device != "cpu":
+            watchers.append(asyncio.create_task(self._check_use()))
+        try:
+            await process.listen(self._notify)
+        finally:
+            for watcher in watchers:
+                watcher.cancel()
+            self._process, self.memory_used = None, 0
+            how = await process.end()
+        return how
+
+    async def _check_use(self) -> None:
+        while True:
+            await asyncio.sleep(_IDLE_CHECK_SECONDS)
+            await self.retire_if_unused()
 
     async def _check_liveness(self, process: "EngineProcess") -> None:
         """Kill an engine that stops answering pings, or its callers would wait for ever."""
@@ -151,33 +214,39 @@ class Engine:
                     log.error("the engine does not answer", device=self.device, seconds=patience)
                     process.kill()
 
-    async def _start_again(self, delay: float) -> "EngineProcess":
+    async def _start_again(self, delay: float, *, after_crash: bool) -> "EngineProcess":
         while True:
             await asyncio.sleep(delay)
             try:
-                settings = replace(self.settings, after_crash=True)
+                settings = replace(self.settings, after_crash=after_crash)
                 return await EngineProcess.start(settings, self._child_settings)
             except (Error, OSError) as error:
                 self.problem, self._is_outdated = str(error), isinstance(error, Unavailable)
-                self._up.set()  # Those who wait look again.
-                self._up.clear()
+                self.is_idle = False
+                self._wake_waiters()
+                for observer in self._observers:
+                    observer.engine_failed_to_start(self)
                 log.error("cannot start the engine", device=self.device, reason=self.problem)
                 delay = _longer(delay)
 
     def _adopt(self, process: "EngineProcess") -> None:
         self._process, self.hello, self.problem = process, process.hello, ""
-        self._is_outdated = False
+        self._is_outdated = self.is_idle = False
         log.info(
             "engine started", device=self.device, pid=process.pid, profiler=self.hello.profiler
         )
         self.tell(Reconfigure(self.settings))  # A reload may have come as it started.
         for observer in self._observers:
             observer.engine_started(self)
-        self._up.set()
+        self._wake_waiters()
+
+    def _wake_waiters(self) -> None:
+        self._changed.set()
+        self._changed.clear()
 
     def _notify(self, notice: Notice) -> None:
         if isinstance(notice, StateChanged):
-            self.memory_used = notice.memory_used
+            self.memory_used, self._last_use = notice.memory_used, time.monotonic()
         for observer in self._observers:
             try:
                 observer.engine_said(self, notice)

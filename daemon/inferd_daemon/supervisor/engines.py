@@ -46,10 +46,18 @@ class Engines:
     def __iter__(self) -> Iterator[Engine]:
         return iter(list(dict.fromkeys([*self.automatic, *self._engines.values()])))
 
+    def __len__(self) -> int:
+        return len(self._engines)
+
     @property
     def first(self) -> Engine:
-        """The engine that a client tries for a model that it has not called before."""
+        """The best engine that works, for whatever names no device."""
         return next((each for each in self.automatic if not each.problem), self.automatic[0])
+
+    def for_lane(self, device: str) -> Engine:
+        """With no device, the client is guessing where a model is, which must not wake a GPU."""
+        running = (each for each in self if each.pid)
+        return self._engines.get(device) or next(running, self.first)
 
     async def start(self) -> None:
         """A named device must start. One that `auto` found is left out if it fails."""

@@ -6,7 +6,7 @@ import shutil
 import socket
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -14,7 +14,7 @@ import msgspec
 from msgspec.structs import replace
 
 from inferd.analysis.trace.format import FORMAT_VERSION, Header
-from inferd.errors import EngineCrashed, FailedPrecondition, Internal
+from inferd.errors import FailedPrecondition, Internal
 from inferd.names import new_trace_id
 from inferd.types import CaptureOptions
 from inferd.version import __version__
@@ -106,7 +106,8 @@ class Recordings(Observer):
         try:
             async with recording.starting:
                 for engine in self._engines:
-                    if not engine.problem:  # If it comes back, it is told then.
+                    # One that is left out is told when it comes back.
+                    if not (engine.problem or (engine.is_idle and not options.cuda_gpu_trace)):
                         await engine.ask_again(command)
         except BaseException:
             await self.flush(recording, stop=True)  # So that its folder can go.
@@ -118,9 +119,7 @@ class Recordings(Observer):
             async with recording.starting:
                 live = recording.id in self._live
             for engine in self._engines if live else ():
-                if engine.pid:
-                    with suppress(EngineCrashed):
-                        await engine.ask(FlushCapture(recording.id, stop))
+                await engine.ask_if_up(FlushCapture(recording.id, stop))
         finally:
             if stop and self._live.pop(recording.id, None) is not None:
                 # In case a new engine has taken it up meanwhile.

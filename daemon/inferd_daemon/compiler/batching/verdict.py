@@ -115,7 +115,8 @@ def _compare(task: Probe, feed: dict[str, NDArray[Any]]) -> None:
     together = session.run(names, feed)
     for row in range(_ROWS):
         alone = session.run(names, {name: array[row : row + 1] for name, array in feed.items()})
-        if difference := first_difference(names, alone, [each[row : row + 1] for each in together]):
+        joined = [each[row : row + 1] for each in together]
+        if difference := first_difference(task.recipe, names, alone, joined):
             raise Unsafe("in a probe's batch,", difference)
 
 

@@ -224,6 +224,10 @@ class WarmCache:
             for shapes in runner.shapes.take_wanted():
                 yield ProofWanted(resident.name, resident.version, shapes)
 
+    def is_empty(self) -> bool:
+        with self._lock:
+            return not (self._in_memory or self._waiting_for_room)
+
     def last_used_between(self, start_ns: int, end_ns: int) -> list[Runner]:
         with self._lock:
             idle = (each for each in self._in_memory if not each.users)

@@ -59,8 +59,7 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
             raise FailedPrecondition(
                 f"this daemon speaks version {PROTOCOL_VERSION} of the lane protocol"
             )
-        engines = self._engines
-        engine = next((each for each in engines if each.device == request.device), engines.first)
+        engine = self._engines.for_lane(request.device)
         return inference_pb2.OpenLaneResponse(
             protocol_version=PROTOCOL_VERSION,
             socket_path=engine.socket_path,
