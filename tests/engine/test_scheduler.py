@@ -24,10 +24,10 @@ class Model:
     single_threaded = None
     signature = SimpleNamespace(required={"x"})
 
-    def __init__(self, name="m", batches=False, **options):
+    def __init__(self, name="m", batches=False, device="cpu", **options):
         recipe = SimpleNamespace(
             options=ModelOptions(**{"parallel_runs": 1} | options),
-            provider=SimpleNamespace(name="cpu"),
+            provider=SimpleNamespace(name=device, device=device),
         )
         batching = Batching(batches, any_shape=True)
         description = Description(inputs=(), outputs=(), memory=0, batching=batching)
@@ -171,3 +171,11 @@ def test_a_batch_that_waits_for_callers_who_never_return_runs_all_the_same(monke
     assert stage.runs == []
     wait_until(lambda: stage.runs == ["waiting"])
     stage.scheduler.leave(endless)
+
+
+def test_a_gpus_batches_are_as_large_on_a_machine_with_many_cores(monkeypatch):
+    monkeypatch.setattr(policy, "usable_cores", lambda: 16)
+    stage, model = Stage(), Model(batches=True, device="cuda", parallel_runs=0)
+    for label in "abcdefgh":
+        stage.queue(label, model, who=label)
+    assert stage.play()[0] == "a+b+c+d"

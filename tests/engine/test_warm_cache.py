@@ -222,6 +222,17 @@ def test_loading_and_unloading_leaves_memory_flat(start_daemon):
     assert readings[-1] - readings[2] < 10e6
 
 
+def test_a_large_calls_memory_is_given_back_even_if_it_was_the_models_first(start_daemon):
+    daemon = start_daemon()
+    client, engine = daemon.connect(), daemon.engine_pid
+    client.load(small_models.hungry(), "m")
+    client.unload("m")  # So that no warm-up comes before the call.
+    before = memory_of(engine)
+    assert client.infer("m", {"n": [30 << 20]})["y"] == 2
+    assert memory_of(engine) - before > 120e6
+    wait_until(lambda: memory_of(engine) - before < 30e6)
+
+
 def test_the_config_file_preloads_models_and_a_restart_warms_the_pinned(
     start_daemon, shared_cache, tmp_path
 ):

@@ -12,18 +12,20 @@ import pytest
 import inferd
 import small_models
 from fake_gpus import NOT_SUPPORTED, UNKNOWN_ERROR, FakeGpus, uuid
-from harness import Daemon, find, wait_until
+from harness import Daemon, find, is_running, memory_of, wait_until
 from inferd.types import GpuProcess
+from traffic import traffic
 
 X = {"x": np.array([1, 2], np.float32)}
 GIB = 1 << 30
+PLUGIN = '[providers.acme]\npackage = "fake-gpu-plugin"'
 
 
 @pytest.fixture(scope="module")
 def shared(fake_driver, tmp_path_factory):
     gpus = FakeGpus(fake_driver, tmp_path_factory.mktemp("gpus"))
     gpus.set(0, share=20)
-    with closing(Daemon(env=gpus.env)) as daemon:
+    with closing(Daemon(PLUGIN, env=gpus.env, gpu_idle_timeout=0)) as daemon:
         client = daemon.start().connect()
         for device in ("cuda:0", "cuda:1", "cpu"):
             client.load(small_models.add(1), device.replace(":", ""), device=device)
@@ -276,3 +278,148 @@ def test_a_gpu_is_not_used_without_cudnn(start_daemon, fake_driver, tmp_path, gp
     libraries = shutil.copytree(fake_driver, tmp_path / "lib", ignore=lambda *_: ["libcudnn.so.9"])
     daemon = start_daemon(env=gpus.env | {"LD_LIBRARY_PATH": libraries})
     assert "libcudnn.so.9 is missing" in devices(daemon.connect())["cuda:0"].problem
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "CUBLAS failure 3: the resource allocation failed",
+        "CUBLAS failure 3: CUBLAS_STATUS_ALLOC_FAILED",
+        "CUDNN failure 4005: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+        "Memory allocation failed. Size=825294864",
+        "Error Code 2: OutOfMemory (Requested size was 8589934592 bytes.)",
+        "VK_ERROR_OUT_OF_DEVICE_MEMORY",
+    ],
+)
+def test_each_librarys_words_for_a_lack_of_memory_lead_to_an_eviction(machine, words):
+    gpus, _, client = machine
+    client.load(small_models.add(1), "idle", device="cuda:0")
+    assert answers(client, "cuda0")
+    gpus.set(1, room=1, shortage=words)
+    assert answers(client, "cuda0")
+    wait_until(lambda: client.model("idle").state == "cold")
+
+
+@pytest.mark.parametrize(
+    ("rounding", "use_tf32", "batches"), [(3e-4, "1", True), (3e-4, "0", False), (2e-2, "1", False)]
+)
+def test_a_probe_allows_the_rounding_of_tf32_and_no_more(machine, rounding, use_tf32, batches):
+    gpus, _, client = machine
+    gpus.set(1, rounding=rounding)
+    options = {"device": "cuda:0", "provider_options": {"use_tf32": use_tf32}}
+    model = client.load(small_models.matmul(8, seed=int(1 / rounding)), "rounded", options=options)
+    assert model.batching.enabled == batches, model.batching.reason
+
+
+def test_a_decoders_memory_is_linear_in_its_cache(machine, name):
+    _, daemon, client = machine
+    text = """(float[T,4096] past, float[1,4096] row) => (float[U,4096] present) {
+        present = Concat<axis = 0>(past, row)
+    }"""
+    client.load(small_models.model(text), name, device="cuda:0")
+    row, pid = np.ones((1, 4096), np.float32), pids(daemon)["cuda:0"]
+    before = memory_of(pid)
+    with client.session({"present": "past"}) as session:
+        session.infer(name, {"past": row, "row": row})
+        for _ in range(300):
+            session.infer(name, {"row": row})
+        assert memory_of(pid) - before < 10 * 300 * row.nbytes  # The sum of all sizes is 150 times.
+    client.remove(name)
+
+
+def test_a_plugin_for_a_gpu_runs_in_that_gpus_engine_and_budget(machine, name):
+    _, daemon, client = machine
+
+    def used():
+        return {engine.device: engine.memory_used for engine in daemon.status().engines}
+
+    before = used()
+    model = client.load(small_models.add(1), name, options={"provider": "acme"})
+    assert (model.device, model.provider) == ("cuda:0", "acme")
+    assert answers(client, name)
+    assert used() == before | {"cuda:0": before["cuda:0"] + model.memory}
+    with pytest.raises(inferd.InvalidArgument, match="'acme' runs on cuda, and not on cpu"):
+        client.load(small_models.add(1), name, device="cpu", options={"provider": "acme"})
+    client.remove(name)
+
+
+def test_large_tensors_go_through_pinned_memory_which_is_reused_and_then_freed(machine, name):
+    gpus, _, client = machine
+    text = """(float[N,100000] x) => (float[N,100000] y, float[N,1] top) {
+        y = Neg(x)  top = ReduceMax(x, one)
+    }"""
+    client.load(small_models.model(text, {"one": [1]}), name, device="cuda:0")
+
+    def call():
+        x = np.random.default_rng().random((1, 100_000), np.float32)
+        out = client.infer(name, {"x": x})
+        assert np.array_equal(out["y"], -x)
+        assert out["top"] == x.max()
+
+    for _ in range(5):
+        call()
+    assert gpus.noted(1, "pinned").count("taken") <= 2
+    assert len(gpus.noted(1, "copies")) >= 5 * 3
+
+    def largest_batch():
+        (usage,) = (each for each in client.usage().versions if each.model == name)
+        return max(usage.batch_size.bounds)
+
+    with traffic(*[call] * 8):
+        wait_until(lambda: largest_batch() > 1)
+    wait_until(lambda: (noted := gpus.noted(1, "pinned")).count("taken") == noted.count("freed"))
+
+    gpus.set(1, cuMemHostAlloc=2)  # With no pinned memory to be had, ordinary memory serves.
+    call()
+    client.remove(name)
+
+
+def test_a_gpus_engine_runs_only_while_it_is_needed(start_daemon, gpus):
+    daemon = start_daemon(env=gpus.env, gpu_idle_timeout="300ms")
+    client = daemon.connect()
+
+    def running():
+        status = daemon.status()
+        assert status.ready
+        assert [each.restarts for each in status.engines] == [0, 0, 0]
+        return [each.device for each in status.engines if each.pid or not each.idle]
+
+    assert running() == ["cpu"]
+    assert "cuda:0, onnxruntime" in (shown := daemon.ctl("status").stdout)
+    assert "profiler, idle, 0 restarts" in shown
+    capture = client.start_trace()
+    client.load(small_models.add(1), "small", device="cpu")
+    assert answers(client, "small")
+    assert client.sessions() == []
+    assert [each.problem for each in client.devices()] == [""] * 3
+    assert len(daemon.logs("engine started")) == 3
+
+    assert client.load(small_models.add(1), "m").device == "cuda:0"
+    assert len(daemon.logs("engine started")) == 4
+    for caller in (client, daemon.connect("grpc")):
+        assert answers(client, "m")
+        assert answers(caller, "m")
+        pid = pids(daemon)["cuda:0"]
+        client.unload("m")
+        wait_until(lambda: running() == ["cpu"] and not is_running(pid))  # noqa: B023
+    assert client.stop_trace().runs == 5
+    assert client.pull_trace(capture.id).header.complete
+
+    with client.session() as session:  # It holds a tensor, and no model.
+        x = session.upload(X["x"])
+        wait_until(lambda: client.sessions()[0].idle > 1.2)
+        assert session.infer("m", {"x": x})["y"].tolist() == [2, 3]
+    assert not daemon.logs("the engine died")
+
+
+def test_a_gpu_that_is_lost_while_idle_is_reported_when_it_is_needed(start_daemon, gpus):
+    daemon = start_daemon(env=gpus.env, device="cuda:0")
+    client = daemon.connect()
+    gpus.set(1, lost=1)
+    with pytest.raises(inferd.FailedPrecondition, match="cannot use cuda:0: CUDA sees no such GPU"):
+        client.load(small_models.add(1), "m")
+    assert not daemon.status().ready
+    gpus.set(1, lost=0)
+    wait_until(lambda: daemon.status().ready)
+    client.load(small_models.add(1), "m")
+    assert answers(client, "m")

@@ -4,6 +4,7 @@ import re
 from contextlib import closing
 
 import numpy as np
+import onnx
 import pytest
 
 import decoders
@@ -11,7 +12,8 @@ import inferd
 import small_models
 from command_line import InProcess
 from decoders import CARRY
-from harness import Daemon, wait_until
+from harness import Daemon, find, memory_of, wait_until
+from inferd.analysis.graph.onnx_models import every_node
 from traced import spans
 from traffic import traffic
 
@@ -22,11 +24,31 @@ MIXED = small_models.model("""(float[N,2,2] x) => (float[N] y) {
     y = Neg(b)
 }""")
 """WebGPU has no kernel for Det."""
+WATCH_COPIES = """if "inferd_daemon.engine" in __import__("sys").orig_argv:
+    import inferd_daemon
+    from onnxruntime import InferenceSession, IOBinding
+
+    def bind(binding, name, value, real=IOBinding.bind_ortvalue_input):
+        if value.device_name() == "cpu":  # Every input of the model is read on the device.
+            binding.is_copying = True
+        real(binding, name, value)
+
+    def synchronize(binding, real=IOBinding.synchronize_inputs):
+        binding.is_copying = False
+        real(binding)
+
+    def run(session, binding, options, real=InferenceSession.run_with_iobinding):
+        assert not getattr(binding, "is_copying", False), "a copy may be under way"
+        real(session, binding, options)
+
+    IOBinding.bind_ortvalue_input, IOBinding.synchronize_inputs = bind, synchronize
+    InferenceSession.run_with_iobinding = run
+"""
 
 
 @pytest.fixture(scope="module")
 def daemon(software_vulkan):
-    with closing(Daemon(env=software_vulkan, device=["webgpu", "cpu"])) as own:
+    with closing(Daemon(env=software_vulkan, device=["webgpu", "cpu"], gpu_idle_timeout=0)) as own:
         yield own.start()
 
 
@@ -235,3 +257,46 @@ def test_a_graph_whose_first_run_is_told_to_stop_is_captured_whole(
     source = small_models.model("(float[4] x) => (float[4] y) { a = Neg(x) y = Add(a, a) }")
     client.load(source, "m", options={"cuda_graph": True})
     assert client.infer("m", {"x": [1, 2, 3, 4]})["y"].tolist() == [-2, -4, -6, -8]
+
+
+def test_a_saved_graph_has_no_copies_and_loads_again(daemon, client, name):
+    text = """(float[N,2,2] x, bool go) => (float[N] y, float[N,2,2] a) {
+        a = Relu(x)  b = Det(a)  c = Neg(b)
+        y = If(go) <
+            then_branch = t () => (float[N] r) { p = Abs(a)  q = Det(p)  r = Add(q, c) },
+            else_branch = e () => (float[N] s) { s = Abs(c) }
+        >
+    }"""
+    source, x = small_models.model(text), np.eye(2, dtype=np.float32)[None] * 3
+    assert not client.load(source, name, device="webgpu").uncompiled_reason
+    saved = [onnx.load(path, load_external_data=False) for path in find(daemon.cache_dir, "*.onnx")]
+    operators = {node.op_type for model in saved for node in every_node(model)}
+    assert "Det" in operators
+    assert not [each for each in operators if each.startswith("Memcpy")]
+    client.unload(name)
+    for go, y in ((True, 0), (False, 9)):
+        out = client.infer(name, {"x": x, "go": np.array(go)})
+        assert (out["y"].tolist(), out["a"].tolist()) == ([y], x.tolist())
+
+
+def test_a_large_calls_memory_is_given_back(daemon, client, name):
+    text = """(float[1] x, int64[1] n) => (float[1] y) {
+        a = Expand(x, n)  b = Relu(a)  y = ReduceMax(b)
+    }"""
+    client.load(small_models.model(text), name, device="webgpu")
+    before = memory_of(daemon.engine_pid)
+    assert client.infer(name, {"x": [2], "n": [12 << 20]})["y"] == 2
+    wait_until(lambda: memory_of(daemon.engine_pid) - before < 40 << 20)
+
+
+def test_no_run_begins_before_its_host_inputs_are_on_the_device(
+    start_daemon, software_vulkan, tmp_path
+):
+    (tmp_path / "sitecustomize.py").write_text(WATCH_COPIES)
+    client = start_daemon(env=software_vulkan | {"PYTHONPATH": tmp_path}, device="webgpu").connect()
+    text = "(float[4] x, float[4] k) => (float[4] y) { y = Add(x, k) }"
+    client.load(small_models.model(text, {"k": ROW[0]}), "m")
+    with client.session() as session:
+        for caller in (session, client):
+            assert caller.infer("m", {"x": ROW[0]})["y"].sum() == 4
+            assert caller.infer("m", {"x": ROW[0], "k": -ROW[0]})["y"].sum() == 0

@@ -56,6 +56,13 @@ def counter():
     }""")
 
 
+def hungry():
+    """Its input `n` sets how many floats each of its two inner tensors has. It answers 2."""
+    return model("""(int64[1] n) => (float[1] y) {
+        ones = ConstantOfShape<value = float[1] {1}>(n)  twos = Add(ones, ones)  y = ReduceMax(twos)
+    }""")
+
+
 def divide():
     """Given `FATAL`, it kills the process that runs it, with SIGFPE."""
     return model("(int32[N] a, int32[N] b) => (int32[N] y) { y = Div(a, b) }")

@@ -1,7 +1,7 @@
 /* libcuda.so.1. It numbers the boards the other way round from NVML, as a real one may. */
 #include "state.h"
 
-enum { INVALID_VALUE = 1, NO_DEVICE = 100, INVALID_CONTEXT = 201, UNSUPPORTED_AFFINITY = 224,
+enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_DEVICE = 100, INVALID_CONTEXT = 201, UNSUPPORTED_AFFINITY = 224,
        ILLEGAL_ADDRESS = 700 };
 
 static int visible[BOARDS], count, poisoned;
@@ -60,17 +60,46 @@ int cuMemGetInfo(size_t *free, size_t *total) {
     return *free = free_memory(BOARD), *total = total_memory(BOARD), 0;
 }
 
-static int note(const char *word) {
-    FILE *file = open_state(BOARD, "profiler", "a");
+static int note(const char *name, const char *word) {
+    FILE *file = open_state(BOARD, name, "a");
     return fprintf(file, "%s\n", word), fclose(file);
 }
 
 int cuStreamQuery(void *stream) { IN_CONTEXT; return 0; }
-int cuProfilerStart(void) { IN_CONTEXT; return note("start"); }
-int cuProfilerStop(void) { IN_CONTEXT; return note("stop"); }
+int cuProfilerStart(void) { IN_CONTEXT; return note("profiler", "start"); }
+int cuProfilerStop(void) { IN_CONTEXT; return note("profiler", "stop"); }
+
+int cuMemHostAlloc(void **address, size_t size, unsigned flags) {
+    IN_CONTEXT;
+    return (*address = malloc(size)) ? note("pinned", "taken") : OUT_OF_MEMORY;
+}
+
+int cuMemFreeHost(void *address) { IN_CONTEXT; return free(address), note("pinned", "freed"); }
+
+/* A copy is made only when its stream is waited for, so that to forget that gives wrong answers. */
+struct copy { void *to, *from; size_t size; struct copy *next; };
+
+int cuStreamCreate(struct copy ***stream, unsigned flags) {
+    IN_CONTEXT;
+    return *stream = calloc(1, sizeof **stream), 0;
+}
+
+int cuMemcpyAsync(void *to, void *from, size_t size, struct copy **stream) {
+    IN_CONTEXT;
+    struct copy *queued = malloc(sizeof *queued);
+    *queued = (struct copy){to, from, size, *stream};
+    return *stream = queued, note("copies", "copy");
+}
+
+int cuStreamSynchronize(struct copy **stream) {
+    IN_CONTEXT;
+    for (struct copy *next; (next = *stream); free(next))
+        memcpy(next->to, next->from, next->size), *stream = next->next;
+    return 0;
+}
 
 /* For the stand-in provider. */
-int fake_board(void) { return visible[0]; }
+int fake_board(void) { return count || cuInit(0), visible[0]; }
 void fake_poison(void) { poisoned = 1; }
 
 #define OFFER(function) if (!strcmp(name, #function)) *found = function
@@ -81,7 +110,8 @@ int cuGetProcAddress_v2(const char *name, void **found, int version, long flags,
     OFFER(cuDeviceGetUuid); OFFER(cuDeviceTotalMem); OFFER(cuDevicePrimaryCtxRetain);
     OFFER(cuCtxSetCurrent); OFFER(cuDeviceGetName); OFFER(cuDeviceGetAttribute);
     OFFER(cuCtxGetExecAffinity); OFFER(cuMemGetInfo); OFFER(cuStreamQuery);
-    OFFER(cuProfilerStart); OFFER(cuProfilerStop);
+    OFFER(cuProfilerStart); OFFER(cuProfilerStop); OFFER(cuMemHostAlloc); OFFER(cuMemFreeHost);
+    OFFER(cuStreamCreate); OFFER(cuMemcpyAsync); OFFER(cuStreamSynchronize);
     if (!strcmp(name, "cuGetProcAddress")) *found = cuGetProcAddress_v2;
     if (status) *status = !*found;
     return 0;
