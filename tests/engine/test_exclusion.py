@@ -24,3 +24,19 @@ def test_a_capture_waits_for_the_uses_under_way_and_holds_back_new_ones():
     capture.join()
     later.join()
     assert order == ["nested", "capture", "later"]
+
+
+def test_a_thread_that_cannot_have_the_device_alone_in_time_leaves_it_free():
+    outcomes = []
+
+    def attempt():
+        with exclusion.alone(patience=0.01) as is_alone:
+            outcomes.append(is_alone)
+        with exclusion.using("cuda"):
+            outcomes.append("shared")
+
+    with exclusion.using("cuda"):
+        (thread := threading.Thread(target=attempt, daemon=True)).start()
+        thread.join()
+    attempt()
+    assert outcomes == [False, "shared", True, "shared"]

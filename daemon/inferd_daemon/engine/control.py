@@ -172,6 +172,7 @@ class Engine:
                 max_size=command.options.max_size or 0,
                 profile_loads=command.profile_loads,
                 private=command.private,
+                on_cuda=self._device.context is not None,
             )
             if command.options.cuda_gpu_trace and self._device.context:
                 try:

@@ -29,6 +29,32 @@ class Batch(Struct, frozen=True):
     """The thread that made the run."""
 
 
+class GpuWork(Struct, frozen=True, array_like=True, gc=False):
+    """One kernel or copy, as CUPTI timed it on the GPU."""
+
+    name: int
+    """An index into its activity's `names`."""
+    stream: int
+    start_ns: int
+    end_ns: int
+    launch: tuple[int, int, int] | None
+    """The thread, start and end of the call that launched it, if CUPTI recorded that."""
+    size: int | None = None
+    """The bytes of a copy. It is None for a kernel."""
+
+
+class GpuActivity(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What a CUDA GPU did for one run, or why that is not known."""
+
+    run_ns: tuple[int, int] | None = None
+    """The run itself, without its wait for the device and the reading of CUPTI's records."""
+    names: list[str] = []
+    work: list[GpuWork] = []
+    lost: int = 0
+    """The records that CUPTI dropped, or left without times."""
+    problem: str = ""
+
+
 class ModelInfo(_Record, frozen=True, kw_only=True):
     """Comes once, before anything else about a version."""
 
@@ -68,6 +94,8 @@ class RequestEvent(_Record, frozen=True, kw_only=True):
     session_id: str = ""
     step: int = 0
     """Its number among the calls of its session, from 1."""
+    gpu: GpuActivity | None = None
+    """Only captures get it. Like the profile, it comes with one request of a batch."""
 
 
 class ModelEvent(_Record, frozen=True, kw_only=True):

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import threading
 import traceback
 from collections import deque
 from typing import Any, Self
@@ -242,6 +243,7 @@ class GraphRunner(exclusion.DeviceObject):
         self.device = device
         self._buffers, self._outputs = _Buffers(ort_session, device), list(description.outputs)
         self._thread = ThreadPoolExecutor(1, "graph")  # It ends when this object goes.
+        self._thread_id = self._thread.submit(threading.get_ident).result()
         self._access = exclusion.capturing  # Until a run succeeds.
         self._graph_ids = itertools.count()
         self._options = self._new_options()
@@ -255,6 +257,7 @@ class GraphRunner(exclusion.DeviceObject):
     def run(
         self, names: list[str], feed: dict[str, Any], options: onnxruntime.RunOptions
     ) -> list[Any]:
+        exclusion.lend(self._thread_id)
         results = self._thread.submit(self._run, feed).result()
         values = dict(zip((spec.name for spec in self._outputs), results, strict=True))
         return [values[name] for name in names]

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from time import monotonic_ns
 from typing import Any, NamedTuple
 
@@ -25,8 +26,10 @@ class Probe(NamedTuple):
     runner: Runner | None
     """A profiling copy of the model to run instead, if the profiler needs one."""
     options: onnxruntime.RunOptions
-    finish: Callable[[int, int], Profile]
-    """Takes the run's start and end, and returns its profile."""
+    finish: Callable[[int, int], Profile | None]
+    """Takes the run's start and end, and returns its profile if its operators were timed."""
+    around: Callable[..., list[Any]] | None = None
+    """Makes the run, given the function that does so and its arguments."""
 
 
 class Dispatcher:
@@ -99,7 +102,7 @@ class Dispatcher:
             caller.unswept_ns = 0
             with suppress(Exception):
                 self._sweep()
-        run = runner.run
+        run = partial(profiled.around, runner.run) if profiled and profiled.around else runner.run
         if runner.first_profile:
             run = runner.first_profile.around_run(bool(profiled))(run)
         start_ns = monotonic_ns()

@@ -3,6 +3,7 @@
 WebGPU's models share state with no lock, and crash or hang unless they are used one at a time.
 CUDA's need no lock, except while a graph is captured: onnxruntime does that in CUDA's global mode,
 in which another thread that allocates or synchronises gets an error and spoils the capture.
+A run whose kernels are timed has the device alone too.
 """
 
 import threading
@@ -14,6 +15,8 @@ _changed = threading.Condition()
 _users: list[int] = []
 """The threads that use the device, once for each use. Garbage collection can nest uses."""
 _capturing = False
+_owners: set[int] = set()
+"""The thread that has the device alone, and any thread that it has lent the device to."""
 
 
 def using(device: str) -> AbstractContextManager[object]:
@@ -22,7 +25,7 @@ def using(device: str) -> AbstractContextManager[object]:
 
 def capturing(device: str) -> AbstractContextManager[object]:
     """Take the device alone: wait for the uses that have begun, and block new ones."""
-    return _exclusive if device == "webgpu" else _alone()
+    return _exclusive if device == "webgpu" else alone()
 
 
 class DeviceObject:
@@ -39,7 +42,7 @@ class DeviceObject:
 def _shared() -> Iterator[None]:
     thread = threading.get_ident()
     with _changed:
-        _changed.wait_for(lambda: not _capturing or thread in _users)
+        _changed.wait_for(lambda: not _capturing or thread in _users or thread in _owners)
         _users.append(thread)
     try:
         yield
@@ -50,18 +53,35 @@ def _shared() -> Iterator[None]:
 
 
 @contextmanager
-def _alone() -> Iterator[None]:
+def alone(patience: float | None = None) -> Iterator[bool]:
+    """Take a CUDA device alone, and yield whether the other uses ended within so many seconds.
+
+    Only with no patience at all does it give up on a thread that has the device alone.
+    """
     global _capturing
     thread = threading.get_ident()
-    with _exclusive:
+    if thread in _owners or not _exclusive.acquire(blocking=patience != 0):
+        yield thread in _owners
+        return
+    try:
         with _changed:
             _users.append(thread)
             _capturing = True
-            _changed.wait_for(lambda: _users == [thread])
-        try:
-            yield
-        finally:
-            with _changed:
-                _users.remove(thread)
-                _capturing = False
-                _changed.notify_all()
+            if is_alone := _changed.wait_for(lambda: _users == [thread], patience):
+                _owners.add(thread)
+        yield is_alone
+    finally:
+        with _changed:
+            _users.remove(thread)
+            _owners.clear()
+            _capturing = False
+            _changed.notify_all()
+        _exclusive.release()
+
+
+def lend(thread: int) -> None:
+    """If this thread has the device alone, let another that works for it use the device too."""
+    if threading.get_ident() in _owners:
+        with _changed:
+            _owners.add(thread)
+            _changed.notify_all()

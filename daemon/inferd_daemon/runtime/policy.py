@@ -42,6 +42,8 @@ class RunPolicy:
         )
         if description.is_seeded:  # Its runs draw from one sequence of numbers, in order.
             self._parallel_runs, self._may_go_single_threaded = 1, False
+        if options.cuda_graph:  # One thread replays it, for the call that has the slot.
+            self._parallel_runs = 1
         self.wants_single_threaded = self.has_single_threaded = False
         self.calls = 0
         """How many calls are waiting or running."""

@@ -25,6 +25,8 @@ _COUNTS = struct.Struct("<QQ")
 _SEGMENTS = 16
 _SURCHARGE = 1024
 """Added to a record's size, since even a tiny one becomes several events in the trace."""
+SIZE_OF_GPU_WORK = 400
+"""The same for each kernel or copy in a record."""
 
 _decode = msgpack.Decoder(Record).decode
 
@@ -57,7 +59,7 @@ class SpoolWriter:
             elif len(data) > self._max_size:
                 self._lost += is_run
             else:
-                self._write(_LENGTH.pack(len(data)) + data)
+                self._write(_LENGTH.pack(len(data)) + data, _surcharge(record))
                 self.written += is_run
         except OSError:
             self._lost += is_run
@@ -71,8 +73,8 @@ class SpoolWriter:
         self._end_segment()
         os.close(self._counts)
 
-    def _write(self, data: bytes) -> None:
-        size = len(data) + _SURCHARGE
+    def _write(self, data: bytes, surcharge: int) -> None:
+        size = len(data) + surcharge
         if self._fd is None or self._sizes[self._ring[-1]] + size > self._max_size / _SEGMENTS:
             self._end_segment()
             path = self._new_path(f"-{self.written}.records")
@@ -139,6 +141,11 @@ class SpoolReader:
                 while file.tell() < size:
                     (length,) = _LENGTH.unpack(file.read(_LENGTH.size))
                     yield _decode(file.read(min(length, size)))
+
+
+def _surcharge(record: Record) -> int:
+    gpu = record.gpu if isinstance(record, RequestEvent) else None
+    return _SURCHARGE + (len(gpu.work) * SIZE_OF_GPU_WORK if gpu else 0)
 
 
 def _segments(folder: Path) -> list[Path]:

@@ -11,15 +11,24 @@ from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from inferd.analysis.trace.format import Args, Event
+from inferd.analysis.trace.timings import CPU
 from inferd.types import format_shape
-from inferd_daemon.ipc.records import CounterEvent, ModelEvent, Profile, ProfileEvent, RequestEvent
+from inferd_daemon.ipc.records import (
+    CounterEvent,
+    GpuActivity,
+    ModelEvent,
+    Profile,
+    ProfileEvent,
+    RequestEvent,
+)
+from inferd_daemon.traces import launches
 
 _KERNEL = "_kernel_time"
 _RENAMED = {"float": "float32", "double": "float64"}
 
 
 class Timeline:
-    """One engine's part of a trace: a track for each lane, session and model."""
+    """One engine's part of a trace: a track for each lane, session, model and stream."""
 
     def __init__(
         self, pid: int, origin_ns: int, profiler: str, batch_counts: Mapping[str, int]
@@ -67,8 +76,7 @@ class Timeline:
         for requests in self._awaiting.pop(origin_ns, []):
             first = requests[0]
             start, end = ((ns - origin_ns) / 1000 for ns in first.run_ns or (0, 0))
-            thread = first.batch.thread if first.batch else first.thread
-            nearest = None if first.error else _nearest(by_thread[thread], start, end)
+            nearest = None if first.error else _nearest(by_thread[_run_thread(first)], start, end)
             self.lost_profiles += nearest is None and not first.error
             yield from self._run(requests, nearest, own_profile=False)
 
@@ -138,21 +146,33 @@ class Timeline:
         about.profiled, about.usual_us = _profile(requests) is not None, record.usual_ns // 1000
         if run:
             about.peak_bytes = max((op.args.mem_bytes_in_use for op in run.operators), default=0)
+        gpu = next((each.gpu for each in requests if each.gpu), None)
+        # The profile's time at the run's start. A session's profile counts from its load.
+        zero = 0 if own_profile or not run else run.whole.ts
+        if run and gpu:
+            zero -= round(_delay(record, run, zero, gpu))
         if run and own_profile:
-            about.writing_us = max((whole.dur or 0) - run.whole.ts - run.whole.dur, 0)
+            about.writing_us = max((whole.dur or 0) + zero - run.whole.ts - run.whole.dur, 0)
+        if gpu:
+            about.gpu_problem = _gpu_problem(gpu)
         for each in requests:
             its = replace(about, request_id=each.request_id)
             yield replace(whole, tid=self._tracks[_lane(each)], args=its)
-        if run is None:
-            return
-        start, nest = whole.ts or 0, _Nest(whole)
-        offset = start if own_profile else start - run.whole.ts
+        operators = list(self._operators(record, run, whole, zero)) if run else []
+        yield from operators
+        if gpu:
+            yield from self._gpu_work(record, gpu, operators)
+
+    def _operators(
+        self, record: RequestEvent, run: "Run", whole: Event, zero: int
+    ) -> Iterator[Event]:
+        nest, offset = _Nest(whole), (whole.ts or 0) - zero
         for span in run.operators:
             args = Args(
                 model=record.model,
                 version=record.version,
                 request_id=record.request_id,
-                batch_id=about.batch_id,
+                batch_id=whole.args.batch_id,
                 node=span.node,
                 op_type=span.args.op_name,
                 provider=span.args.provider,
@@ -160,7 +180,30 @@ class Timeline:
                 outputs=tensors(span.args.output_type_shape),
             )
             ts, dur = nest.fit(offset + span.ts, span.dur)
-            yield Event("X", args.op_type, self._pid, tid, "op", ts, dur, args)
+            yield Event("X", args.op_type, self._pid, whole.tid, "op", ts, dur, args)
+
+    def _gpu_work(
+        self, record: RequestEvent, gpu: GpuActivity, operators: list[Event]
+    ) -> Iterator[Event]:
+        """A span for each kernel and copy, with the node that was running when it was launched."""
+        index = launches.OperatorIndex([_interval(op) for op in operators])
+        about, free_at = _about(record), defaultdict[int, int](int)
+        for work in sorted(gpu.work, key=lambda each: each.start_ns):
+            tid = yield from self._track(("stream", work.stream), f"GPU stream {work.stream}")
+            args = replace(
+                about, stream=work.stream, gpu_ns=work.end_ns - work.start_ns, size=work.size or 0
+            )
+            if work.launch and work.launch[0] == _run_thread(record):
+                middle_ns = (work.launch[1] + work.launch[2]) // 2
+                if (found := index.at(self._us(middle_ns))) is not None:
+                    op = operators[found].args
+                    args.node, args.op_type, args.provider = op.node, op.op_type, op.provider
+            # Kernels of one stream can overlap, and spans of one track must not.
+            start = max(self._us(work.start_ns), free_at[tid])
+            free_at[tid] = end = max(self._us(work.end_ns), start)
+            name = launches.kernel_name(gpu.names[work.name])
+            category = "kernel" if work.size is None else "memcpy"
+            yield Event("X", name, self._pid, tid, category, start, end - start, args)
 
     def _track(self, key: object, name: str) -> Generator[Event, None, int]:
         if key not in self._tracks:
@@ -203,6 +246,34 @@ def _nearest(runs: "list[Run]", start: float, end: float) -> "Run | None":
     after = bisect(runs, start, key=middle)
     neighbours = runs[max(after - 1, 0) : after + 1]
     return min(neighbours, key=lambda r: max(start - middle(r), middle(r) - end), default=None)
+
+
+def _delay(record: RequestEvent, run: "Run", zero: int, gpu: GpuActivity) -> float:
+    """How much later than `zero` has them the operators ran, to judge by their launches."""
+    start_ns, end_ns = record.run_ns or (0, 0)
+    calls = [
+        ((work.launch[1] - start_ns) / 1000, (work.launch[2] - start_ns) / 1000)
+        for work in gpu.work
+        if work.launch and work.launch[0] == _run_thread(record) and work.size is None
+    ]
+    launching = [span for span in run.operators if span.args.provider != CPU] or run.operators
+    spans = [(span.ts - zero, span.ts - zero + span.dur) for span in launching]
+    spare = (end_ns - start_ns) / 1000 - (run.whole.ts - zero + run.whole.dur)
+    return launches.profile_delay(spans, calls, spare)
+
+
+def _gpu_problem(gpu: GpuActivity) -> str:
+    if gpu.lost:
+        return "CUPTI dropped records, for lack of memory or because the work had not ended"
+    return gpu.problem or ("" if gpu.work else "CUPTI recorded no work on the GPU")
+
+
+def _interval(event: Event) -> launches.Interval:
+    return event.ts or 0, (event.ts or 0) + (event.dur or 0)
+
+
+def _run_thread(record: RequestEvent) -> int:
+    return record.batch.thread if record.batch else record.thread
 
 
 def _lane(record: RequestEvent) -> tuple[int, str]:

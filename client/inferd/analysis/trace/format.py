@@ -49,6 +49,14 @@ class Args(Struct, omit_defaults=True, gc=False):
     """The end of a profiled run that onnxruntime spent writing the profile."""
     peak_bytes: int = 0
     """The most memory that a run's allocator had handed out, weights in it included."""
+    gpu_problem: str = ""
+    """Why a run on CUDA lacks some or all of its kernel times."""
+    stream: int | None = None
+    """CUPTI's number for the stream of a kernel or a copy."""
+    gpu_ns: int = 0
+    """The time of a kernel or a copy, which is often too short for whole microseconds."""
+    size: int = 0
+    """The bytes of a copy."""
     value: float | None = None
     """A counter's reading."""
 
@@ -58,7 +66,8 @@ class Event(Struct, omit_defaults=True, gc=False):
 
     A `request` holds a `queue` span and a `run`, which holds each `op`; an operator such as Loop
     holds those of its body. A `batch` spans a run that answered several requests. Things that
-    happen to a model are of category `model`.
+    happen to a model are of category `model`. Each `kernel` and `memcpy` is on the track of its
+    stream, and names the request and the node that launched it.
     """
 
     ph: str

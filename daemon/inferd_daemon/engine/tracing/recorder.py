@@ -3,33 +3,48 @@
 import re
 import threading
 import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
+import onnxruntime
 from msgspec.structs import replace
 
 from inferd.errors import Error
 from inferd.wire import codec
 from inferd.wire.frames import Value
+from inferd_daemon.engine.tracing.kernels import KernelTimer
 from inferd_daemon.engine.tracing.profilers import Profiler
 from inferd_daemon.engine.tracing.sinks import AttachedSink
-from inferd_daemon.ipc.records import Profile, RequestEvent
+from inferd_daemon.ipc.records import GpuActivity, Profile, RequestEvent
 from inferd_daemon.logs import log
 from inferd_daemon.runtime.calls import Call, new_id
 from inferd_daemon.runtime.dispatch import Probe
 from inferd_daemon.runtime.signature import describe
 from inferd_daemon.sinks import Interest
+from inferd_daemon.traces.spool import SIZE_OF_GPU_WORK
 
 _WHOLE_RUN = re.compile(rb'"dur" :(\d+),"ts" :(\d+),"ph" : "X","name" :"model_run"')
+_LEFT_TO_NSIGHT = GpuActivity(problem="a capture with --cuda-gpu-trace leaves them to Nsight")
 
 
 class RequestRecorder:
     """Gathers what the sinks asked for. Nothing here may fail the call."""
 
     def __init__(
-        self, call: Call, interests: list[tuple[AttachedSink, Interest]], profiler: Profiler
+        self,
+        call: Call,
+        interests: list[tuple[AttachedSink, Interest]],
+        profiler: Profiler,
+        kernels: KernelTimer,
     ) -> None:
         self._call, self._interests, self.profiler = call, interests, profiler
         self._runner = runner = call.runner
         self.wanting_operators = [sink for sink, interest in interests if interest.operators]
+        self.kernels = kernels
+        self.wanting_kernels = [
+            sink for sink in self.wanting_operators if sink.on_cuda and runner.device == "cuda"
+        ]
         if not profiler.can_time(runner.artifact):
             self.wanting_operators = []
         self.run: _ProfiledRun | None = None
@@ -82,7 +97,9 @@ class RequestRecorder:
     def _report(self, outputs: dict[str, Value], error: Error | None) -> bool:
         call, runner, run = self._call, self._runner, self.run
         profile = run.finish(call) if run else None
-        elapsed = self._answer_ns - call.arrival_ns - _writing_ns(profile, call)
+        run_ns = (run and run.gpu and run.gpu.run_ns) or call.run_ns
+        measuring_ns = _length(call.run_ns) - _length(run_ns) + _writing_ns(profile, run_ns)
+        elapsed = self._answer_ns - call.arrival_ns - measuring_ns
         interested = [pair for pair in self._interests if elapsed >= pair[1].slower_than_ns]
         if not interested:
             return False
@@ -94,7 +111,7 @@ class RequestRecorder:
             thread=threading.get_native_id(),
             arrival_ns=call.arrival_ns,
             queue_ns=call.run_ns and (call.queued_ns, call.slot_ns),
-            run_ns=call.run_ns,
+            run_ns=run_ns,
             answer_ns=self._answer_ns,
             inputs=_shapes(call.inputs()),
             outputs=_shapes(outputs),
@@ -115,15 +132,20 @@ class RequestRecorder:
 
 
 def probe(calls: list[Call], single_threaded: bool) -> Probe | None:
-    """Prepare to profile a run if a sink wants the operators of any of its calls."""
+    """Prepare to profile a run if a sink wants the operators or kernels of any of its calls."""
     recorders = [call.recorder for call in calls if isinstance(call.recorder, RequestRecorder)]
     for recorder in recorders:
         recorder.forget_run()
-    if not (sinks := {sink for recorder in recorders for sink in recorder.wanting_operators}):
+    sinks = {sink for recorder in recorders for sink in recorder.wanting_operators}
+    of_kernels = {sink for recorder in recorders for sink in recorder.wanting_kernels}
+    if not sinks and not of_kernels:
         return None
     runner = calls[0].runner
     try:
-        prepared = recorders[0].profiler.prepare(runner, list(sinks))
+        if sinks:
+            prepared = recorders[0].profiler.prepare(runner, list(sinks))
+        else:  # Such as a CUDA graph's replay, which has kernels and no operators.
+            prepared = Probe(None, onnxruntime.RunOptions(), lambda *_: None)
     except Exception as error:
         log.error("cannot profile a run", model=runner.name, reason=str(error))
         return None
@@ -132,6 +154,10 @@ def probe(calls: list[Call], single_threaded: bool) -> Probe | None:
     )
     for recorder in recorders:
         recorder.run = run
+    if not all(sink.uses_cupti for sink in of_kernels):
+        run.gpu = _LEFT_TO_NSIGHT
+    elif of_kernels:
+        return prepared._replace(around=partial(run.time_kernels, recorders[0].kernels))
     return prepared
 
 
@@ -145,10 +171,19 @@ class _ProfiledRun:
     def __init__(self, probe: Probe, input_size: int, single_threaded: bool) -> None:
         self._probe, self.input_size, self.single_threaded = probe, input_size, single_threaded
         self._profile: Profile | None = None
+        self.gpu: GpuActivity | None = None
         self._delivered_to: set[AttachedSink] = set()
         self._lock = threading.Lock()
 
-    def finish(self, call: Call) -> Profile:
+    def time_kernels(
+        self, timer: KernelTimer, run: Callable[..., list[Any]], *arguments: object
+    ) -> list[Any]:
+        def keep(activity: GpuActivity) -> None:
+            self.gpu = activity
+
+        return timer.time(partial(run, *arguments), keep)
+
+    def finish(self, call: Call) -> Profile | None:
         with self._lock:
             if self._profile is None:
                 self._profile = self._probe.finish(*call.run_ns or (0, 0))
@@ -156,16 +191,27 @@ class _ProfiledRun:
 
     def report(self, sink: AttachedSink, event: RequestEvent) -> None:
         with self._lock:
-            sink.record(
-                event if sink in self._delivered_to else replace(event, profile=self._profile)
-            )
+            if sink not in self._delivered_to:
+                event = replace(event, profile=self._profile, gpu=self._gpu_for(sink))
+            sink.record(event)
             self._delivered_to.add(sink)
 
+    def _gpu_for(self, sink: AttachedSink) -> GpuActivity | None:
+        if not (self.gpu and sink.on_cuda):
+            return None
+        if len(self.gpu.work) * SIZE_OF_GPU_WORK > sink.max_size / 2:
+            return GpuActivity(problem="a run's kernels would fill half of the capture's max_size")
+        return self.gpu
 
-def _writing_ns(profile: Profile | None, call: Call) -> int:
+
+def _length(span_ns: tuple[int, int] | None) -> int:
+    return span_ns[1] - span_ns[0] if span_ns else 0
+
+
+def _writing_ns(profile: Profile | None, run_ns: tuple[int, int] | None) -> int:
     """How long the run spent writing its profile, which must not make it count as slow."""
-    if profile and call.run_ns and (whole := _WHOLE_RUN.search(profile.data[-1024:])):
-        return max(call.run_ns[1] - profile.origin_ns - (int(whole[1]) + int(whole[2])) * 1000, 0)
+    if profile and run_ns and (whole := _WHOLE_RUN.search(profile.data[-1024:])):
+        return max(_length(run_ns) - (int(whole[1]) + int(whole[2])) * 1000, 0)
     return 0
 
 

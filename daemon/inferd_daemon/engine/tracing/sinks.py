@@ -26,9 +26,12 @@ class AttachedSink:
         max_size: int = 1 << 30,
         profile_loads: bool = False,
         private: bool = False,
+        on_cuda: bool = False,
     ) -> None:
         self.name, self.models = name, frozenset(models)
         self.max_size, self.profile_loads, self.private = max_size, profile_loads, private
+        self.on_cuda = on_cuda
+        """Whether it is a capture in a CUDA engine, and so wants kernels as well as operators."""
         self.pending: set[object] = set()
         """The recorders and profiling copies that have yet to deliver a record to it."""
         self.profiler_range: ProfilerRange | None = None
@@ -36,6 +39,11 @@ class AttachedSink:
         self._sink: Sink | None = sink
         self._introduced: set[tuple[str, int, str]] = set()
         self._lock = threading.Lock()
+
+    @property
+    def uses_cupti(self) -> bool:
+        """A capture that drives Nsight leaves CUPTI to it."""
+        return self.on_cuda and not self.profiler_range
 
     def sample(self, model: str, *, session: bool = False) -> Interest | None:
         if not (sink := self._sink):

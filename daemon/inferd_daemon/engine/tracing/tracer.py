@@ -5,6 +5,7 @@ import time
 
 from inferd_daemon import memory
 from inferd_daemon.devices import nvml
+from inferd_daemon.engine.tracing.kernels import KernelTimer
 from inferd_daemon.engine.tracing.profilers import ProfiledModel, Profiler
 from inferd_daemon.engine.tracing.recorder import RequestRecorder
 from inferd_daemon.engine.tracing.sinks import AttachedSink
@@ -23,6 +24,7 @@ _SAMPLE_SECONDS = 0.1
 class Tracer:
     def __init__(self, profiler: Profiler) -> None:
         self.profiler = profiler
+        self._kernels = KernelTimer()
         self.sinks: dict[str, AttachedSink] = {}
         """By name. Replaced and never changed, so that a call reads it with no lock."""
         self._has_sinks = threading.Event()
@@ -31,6 +33,8 @@ class Tracer:
         self._last_reading_ns = 0
 
     def attach(self, sink: AttachedSink) -> None:
+        if sink.uses_cupti:
+            self._kernels.open()
         with self._changing:
             self._set(self.sinks | {sink.name: sink})
 
@@ -49,6 +53,8 @@ class Tracer:
             while not owed.isdisjoint(sink.pending.copy()) and time.monotonic() < give_up:
                 time.sleep(0.001)
         if detach:
+            if sink.uses_cupti:
+                self._kernels.close()
             sink.close()
 
     def recorder_for(self, call: Call) -> RequestRecorder | None:
@@ -57,7 +63,7 @@ class Tracer:
         if (named := self.sinks.get(call.request.capture)) and named.private:
             sinks = [*sinks, named]
         interests = [(each, interest) for each in sinks if (interest := _sample(each, call))]
-        return RequestRecorder(call, interests, self.profiler) if interests else None
+        return RequestRecorder(call, interests, self.profiler, self._kernels) if interests else None
 
     def read_memory(self, model: str) -> None:
         if (now := time.monotonic_ns()) - self._last_reading_ns > _READING_INTERVAL_NS:
