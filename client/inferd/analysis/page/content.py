@@ -79,6 +79,7 @@ _COLUMNS = {
     "op_type": Column("Operator", "operator"),
     "share": Column("Share", "share"),
     "self_us": Column("Self time", "time"),
+    "gpu_us": Column("GPU time", "time"),
     "calls": Column("Calls", "count"),
     "nodes": Column("Nodes", "count"),
     **{f"{at}_us": Column(at, "time") for at in ("min", "p10", "p50", "p90", "p99", "max")},
@@ -93,7 +94,7 @@ _COLUMNS = {
 
 
 def build_page(header: Header, report: Report, events: Callable[[], Iterable[Event]]) -> Page:
-    busiest = _busiest(event for event in events() if event.cat != "op")
+    busiest = _busiest(event for event in events() if event.cat in ("request", "queue", "run"))
     models, started = report.models, f"{report.start_time.astimezone(UTC):%Y-%m-%d %H:%M} UTC"
     return Page(
         title=", ".join(models) if 0 < len(models) <= 3 else f"Trace {report.id}",
@@ -115,8 +116,9 @@ def tables(report: Report) -> list[Table]:
     owner = "model version " if len(report.versions) > 1 else ""
     spread = "min_us p10_us p50_us p90_us p99_us max_us"
     of_calls = "Percentiles are of single calls."
+    times = "share self_us gpu_us calls" if report.gpu else "share self_us calls"
     return [
-        _table("Operators", of_calls, report.operators, f"op_type share self_us calls {spread}"),
+        _table("Operators", of_calls, report.operators, f"op_type {times} {spread}"),
         _table(
             "Modules",
             "Percentiles are of a module's time in one run.",
@@ -127,8 +129,7 @@ def tables(report: Report) -> list[Table]:
             "Nodes",
             f"{of_calls} Costs are those of a mean call.",
             report.nodes,
-            f"{owner}node op_type share self_us calls p50_us p99_us macs parameters bytes_moved "
-            "gflops",
+            f"{owner}node op_type {times} p50_us p99_us macs parameters bytes_moved gflops",
         ),
         *_of_hosts(report.hosts),
         *_of_sessions(report.sessions),
@@ -243,6 +244,12 @@ def _figures(report: Report) -> Iterator[Figure]:
     if (overhead := report.overhead) and overhead.added_us is not None and overhead.usual_us:
         usual = f"to a run of {format_microseconds(overhead.usual_us)}"
         yield Figure("Profiling added", format_microseconds(overhead.added_us), usual)
+    if gpu := report.gpu:
+        yield Figure(
+            "GPU time a run",
+            format_microseconds((gpu.kernel_us + gpu.copy_us) / gpu.runs),
+            f"{format_microseconds(gpu.copy_us / gpu.runs)} of it in copies",
+        )
     if report.peak_bytes:
         yield Figure("Peak memory", format_size(report.peak_bytes), "in the allocator")
 

@@ -38,14 +38,21 @@ class Breakdown:
     def __init__(self, columns: Columns, models: Mapping[Version, Model]) -> None:
         self._columns, self._models = columns, models
         self._total_us = int(columns.self_us.sum())
+        self._with_kernels = {(c.model, c.version) for c in columns.calls if c.kernels or c.copies}
 
     def nodes(self) -> list[NodeTime]:
         return _ranked(self._by_site)
 
     def operators(self) -> list[OperatorTime]:
+        gpu_us: dict[str, float] = {}
+        for row in self._by_site:
+            if row.gpu_us is not None:
+                gpu_us[row.op_type] = round(gpu_us.get(row.op_type, 0) + row.gpu_us, 3)
         return _ranked(
             [
-                OperatorTime(op_type, **self._timed(self._columns.self_us[events]))
+                OperatorTime(
+                    op_type, gpu_us.get(op_type), **self._timed(self._columns.self_us[events])
+                )
                 for op_type, events in self._grouped([row.op_type for row in self._by_site])
             ]
         )
@@ -88,6 +95,7 @@ class Breakdown:
             parameters=cost.parameters,
             bytes_moved=cost.bytes_moved,
             gflops=None if timings.only_launches(site.provider) else gflops,
+            gpu_us=columns.gpu_ns[site] / 1000 if site[:2] in self._with_kernels else None,
             **self._timed(columns.self_us[events]),
         )
 

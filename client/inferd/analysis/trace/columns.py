@@ -1,7 +1,7 @@
 """A trace's events in one pass, with the operators as arrays: a million objects take a gigabyte."""
 
 from array import array
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import count
 from typing import NamedTuple, TypeAlias
@@ -49,6 +49,11 @@ class Call(Struct, gc=False):
     """The requests that its run answered, which the trace need not all have."""
     session_id: str = ""
     step: int = 0
+    kernels: int = 0
+    kernel_ns: int = 0
+    copies: int = 0
+    copy_ns: int = 0
+    gpu_problem: str = ""
 
 
 class Columns(Struct, frozen=True):
@@ -62,6 +67,8 @@ class Columns(Struct, frozen=True):
     shape: Integers
     call: Integers
     self_us: Integers
+    gpu_ns: Counter[Site]
+    """The time on the GPU of what each node launched."""
 
 
 def read_columns(events: Iterable[Event]) -> Columns:
@@ -72,10 +79,18 @@ def read_columns(events: Iterable[Event]) -> Columns:
     calls: list[Call] = []
     peaks: dict[str, float] = {}
     rows = array("q")
+    gpu_ns = Counter[Site]()
+    last_run: dict[tuple[int, str], Call] = {}
     for event in events:
         args, cat = event.args, event.cat
         if cat == "counter" and args.value is not None:
             peaks[event.name] = max(args.value, peaks.get(event.name, args.value))
+        if cat in ("kernel", "memcpy"):  # They follow their run, on another track.
+            if owner := last_run.get((event.pid, args.request_id)):
+                _add_gpu_work(owner, event)
+            if args.op_type:
+                launcher = Site(args.model, args.version, args.node, args.op_type, args.provider)
+                gpu_ns[launcher] += args.gpu_ns
         if cat not in ("op", "request", "queue", "run"):
             continue
         key = event.pid, event.tid, args.request_id
@@ -90,6 +105,7 @@ def read_columns(events: Iterable[Event]) -> Columns:
             rows.extend((event.pid, event.tid, event.ts or 0, duration, site, shape, call))
         else:
             _fill(calls[call], event, duration)
+            last_run[event.pid, args.request_id] = calls[call]
     table = np.frombuffer(rows, dtype=np.int64).reshape(-1, 7)
     return Columns(
         sites=[Site(*site) for site in sites],
@@ -100,6 +116,7 @@ def read_columns(events: Iterable[Event]) -> Columns:
         shape=table[:, 5],
         call=table[:, 6],
         self_us=exclusive(table[:, :4]),
+        gpu_ns=gpu_ns,
     )
 
 
@@ -118,6 +135,13 @@ def groups(keys: Integers) -> Iterator[Integers]:
         yield from np.split(order, np.flatnonzero(np.diff(keys[order])) + 1)
 
 
+def _add_gpu_work(call: Call, event: Event) -> None:
+    if event.cat == "kernel":
+        call.kernels, call.kernel_ns = call.kernels + 1, call.kernel_ns + event.args.gpu_ns
+    else:
+        call.copies, call.copy_ns = call.copies + 1, call.copy_ns + event.args.gpu_ns
+
+
 def _fill(call: Call, event: Event, duration: int) -> None:
     args = event.args
     match event.cat:
@@ -131,3 +155,4 @@ def _fill(call: Call, event: Event, duration: int) -> None:
             call.run_us, call.profiled, call.usual_us = duration, args.profiled, args.usual_us
             call.writing_us, call.peak_bytes = args.writing_us, args.peak_bytes
             call.batch_id, call.batch_size = args.batch_id, max(args.batch_size, 1)
+            call.gpu_problem = args.gpu_problem

@@ -37,6 +37,8 @@ class OperatorTime(Timed, frozen=True):
     """All nodes of one type. The percentiles are of single calls."""
 
     op_type: str
+    gpu_us: float | None = None
+    """The time on the GPU of the kernels and copies that they launched; None if not timed."""
 
 
 class NodeTime(Timed, frozen=True):
@@ -59,6 +61,8 @@ class NodeTime(Timed, frozen=True):
     bytes_moved: int
     gflops: float | None
     """GFLOP/s of the median call, at two operations a multiply-add; None if it has no figure."""
+    gpu_us: float | None = None
+    """The time on the GPU of all that it launched; None if its model has no kernel times."""
 
 
 class ModuleTime(Timed, frozen=True):
@@ -165,6 +169,16 @@ class Overhead(Struct, frozen=True, kw_only=True):
     added_us: float | None
 
 
+class GpuTime(Struct, frozen=True, kw_only=True):
+    """All that the GPU did for the runs that have kernel times, inside a node or not."""
+
+    runs: int
+    kernels: int
+    kernel_us: float
+    copies: int
+    copy_us: float
+
+
 class Finding(Struct, frozen=True, kw_only=True):
     kind: str
     model: str
@@ -209,6 +223,7 @@ class Report(Struct, frozen=True, kw_only=True):
     operators_us: float
     outside_operators_us: float
     """The rest of the profiled runs, less the writing of their profiles."""
+    gpu: GpuTime | None = None
     overhead: Overhead | None
     peak_bytes: int
     """The most that an allocator had handed out in a profiled run."""

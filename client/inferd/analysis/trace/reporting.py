@@ -1,6 +1,6 @@
 """Building a trace's report from its events."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from heapq import nlargest
 from itertools import pairwise
@@ -18,6 +18,7 @@ from inferd.analysis.trace.columns import Call, Version, one_per_run, read_colum
 from inferd.analysis.trace.format import Event, Header
 from inferd.analysis.trace.hosts import compare_hosts
 from inferd.analysis.trace.report import (
+    GpuTime,
     ModelTime,
     NodeTime,
     Overhead,
@@ -64,7 +65,7 @@ def build_report(header: Header, events: Iterable[Event], depth: int | None = No
     batched = [call for call in calls if call.batch_id]
     profiled_batches = {call.batch_id for call in profiled} - {""}
     beside_first = sum(c.batch_id in profiled_batches for c in batched) - len(profiled_batches)
-    notes = *_capture_notes(header, calls, batched), *_notes(versions, nodes)
+    notes = *_capture_notes(header, calls, batched), *_notes(versions, nodes), *_gpu_notes(calls)
     return Report(
         id=header.id,
         start_time=header.start_time,
@@ -86,6 +87,7 @@ def build_report(header: Header, events: Iterable[Event], depth: int | None = No
         run=percentiles([call.run_us for call in answered if call.run_us is not None]),
         operators_us=operators_us,
         outside_operators_us=max(running_us - operators_us, 0.0),
+        gpu=_gpu_time(calls),
         overhead=_overhead(one_per_run(answered)),
         peak_bytes=max((version.peak_bytes for version in versions), default=0),
         counter_peaks=columns.counter_peaks,
@@ -138,6 +140,18 @@ def _version(
     )
 
 
+def _gpu_time(calls: Iterable[Call]) -> GpuTime | None:
+    if not (runs := [call for call in calls if call.kernels or call.copies]):
+        return None
+    return GpuTime(
+        runs=len(runs),
+        kernels=sum(call.kernels for call in runs),
+        kernel_us=sum(call.kernel_ns for call in runs) / 1000,
+        copies=sum(call.copies for call in runs),
+        copy_us=sum(call.copy_ns for call in runs) / 1000,
+    )
+
+
 def _overhead(calls: Sequence[Call]) -> Overhead | None:
     """Compare each profiled run with the engine's usual time, or else with similar plain runs."""
     plain = defaultdict[object, list[int]](list)
@@ -187,9 +201,15 @@ def _capture_notes(header: Header, calls: Sequence[Call], batched: Sequence[Call
         )
 
 
-def _notes(versions: Iterable[ModelTime], nodes: Iterable[NodeTime]) -> Iterator[str]:
+def _notes(versions: Iterable[ModelTime], nodes: Sequence[NodeTime]) -> Iterator[str]:
+    with_kernels = {(node.model, node.version) for node in nodes if node.gpu_us is not None}
     for version in versions:
-        if version.profiled_runs and timings.only_launches(version.provider):
+        if (version.model, version.version) in with_kernels:
+            yield (
+                "A node's self time is its launch time, on the host. Its GPU time is that of the "
+                "kernels and copies that it launched. Each timed run ran alone."
+            )
+        elif version.profiled_runs and timings.only_launches(version.provider):
             yield (
                 f"On {timings.short_name(version.provider)}, node times are launch times rather "
                 "than kernel times: the device's work shows in whatever waits for it."
@@ -200,6 +220,12 @@ def _notes(versions: Iterable[ModelTime], nodes: Iterable[NodeTime]) -> Iterator
                 f"{timings.short_name(node.provider)} fused a subgraph of {node.model} into one "
                 "node, so the operators inside it have no times or costs of their own."
             )
+
+
+def _gpu_notes(calls: Iterable[Call]) -> Iterator[str]:
+    problems = Counter(call.gpu_problem for call in one_per_run(calls) if call.gpu_problem)
+    for problem, runs in problems.items():
+        yield f"In {runs:,} of the runs, kernel times are missing: {problem}."
 
 
 def _request(call: Call) -> Request:

@@ -124,6 +124,12 @@ def _facts(report: Report) -> dict[str, str | list[str]]:
             f"{format_microseconds(report.operators_us / runs)} of a mean profiled run, and "
             f"{format_microseconds(report.outside_operators_us / runs)} more outside them"
         )
+    if gpu := report.gpu:
+        facts["GPU"] = (
+            f"{format_microseconds(gpu.kernel_us / gpu.runs)} of a mean timed run in "
+            f"{output.count(round(gpu.kernels / gpu.runs), 'kernel')}, and "
+            f"{format_microseconds(gpu.copy_us / gpu.runs)} in copies"
+        )
     if report.overhead:
         facts["Measuring"] = _measuring(report.overhead)
     peaks = {"by a run's allocator": report.peak_bytes}

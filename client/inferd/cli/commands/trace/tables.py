@@ -11,6 +11,7 @@ from inferd.analysis.trace.report import (
     HostTime,
     ModuleTime,
     NodeTime,
+    OperatorTime,
     Report,
     Request,
     Sessions,
@@ -151,8 +152,11 @@ def operators(report: Report, top: int) -> None:
     rows, width = report.operators[:top], 32 if room() >= 100 else 16
     _heading("Self time by operator type", len(rows), len(report.operators))
     table(
-        ["~OPERATOR", *_FIGURES, ""],
-        ([row.op_type, *_figures(row), _bar(row, rows[0], width)] for row in rows),
+        ["~OPERATOR", *_FIGURES, *_gpu_heading(report), ""],
+        (
+            [row.op_type, *_figures(row), *_gpu(row, report), _bar(row, rows[0], width)]
+            for row in rows
+        ),
     )
 
 
@@ -178,7 +182,8 @@ def modules(report: Report, top: int) -> None:
 def nodes(report: Report, top: int) -> None:
     rows = report.nodes[:top]
     _heading("Slowest nodes", len(rows), len(report.nodes))
-    _node_table(_FIGURES, [(row, _figures(row)) for row in rows], report)
+    cells = [(row, _figures(row) + _gpu(row, report)) for row in rows]
+    _node_table([*_FIGURES, *_gpu_heading(report)], cells, report)
 
 
 def in_full(report: Report, by: By, top: int) -> None:
@@ -192,10 +197,12 @@ def in_full(report: Report, by: By, top: int) -> None:
         named = [(_within(row, row.node, report), row) for row in report.nodes]
     each = "run" if by == "module" else "call"
     _heading(f"Self time by {by}, and µs a {each}", len(named[:top]), len(named))
+    gpu = [] if by == "module" else _gpu_heading(report)
     table(
-        [f"~{by.upper()}", ">CALLS", ">TOTAL", ">SHARE", *_SPREAD],
+        [f"~{by.upper()}", ">CALLS", ">TOTAL", ">SHARE", *gpu, *_SPREAD],
         (
             [name, f"{row.calls:,}", format_microseconds(row.self_us), f"{row.share:.1%}"]
+            + _gpu(row, report)
             + [f"{us:,.0f}" for us in _spread(row)]
             for name, row in named[:top]
         ),
@@ -285,6 +292,17 @@ def _figures(row: Timed) -> list[str]:
         format_microseconds(per_call),
         f"{row.share:.1%}",
     ]
+
+
+def _gpu_heading(report: Report) -> list[str]:
+    return [">GPU TIME"] if report.gpu else []
+
+
+def _gpu(row: Timed, report: Report) -> list[str]:
+    """The cell under `_gpu_heading`, if there is one."""
+    if not (report.gpu and isinstance(row, OperatorTime | NodeTime)):
+        return []
+    return ["-" if row.gpu_us is None else format_microseconds(row.gpu_us)]
 
 
 def _spread(row: Stats | Timed) -> tuple[float, ...]:
