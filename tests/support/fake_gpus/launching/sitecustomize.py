@@ -1,14 +1,25 @@
 """The stand-in provider, whose runs also tell the fake CUPTI of two kernels, a fill and copies."""
 
 import ctypes
+import json
 import runpy
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
 MEMCPY, MEMSET, DRIVER, RUNTIME, KERNEL = 1, 2, 4, 5, 10
 TO_DEVICE, TO_HOST = 1, 2
+
+
+def inside_first_node_ns():
+    """When the run's first node was half done, by the profile that it has just written."""
+    with suppress(OSError, ValueError, StopIteration):
+        events = json.loads(next(Path().glob("profile-*/run*.json")).read_text())
+        node = next(event for event in events if event["name"].endswith("_kernel_time"))
+        return (node["ts"] + node["dur"] // 2) * 1000
+    return 0
 
 
 def install():
@@ -30,7 +41,7 @@ def install():
             launch(RUNTIME, MEMCPY, time.time_ns(), 1000, direction=TO_DEVICE)
             start = time.time_ns()
             super().run_with_iobinding(binding, options)
-            middle = (start + time.time_ns()) // 2
+            middle = start + inside_first_node_ns()
             launch(RUNTIME, KERNEL, middle, 1500, b"_Z4gemmIfEvPT_")
             launch(DRIVER, KERNEL, middle + 2000, 2250, b"split_k")
             launch(RUNTIME, MEMSET, time.time_ns(), 1000)
