@@ -30,7 +30,7 @@ _PLACEHOLDERS = {
     "level": "LEVEL",
     "admins": "NAME",
     **dict.fromkeys(["dir", "repository"], "DIR"),
-    **dict.fromkeys(["size", "budget"], "SIZE"),
+    **dict.fromkeys(["size", "budget", "memory"], "SIZE"),
     **dict.fromkeys(["alive", "time", "timeout", "retention"], "TIME"),
     **dict.fromkeys(["file", "cert", "key", "ca"], "FILE"),
 }

@@ -14,6 +14,7 @@ from inferd.types import EventCount, Usage, device_name
 from inferd.version import __version__
 from inferd_daemon.calls.inference import Inference, Sessions
 from inferd_daemon.config.settings import Settings
+from inferd_daemon.devices.cpu import usable_memory
 from inferd_daemon.history.journal import Journal
 from inferd_daemon.ipc.commands import EngineSettings
 from inferd_daemon.ipc.counters import Counters
@@ -85,7 +86,13 @@ class Services:
         self.leftovers = Leftovers(registry, self.blobs, self.cache, self.routes)
         self._planner = planner = Planner(engines, self.blobs, settings.custom_ops)
         builder = Builder(self.blobs, self.cache)
-        self.warmer = warmer = Warmer(planner, builder, self.routes, self.profiles)
+        self._quarantine = quarantine = Quarantine(
+            self.routes, counters, settings.max_crashes, group
+        )
+        engines.observers.append(quarantine)
+        self.warmer = warmer = Warmer(
+            planner, builder, self.routes, quarantine, self.profiles, self.journal
+        )
         self.catalog = Catalog(
             registry,
             self.routes,
@@ -122,9 +129,7 @@ class Services:
             Table(state.database, "config_loads", LastLoads),
             Table(state.database, "repository_loads", LastLoads),
         )
-        engines.observers.append(self.preloader)
-        self._quarantine = quarantine = Quarantine(self.catalog, settings.max_crashes, group)
-        engines.observers.append(quarantine)
+        quarantine.set_aside = self.catalog.quarantine
         self.inference = Inference(
             engines,
             self.routes,
@@ -208,9 +213,7 @@ async def assemble(settings: Settings, state: State, listen: Listen) -> AsyncIte
 
 
 def _describe(engine: Engine, counters: Counters) -> types.Engine:
-    sessions, size = (
-        counters.sessions(engine.settings.sessions_row).read() if engine.pid else (0, 0)
-    )
+    sessions, size = counters.sessions(engine.settings.device_row).read() if engine.pid else (0, 0)
     return types.Engine(
         device=engine.device,
         pid=engine.pid,
@@ -235,7 +238,7 @@ def _engine_settings(
         device=device,
         listener_fd=listener_fd,
         counters_fd=counters.fd,
-        sessions_row=counters.index_for(device),
+        device_row=counters.index_for(device),
         memory_budget=None if budget is None else int(budget),
         keep_alive=float(settings.keep_alive),
         idle_timeout=0.0 if device == "cpu" else float(settings.gpu_idle_timeout),
@@ -243,6 +246,7 @@ def _engine_settings(
         max_lanes=min(settings.max_lanes, affordable_lanes()),
         max_queue=settings.max_queue,
         max_run_time=float(settings.max_run_time),
+        max_run_memory=int(settings.max_run_memory or usable_memory() // 2),
         max_sessions=settings.max_sessions,
         max_session_size=int(settings.max_session_size),
         total_session_size=int(settings.total_session_size),

@@ -9,7 +9,7 @@ import pytest
 import inferd
 from harness import wait_until
 from inferd.types import Batching, ModelOptions
-from inferd.wire.frames import PRIORITIES, Request
+from inferd.wire.frames import PRIORITIES, Request, Tensor
 from inferd_daemon.ipc.artifacts import Description
 from inferd_daemon.runtime import policy
 from inferd_daemon.runtime import scheduler as scheduling
@@ -21,7 +21,7 @@ from inferd_daemon.runtime.scheduler import Scheduler
 class Model:
     """What the scheduler reads of a runner."""
 
-    single_threaded = None
+    single_threaded, tag = None, 8
     signature = SimpleNamespace(required={"x"})
 
     def __init__(self, name="m", batches=False, device="cpu", **options):
@@ -73,6 +73,7 @@ class Stage:
         request = Request(
             model.name, {}, request_id=label, priority=PRIORITIES.index(priority), suspect=suspect
         )
+        request.inputs["x"] = Tensor(1, shape, np.zeros(shape, np.float32).tobytes())
         call = Call(request, Caller(who or label), model, 0)
         call.feed, call.names = {"x": np.zeros(shape, np.float32)}, ["y"]
         return call
@@ -179,3 +180,39 @@ def test_a_gpus_batches_are_as_large_on_a_machine_with_many_cores(monkeypatch):
     for label in "abcdefgh":
         stage.queue(label, model, who=label)
     assert stage.play()[0] == "a+b+c+d"
+
+
+SHORT, LONG = (1, 4), (1, 512)
+
+
+@pytest.fixture
+def mixed(monkeypatch):
+    """Two slots, and a batching model whose short and long calls have each run once."""
+    monkeypatch.setattr(policy, "usable_cores", lambda: 2)
+    stage, model = Stage(), Model(batches=True, parallel_runs=0, max_batch=32)
+    monkeypatch.setattr(policy, "_LATELY_NS", 10**15)
+    stage.scheduler._max_slots = 2
+    for shape, elapsed_ns in ((SHORT, 10**6), (LONG, 10**9), ((16, 4), 10**9)):
+        slot = stage.scheduler.enter(call := stage._call("known", model, shape=shape), True)
+        call.run_ns = 0, elapsed_ns
+        stage.scheduler.leave(slot)
+    return stage, model
+
+
+def test_a_short_call_takes_a_free_core_and_passes_the_long_ones_that_wait(mixed):
+    stage, model = mixed
+    running = stage.scheduler.enter(stage._call("long 1", model, shape=LONG), True)
+    stage.queue("long 2", model, shape=LONG)
+    stage.queue("short", model, shape=SHORT)
+    stage.scheduler.leave(stage._first)
+    wait_until(lambda: stage.runs == ["short"])
+    stage.scheduler.leave(running)
+    wait_until(lambda: stage.runs == ["short", "long 2"])
+
+
+def test_beside_short_calls_long_ones_join_neither_them_nor_each_other(mixed):
+    stage, model = mixed
+    stage.scheduler._max_slots = 1
+    for label, shape in {"a": SHORT, "tall": (16, 4), "b": SHORT, "c": LONG, "d": LONG}.items():
+        stage.queue(label, model, shape=shape)
+    assert stage.play() == ["a+b", "tall", "c", "d"]

@@ -36,7 +36,7 @@ def traffic(*calls):
         while not stop.is_set():
             own.append(call())
 
-    with ThreadPoolExecutor(len(calls)) as pool:
+    with ThreadPoolExecutor(len(calls) or 1) as pool:
         answers.callers = [pool.submit(repeat, *pair) for pair in zip(calls, answers, strict=True)]
         try:
             answers.advance(1)

@@ -138,6 +138,7 @@ def test_every_setting_is_listed_with_its_default():
     listed, defaults = rows(DOCS / "daemon.md"), settings.Settings()
     assert settings.FIELDS.keys() <= listed.keys()
     in_words = {"listen", "state_dir", "cache_dir", "memory_budget", "gpu_memory_budget"}
+    in_words.add("max_run_memory")
     written = {name: listed[name][1] for name in settings.DESCRIPTIONS.keys() - in_words}
     written = {
         name: [text] if settings.is_repeatable(name) else text

@@ -15,7 +15,8 @@ from inferd.types import SessionInfo
 from inferd.wire.frames import Answer, Failure, Reply, Request, Step
 from inferd_daemon.calls.lanes import DaemonLane, Lanes
 from inferd_daemon.ipc import payloads
-from inferd_daemon.ipc.commands import ListSessions
+from inferd_daemon.ipc.commands import ListSessions, Ping
+from inferd_daemon.ipc.counters import Work, tag_of
 from inferd_daemon.ipc.limits import check_request
 from inferd_daemon.logs import log
 from inferd_daemon.models.catalog import Catalog
@@ -27,6 +28,8 @@ from inferd_daemon.supervisor.engines import Engines
 from inferd_daemon.traces.recordings import CallProfiles
 
 _LISTING_SECONDS = 2.0
+_MOST_KILLS = 3
+"""A call that runs alone at so many kills from outside provokes them, as by using much memory."""
 
 
 class Inference:
@@ -73,10 +76,10 @@ class Inference:
             return reply, payload
 
     async def _deliver(self, lane: DaemonLane, request: Request) -> tuple[Reply, memoryview]:
-        engine = self._routes.home(request.model, request.version)
+        engine, kills = self._routes.home(request.model, request.version), 0
 
         async def attempt() -> tuple[Reply, memoryview]:
-            nonlocal engine
+            nonlocal engine, kills
             if not (engine := engine or await self.place(request.model, request.version)):
                 raise Retry
             lane.may_spin = engine.hello.cpu.cores > 1 and self.lanes.has_one_call()
@@ -84,7 +87,9 @@ class Inference:
                 answer, payload = await lane.deliver(engine, request)
             except LaneBroke as broken:
                 if broken.ran_alone:
-                    raise self._blame(request) from None
+                    await engine.ask_again(Ping())  # By then the cause of its death is known.
+                    if not engine.was_killed or (kills := kills + 1) == _MOST_KILLS:
+                        raise self._blame(request, engine.was_killed) from None
                 # Nobody knows which call killed the engine, so each of them now runs alone.
                 request.suspect |= broken.was_sent
                 raise
@@ -95,10 +100,12 @@ class Inference:
 
         return await retrying(attempt, self.lanes.waiter)
 
-    def _blame(self, request: Request) -> errors.EngineCrashed:
-        log.warning("a request killed the engine", model=request.model)
-        version = self._catalog.registration(request.model).version(request.version)
-        self._quarantine.blame_call(request.model, version.number)
+    def _blame(self, request: Request, was_killed: bool) -> errors.EngineCrashed:
+        name = request.model
+        log.warning("a request killed the engine", model=name)
+        number = self._catalog.registration(name).version(request.version).number
+        if was_killed and (artifact := self._routes.artifact(name, number)):  # Not counted yet.
+            self._quarantine.blame(tag_of(name, number, artifact), Work.SUSPECT_CALL)
         return errors.EngineCrashed(
             f"this call to model {request.model!r} killed the engine, and did so again "
             "when it ran alone; check its inputs"

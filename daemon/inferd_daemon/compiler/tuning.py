@@ -88,7 +88,7 @@ class Contender:
 
     def speed(self, seconds: float) -> float:
         """Calls a second. For a lone caller, it is from the median call."""
-        if self._runner.policy.wants_single_threaded and not self._runner.single_threaded:
+        if self._runner.policy.wants_single_threaded:
             self._runner.open_single_threaded()
         start_ns = monotonic_ns()
         end_ns = start_ns + int(seconds * 1e9)

@@ -109,6 +109,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_lanes: Annotated[int, _help("the most lanes that clients may hold", ge=0)] = 512
     max_queue: Annotated[int, _help("the most waiting calls, per model and priority", ge=1)] = 256
     max_run_time: Annotated[Seconds, _help("stop a run after so long; 0 is never")] = Seconds(600)
+    max_run_memory: Annotated[
+        Size | None, _help("the most host memory for one run; by default half of the machine's")
+    ] = None
     max_sessions: Annotated[int, _help("the most open sessions on a device", ge=0)] = 256
     max_session_size: Annotated[Size, _help("the most that one session keeps")] = Size(10**9)
     total_session_size: Annotated[Size, _help("the most that a device's sessions keep")] = Size(
@@ -160,7 +163,7 @@ DESCRIPTIONS = {
 
 FIXED = (
     *("listen", "metrics", "insecure", "tls_cert", "tls_key", "tls_client_ca"),
-    *("state_dir", "cache_dir", "device", "max_request_size"),
+    *("state_dir", "cache_dir", "device", "max_request_size", "max_run_memory"),
     *("profiler", "profile_dir", "providers", "sinks"),
 )
 """The settings that take a restart to change. A reload changes the others."""

@@ -1,10 +1,8 @@
 """Putting an engine together, carrying out the daemon's commands, and housekeeping."""
 
 import os
+import queue
 import socket
-import threading
-import time
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from time import monotonic_ns
@@ -16,6 +14,7 @@ from inferd.units import format_duration
 from inferd.wire.frames import Failure
 from inferd_daemon import logs
 from inferd_daemon.devices.cuda import ProfilerRange
+from inferd_daemon.engine import threads
 from inferd_daemon.engine.admission import Admission, LaneCaller
 from inferd_daemon.engine.device import Recovery, open_device
 from inferd_daemon.engine.residency.cache import Absent, WarmCache
@@ -32,7 +31,7 @@ from inferd_daemon.ipc.commands import Command, EngineSettings, Hello, Order, St
 from inferd_daemon.ipc.counters import Counters
 from inferd_daemon.ipc.limits import grace_period
 from inferd_daemon.logs import log
-from inferd_daemon.runtime import providers
+from inferd_daemon.runtime import arenas, providers
 from inferd_daemon.runtime.calls import Slot
 from inferd_daemon.runtime.dispatch import Dispatcher
 from inferd_daemon.runtime.scheduler import Scheduler
@@ -43,6 +42,7 @@ _IN_ORDER = (
     commands.Ping,
     commands.Reconfigure,
     commands.Route,
+    commands.Isolate,
     commands.Reserve,
     commands.Admit,
     commands.ListSessions,
@@ -56,6 +56,10 @@ _STUCK_STATUS = 75
 class Engine:
     def __init__(self, settings: EngineSettings, channel: Channel) -> None:
         self._settings, self._channel = settings, channel
+        self._outbox = queue.SimpleQueue[object]()
+        self._send = self._outbox.put
+        """It never blocks, so a daemon that is slow to read holds up no lock."""
+        arenas.max_run_memory = settings.max_run_memory
         self._tracer = Tracer(profilers.choose(settings.profiler))
         for sink in sinks.configured_sinks(settings.sinks):
             self._tracer.attach(sink)
@@ -71,15 +75,17 @@ class Engine:
             provider=device.provider,
         )
         recovery = Recovery(device, lambda: self._models.evict_idle())
-        self._scheduler = scheduler = Scheduler(device.slots, settings.max_queue)
+        counters = Counters(settings.counters_fd)
+        work = counters.work(settings.device_row)
+        self._scheduler = scheduler = Scheduler(device.slots, settings.max_queue, work)
         self._models: WarmCache = WarmCache(
             settings.memory_budget or device.usual_budget,
             settings.keep_alive,
-            counters := Counters(settings.counters_fd),
-            Loader(self._tracer, recovery, scheduler, self._send, settings.after_crash),
+            counters,
+            Loader(self._tracer, recovery, scheduler),
             self._send,
         )
-        totals = counters.sessions(settings.sessions_row)
+        totals = counters.sessions(settings.device_row)
         self._sessions = Sessions(settings, self._models, totals)
         self._service = Service(
             self._models,
@@ -102,17 +108,26 @@ class Engine:
 
     def run(self) -> None:
         """Serve until the daemon hangs up."""
-        _spawn("admission", self._admission.run)
-        _spawn("housekeeping", self._tidy)
+        threads.keep("admission", self._admission.run)
+        threads.keep("outbox", self._deliver)
+        threads.repeat("watchdog", _TIDY_SECONDS, self._stop_overdue_runs)
+        threads.repeat(
+            "housekeeping",
+            _TIDY_SECONDS,
+            self._models.tidy,
+            self._models.open_single_threaded_copies,
+            self._ask_for_proofs,
+            Shrinker(self._models, self._device).tidy,
+        )
         if gpu := self._device.gpu:
-            _spawn("nvml", partial(self._tracer.sample_gpu, gpu.uuid))
+            threads.repeat("nvml", _TIDY_SECONDS, partial(self._tracer.sample_gpu, gpu.uuid))
         with suppress(EOFError):
             while True:
                 order = self._channel.receive(Order)
                 if isinstance(order.command, _IN_ORDER):
                     self._respond(order)
                 else:
-                    _spawn("command", partial(self._respond, order))
+                    threads.start("command", partial(self._respond, order))
 
     def _respond(self, order: Order) -> None:
         self._send(attempt(partial(self._perform, order.command), order.id))
@@ -129,6 +144,8 @@ class Engine:
                 return True
             case commands.Unload(name, keep_current):
                 self._models.unload(name, keep_current)
+            case commands.Isolate(suspects, seconds):
+                self._scheduler.isolate(suspects, seconds)
             case commands.Reserve(size):
                 self._models.reserve(size)
             case commands.Admit(ticket, for_daemon):
@@ -188,50 +205,38 @@ class Engine:
                     raise
             self._tracer.attach(attached)
 
-    def _tidy(self) -> None:
-        shrinker = Shrinker(self._models, self._device)
+    def _ask_for_proofs(self) -> None:
+        for wanted in self._models.exchange_proofs():
+            self._send(wanted)
+
+    def _deliver(self) -> None:
         while True:
-            time.sleep(_TIDY_SECONDS)
-            _stop_overdue_runs(self._scheduler, self._settings.max_run_time, self._send)
-            self._models.tidy()
-            self._models.open_single_threaded_copies()
-            for wanted in self._models.exchange_proofs():
-                self._send(wanted)
-            shrinker.tidy()
+            message = self._outbox.get()
+            with suppress(OSError):  # The daemon has gone, and `run` is about to notice.
+                self._channel.send(message)
 
-    def _send(self, message: object) -> None:
-        with suppress(OSError):  # The daemon has gone, and `run` is about to notice.
-            self._channel.send(message)
+    def _stop_overdue_runs(self) -> None:
+        """Stop the runs that exceed max_run_time, and end the process if one does not stop.
 
+        onnxruntime stops only between two operators, so nothing else ends a run inside one.
+        """
 
-def _spawn(name: str, work: Callable[[], None]) -> None:
-    threading.Thread(target=work, name=name, daemon=True).start()
+        def why(slot: Slot) -> DeadlineExceeded:
+            return DeadlineExceeded(
+                f"model {slot.runner.name!r} was stopped after {format_duration(max_run_time)}, "
+                "which is the daemon's max_run_time"
+            )
 
-
-def _stop_overdue_runs(
-    scheduler: Scheduler, max_run_time: float, notify: Callable[[Stuck], None]
-) -> None:
-    """Stop the runs that exceed max_run_time, and end the process if one does not stop.
-
-    onnxruntime stops only between two operators, so nothing else ends a run that is inside one.
-    """
-
-    def why(slot: Slot) -> DeadlineExceeded:
-        return DeadlineExceeded(
-            f"model {slot.runner.name!r} was stopped after {format_duration(max_run_time)}, "
-            "which is the daemon's max_run_time"
-        )
-
-    if not max_run_time:
-        return
-    due_ns = monotonic_ns() - int(max_run_time * 1e9)
-    for slot in scheduler.stop_overdue(due_ns, why):
-        if slot.start_ns < due_ns - grace_period(max_run_time) * 1e9:
-            log.error("a run does not stop", model=slot.runner.name)
-            first, *others = slot.calls
-            # The calls of a batch get no answer, so their callers send them again, each alone.
-            if not others and isinstance(first.caller, LaneCaller):
-                notify(Stuck(slot.runner.name, slot.runner.version))
+        if not (max_run_time := self._settings.max_run_time):
+            return
+        due_ns = monotonic_ns() - int(max_run_time * 1e9)
+        for slot in self._scheduler.stop_overdue(due_ns, why):
+            if slot.start_ns < due_ns - grace_period(max_run_time) * 1e9:
+                log.error("a run does not stop", model=slot.runner.name)
+                first, *others = slot.calls
+                # The calls of a batch get no answer, so their callers send them again, each alone.
                 with suppress(OSError):
-                    first.caller.lane.send(Failure(DeadlineExceeded.reason, str(why(slot))))
-            os._exit(_STUCK_STATUS)
+                    self._channel.send(Stuck(0 if others else first.runner.tag))
+                    if not others and isinstance(first.caller, LaneCaller):
+                        first.caller.lane.send(Failure(DeadlineExceeded.reason, str(why(slot))))
+                os._exit(_STUCK_STATUS)

@@ -36,8 +36,8 @@ def join_parent(role: str) -> Channel:
         sys.exit(1)
     # A service manager may signal the whole group. The daemon decides when its children stop.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    with suppress(OSError):  # When memory runs out, the kernel should take a child.
-        Path("/proc/self/oom_score_adj").write_text("500")
+    with suppress(OSError):  # When memory runs out, the kernel should take a worker first.
+        Path("/proc/self/oom_score_adj").write_text("500" if role == "engine" else "1000")
     logs.configure(log_level, role)
     return Channel(socket.socket(fileno=int(fd)))
 

@@ -35,7 +35,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     device: str
     listener_fd: int
     counters_fd: int
-    sessions_row: int
+    device_row: int
     memory_budget: int | None
     """None leaves it to the engine, which knows its device."""
     keep_alive: float
@@ -45,6 +45,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     max_lanes: int
     max_queue: int
     max_run_time: float
+    max_run_memory: int
     max_sessions: int
     max_session_size: int
     total_session_size: int
@@ -53,7 +54,6 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     profiler: str
     providers: dict[str, PluginSettings]
     sinks: dict[str, SinkSettings]
-    after_crash: bool = False
 
 
 class Hello(_Message, frozen=True, kw_only=True):
@@ -86,14 +86,27 @@ class Target(Struct, frozen=True):
     artifact: Artifact
 
 
+CANDIDATE = -1
+"""In place of a version's number, which no caller can name: a name's candidate."""
+
+
+class Candidate(Struct, frozen=True):
+    """An artifact that is to serve a version once it has proved that it loads."""
+
+    version: int
+    artifact: Artifact
+
+
 class Route(_Message, frozen=True):
-    """Replaces all that the engine knows about a name. With no versions, it forgets the name."""
+    """Replaces all that the engine knows about a name. An empty one makes it forget the name."""
 
     name: str
     current: int
     versions: dict[int, Target]
     pinned: bool = False
     keep_alive: float | None = None
+    candidate: Candidate | None = None
+    """It stays warm if a later route gives its artifact to its version."""
 
 
 class Ping(_Message, frozen=True):
@@ -167,6 +180,14 @@ class Drain(_Message, frozen=True):
     timeout: float
 
 
+class Isolate(_Message, frozen=True):
+    """For a while, do some work with nothing beside it, so that a crash shows who is to blame."""
+
+    suspects: frozenset[int]
+    """Each is a tag plus a kind of `Work`."""
+    seconds: float
+
+
 class Retire(_Message, frozen=True):
     """If the engine holds nothing, take no more calls. The result is whether it may be ended."""
 
@@ -191,6 +212,7 @@ Command: TypeAlias = (
     | FlushCapture
     | Note
     | Drain
+    | Isolate
     | Retire
 )
 
@@ -205,8 +227,11 @@ class Order(Struct):
 class StateChanged(_Message, frozen=True):
     name: str
     version: int
+    tag: int
     state: ModelState
     reason: str
+    serving_state: ModelState
+    """That of the artifact which serves the version: not this one, if it is a candidate or old."""
     memory_used: int
     """The memory that all models use, after the change."""
 
@@ -217,18 +242,11 @@ class CaptureFull(_Message, frozen=True):
     id: str
 
 
-class LoadBegan(_Message, frozen=True):
-    """onnxruntime is at work on a version, until its next `StateChanged`."""
-
-    name: str
-    version: int
-
-
 class Stuck(_Message, frozen=True):
-    """The engine is about to end itself, since a run of this version does not stop."""
+    """The engine is about to end itself, since a run does not stop."""
 
-    name: str
-    version: int
+    tag: int
+    """Zero for a batch, whose calls are sent again, and count if they get stuck alone."""
 
 
 class ProofWanted(_Message, frozen=True):
@@ -239,4 +257,4 @@ class ProofWanted(_Message, frozen=True):
     shapes: RowShapes
 
 
-Notice: TypeAlias = StateChanged | CaptureFull | LoadBegan | Stuck | ProofWanted
+Notice: TypeAlias = StateChanged | CaptureFull | Stuck | ProofWanted

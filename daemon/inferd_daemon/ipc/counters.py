@@ -6,10 +6,14 @@ The counts therefore reach the daemon with no message for each call, and outlive
 import math
 import mmap
 import os
+from enum import IntEnum
 from typing import NamedTuple, Self
+
+import xxhash
 
 from inferd.errors import ResourceExhausted
 from inferd.types import Histogram
+from inferd_daemon.ipc.artifacts import Artifact
 
 BUCKETS_PER_DOUBLING = 16
 _BUCKETS = 32 * BUCKETS_PER_DOUBLING  # From a microsecond to an hour.
@@ -106,6 +110,34 @@ class SessionTotals:
         return self._cells[0], self._cells[1]
 
 
+class Work(IntEnum):
+    """What an engine can be doing with a model."""
+
+    CALL, SUSPECT_CALL, STEP, LOAD, WARM_UP = range(5)
+
+
+def tag_of(name: str, version: int, artifact: Artifact) -> int:
+    """A number for one artifact of one version, to which a `Work` can be added."""
+    return xxhash.xxh3_64_intdigest(f"{name} {version} {artifact.key}".encode()) >> 4 << 3
+
+
+class WorkInProgress:
+    """A cell for each run or load under way, so that the daemon can read them after a crash."""
+
+    def __init__(self, cells: memoryview) -> None:
+        self.cells = cells
+
+    @classmethod
+    def scratch(cls) -> Self:
+        return cls(memoryview(bytearray(_ROW * 8)).cast("q"))
+
+    def take(self) -> list[tuple[int, Work]]:
+        """Read the tags and the kinds of work, and clear them for the next engine."""
+        found = [(cell & ~7, Work(cell & 7)) for cell in self.cells if cell]
+        self.cells.cast("B")[:] = bytes(self.cells.nbytes)
+        return found
+
+
 def microseconds(bucket: int) -> float:
     """The middle of a bucket's range of latency."""
     return math.pow(2, (bucket + 0.5) / BUCKETS_PER_DOUBLING) - 1
@@ -131,8 +163,12 @@ class Counters:
     def sessions(self, index: int) -> SessionTotals:
         return SessionTotals(self._cells[index * _ROW :])
 
+    def work(self, index: int) -> WorkInProgress:
+        """It shares its row with the engine's `sessions`."""
+        return WorkInProgress(self._cells[index * _ROW + 2 : (index + 1) * _ROW])
+
     def index_for(self, device: str) -> int:
-        """The index of the row in which a device's engine counts its sessions."""
+        """The index of the row in which a device's engine notes its sessions and its work."""
         if device not in self._by_device:
             self._by_device[device] = self.allocate()
         return self._by_device[device]

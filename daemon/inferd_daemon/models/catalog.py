@@ -1,9 +1,13 @@
-"""The operations on a model's name: load, swap, roll back, unload and remove."""
+"""The operations on a model's name: load, swap, roll back, unload and remove.
+
+A change to what is served is first proved: its artifact is loaded beside the old one, where no call
+reaches it. Only then is it stored and published, so a failure at any step leaves the old state.
+"""
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 
 from msgspec import Struct
@@ -16,7 +20,7 @@ from inferd_daemon.ipc.children import OnStage
 from inferd_daemon.logs import log
 from inferd_daemon.models.leftovers import Leftovers
 from inferd_daemon.models.registry import Registration, Version
-from inferd_daemon.models.routes import Routes
+from inferd_daemon.models.routes import Placed, Routes
 from inferd_daemon.models.warming import Compiled, Warmer
 from inferd_daemon.repository.config import TritonConfig
 from inferd_daemon.storage.blobs import check_files, content_digest
@@ -110,7 +114,7 @@ class Catalog:
         _check_keep_alive(load.keep_alive)
         with self._leftovers.protecting(load.files):
             known = _unchanged(load, self._registry.get(name))
-            prepared = await self._warmer.prepare(
+            prepared = await self._warmer.compile(
                 name, load.files, load.options, load.source, on_stage, known
             )
             async with self._locks[name]:
@@ -119,12 +123,10 @@ class Catalog:
                 before = self._registry.get(name) or Registration(name=name)
                 version = _unchanged(load, before) or _next_version(load, before, prepared)
                 version = _with_triton_config(version, load)
-                with self._on_trial(before, before.with_version(version)):
-                    self._warmer.supply(name, version.number, prepared)
-                    await self._warmer.warm(name, version, on_stage)
-                    after = _with_residency(before, load.pinned, load.keep_alive)
-                    current = version.number if load.current else before.current
-                    self._commit(replace(after.with_version(version), current=current))
+                placed = await self._warmer.place(name, version, on_stage, prepared)
+                after = _with_residency(before, load.pinned, load.keep_alive).with_version(version)
+                after = replace(after, current=version.number if load.current else before.current)
+                await self._change(after, version, placed, on_stage)
                 log.info("model loaded", model=name, version=version.number, source=load.source)
                 model = self.get(name)
                 await self._retire(before)
@@ -156,13 +158,15 @@ class Catalog:
         _check_keep_alive(change.keep_alive)
         self.registration(name := change.name)
         async with self._locks[name]:
-            registration = self.registration(name)
+            before = self.registration(name)
+            after = _with_residency(before, change.pinned, change.keep_alive)
             if change.reinstate:
-                versions = tuple(replace(each, set_aside="") for each in registration.versions)
-                self._commit(registration := replace(registration, versions=versions))
-            if change.pinned:
-                await self._warmer.warm(name, registration.version())
-            self._commit(_with_residency(registration, change.pinned, change.keep_alive))
+                versions = tuple(replace(each, set_aside="") for each in after.versions)
+                after = replace(after, versions=versions)
+            if change.pinned or after.version() != before.version():
+                await self._change(after, after.version())
+            else:
+                self._commit(after)
             return self.get(name)
 
     async def quarantine(self, name: str, number: int, reason: str) -> None:
@@ -181,11 +185,7 @@ class Catalog:
             number = number or before.version().replaced or max(lower, default=0)
             if not number:
                 raise FailedPrecondition(f"model {name!r} has no version before {before.current}")
-            with self._on_trial(
-                before, replace(before, pinned=False)
-            ):  # The old may need its room.
-                await self._warmer.warm(name, before.version(number))
-                self._commit(replace(before, current=number))
+            await self._change(replace(before, current=number), before.version(number))
             log.info("model rolled back", model=name, version=number)
             await self._retire(before)
             return self.get(name)
@@ -200,12 +200,8 @@ class Catalog:
                 raise FailedPrecondition(f"model {name!r} was replaced meanwhile; tune it again")
             if tunings != version.tunings:
                 version = replace(version, tunings=tunings)
-                prepared = await self._warmer.prepare(
-                    name, version.files, version.options, version.source, on_stage, version
-                )
-                self._commit(before.with_version(version))
-                self._warmer.supply(name, version.number, prepared)
-                await self._warmer.warm(name, version, on_stage)
+                placed = await self._warmer.place(name, version, on_stage)
+                await self._change(before.with_version(version), version, placed, on_stage)
             return self.get(name)
 
     async def unload(self, name: str) -> None:
@@ -225,15 +221,23 @@ class Catalog:
             await self._profiles.save(name, go_on=False)
             await self._leftovers.release(before.versions)
 
-    @contextmanager
-    def _on_trial(self, before: Registration, trial: Registration) -> Iterator[None]:
-        """Publish a state that is not stored yet, and withdraw it if the block raises."""
-        self._routes.publish(trial)
+    async def _change(
+        self,
+        after: Registration,
+        version: Version,
+        placed: Placed | None = None,
+        on_stage: OnStage = lambda _: None,
+    ) -> None:
+        """Prove that a version loads, and then store and publish the state that has it."""
         try:
-            yield
+            async with self._warmer.proved(after.name, version, placed, on_stage):
+                self._commit(after)
         except BaseException:
-            self._routes.publish(before)
+            before = self._registry.get(after.name)
+            if before and before.pinned:  # It may have made way for the candidate.
+                self._routes.restore(before.name, before.current)
             raise
+        await self._routes.settle()
 
     def _commit(self, registration: Registration) -> None:
         registration = registration.trimmed(self.keep_versions)

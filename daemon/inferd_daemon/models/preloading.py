@@ -22,7 +22,6 @@ from inferd_daemon.models.routes import Routes
 from inferd_daemon.models.warming import Warmer
 from inferd_daemon.storage.blobs import Blobs
 from inferd_daemon.storage.state import Table
-from inferd_daemon.supervisor.engine import Engine, Observer
 
 LastLoads: TypeAlias = tuple[Load, ...]
 """The loads last made for a config table or a repository's folder, the current version first.
@@ -32,7 +31,7 @@ removed model, which is how the model stays removed.
 """
 
 
-class Preloader(Observer):
+class Preloader:
     """Loads the models of the config file and of the repository, when they have changed.
 
     What an operator has done to a model therefore stands, at a start as at a reload. A model that
@@ -50,7 +49,6 @@ class Preloader(Observer):
     ) -> None:
         self._catalog, self._blobs, self._routes, self._warmer = catalog, blobs, routes, warmer
         self._from_config, self._from_repository = from_config, from_repository
-        self._restarted = asyncio.Event()
         self.failures: dict[str, str] = {}
         """The reason for each failed preload, by model."""
         self._lacking: set[str] | None = None
@@ -111,13 +109,10 @@ class Preloader(Observer):
 
     async def restore(self) -> None:
         """Each time that an engine is replaced, give it the models that the last one had."""
-        while await self._restarted.wait():
-            self._restarted.clear()
+        while await self._routes.has_lost.wait():
+            self._routes.has_lost.clear()
             while self._routes.lost:
                 await self._warm(*self._routes.lost.pop(), warm_up=False)
-
-    def engine_started(self, engine: Engine) -> None:
-        self._restarted.set()
 
     async def _load_configured(self, name: str, preload: Preload) -> None:
         source = await asyncio.to_thread(sources.resolve, preload.source)

@@ -1,8 +1,10 @@
 """What the engines are told about each name, and what they have said in return."""
 
+import asyncio
 import time
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -10,6 +12,7 @@ from inferd.types import Model, ModelState, ModelVersion, Tuning, VersionUsage
 from inferd_daemon.history.journal import Journal
 from inferd_daemon.ipc.artifacts import Artifact, Metadata, RowShapes
 from inferd_daemon.ipc.commands import (
+    Candidate,
     Command,
     Note,
     Notice,
@@ -19,13 +22,30 @@ from inferd_daemon.ipc.commands import (
     Target,
     Unload,
 )
-from inferd_daemon.ipc.counters import Counters
+from inferd_daemon.ipc.counters import Counters, tag_of
 from inferd_daemon.ipc.records import ModelEvent
 from inferd_daemon.logs import log
 from inferd_daemon.models.registry import Registration, Version
 from inferd_daemon.storage.cache import DiskCache
 from inferd_daemon.supervisor.engine import Engine, Observer
 from inferd_daemon.supervisor.engines import Engines
+
+
+class Placed(NamedTuple):
+    """An artifact, and the engine that is to load it."""
+
+    artifact: Artifact
+    engine: Engine
+    placement: str
+    cache_hit: bool
+
+
+class Tagged(NamedTuple):
+    name: str
+    number: int
+    artifact: Artifact
+    is_served: bool
+    """If not, it is only a candidate."""
 
 
 class _ServedVersion:
@@ -40,6 +60,16 @@ class _ServedVersion:
         self.cache_hit = False
         self.tried_shapes: set[RowShapes] = set()
         """The shapes for which a proof of batching has been requested, for this artifact."""
+
+    def place(self, placed: Placed) -> None:
+        artifact = placed.artifact
+        if self.engine is not placed.engine:
+            self.engine, self.placement, self.state = placed.engine, placed.placement, "cold"
+        if self.artifact and self.artifact.key == artifact.key:
+            artifact = _with_proofs(artifact, self.artifact.description.proved_shapes)
+        else:
+            self.tried_shapes.clear()
+        self.artifact, self.cache_hit = artifact, placed.cache_hit
 
 
 class _ServedModel:
@@ -57,8 +87,10 @@ class Routes(Observer):
         self._engines, self._counters, self._cache = engines, counters, cache
         self._journal = journal
         self._names: dict[str, _ServedModel] = {}
+        self._candidates: dict[str, tuple[int, Placed]] = {}
         self.lost: list[tuple[str, int]] = []
-        """The versions that were warm when their engine died, and are still to be reloaded."""
+        """The versions that should be warm and may not be, as after their engine's death."""
+        self.has_lost = asyncio.Event()
         engines.observers.append(self)
 
     @property
@@ -66,7 +98,7 @@ class Routes(Observer):
         return self._engines.first.hello.runtime_version
 
     def publish(self, registration: Registration) -> None:
-        """Tell the engine of a name's versions. With none, it forgets the name."""
+        """Tell the engines of a name's versions, and let its candidate serve, if it has one."""
         served = self._names.setdefault(registration.name, _ServedModel(registration))
         numbers = [version.number for version in registration.versions]
         for number in served.entries.keys() - numbers:
@@ -78,8 +110,8 @@ class Routes(Observer):
         for number in numbers - served.entries.keys():
             served.entries[number] = _ServedVersion(row := self._counters.allocate())
             self._journal.follow(registration.name, number, self._counters.row(row))
-        if served.registration.current not in (0, registration.current) and numbers:
-            self._announce_swap(served.registration.current, registration)
+        was_current = served.registration.current
+        swapped_from = was_current if numbers and was_current != registration.current else 0
         earlier = {each.number: each for each in served.registration.versions}
         for each in registration.versions:
             if (was := earlier.get(each.number, each)).create_time != each.create_time:
@@ -87,30 +119,46 @@ class Routes(Observer):
             if each.set_aside and not was.set_aside:
                 self._journal.note("quarantine", registration.name, each.number, each.set_aside)
         served.registration = registration
-        self._send(served)
+        if (candidate := self._candidates.pop(registration.name, None)) and candidate[0] in numbers:
+            served.entries[candidate[0]].place(candidate[1])
+        if swapped_from:
+            self._announce_swap(swapped_from, registration)
         if not numbers:
             del self._names[registration.name]
+        self._send(registration.name)
 
-    def supply(
-        self,
-        name: str,
-        number: int,
-        artifact: Artifact,
-        engine: Engine,
-        placement: str,
-        *,
-        cache_hit: bool,
-    ) -> None:
-        if entry := self._entry(name, number):
-            if entry.engine is not engine:
-                entry.engine, entry.placement, entry.state = engine, placement, "cold"
-            if entry.artifact and entry.artifact.key == artifact.key:
-                artifact = _with_proofs(artifact, entry.artifact.description.proved_shapes)
-            else:
-                entry.tried_shapes.clear()
-            entry.artifact, entry.cache_hit = artifact, cache_hit
-            self._journal.totals["cache_hit" if cache_hit else "cache_miss", name] += 1
-            self._send(self._names[name])
+    def propose(self, name: str, number: int, placed: Placed) -> None:
+        """Give an engine a candidate to load. No call reaches it before the next `publish`."""
+        self._candidates[name] = number, placed
+        self._send(name)
+
+    def withdraw(self, name: str) -> None:
+        if self._candidates.pop(name, None):
+            self._send(name)
+
+    def supply(self, name: str, version: Version, placed: Placed) -> None:
+        """Give a version its artifact, unless it has been replaced or tuned meanwhile."""
+        if entry := self._entry(name, version.number):
+            now = self._names[name].registration.version(version.number)
+            if (now.create_time, now.tunings) == (version.create_time, version.tunings):
+                entry.place(placed)
+                self._send(name)
+
+    def restore(self, name: str, number: int) -> None:
+        self.lost.append((name, number))
+        self.has_lost.set()
+
+    def placed(self, name: str, number: int) -> Placed | None:
+        """Where a version is, if its artifact is still as it was."""
+        entry = self._entry(name, number)
+        if entry and entry.engine and entry.artifact and entry.artifact.is_intact():
+            return Placed(entry.artifact, entry.engine, entry.placement, entry.cache_hit)
+        return None
+
+    def find(self, tag: int) -> Tagged | None:
+        served = (Tagged(name, n, e.artifact, True) for name, n, e in self._entries() if e.artifact)
+        tried = (Tagged(name, n, p.artifact, False) for name, (n, p) in self._candidates.items())
+        return next((each for each in (*served, *tried) if tag_of(*each[:3]) == tag), None)
 
     def tried_shapes(self, name: str, number: int) -> set[RowShapes]:
         entry = self._entry(name, number)
@@ -121,7 +169,7 @@ class Routes(Observer):
         if (entry := self._entry(name, number)) and entry.artifact and entry.artifact.key == key:
             proved = entry.artifact.description.proved_shapes
             entry.artifact = _with_proofs(entry.artifact, (*proved, shapes))
-            self._send(self._names[name])
+            self._send(name)
 
     async def settle(self) -> None:
         """Wait until the engines have applied every route, which a lane's call could overtake."""
@@ -216,8 +264,9 @@ class Routes(Observer):
                 )
 
     def engine_started(self, engine: Engine) -> None:
-        for served in self._names.values():
-            engine.tell(_route(served, engine))
+        self.has_lost.set()
+        for name in self._names.keys() | self._candidates.keys():
+            engine.tell(self._route(name, engine))
 
     def engine_died(self, engine: Engine, how: str) -> None:
         for name, number, entry in self._entries():
@@ -234,7 +283,7 @@ class Routes(Observer):
                 "model unloaded", model=notice.name, version=notice.version, reason=notice.reason
             )
         if (entry := self._entry(notice.name, notice.version)) and entry.engine is engine:
-            entry.state = notice.state
+            entry.state = notice.serving_state
             if entry.artifact and notice.state != "loading":
                 self._cache.touch(entry.artifact.key)
 
@@ -252,9 +301,22 @@ class Routes(Observer):
         )
         (self.home(name, new) or self._engines.first).tell(Note(swap))
 
-    def _send(self, served: _ServedModel) -> None:
+    def _send(self, name: str) -> None:
         for engine in self._engines:
-            engine.tell(_route(served, engine))
+            engine.tell(self._route(name, engine))
+
+    def _route(self, name: str, engine: Engine) -> Route:
+        """A route has only the engine's own versions. It refers other calls to the daemon."""
+        served = self._names.get(name) or _ServedModel(Registration(name=name))
+        model, candidate = served.registration, None
+        targets = {
+            n: Target(entry.row, entry.artifact)
+            for n, entry in served.entries.items()
+            if entry.artifact and entry.engine is engine and not model.version(n).set_aside
+        }
+        if (tried := self._candidates.get(name)) and tried[1].engine is engine:
+            candidate = Candidate(tried[0], tried[1].artifact)
+        return Route(name, model.current, targets, model.pinned, model.keep_alive, candidate)
 
     async def _ask_all(self, command: Command) -> None:
         for engine in self._engines:
@@ -271,20 +333,3 @@ class Routes(Observer):
 
 def _with_proofs(artifact: Artifact, shapes: tuple[RowShapes, ...]) -> Artifact:
     return replace(artifact, description=replace(artifact.description, proved_shapes=shapes))
-
-
-def _route(served: _ServedModel, engine: Engine) -> Route:
-    """The route for one engine, with only its own versions. It refers other calls to the daemon."""
-    registration = served.registration
-    targets = {
-        n: Target(entry.row, entry.artifact)
-        for n, entry in served.entries.items()
-        if entry.artifact and entry.engine is engine and not registration.version(n).set_aside
-    }
-    return Route(
-        registration.name,
-        registration.current,
-        targets,
-        registration.pinned,
-        registration.keep_alive,
-    )

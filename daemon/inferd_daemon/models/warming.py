@@ -1,23 +1,31 @@
 """Getting a version from its stored files into the engine."""
 
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from inferd.errors import EngineCrashed, LoadFailed, NotFound, ResourceExhausted
 from inferd.types import File, ModelOptions
 from inferd.units import format_size
+from inferd_daemon.history.journal import Journal
 from inferd_daemon.ipc.children import OnStage
-from inferd_daemon.ipc.commands import Note, Warm
+from inferd_daemon.ipc.commands import CANDIDATE, Note, Warm
+from inferd_daemon.ipc.counters import tag_of
 from inferd_daemon.ipc.records import ModelEvent
 from inferd_daemon.models.builds import Builder, Obtained
 from inferd_daemon.models.options import check_config_entries
 from inferd_daemon.models.planning import Planner
+from inferd_daemon.models.quarantine import Quarantine
 from inferd_daemon.models.registry import Version
-from inferd_daemon.models.routes import Routes
+from inferd_daemon.models.routes import Placed, Routes
 from inferd_daemon.supervisor.engine import Engine
 from inferd_daemon.traces.profile_dir import ProfileDir
 
-_ATTEMPTS = 5
+_ATTEMPTS = 10
+_CRASHES = 2
+"""A load fails once it alone has killed the engine so often."""
 
 
 def _ignore(stage: str) -> None:
@@ -32,12 +40,18 @@ class Compiled(NamedTuple):
 
 class Warmer:
     def __init__(
-        self, planner: Planner, builder: Builder, routes: Routes, profiles: ProfileDir
+        self,
+        planner: Planner,
+        builder: Builder,
+        routes: Routes,
+        quarantine: Quarantine,
+        profiles: ProfileDir,
+        journal: Journal,
     ) -> None:
-        self._planner, self._builder = planner, builder
-        self._routes, self._profiles = routes, profiles
+        self._planner, self._builder, self._routes = planner, builder, routes
+        self._quarantine, self._profiles, self._journal = quarantine, profiles, journal
 
-    async def prepare(
+    async def compile(
         self,
         name: str,
         files: Sequence[File],
@@ -68,46 +82,88 @@ class Warmer:
         obtained = await self._builder.obtain(last, source, on_stage)
         return Compiled(obtained, last.engine, "\n".join([*failures, last.placement]).strip())
 
-    async def ensure(
-        self, name: str, version: Version, on_stage: OnStage = _ignore
-    ) -> Engine | None:
+    async def ensure(self, name: str, version: Version) -> Engine | None:
         """Return a version's engine once that has an intact artifact. None after a removal."""
         version.check_in_service(name)
-        number = version.number
-        artifact = self._routes.artifact(name, number)
-        if artifact is None or not artifact.is_intact():
-            prepared = await self.prepare(
-                name, version.files, version.options, version.source, on_stage, version
-            )
-            self.supply(name, number, prepared)
+        if not self._routes.placed(name, version.number):
+            self._routes.supply(name, version, await self.place(name, version))
         await self._routes.settle()
-        return self._routes.home(name, number)
+        return self._routes.home(name, version.number)
 
-    def supply(self, name: str, number: int, prepared: Compiled) -> None:
-        (artifact, compile_ns), engine, placement = prepared
+    async def place(
+        self,
+        name: str,
+        version: Version,
+        on_stage: OnStage = _ignore,
+        compiled: Compiled | None = None,
+    ) -> Placed:
+        """Compile a version unless that has been done, and tell the captures and the metrics."""
+        (artifact, compile_ns), engine, placement = compiled or await self.compile(
+            name, version.files, version.options, version.source, on_stage, version
+        )
         if compile_ns:
             start_ns, end_ns = compile_ns
             event = ModelEvent(
-                kind="compile", model=name, version=number, start_ns=start_ns, end_ns=end_ns
+                kind="compile", model=name, version=version.number, start_ns=start_ns, end_ns=end_ns
             )
             engine.tell(Note(event))
-        self._routes.supply(name, number, artifact, engine, placement, cache_hit=not compile_ns)
+        self._journal.totals["cache_miss" if compile_ns else "cache_hit", name] += 1
+        return Placed(artifact, engine, placement, cache_hit=not compile_ns)
 
-    async def warm(
-        self, name: str, version: Version, on_stage: OnStage = _ignore, *, warm_up: bool = True
-    ) -> None:
-        """Return once a version is in memory."""
-        crashes = 0
-        for _ in range(_ATTEMPTS):
-            if (engine := await self.ensure(name, version, on_stage)) is None:
+    async def warm(self, name: str, version: Version, *, warm_up: bool = True) -> None:
+        """Return once a version that is served is in memory."""
+
+        async def route() -> Placed | None:
+            if await self.ensure(name, version) is None:
                 raise NotFound(f"version {version.number} of model {name!r} has been removed")
+            return self._routes.placed(name, version.number)
+
+        await self._load(Warm(name, version.number, warm_up), version.number, route)
+
+    @asynccontextmanager
+    async def proved(
+        self, name: str, version: Version, placed: Placed | None, on_stage: OnStage = _ignore
+    ) -> AsyncIterator[None]:
+        """Load a version as the name's candidate, for the block to publish. Callers see nothing.
+
+        With no `placed`, it is loaded from where it is served.
+        """
+        version.check_in_service(name)
+        placed = placed or self._routes.placed(name, version.number)
+        if placed:
+            self._quarantine.check_candidate(name, placed.artifact)
+
+        async def route() -> Placed:
+            nonlocal placed
+            if not (placed and placed.artifact.is_intact()):
+                placed = await self.place(name, version, on_stage)
+            self._routes.propose(name, version.number, placed)
             on_stage("loading")
+            return placed
+
+        try:
+            await self._load(Warm(name, CANDIDATE, True), version.number, route)
+            yield
+        finally:
+            self._routes.withdraw(name)
+
+    async def _load(
+        self, command: Warm, number: int, route: Callable[[], Awaitable[Placed | None]]
+    ) -> None:
+        """Have an engine load what `route` gives it, also if that vanishes or the engine dies."""
+        name, crashes = command.name, 0
+        problem = "keeps vanishing from the cache before it can be loaded"
+        for _ in range(_ATTEMPTS):
+            if not (placed := await route()):
+                continue
+            artifact, engine = placed.artifact, placed.engine
+            warm_up = command.warm_up and self._quarantine.may_warm_up(artifact)
             try:
-                # The warm-up's made-up inputs may be what killed the engine, so it gets one chance.
-                command = Warm(name, version.number, warm_up and not crashes)
-                if await engine.ask(command, bool):
+                if await engine.ask(replace(command, warm_up=warm_up), bool):
                     return
             except EngineCrashed as crash:
-                if (crashes := crashes + 1) == 3:
+                problem = f"cannot be loaded, since its engine keeps dying: {crash}"
+                fatal = self._quarantine.last_fatal_load.get(engine)
+                if (crashes := crashes + (fatal == tag_of(name, number, artifact))) == _CRASHES:
                     raise LoadFailed(f"{crash} each time that it loaded model {name!r}") from None
-        raise LoadFailed(f"model {name!r} keeps vanishing from the cache before it can be loaded")
+        raise LoadFailed(f"model {name!r} {problem}")

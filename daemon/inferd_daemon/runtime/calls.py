@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from inferd.errors import Error
 from inferd.wire.codec import Payload
 from inferd.wire.frames import Failure, NotHere, Request, Span, Tensor, Value
-from inferd_daemon.ipc.counters import Row
+from inferd_daemon.ipc.counters import Row, Work
 from inferd_daemon.ipc.records import Batch
 from inferd_daemon.runtime.runner import Runner
 from inferd_daemon.sinks import Interest
@@ -32,6 +32,9 @@ class Call:
     keep: set[str] | None = None
     """In a session, the outputs that stay on the device."""
 
+    work = Work.CALL
+    is_alone = False
+    """Whether it is suspected of a crash, and so runs with nothing beside it."""
     row: Row | None = None
     """The counters that the call is added to."""
     recorder: object = None
@@ -46,6 +49,7 @@ class Call:
     batch_key: object = None
     """Calls with equal keys may be batched. It is None for a call that must run alone."""
     rows = 0
+    _size_class = -1
     batch: Batch | None = None
     results: list[Any] | None = None
     """The call's rows of a batch's outputs."""
@@ -86,6 +90,12 @@ class Call:
                 size += value.data.size if isinstance(value.data, Span) else len(value.data)
         return size
 
+    def size_class(self) -> int:
+        """Calls of one class have inputs of about the same size, and so take about as long."""
+        if self._size_class < 0:
+            self._size_class = self.input_size().bit_length()
+        return self._size_class
+
 
 class Caller:
     """A source of calls, which makes one at a time on a thread of its own."""
@@ -115,9 +125,11 @@ class Caller:
 class Slot:
     """The right to make one run, for a call or a batch. The first call's thread makes the run."""
 
-    __slots__ = ("calls", "is_typical", "options", "runner", "start_ns", "stopped")
+    __slots__ = ("calls", "cell", "is_typical", "options", "runner", "start_ns", "stopped")
 
-    def __init__(self, calls: list[Call], runner: Runner) -> None:
+    def __init__(self, calls: list[Call], runner: Runner, cell: int) -> None:
+        self.cell = cell
+        """Where in `WorkInProgress` the run is noted."""
         self.calls, self.runner, self.options = calls, runner, calls[0].caller.options
         self.start_ns = monotonic_ns()
         self.stopped: Error | None = None

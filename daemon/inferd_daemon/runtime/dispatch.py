@@ -12,6 +12,7 @@ import onnxruntime
 from inferd.errors import Error
 from inferd_daemon.ipc.records import Batch, Profile
 from inferd_daemon.runtime import batches
+from inferd_daemon.runtime.arenas import OverLimit
 from inferd_daemon.runtime.calls import Call, Slot, new_id
 from inferd_daemon.runtime.runner import Runner
 from inferd_daemon.runtime.scheduler import Scheduler
@@ -111,9 +112,15 @@ class Dispatcher:
                 return run(first.names, feed, slot.options, first.keep)
             except Error as error:
                 slot.is_typical = False
-                if slot.stopped or len(calls) > 1 or not self._is_worth_retrying(error):
-                    raise slot.stopped or error from None
+                if slot.stopped or len(calls) > 1:
+                    raise
+                if isinstance(error, OverLimit):
+                    return runner.run_again(error, first.names, feed, slot.options, first.keep)
+                if not self._is_worth_retrying(error):
+                    raise
                 return run(first.names, feed, slot.options, first.keep)
+        except Error as error:
+            raise slot.stopped or error from None
         finally:
             run_ns = start_ns, monotonic_ns()
             if not profiled:

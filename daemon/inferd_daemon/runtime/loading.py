@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from inferd.errors import Error, LoadFailed, ResourceExhausted
 from inferd_daemon.devices.cpu import usable_cores
 from inferd_daemon.ipc.artifacts import Artifact, Recipe
-from inferd_daemon.runtime import exclusion, providers
+from inferd_daemon.runtime import arenas, exclusion, providers
 
 LEVELS = {
     "none": onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL,
@@ -101,7 +101,7 @@ def on_cpu(recipe: Recipe) -> Recipe:
 
 
 def load(artifact: Artifact, profile_prefix: str = "") -> onnxruntime.InferenceSession:
-    """Open an artifact. With a prefix, it profiles itself from its load to `end_profiling`."""
+    """Open an artifact on the registered arena. With a prefix, it profiles itself from its load."""
     try:
         recipe, caches = artifact.recipe, ""
         if recipe.provider.name == "tensorrt":
@@ -109,15 +109,15 @@ def load(artifact: Artifact, profile_prefix: str = "") -> onnxruntime.InferenceS
                 recipe, caches := providers.copy_tensorrt_caches(artifact)
             )
         options = ort_options(recipe, optimized=artifact.optimized)
+        options.add_session_config_entry(arenas.USE_REGISTERED, "1")
         if profile_prefix:
             options.enable_profiling, options.profile_file_prefix = True, profile_prefix
         if caches:  # onnxruntime's session keeps its options alive.
             weakref.finalize(options, shutil.rmtree, caches, ignore_errors=True)
         with exclusion.using(recipe.provider.device):
             ort_session = open_ort_session(artifact.path, recipe, options)
-            for device in ("cpu", "cuda") if has_gpu_arena(recipe) else ("cpu",):
-                # An arena never frees its first block, so that must not be a large call's.
-                allocate(ort_session, (1,), np.dtype(np.float32), device)
+            if has_gpu_arena(recipe):  # Its first block is never freed, so make that a small one.
+                allocate(ort_session, (1,), np.dtype(np.float32), "cuda")
             return ort_session
     except Error:
         raise

@@ -2,11 +2,14 @@
 
 A lone call is quickest with every core. But a small run scales badly, so once there is a call for
 each core, more gets done if each run has one core, on a single-threaded copy of the model.
+
+Calls whose inputs differ much in size are kept apart, so that a short one waits for no long one.
 """
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from time import monotonic_ns
+from typing import Protocol
 
 from inferd_daemon.devices.cpu import usable_cores
 from inferd_daemon.ipc.artifacts import Artifact, RowShapes
@@ -20,7 +23,33 @@ _AMPLE_BATCH = 8
 """A batch of this many calls gains too little from more to wait for them."""
 _SHORT_NS = 100_000
 """A shorter call is mostly Python, which a second core does nothing for."""
+_BRIEF_NS = 2_000_000
+"""A caller hardly notices a wait for a run of this length."""
+_MUCH_SMALLER, _LATELY_NS = 2, 10**9
+"""In size classes, each of which is twice the last; and for how long such a call is remembered."""
 _MAX_SHAPES_SEEN = 1024
+
+
+class _Call(Protocol):
+    run_ns: tuple[int, int] | None
+
+    @property
+    def runner(self) -> object: ...
+
+    def input_size(self) -> int: ...
+
+    def size_class(self) -> int: ...
+
+
+class _Slot(Protocol):
+    start_ns: int
+    is_typical: bool
+
+    @property
+    def calls(self) -> Sequence[_Call]: ...
+
+    @property
+    def runner(self) -> object: ...
 
 
 def slots_for(kind: str, cores: int) -> int:
@@ -55,11 +84,18 @@ class RunPolicy:
             self._parallel_runs, self._may_go_single_threaded = 1, False
         if options.cuda_graph:  # One thread replays it, for the call that has the slot.
             self._parallel_runs = 1
-        self.wants_single_threaded = self.has_single_threaded = False
+        self._limits_each_size = not (
+            options.parallel_runs or description.is_seeded or options.cuda_graph
+        )
+        """Whether the limit on parallel runs holds for each size of call, and not for them all."""
+        self._on_cpu = on_cpu
+        self.wants_single_threaded = self._has_single_threaded = False
         self.calls = 0
         """How many calls are waiting or running."""
         self._returning = self._returned_by_ns = 0
-        self.runs = 0
+        self.running: list[_Slot] = []
+        self._by_size: dict[int, tuple[int, int]] = {}
+        """For each size class, its last run's time for one call, and when that ended."""
         self.served_ns = 0
         """The time that its runs have had, on the scheduler's clock."""
         self.recent: deque[tuple[int, int, int, bool]] = deque(maxlen=64)
@@ -70,10 +106,20 @@ class RunPolicy:
         if self._returning:
             self._returning -= 1
 
-    def finish(self, calls: int, elapsed_ns: int, now_ns: int) -> None:
+    def single_threaded_was_tried(self, is_open: bool) -> None:
+        self._has_single_threaded = self._may_go_single_threaded = is_open
+        self.wants_single_threaded = False
+
+    def finish(self, slot: _Slot, now_ns: int) -> None:
+        first, calls, elapsed_ns = slot.calls[0], len(slot.calls), now_ns - slot.start_ns
         self.calls -= calls
-        self.runs -= 1
+        self.running.remove(slot)
         self.served_ns += elapsed_ns
+        if slot.is_typical and first.run_ns:
+            size = sum([call.input_size() for call in slot.calls])
+            run_ns = first.run_ns[1] - first.run_ns[0]
+            self.recent.append((size, calls, run_ns, slot.runner is not first.runner))
+            self._by_size[(size // calls).bit_length()] = run_ns // calls, now_ns
         if self.batches and (self.calls or calls > 1):
             self._returning = calls + (self._returning if now_ns < self._returned_by_ns else 0)
             self._returned_by_ns = now_ns + min(elapsed_ns // _WINDOW_SHARE, _WINDOW_NS)
@@ -83,26 +129,46 @@ class RunPolicy:
 
         They need the free core to read their answers anyway. With no other run, nothing waits.
         """
-        if not (self.runs and self._returning) or waiting >= min(self.max_calls(), _AMPLE_BATCH):
+        if not (self.running and self._returning):
+            return 0
+        if waiting >= min(self.max_calls(self.running[0].calls[0]), _AMPLE_BATCH):
             return 0
         return max(self._returned_by_ns - monotonic_ns(), 0)
 
-    def has_room(self) -> bool:
-        return self.runs < self._parallel_runs or self.goes_single_threaded()
-
-    def goes_single_threaded(self) -> bool:
-        if self.calls < self._cores or not (self._may_go_single_threaded and self.recent):
+    def may_run(self, call: _Call, is_gathering: bool) -> bool:
+        """A call waits, for room or for a fuller batch, only beside runs of its own size."""
+        beside = len(self.running)
+        if self._limits_each_size:
+            beside = sum([each.calls[0].size_class() == call.size_class() for each in self.running])
+        if beside and is_gathering:
             return False
-        _, calls, elapsed_ns, _ = self.recent[-1]
-        if not _SHORT_NS < elapsed_ns // calls < _LONG_NS:
-            return False
-        self.wants_single_threaded = True
-        return self.has_single_threaded
+        return beside < self._parallel_runs or self.goes_single_threaded(call)
 
-    def max_calls(self) -> int:
+    def goes_single_threaded(self, call: _Call) -> bool:
+        if self.calls < self._cores or not self._may_go_single_threaded:
+            return False
+        if not _SHORT_NS < self._usual_call_ns(call) < _LONG_NS:
+            return False
+        self.wants_single_threaded = not self._has_single_threaded
+        return self._has_single_threaded
+
+    def is_worth_batching(self, call: _Call) -> bool:
+        """On the CPU a batch of long calls gains little, and short calls would wait it out."""
+        if not self._on_cpu or self._usual_call_ns(call) < _BRIEF_NS:
+            return True
+        small, lately = call.size_class() - _MUCH_SMALLER, monotonic_ns() - _LATELY_NS
+        return not any(size <= small and end > lately for size, (_, end) in self._by_size.items())
+
+    def may_share_a_run(self, a: _Call, b: _Call) -> bool:
+        if abs(a.size_class() - b.size_class()) < _MUCH_SMALLER:
+            return True
+        return max(self._usual_call_ns(a), self._usual_call_ns(b)) < _BRIEF_NS
+
+    def max_calls(self, call: _Call) -> int:
         """The most calls for one batch, so that the runs beside it get their share."""
         calls = self.calls + (self._returning if monotonic_ns() < self._returned_by_ns else 0)
-        return -(-calls // (self._cores if self.goes_single_threaded() else self._parallel_runs))
+        runs = self._cores if self.goes_single_threaded(call) else self._parallel_runs
+        return -(-calls // runs)
 
     def max_rows(self, row_size: int) -> int:
         if self._max_batch or not self.recent:
@@ -115,6 +181,10 @@ class RunPolicy:
         wanted = input_size, single_threaded
         times = sorted(ns for size, _, ns, single in list(self.recent) if (size, single) == wanted)
         return times[(len(times) - 1) // 2] if times else 0
+
+    def _usual_call_ns(self, call: _Call) -> int:
+        """How long a call of this size took last, or 0 if there has been none."""
+        return self._by_size.get(call.size_class(), (0, 0))[0]
 
 
 class ProvedShapes:

@@ -1,6 +1,7 @@
 """A model in memory, ready to run."""
 
 import os
+import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,25 +18,37 @@ from inferd.wire import codec, dtypes
 from inferd.wire.frames import Sequence, Tensor, Value
 from inferd_daemon.devices.selection import DEVICE_KINDS
 from inferd_daemon.ipc.artifacts import Artifact
-from inferd_daemon.runtime import binding, exclusion, loading, small_types, transfers
+from inferd_daemon.ipc.counters import tag_of
+from inferd_daemon.runtime import arenas, binding, exclusion, loading, small_types, transfers
 from inferd_daemon.runtime.binding import StoredTensor
 from inferd_daemon.runtime.policy import ProvedShapes, RunPolicy
 from inferd_daemon.runtime.run_profiling import FirstProfileLock
 from inferd_daemon.runtime.signature import Signature
 from inferd_daemon.storage import disk
 
+_one_at_a_time = threading.Lock()
+"""For runs that are known to be large."""
+
 
 class Runner(exclusion.DeviceObject):
     """An onnxruntime session and what is needed to call it. Many threads may run it at once."""
 
     def __init__(
-        self, name: str, version: int, artifact: Artifact, profile_prefix: str = ""
+        self,
+        name: str,
+        version: int,
+        artifact: Artifact,
+        profile_prefix: str = "",
+        *,
+        is_exact: bool = False,
     ) -> None:
         self.name, self.version, self.artifact = name, version, artifact
         self.device = artifact.recipe.provider.device
         self.signature = Signature(name, artifact.description)
         self.files = _mapped_files(artifact)
-        self.ort_session = loading.load(artifact, profile_prefix)
+        self.tag = tag_of(name, version, artifact)
+        with arenas.registered(_heap_size(artifact), is_exact=is_exact) as self.arena:
+            self.ort_session = loading.load(artifact, profile_prefix)
         # The Python wrapper only repeats the signature's checks, and they are slow.
         self._run = getattr(self.ort_session, "_sess", self.ort_session).run
         device, description = self.device, artifact.description
@@ -64,14 +77,34 @@ class Runner(exclusion.DeviceObject):
             if small_types.is_small(spec)
         }
 
-    def open_single_threaded(self) -> None:
-        """Open a single-threaded copy, which maps the same weights. A failure is ignored."""
+    def open_single_threaded(self) -> bool:
+        """Open a single-threaded copy, which maps the same weights. A failure is final."""
         recipe = self.artifact.recipe
         recipe = replace(recipe, options=replace(recipe.options, threads=1))
-        with suppress(Error, OSError):
-            single_threaded = Runner(self.name, self.version, replace(self.artifact, recipe=recipe))
-            if self.artifact.is_intact():
-                self.single_threaded, self.policy.has_single_threaded = single_threaded, True
+        self.single_threaded = self._copy(replace(self.artifact, recipe=recipe), is_exact=False)
+        self.policy.single_threaded_was_tried(bool(self.single_threaded))
+        return bool(self.single_threaded)
+
+    def run_again(self, over: arenas.OverLimit, *arguments: Any) -> list[Any]:
+        """Repeat a run that filled the arena: on a copy that has one to itself, if that is cheap.
+
+        Other runs, sessions' tensors and the waste of doubling then no longer count against it.
+        """
+        self.arena.shrink()
+        if over.is_hopeless or self.artifact.description.is_seeded:  # Its draws would move on.
+            raise over
+        is_cheap = self.device == "cpu" and _heap_size(self.artifact) < arenas.max_run_memory
+        with _one_at_a_time:
+            runner = (is_cheap and self._copy(self.artifact, is_exact=True)) or self
+            try:
+                return runner.run(*arguments)
+            finally:
+                runner.arena.shrink()
+
+    def shrink(self) -> None:
+        """Give back the host memory that earlier runs have left."""
+        for runner in filter(None, (self, self.single_threaded)):
+            runner.arena.shrink()
 
     def free_buffers(self) -> None:
         """Give the device buffers that no run is using back to the arena."""
@@ -99,6 +132,8 @@ class Runner(exclusion.DeviceObject):
         except Error:
             raise
         except Exception as error:
+            if "gpu_mem_limit" not in loading.provider_options(self.artifact.recipe):
+                arenas.check_limit(self.name, error)
             reason = loading.reason(error)
             if loading.is_out_of_memory(error):
                 raise ResourceExhausted(
@@ -122,7 +157,15 @@ class Runner(exclusion.DeviceObject):
         for name in self._small_outputs:
             if isinstance(tensor := outputs.get(name), Tensor):
                 tensor.dtype = self._small_outputs[name]
+        if payload.size:
+            arenas.check_outputs(self.name, payload.size)
         return outputs
+
+    def _copy(self, artifact: Artifact, *, is_exact: bool) -> "Runner | None":
+        with suppress(Error, OSError):
+            copy = Runner(self.name, self.version, artifact, is_exact=is_exact)
+            return copy if artifact.is_intact() else None
+        return None
 
 
 class MappedFile:
@@ -143,6 +186,12 @@ class MappedFile:
                 return False
             self._changed_ns = changed_ns
         return True
+
+
+def _heap_size(artifact: Artifact) -> int:
+    """About how much of its arena a model takes for its weights. Mapped ones take none."""
+    description = artifact.description
+    return description.session_memory if len(artifact.seals) > 1 else description.memory
 
 
 def _mapped_files(artifact: Artifact) -> list[MappedFile]:

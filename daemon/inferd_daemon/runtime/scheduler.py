@@ -5,13 +5,14 @@ The scheduler has no thread: each call waits, and then runs, on its caller's thr
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import zip_longest
-from time import monotonic_ns
+from time import monotonic, monotonic_ns
 
 from inferd.errors import Cancelled, Error
 from inferd.wire.frames import PRIORITIES
+from inferd_daemon.ipc.counters import Work, WorkInProgress
 from inferd_daemon.ipc.limits import overloaded
 from inferd_daemon.runtime import batches
 from inferd_daemon.runtime.calls import Call, Caller, Slot
@@ -25,18 +26,22 @@ _GONE = "the caller has gone"
 class Scheduler:
     """Grants a limited number of slots, one for each run.
 
-    A call that is suspected of a crash runs with no other run or load beside it.
+    A call or a load that is suspected of a crash runs with no other run or load beside it.
     """
 
-    def __init__(self, slots: int, max_queue: int) -> None:
+    def __init__(self, slots: int, max_queue: int, work: WorkInProgress | None = None) -> None:
         self._max_slots, self.max_queue = slots, max_queue
         self._lock = threading.Lock()
         self._running: set[Slot] = set()
         self.queues = Queues()
-        self._suspects: deque[Call] = deque()
-        """Suspects in order of arrival. The first may be running."""
+        self._suspects: deque[object] = deque()
+        """Suspect calls, and tokens for suspect loads, in order. The first may be running."""
+        self._isolated: set[int] = set()
+        self._isolated_until = 0.0
         self._loads = 0
-        self._no_suspects = threading.Condition(self._lock)
+        self._changed = threading.Condition(self._lock)
+        self._cells = (work or WorkInProgress.scratch()).cells
+        self._free_cells = list(range(len(self._cells)))
         self._clock_ns = 0
         """The `served_ns` of the model that began a run last. An idle model saves up no credit."""
 
@@ -49,6 +54,10 @@ class Scheduler:
             caller.call = call
             call.runner.policy.arrive()
             if call.request.suspect:
+                call.work, call.is_alone = Work.SUSPECT_CALL, True
+            elif self._isolated:
+                call.is_alone = self._is_isolated(call.runner.tag + call.work)
+            if call.is_alone:
                 self._suspects.append(call)
             elif not (self._running or self.queues.size or self._suspects):
                 return self._begin([call])
@@ -68,14 +77,9 @@ class Scheduler:
         policy = first.runner.policy
         with self._lock:
             self._running.remove(slot)
-            policy.finish(len(calls), now_ns - slot.start_ns, now_ns)
-            if slot.is_typical and first.run_ns:
-                size = sum([call.input_size() for call in calls])
-                elapsed_ns, single_threaded = (
-                    first.run_ns[1] - first.run_ns[0],
-                    slot.runner is not first.runner,
-                )
-                policy.recent.append((size, len(calls), elapsed_ns, single_threaded))
+            self._cells[slot.cell] = 0
+            self._free_cells.append(slot.cell)
+            policy.finish(slot, now_ns)
             size = len(calls)
             for call in calls:
                 call.slot = call.caller.call = None
@@ -84,9 +88,10 @@ class Scheduler:
                     size = 0
             if slot.stopped:
                 first.caller.options.terminate = False
-            if first.request.suspect:
-                self._suspects.popleft()
-                self._no_suspects.notify_all()
+            if self._suspects:
+                if first.is_alone:
+                    self._suspects.popleft()
+                self._changed.notify_all()
             if self.queues.size or self._suspects:
                 gathering = self.queues.in_batch_window(first.runner)
                 self._dispatch()
@@ -108,16 +113,39 @@ class Scheduler:
             elif all(each.caller.gone for each in call.slot.calls):
                 call.slot.stop(Cancelled(_GONE))
 
-    @contextmanager
-    def loading(self) -> Iterator[None]:
+    def isolate(self, suspects: Iterable[int], seconds: float) -> None:
         with self._lock:
-            self._no_suspects.wait_for(lambda: not self._suspects)
-            self._loads += 1
+            self._isolated, self._isolated_until = set(suspects), monotonic() + seconds
+
+    @contextmanager
+    def loading(self, tag: int) -> Iterator[Callable[[Work], None]]:
+        """Wait until a load may begin. Yields a function that notes what it goes on to do."""
+        token = object()
+
+        def may_begin() -> bool:
+            if not is_alone:  # It leaves cells for the runs.
+                return not self._suspects and len(self._free_cells) > self._max_slots
+            return self._suspects[0] is token and not (self._running or self._loads)
+
+        def note(work: Work) -> None:
+            self._cells[cell] = tag + work
+
+        with self._lock:
+            if is_alone := self._is_isolated(tag + Work.LOAD):
+                self._suspects.append(token)
+            self._changed.wait_for(may_begin)
+            self._loads, cell = self._loads + 1, self._free_cells.pop()
         try:
-            yield
+            note(Work.LOAD)
+            yield note
+            self._isolated.discard(tag + Work.LOAD)
         finally:
             with self._lock:
-                self._loads -= 1
+                self._loads, self._cells[cell] = self._loads - 1, 0
+                self._free_cells.append(cell)
+                if is_alone:
+                    self._suspects.popleft()
+                self._changed.notify_all()
                 self._dispatch()
 
     def stop_overdue(self, started_before_ns: int, why: Callable[[Slot], Error]) -> list[Slot]:
@@ -127,6 +155,11 @@ class Scheduler:
             for slot in overdue:
                 slot.stop(slot.stopped or why(slot))
             return overdue
+
+    def _is_isolated(self, work: int) -> bool:
+        if monotonic() > self._isolated_until:
+            self._isolated.clear()
+        return work in self._isolated
 
     def _recheck(self, queue: "ModelQueue | None") -> int:
         """Dispatch, and return what is left of the queue's batch window, or 0."""
@@ -145,15 +178,17 @@ class Scheduler:
         return queue
 
     def _refuse(self, call: Call, why: Error) -> None:
-        (self._suspects if call.request.suspect else self.queues).remove(call)
-        self._no_suspects.notify_all()
+        (self._suspects if call.is_alone else self.queues).remove(call)
+        self._changed.notify_all()
         call.refusal, call.caller.call = why, None
         call.runner.policy.calls -= 1
         call.caller.wake.put(True)
 
     def _dispatch(self) -> None:
-        if self._suspects and not (self._running or self._loads):
-            self._begin([self._suspects[0]]).calls[0].caller.wake.put(True)
+        is_quiet = self._suspects and not (self._running or self._loads)
+        if is_quiet and isinstance(suspect := self._suspects[0], Call):
+            self._begin([suspect])
+            suspect.caller.wake.put(True)
         while self._is_free() and (calls := self.queues.take()):
             self._begin(calls)
             calls[0].caller.wake.put(True)
@@ -162,14 +197,12 @@ class Scheduler:
         return len(self._running) < self._max_slots and not self._suspects
 
     def _begin(self, calls: list[Call]) -> Slot:
-        policy = (runner := calls[0].runner).policy
-        slot = Slot(
-            calls,
-            (policy.calls > 1 and policy.goes_single_threaded() and runner.single_threaded)
-            or runner,
-        )
+        policy = (runner := (first := calls[0]).runner).policy
+        copy = policy.calls > 1 and policy.goes_single_threaded(first) and runner.single_threaded
+        slot = Slot(calls, copy or runner, cell := self._free_cells.pop())
+        self._cells[cell] = runner.tag + first.work
         self._running.add(slot)
-        policy.runs += 1
+        policy.running.append(slot)
         if policy.served_ns < self._clock_ns:
             policy.served_ns = self._clock_ns
         self._clock_ns = policy.served_ns
@@ -214,8 +247,9 @@ class Queues:
         now = monotonic_ns()
         for priority in self._order(now):
             queues = self._by_priority[priority].values()
-            if ready := [queue for queue in queues if queue.is_ready()]:
-                calls = min(ready, key=lambda queue: queue.policy.served_ns).next_batch()
+            if ready := [(queue, call) for queue in queues if (call := queue.next_call())]:
+                queue, first = min(ready, key=lambda pair: pair[0].policy.served_ns)
+                calls = queue.batch_for(first)
                 for call in calls:
                     self.remove(call)
                 self._served_at[priority] = now
@@ -257,30 +291,38 @@ class ModelQueue:
     def first(self) -> Call:
         return next(iter(self._by_caller.values()))[0]
 
-    def is_ready(self) -> bool:
-        return self.policy.has_room() and not self.batch_window_ns()
-
     def batch_window_ns(self) -> int:
         return 0 if self._urgent else self.policy.batch_window_ns(self.size)
 
-    def next_batch(self) -> list[Call]:
-        """The next call, and the others that can be batched with it."""
-        in_order = (
-            call for rank in zip_longest(*self._by_caller.values()) for call in rank if call
-        )
-        calls = [first := next(in_order)]
-        if first.batch_key is not None:
-            max_calls = self.policy.max_calls()
-            if self.policy.runs and self.size <= max_calls * 3 // 2:
+    def next_call(self) -> Call | None:
+        """The first call that may run now. One that has to wait holds up only those of its size."""
+        is_gathering, waiting = bool(self.batch_window_ns()), set[int]()
+        for call in self._in_order():
+            if call.size_class() not in waiting:
+                if self.policy.may_run(call, is_gathering):
+                    return call
+                waiting.add(call.size_class())
+        return None
+
+    def batch_for(self, first: Call) -> list[Call]:
+        """A call, and the others that can be batched with it."""
+        calls, policy = [first], self.policy
+        if first.batch_key is not None and policy.is_worth_batching(first):
+            max_calls = policy.max_calls(first)
+            if policy.running and self.size <= max_calls * 3 // 2:
                 max_calls = self.size  # The few left behind would wait out a whole run.
-            room = self.policy.max_rows(first.input_size() // first.rows) - first.rows
-            for call in in_order:
+            room = policy.max_rows(first.input_size() // first.rows) - first.rows
+            for call in self._in_order():
                 if room <= 0 or len(calls) == max_calls:
                     break
-                if call.batch_key == first.batch_key and call.rows <= room:
+                fits = call.batch_key == first.batch_key and call.rows <= room
+                if fits and call is not first and policy.may_share_a_run(first, call):
                     calls.append(call)
                     room -= call.rows
         return calls
+
+    def _in_order(self) -> Iterator[Call]:
+        return (call for rank in zip_longest(*self._by_caller.values()) for call in rank if call)
 
 
 def _caller_name(call: Call) -> str:

@@ -9,9 +9,8 @@ import itertools
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from operator import methodcaller
 from typing import Any, Self
-
-from msgspec.structs import replace
 
 from inferd.errors import EngineCrashed, Error, FailedPrecondition, Unavailable
 from inferd_daemon.ipc.channel import Outcome
@@ -67,6 +66,8 @@ class Engine:
     ) -> None:
         self.settings, self.device, self.socket_path = settings, settings.device, socket_path
         self.restarts = 0
+        self.was_killed = False
+        """Whether its last death came from outside, so that no model is to blame."""
         self.problem = ""
         """Why the engine fails to restart, as on a lost GPU. The attempts go on."""
         self._is_outdated = False
@@ -97,11 +98,11 @@ class Engine:
         self.tell(Reconfigure(settings))
 
     @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
+    async def running(self, group: asyncio.TaskGroup) -> AsyncIterator[None]:
         """Keep the engine running. A failed first start raises, and later ones are retried."""
         process = await EngineProcess.start(self.settings, self._child_settings)
         self._adopt(process)
-        supervision = asyncio.create_task(self._supervise(process))
+        supervision = group.create_task(self._supervise(process))
         try:
             yield
         finally:
@@ -175,26 +176,30 @@ class Engine:
             if self.is_idle:
                 log.info("engine stopped, since it is idle", device=self.device, pid=process.pid)
                 await self._wanted.wait()
-                process = await self._start_again(0.0, after_crash=False)
+                process = await self._start_again(0.0)
             else:
                 log.error("the engine died", device=self.device, pid=process.pid, cause=how)
-                for observer in self._observers:
-                    observer.engine_died(self, how)
+                self.was_killed = process.was_killed_from_outside()
+                self._announce(methodcaller("engine_died", self, how))
                 delay = _longer(delay) if time.monotonic() - born < _SHORT_LIFE_SECONDS else 0.0
-                process = await self._start_again(delay, after_crash=True)
+                process = await self._start_again(delay)
                 self.restarts += 1
             self._adopt(process)
 
     async def _attend(self, process: "EngineProcess") -> str:
         """Listen to a process and watch it for as long as it lives. Say how it ended."""
-        watchers = [asyncio.create_task(self._check_liveness(process))]
-        if self.device != "cpu":
-            watchers.append(asyncio.create_task(self._check_use()))
         try:
-            await process.listen(self._notify)
+            async with asyncio.TaskGroup() as group:
+                watchers = [group.create_task(self._check_liveness(process))]
+                if self.device != "cpu":
+                    watchers.append(group.create_task(self._check_use()))
+                await process.listen(self._notify)
+                for watcher in watchers:
+                    watcher.cancel()
+        except Exception:  # An engine that is no longer watched is replaced.
+            log.exception("cannot supervise the engine", device=self.device)
+            process.kill()
         finally:
-            for watcher in watchers:
-                watcher.cancel()
             self._process, self.memory_used = None, 0
             how = await process.end()
         return how
@@ -214,18 +219,16 @@ class Engine:
                     log.error("the engine does not answer", device=self.device, seconds=patience)
                     process.kill()
 
-    async def _start_again(self, delay: float, *, after_crash: bool) -> "EngineProcess":
+    async def _start_again(self, delay: float) -> "EngineProcess":
         while True:
             await asyncio.sleep(delay)
             try:
-                settings = replace(self.settings, after_crash=after_crash)
-                return await EngineProcess.start(settings, self._child_settings)
+                return await EngineProcess.start(self.settings, self._child_settings)
             except (Error, OSError) as error:
                 self.problem, self._is_outdated = str(error), isinstance(error, Unavailable)
                 self.is_idle = False
                 self._wake_waiters()
-                for observer in self._observers:
-                    observer.engine_failed_to_start(self)
+                self._announce(methodcaller("engine_failed_to_start", self))
                 log.error("cannot start the engine", device=self.device, reason=self.problem)
                 delay = _longer(delay)
 
@@ -236,8 +239,7 @@ class Engine:
             "engine started", device=self.device, pid=process.pid, profiler=self.hello.profiler
         )
         self.tell(Reconfigure(self.settings))  # A reload may have come as it started.
-        for observer in self._observers:
-            observer.engine_started(self)
+        self._announce(methodcaller("engine_started", self))
         self._wake_waiters()
 
     def _wake_waiters(self) -> None:
@@ -247,11 +249,14 @@ class Engine:
     def _notify(self, notice: Notice) -> None:
         if isinstance(notice, StateChanged):
             self.memory_used, self._last_use = notice.memory_used, time.monotonic()
+        self._announce(methodcaller("engine_said", self, notice))
+
+    def _announce(self, tell: Callable[[Observer], object]) -> None:
         for observer in self._observers:
             try:
-                observer.engine_said(self, notice)
+                tell(observer)
             except Exception:
-                log.exception("cannot act on a notice from the engine")
+                log.exception("cannot act on an engine's event", device=self.device)
 
 
 class EngineProcess:
@@ -301,6 +306,9 @@ class EngineProcess:
 
     def kill(self) -> None:
         self._child.kill()
+
+    def was_killed_from_outside(self) -> bool:
+        return self._child.was_killed_from_outside()
 
     async def listen(self, on_notice: Callable[[Notice], None]) -> None:
         """Pass on what the engine says, until it dies."""

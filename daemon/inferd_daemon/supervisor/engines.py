@@ -144,7 +144,7 @@ class Engines:
                 settings, listener.getsockname(), child_settings, compilers, self.observers
             )
             try:
-                await stack.enter_async_context(engine.running())
+                await stack.enter_async_context(engine.running(self._group))
             except Error as error:
                 raise FailedPrecondition(f"cannot use {device}: {error}") from None
             stack.push_async_callback(compilers.close)

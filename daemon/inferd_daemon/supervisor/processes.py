@@ -35,6 +35,13 @@ def _code_on_disk() -> list[bytes]:
 _CODE_AT_START = _code_on_disk()
 
 
+def _oom_kills() -> str:
+    """How many processes the kernel has killed for want of memory."""
+    with suppress(OSError):
+        return Path("/proc/vmstat").read_text().partition("oom_kill ")[2].partition("\n")[0]
+    return ""
+
+
 class ChildSettings(NamedTuple):
     """What all of a daemon's children have in common."""
 
@@ -49,6 +56,8 @@ class Child:
         self._process = process
         self.pid = process.pid
         self.channel = channel
+        self._was_killed_by_us = False
+        self._oom_kills = _oom_kills()
 
     @classmethod
     async def start(
@@ -77,7 +86,13 @@ class Child:
         return cls(process, channel)
 
     def kill(self) -> None:
+        self._was_killed_by_us = True
         self._process.kill()
+
+    def was_killed_from_outside(self) -> bool:
+        """Once it has ended: whether someone killed it, and not the daemon or the OOM killer."""
+        is_killed = self._process.returncode == -signal.SIGKILL
+        return is_killed and not self._was_killed_by_us and _oom_kills() == self._oom_kills
 
     async def end(self, patience: float = 0) -> str:
         """Kill it, unless it ends by itself within so many seconds, and say how it ended."""
@@ -87,7 +102,7 @@ class Child:
                 with suppress(subprocess.TimeoutExpired):
                     await asyncio.to_thread(self._process.wait, patience)
         finally:
-            self.kill()
+            self._process.kill()
         status = await asyncio.shield(asyncio.to_thread(self._process.wait))
         if status >= 0:
             return f"exited with status {status}"

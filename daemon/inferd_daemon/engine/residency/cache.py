@@ -3,6 +3,9 @@
 A version is cold, loading or warm. A warm one may be draining: it takes no new calls, and goes cold
 when its last call ends. Whoever first needs a cold version loads it, on their own thread. A version
 that a session uses cannot begin to drain until that session ends.
+
+Every call takes the cache's lock, so nothing slow is done under it: a model is loaded and freed
+outside it.
 """
 
 import threading
@@ -17,8 +20,8 @@ from inferd.units import format_size
 from inferd_daemon import memory
 from inferd_daemon.ipc.artifacts import Artifact
 from inferd_daemon.ipc.channel import explain
-from inferd_daemon.ipc.commands import ProofWanted, Route, StateChanged
-from inferd_daemon.ipc.counters import Counters, Row
+from inferd_daemon.ipc.commands import CANDIDATE, ProofWanted, Route, StateChanged
+from inferd_daemon.ipc.counters import Counters, Row, tag_of
 from inferd_daemon.runtime.runner import Runner
 
 
@@ -31,7 +34,7 @@ class Resident:
 
     def __init__(self, name: str, version: int, artifact: Artifact, row: Row) -> None:
         self.name, self.version, self.artifact, self.row = name, version, artifact, row
-        self.size = artifact.description.memory
+        self.tag, self.size = tag_of(name, version, artifact), artifact.description.memory
         self.runner: Runner | None = None
         self.loading = False
         self.failure: Exception | None = None
@@ -47,6 +50,10 @@ class Resident:
         self.last_use_ns = 0
         self.evictions = 0
 
+    @property
+    def state(self) -> ModelState:
+        return "warm" if self.runner else "loading" if self.loading else "cold"
+
     def cancel_pending_drain(self) -> None:
         """The version is wanted again, so it stays warm after its sessions end."""
         if not self.is_damaged:
@@ -56,7 +63,9 @@ class Resident:
 class _Loader(Protocol):
     def load(self, resident: Resident, warm_up: bool) -> Runner: ...
 
-    def unloaded(self, runner: Runner, reason: str) -> None: ...
+    def load_single_threaded(self, runner: Runner) -> bool: ...
+
+    def unload(self, runner: Runner, reason: str) -> None: ...
 
 
 class WarmCache:
@@ -74,37 +83,43 @@ class WarmCache:
         self._changed = threading.Condition(self._lock)
         self._routes: dict[str, Route] = {}
         self._residents: dict[str, dict[int, Resident]] = {}
-        """By name and version. Version 0 stands for the current one."""
+        """By name and version. Version 0 is the current one, and there may be a `CANDIDATE`."""
         self._in_memory: set[Resident] = set()
         """The versions that count against the budget: warm, or loading with room granted."""
         self._waiting_for_room: deque[Resident] = deque()
         """Room is granted in order of arrival, so that no load starves."""
         self._reserved = 0
         """The bytes reserved for a compiler that works on the same device."""
-        self._freed = False
+        self._evicted: deque[tuple[Runner, str]] = deque()
+        """The models that have yet to be freed, each with the reason."""
+        self._freeing = threading.Lock()
 
     def route(self, route: Route) -> None:
+        name = route.name
         with self._lock:
-            before = self._residents.pop(route.name, {})
-            self._routes.pop(route.name, None)
+            before = self._residents.pop(name, {})
+            self._routes.pop(name, None)
             after = {}
             for version, target in route.versions.items():
-                old = before.get(version)
-                if old and _is_same(old.artifact, target.artifact):
-                    after[version], old.artifact = old, target.artifact  # It may have new proofs.
-                else:
-                    row = self._counters.row(target.row)
-                    after[version] = Resident(route.name, version, target.artifact, row)
+                after[version] = _resident_for(name, version, target.artifact, before)
+                after[version].row = self._counters.row(target.row)
+            if new := route.candidate:
+                after[CANDIDATE] = _resident_for(name, new.version, new.artifact, before | after)
             if route.current in after:
                 after[0] = after[route.current]
                 if after[0] is not before.get(0):
                     after[0].cancel_pending_drain()
-            if route.versions:
-                self._routes[route.name], self._residents[route.name] = route, after
+            if after:
+                self._routes[name], self._residents[name] = route, after
+            tried = before.get(CANDIDATE)
             for resident in set(before.values()) - set(after.values()):
                 if resident.sessions or resident.version not in after:
                     resident.row = Row.scratch()  # Its row may be given to another version.
-                self._drain(resident, "replaced" if route.current else "removed")
+                self._drain(
+                    resident, "replaced" if route.current or resident is tried else "removed"
+                )
+            if tried and tried.runner and tried is after.get(tried.version):
+                self._report(tried, "warm", "it is served")
             self._changed.notify_all()
 
     def acquire(
@@ -210,12 +225,13 @@ class WarmCache:
     def open_single_threaded_copies(self) -> None:
         """Open the single-threaded copies that are wanted, where the budget has room to spare."""
         for resident, runner in self._warm():
-            if (
-                runner.policy.wants_single_threaded
-                and not runner.single_threaded
-                and self._grow(resident, runner)
-            ):
-                runner.open_single_threaded()
+            if runner.policy.wants_single_threaded and self._grow(resident, runner):
+                is_open = False
+                try:
+                    is_open = self._loader.load_single_threaded(runner)
+                finally:
+                    if not is_open:
+                        self._undo_growth(resident, runner)
 
     def exchange_proofs(self) -> Iterator[ProofWanted]:
         """Tell each warm version which shapes are proved, and give those that it wants."""
@@ -227,6 +243,9 @@ class WarmCache:
     def is_empty(self) -> bool:
         with self._lock:
             return not (self._in_memory or self._waiting_for_room)
+
+    def warm_runners(self) -> list[Runner]:
+        return [runner for _, runner in self._warm()]
 
     def last_used_between(self, start_ns: int, end_ns: int) -> list[Runner]:
         with self._lock:
@@ -281,6 +300,13 @@ class WarmCache:
                 self._report(resident, "warm", "it opened a second session")
             return fits
 
+    def _undo_growth(self, resident: Resident, runner: Runner) -> None:
+        with self._lock:
+            if resident.runner is runner:
+                resident.size = resident.artifact.description.memory
+                self._report(resident, "warm", "its second session did not open")
+                self._changed.notify_all()
+
     def _make_room(self, resident: Resident) -> None:
         self._waiting_for_room.append(resident)
         try:
@@ -331,9 +357,9 @@ class WarmCache:
             )
 
     def _outranks(self, resident: Resident, newcomer: Resident) -> bool:
-        """A pinned version gives way only to a newer one that is about to replace it."""
-        successor = resident.name == newcomer.name and resident.version < newcomer.version
-        return self._is_pinned(resident) and not successor
+        """A pinned version gives way only to the candidate that is about to replace it."""
+        successor = self._residents.get(resident.name, {}).get(CANDIDATE)
+        return self._is_pinned(resident) and newcomer is not successor
 
     def _is_pinned(self, resident: Resident) -> bool:
         route = self._routes.get(resident.name)
@@ -355,7 +381,7 @@ class WarmCache:
 
     def _evict(self, resident: Resident) -> None:
         if resident.runner:
-            self._loader.unloaded(resident.runner, resident.draining)
+            self._evicted.append((resident.runner, resident.draining))
         self._forget(resident, resident.draining)
 
     def _forget(self, resident: Resident, reason: str) -> None:
@@ -364,25 +390,33 @@ class WarmCache:
         resident.size = resident.artifact.description.memory
         resident.evictions += 1
         self._in_memory.discard(resident)
-        self._freed = True
         self._report(resident, "cold", reason)
         self._changed.notify_all()
 
     def _give_back(self) -> None:
-        if self._freed:
-            self._freed = False
-            memory.give_back()
+        """Free the evicted models, or wait for the thread that is freeing them."""
+        with self._freeing:
+            if self._evicted:
+                while self._evicted:
+                    self._loader.unload(*self._evicted.popleft())
+                memory.give_back()
 
     def _used(self) -> int:
         return sum(resident.size for resident in self._in_memory)
 
     def _report(self, resident: Resident, state: ModelState, reason: str = "") -> None:
-        # If its artifact was rebuilt meanwhile, another resident speaks for this version now.
-        successor = self._residents.get(resident.name, {}).get(resident.version, resident)
-        if successor is not resident and successor in self._in_memory:
-            state, reason = "warm" if successor.runner else "loading", ""
-        self._notify(StateChanged(resident.name, resident.version, state, reason, self._used()))
+        name, version = resident.name, resident.version
+        serving = self._residents.get(name, {}).get(version)
+        served = state if serving is resident else serving.state if serving else "cold"
+        self._notify(StateChanged(name, version, resident.tag, state, reason, served, self._used()))
 
 
-def _is_same(old: Artifact, new: Artifact) -> bool:
-    return (old.key, old.path, old.seals) == (new.key, new.path, new.seals)
+def _resident_for(name: str, version: int, new: Artifact, known: dict[int, Resident]) -> Resident:
+    """The version's resident or the candidate, if either has this artifact, or else a new one."""
+    for resident in filter(None, (known.get(version), known.get(CANDIDATE))):
+        old = resident.artifact
+        is_same = (old.key, old.path, old.seals) == (new.key, new.path, new.seals)
+        if is_same and resident.version == version:
+            resident.artifact = new  # It may have new proofs.
+            return resident
+    return Resident(name, version, new, Row.scratch())

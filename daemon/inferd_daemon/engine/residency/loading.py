@@ -2,8 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 
 import onnxruntime
 
@@ -12,58 +11,44 @@ from inferd.inputs.random import random_inputs
 from inferd_daemon.engine.device import Recovery
 from inferd_daemon.engine.residency.cache import Absent, Resident
 from inferd_daemon.engine.tracing.tracer import Tracer
-from inferd_daemon.ipc.commands import LoadBegan
+from inferd_daemon.ipc.counters import Work
 from inferd_daemon.ipc.records import ModelEvent
 from inferd_daemon.logs import log
 from inferd_daemon.runtime import small_types
 from inferd_daemon.runtime.runner import Runner
 from inferd_daemon.runtime.scheduler import Scheduler
 
-_SERIAL_SECONDS = 30.0
 _WARM_UP_SECONDS = 5.0
 _CHECK_SECONDS = 0.005
 
 
 class Loader:
-    """Loads so that, if the engine dies meanwhile, the daemon knows which model to blame.
+    """Loads through the scheduler, so that if the engine dies meanwhile the daemon knows of it."""
 
-    No load runs beside a call that is suspected of a crash. For a while after a crash, no load
-    runs beside another.
-    """
-
-    def __init__(
-        self,
-        tracer: Tracer,
-        recovery: Recovery,
-        scheduler: Scheduler,
-        notify: Callable[[LoadBegan], None],
-        after_crash: bool,
-    ) -> None:
-        self._tracer, self._recovery = tracer, recovery
-        self._scheduler, self._notify = scheduler, notify
-        self._serial_until = time.monotonic() + _SERIAL_SECONDS if after_crash else 0.0
-        self._one_at_a_time = threading.Lock()
+    def __init__(self, tracer: Tracer, recovery: Recovery, scheduler: Scheduler) -> None:
+        self._tracer, self._recovery, self._scheduler = tracer, recovery, scheduler
 
     def load(self, resident: Resident, warm_up: bool) -> Runner:
-        serial = time.monotonic() < self._serial_until
-        with self._one_at_a_time if serial else nullcontext(), self._scheduler.loading():
-            self._notify(LoadBegan(resident.name, resident.version))
-            return self._load(resident, warm_up)
+        with self._scheduler.loading(resident.tag) as note:
+            try:
+                runner = self._open(resident)
+            except Error as error:
+                if not self._recovery.is_worth_retrying(error):
+                    raise
+                runner = self._open(resident)
+            note(Work.WARM_UP)
+            if warm_up and resident.users == 1 and (refusal := _warm_up(runner, resident)):
+                self._recovery.check()
+                log.info("warm-up run skipped", model=runner.name, reason=str(refusal))
+            return runner
 
-    def unloaded(self, runner: Runner, reason: str) -> None:
+    def load_single_threaded(self, runner: Runner) -> bool:
+        with self._scheduler.loading(runner.tag):
+            return runner.open_single_threaded()
+
+    def unload(self, runner: Runner, reason: str) -> None:
         self._tracer.unloaded(runner, reason)
-
-    def _load(self, resident: Resident, warm_up: bool) -> Runner:
-        try:
-            runner = self._open(resident)
-        except Error as error:
-            if not self._recovery.is_worth_retrying(error):
-                raise
-            runner = self._open(resident)
-        if warm_up and resident.users == 1 and (refusal := _warm_up(runner, resident)):
-            self._recovery.check()
-            log.info("warm-up run skipped", model=runner.name, reason=str(refusal))
-        return runner
+        runner.shrink()  # Or its destructor would free that memory, and hold the GIL meanwhile.
 
     def _open(self, resident: Resident) -> Runner:
         name, version, artifact = resident.name, resident.version, resident.artifact

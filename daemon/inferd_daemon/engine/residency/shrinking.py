@@ -11,7 +11,7 @@ from inferd.wire import codec
 from inferd_daemon import memory
 from inferd_daemon.engine.device import Device
 from inferd_daemon.engine.residency.cache import WarmCache
-from inferd_daemon.runtime import exclusion, loading, transfers
+from inferd_daemon.runtime import arenas, exclusion, loading, transfers
 from inferd_daemon.runtime.runner import Runner
 
 _QUIET_NS = 3 * 10**9
@@ -26,34 +26,36 @@ class Shrinker:
         self._floor = memory.private()
 
     def tidy(self) -> None:
-        """Shrink the models that have just fallen quiet.
+        """Shrink the models that have just fallen quiet, or all if together they hold too much.
 
         On a GPU that is always done: its figures count other processes, and would hide our growth.
         """
         since, until = self._checked_until_ns, time.monotonic_ns() - _QUIET_NS
         self._checked_until_ns = until
-        runners = self._models.last_used_between(since, until)
-        if runners and (self._device.is_accelerator or self._has_grown()):
-            for runner in runners:
-                for copy in filter(None, (runner, runner.single_threaded)):
-                    _shrink(copy)
+        warm, growth = self._models.warm_runners(), memory.private() - self._floor
+        weights = sum(runner.artifact.description.session_memory for runner in warm)
+        if growth - weights > arenas.max_run_memory:
+            for runner in warm:
+                runner.shrink()
+        quiet = self._models.last_used_between(since, until)
+        if quiet and (self._device.is_accelerator or growth > _MIN_GROWTH):
+            for runner in quiet:
+                runner.shrink()
+                _shrink_on_device(runner)
             if self._device.context:
                 with exclusion.using("cuda"), suppress(Error):  # A lost GPU fails its next call.
                     transfers.pinned_memory.free_unused()
             memory.give_back()
 
-    def _has_grown(self) -> bool:
-        return memory.private() - self._floor > _MIN_GROWTH
 
-
-def _shrink(runner: Runner) -> None:
+def _shrink_on_device(runner: Runner) -> None:
     """An arena shrinks only at the end of a run, so make one that stops before any operator."""
-    if runner.artifact.recipe.options.cuda_graph:
-        return
     runner.free_buffers()
-    arenas = "cpu:0;gpu:0" if loading.has_gpu_arena(runner.artifact.recipe) else "cpu:0"
+    recipe = runner.artifact.recipe
+    if recipe.options.cuda_graph or not loading.has_gpu_arena(recipe):
+        return
     options = onnxruntime.RunOptions()
-    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", arenas)
+    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "gpu:0")
     options.terminate = True
     with suppress(Exception), exclusion.using(runner.device):
         payload = codec.Payload()

@@ -9,6 +9,7 @@ from inferd.wire.frames import Failure, Step, TensorRef, Value
 from inferd_daemon.engine.residency.cache import Resident
 from inferd_daemon.engine.sessions import state
 from inferd_daemon.engine.sessions.state import Key, Session, new_handle
+from inferd_daemon.ipc.counters import Work
 from inferd_daemon.runtime.binding import StoredTensor
 from inferd_daemon.runtime.calls import Call, Caller
 
@@ -17,6 +18,7 @@ class StepCall(Call):
     """A run in a session. If it fails, the session keeps what it had."""
 
     session: Session
+    work = Work.STEP
 
     def __init__(
         self, step: Step, caller: Caller, session: Session, resident: Resident, arrival_ns: int

@@ -28,14 +28,11 @@ def install():
 
     on_gpu, with_plugin = weakref.WeakSet(), weakref.WeakSet()
 
-    def use_arena(options, strategy):
-        """Give the model a CPU arena that grows as CUDA's was told to."""
+    def grow_as_requested():
+        """Have the next model's CPU arena grow as CUDA's was told to."""
         kinds = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, onnxruntime.OrtMemType.DEFAULT
-        config = {"arena_extend_strategy": int(strategy == "kSameAsRequested")}
-        onnxruntime.create_and_register_allocator(
-            onnxruntime.OrtMemoryInfo("Cpu", *kinds), onnxruntime.OrtArenaCfg(config)
-        )
-        options.add_session_config_entry("session.use_env_allocators", "1")
+        config = onnxruntime.OrtArenaCfg({"arena_extend_strategy": 1})
+        onnxruntime.create_and_register_allocator(onnxruntime.OrtMemoryInfo("Cpu", *kinds), config)
 
     def check_room(wanted):
         if (room := state("room")).exists() and wanted > int(room.read_text()):
@@ -48,7 +45,8 @@ def install():
             self.asked = dict(each for each in providers or () if isinstance(each, tuple))
             if wants_gpu := CUDA in self.asked:
                 check_room(len(on_gpu) + 1)
-                use_arena(options, self.asked[CUDA].get("arena_extend_strategy"))
+                if self.asked[CUDA].get("arena_extend_strategy") == "kSameAsRequested":
+                    grow_as_requested()
             if options in with_plugin:
                 self.asked[PLUGIN] = {}
             super().__init__(path, options, [CPU] if wants_gpu else providers, **others)
