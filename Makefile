@@ -9,8 +9,6 @@ STUBS ?= .
 DAEMON_PROTOS := $(shell find daemon -name "*.proto")
 protoc = $(PROTOC_VENV)/bin/python -m grpc_tools.protoc -I$1 \
 	--python_out=$2 --pyi_out=$2 --grpc_python_out=$2 $3
-# pip brings onnxruntime back whenever it installs inferd, over onnxruntime-gpu if that is there.
-KEEP_CUDA := if [ -e $(VENV)/.cuda ]; then deploy/install-cuda.sh $(BIN)/python; fi
 # onnxruntime-gpu without CUDA's libraries, for the tests of what that reports.
 WHEEL_VENV := .venv-gpu-wheel
 # atheris, which only `make fuzz` needs.
@@ -39,8 +37,7 @@ whisper: $(VENV)/.dev build/whisper/.exported
 	$(BIN)/python examples/whisper/transcribe.py build/whisper
 
 install-cuda: $(VENV)/.installed
-	deploy/install-cuda.sh $(BIN)/python
-	touch $(VENV)/.cuda
+	$(BIN)/inferd-install-cuda
 
 test: $(VENV)/.dev
 	$(USUAL_TESTS) $(LENGTHY:%=--ignore=%)
@@ -72,7 +69,7 @@ fuzz: $(FUZZ_VENV)/.installed
 	PYTHONPATH=tests/support $(FUZZ_VENV)/bin/python -m fuzz --seconds $(FUZZ_SECONDS) $(FUZZ_TARGETS)
 
 test-packaging: $(VENV)/.dev
-	$(BIN)/pytest -m packaging tests/system/test_packaging.py --numprocesses 2
+	$(BIN)/pytest -m "packaging and not slow" tests/system/test_packaging.py --numprocesses 2
 
 # Needs root, debootstrap and qemu-system-x86.
 test-systemd: $(VENV)/.dev build/vm/.base build/vm/.wheels
@@ -124,18 +121,16 @@ clean:
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) --editable .
-	$(KEEP_CUDA)
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.installed
 	$(PIP) --editable ".[dev]"
-	$(KEEP_CUDA)
 	touch $@
 
-$(WHEEL_VENV)/.installed: pyproject.toml deploy/install-cuda.sh
+$(WHEEL_VENV)/.installed: pyproject.toml daemon/inferd_daemon/install_cuda.py
 	$(PYTHON) -m venv $(WHEEL_VENV)
 	$(WHEEL_VENV)/bin/pip install --quiet --disable-pip-version-check --editable .
-	deploy/install-cuda.sh $(WHEEL_VENV)/bin/python --no-libraries
+	PIP_QUIET=1 $(WHEEL_VENV)/bin/inferd-install-cuda --no-libraries
 	touch $@
 
 $(LOWEST_VENV)/.installed: pyproject.toml

@@ -55,8 +55,8 @@ build() {
     [ ! -e "$config/requirements.txt" ] || set -- "$@" --requirement "$config/requirements.txt"
     "$new/bin/python" -m pip install --quiet --disable-pip-version-check "$@"
     case $cuda in
-    --cuda) "$here/install-cuda.sh" "$new/bin/python" >/dev/null ;;
-    --system-cuda) "$here/install-cuda.sh" "$new/bin/python" --no-libraries >/dev/null ;;
+    --cuda) "$new/bin/inferd-install-cuda" >/dev/null ;;
+    --system-cuda) "$new/bin/inferd-install-cuda" --no-libraries >/dev/null ;;
     esac
     echo "$cuda" >"$new/cuda"
     echo "$python" >"$new/python"

@@ -1,5 +1,6 @@
 """infer-ctl doctor."""
 
+import importlib.metadata
 import json
 import os
 import shutil
@@ -92,7 +93,28 @@ def test_two_runtimes_in_one_folder_are_found(doctor, tmp_path, monkeypatch):
     install = (checks := doctor(status=1))["install"]
     assert "cpu" not in checks
     assert install["detail"].startswith("onnxruntime 9 and onnxruntime-gpu 9 are both installed")
-    assert f"install-cuda.sh {sys.executable}" in install["fix"]
+    assert f"{sys.executable} -m inferd_daemon.install_cuda" in install["fix"]
+
+
+@pytest.mark.parametrize(
+    ("versions", "detail"),
+    [
+        ({"onnxruntime_gpu": "1.40.0"}, "would overwrite onnxruntime-gpu 1.40.0"),
+        ({"onnxruntime_gpu": "1.4.0", "onnxruntime": "1.999+placeholder"}, "1.4.0 is older than"),
+    ],
+)
+def test_a_gpu_runtime_that_is_unprotected_or_too_old_is_found(
+    doctor, monkeypatch, versions, detail
+):
+    def version(name):
+        if found := versions.get(name.replace("-", "_")):
+            return found
+        raise importlib.metadata.PackageNotFoundError(name)
+
+    monkeypatch.setattr(importlib.metadata, "version", version)
+    install = doctor(status=1)["install"]
+    assert detail in install["detail"]
+    assert "install_cuda" in install["fix"]
 
 
 def test_the_client_alone_checks_a_daemon_and_needs_one(doctor, daemon, monkeypatch):

@@ -1,4 +1,4 @@
-"""The real onnxruntime-gpu, as deploy/install-cuda.sh leaves it, where CUDA cannot work."""
+"""The real onnxruntime-gpu, as inferd-install-cuda leaves it, where CUDA cannot work."""
 
 import ctypes.util
 import json
@@ -38,7 +38,7 @@ def missing(request, gpus):
     if request.param == "driver":
         return {"INFERD_DEVICE": "auto"}, NO_DRIVER
     env = gpus.driver | {"CUDA_VISIBLE_DEVICES": "0"}
-    return env, "the library libcublasLt.so.13 is missing; `make install-cuda`"
+    return env, "the library libcublasLt.so.13 is missing; `inferd-install-cuda`"
 
 
 def run(*command, **env):
@@ -79,8 +79,17 @@ def test_the_doctor_finds_one_runtime_and_the_missing_library(gpus, tmp_path):
     assert "with onnxruntime-gpu" in checks["install"]["detail"]
     assert [checks[name]["result"] for name in ("install", "libraries", "cpu")] == ["ok"] * 3
     assert "libcublasLt" in checks["cuda:0"]["detail"]
-    assert "make install-cuda" in checks["cuda:0"]["fix"]
+    assert "inferd-install-cuda" in checks["cuda:0"]["fix"]
     assert done.returncode == 1
+
+
+def test_installing_inferd_again_keeps_the_gpu_runtime():
+    done = run(BIN / "pip", "install", "--upgrade", "--editable", ROOT, "onnxruntime")
+    assert done.returncode == 0, done.stderr
+    assert run(BIN / "pip", "check").returncode == 0
+    code = "import onnxruntime; print(onnxruntime.get_available_providers())"
+    providers = run(BIN / "python", "-c", code, ORT_DISABLE_TELEMETRY=1).stdout
+    assert "CUDAExecutionProvider" in providers
 
 
 def test_the_script_refuses_a_python_without_inferd():

@@ -59,7 +59,7 @@ def test_an_upgrade_keeps_cuda_and_one_that_fails_changes_nothing(run, home, tmp
     assert not first.exists()
     packages = {path.name.split("-")[0] for path in prefix.glob("current/lib/*/*/*.dist-info")}
     assert {"onnxruntime_gpu", "iniconfig"} <= packages
-    assert "onnxruntime" not in packages
+    assert list(prefix.glob("current/lib/*/*/onnxruntime-*+placeholder.dist-info"))
     subprocess.run([home / ".local/bin/infer-ctl", "--version"], check=True)
 
     run("uninstall.sh")

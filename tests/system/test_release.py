@@ -4,17 +4,16 @@ import os
 import subprocess
 import sys
 from contextlib import closing
-from pathlib import Path
 
 import numpy as np
 import pytest
 
+import released
 import small_models
 from harness import Daemon, environment, wait_until
 from small_models import FRAMES, TWO_EQUAL_WEIGHTS
 from traffic import traffic
 
-RELEASE = "80f048d"
 PROGRAM = """
 import asyncio, sys
 import inferd, numpy as np
@@ -45,11 +44,7 @@ for address in sys.argv[1:]:
 @pytest.fixture(scope="module")
 def release(tmp_path_factory):
     """Variables under which Python imports the released code."""
-    folder, root = tmp_path_factory.mktemp("release"), Path(__file__).parents[2]
-    command = ["git", "-C", root, "archive", RELEASE, "client", "daemon"]
-    if (archive := subprocess.run(command, capture_output=True)).returncode:
-        pytest.skip(f"needs a clone whose history has commit {RELEASE}")
-    subprocess.run(["tar", "-xC", folder], input=archive.stdout, check=True)
+    folder = released.unpack(tmp_path_factory.mktemp("release"))
     return {"PYTHONPATH": f"{folder}/client{os.pathsep}{folder}/daemon"}
 
 

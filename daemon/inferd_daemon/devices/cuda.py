@@ -11,10 +11,7 @@ from inferd.types import NO_DRIVER, GpuFacts
 from inferd_daemon.devices import nvml
 from inferd_daemon.logs import log
 
-HOW_TO_INSTALL = (
-    "`make install-cuda` in inferd's folder installs it, "
-    "or `deploy/install.sh --cuda` for a service"
-)
+HOW_TO_INSTALL = "`inferd-install-cuda` installs it, or `deploy/install.sh --cuda` for a service"
 
 
 class Listed(NamedTuple):

@@ -4,9 +4,13 @@ import ctypes
 import grp
 import importlib.metadata
 import importlib.util
+import json
 import os
+import re
 import secrets
+import shlex
 import shutil
+import site
 import stat
 import subprocess
 import sys
@@ -32,8 +36,11 @@ from inferd.version import __version__
 INSTALL_DRIVER = "install NVIDIA's driver; in a container, pass the GPU in"
 
 _RUNTIMES = ("onnxruntime", "onnxruntime-gpu")
-_FOR_CUDA = ("onnxruntime-gpu", "cuda-bindings", "nvtx")
-_INSTALL_CUDA = f"in inferd's folder, run `deploy/install-cuda.sh {sys.executable}`"
+_FOR_CUDA = ("onnxruntime-gpu", "cuda-bindings", "cupti-python", "nvtx")
+_PLACEHOLDER = "+placeholder"
+"""Ends the version of the empty `onnxruntime` that `inferd-install-cuda` installs."""
+_PYTHON = shlex.quote(sys.executable)
+_INSTALL_CUDA = f"run `{_PYTHON} -m inferd_daemon.install_cuda`"
 _NVIDIA, _DISPLAY = "0x10de", "0x03"
 
 _LEAST_FREE = 10**9
@@ -130,6 +137,7 @@ def has_daemon() -> bool:
 
 def software_checks() -> Iterator[Check]:
     """Check the driver and the installed packages, without importing any of them."""
+    yield from _deleted_files()
     if not has_daemon():
         yield Check("install", "ok", f"inferd {__version__}, the client alone")
         return
@@ -139,8 +147,37 @@ def software_checks() -> Iterator[Check]:
         yield _cuda_packages()
 
 
+def _deleted_files() -> Iterator[Check]:
+    """Find what pip took from one of our two distributions when it removed the other."""
+    folders = [*site.getsitepackages(), site.getusersitepackages()]
+    for name in ("inferd", "inferd-client"):
+        for package in importlib.metadata.distributions(name=name, path=folders):
+            recorded = (line.split(",")[0] for line in (package.read_text("RECORD") or "").split())
+            shared = (each for each in recorded if re.match(r".*/infer-ctl$|inferd/.*\.py$", each))
+            paths = (Path(str(package.locate_file(each))) for each in shared)
+            if gone := next((path for path in paths if not path.exists()), None):
+                again = f"{_PYTHON} -m pip install --force-reinstall --no-deps {_source(package)}"
+                why = f"{gone.resolve()}, which {name} installed, is gone"
+                yield Check("files", "problem", why, f"run `{again}`")
+                return
+
+
+def _source(package: importlib.metadata.Distribution) -> str:
+    """Where pip installed a package from. Its name would send pip to a registry, which lacks it."""
+    if not (origin := json.loads(package.read_text("direct_url.json") or "{}")):
+        return "CLONE_OR_WHEEL"
+    url = origin["url"]
+    if control := origin.get("vcs_info"):
+        url = f"{control['vcs']}+{url}@{control['commit_id']}"
+    if "subdirectory" in origin:
+        url += f"#subdirectory={origin['subdirectory']}"
+    return ("--editable " if origin.get("dir_info", {}).get("editable") else "") + shlex.quote(url)
+
+
 def _runtime() -> Check:
     present = _versions(_RUNTIMES)
+    if is_held := present.get("onnxruntime", "").endswith(_PLACEHOLDER):
+        del present["onnxruntime"]
     listed = " and ".join(present.values())
     if len(present) > 1:
         why = f"{listed} are both installed, and have overwritten each other's files"
@@ -148,10 +185,29 @@ def _runtime() -> Check:
     spec = importlib.util.find_spec("onnxruntime")
     if not (spec and spec.origin):  # As after removing one of the two.
         why = f"the files of {listed} are gone" if present else "onnxruntime is not installed"
-        again = f"run `{sys.executable} -m pip install --force-reinstall --no-deps onnxruntime`"
-        fix = _INSTALL_CUDA if "onnxruntime-gpu" in present else again
+        again = f"run `{_PYTHON} -m pip install --force-reinstall --no-deps onnxruntime`"
+        fix = _INSTALL_CUDA if is_held or "onnxruntime-gpu" in present else again
         return Check("install", "problem", why, fix)
+    if "onnxruntime-gpu" in present:
+        if not is_held:
+            why = f"pip's next install of inferd would overwrite {listed} with onnxruntime"
+            return Check("install", "problem", why, _INSTALL_CUDA)
+        if _numbers(listed) < _numbers(least := _least_runtime()):  # pip sees only the placeholder.
+            why = f"{listed} is older than the {least} that inferd needs"
+            return Check("install", "problem", why, _INSTALL_CUDA)
     return Check("install", "ok", f"inferd {__version__}, with {listed or spec.origin}")
+
+
+def _least_runtime() -> str:
+    with suppress(importlib.metadata.PackageNotFoundError):
+        for line in importlib.metadata.requires("inferd") or []:
+            if bound := re.match(r"onnxruntime\b[^-]*>=([\d.]+)", line):
+                return bound[1]
+    return "0"
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(each) for each in re.findall(r"\d+", version)]
 
 
 def _driver() -> Check:
