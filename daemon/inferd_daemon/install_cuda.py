@@ -22,7 +22,7 @@ from pathlib import Path
 
 CPU, GPU = "onnxruntime", "onnxruntime-gpu"
 PLACEHOLDER_VERSION = "1.999+placeholder"
-"""Above every release, so that no upgrade or lower bound replaces it, and within the common `<2`."""
+"""Above every release, so that no upgrade or lower bound replaces it, and within a `<2`."""
 
 _EXTRA = re.compile(r"""extra\s*==\s*["']([\w.-]+)["']""")
 _HAS_CUDA = "import onnxruntime as o; assert 'CUDAExecutionProvider' in o.get_available_providers()"

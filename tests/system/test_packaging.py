@@ -176,8 +176,18 @@ def assert_works(env, library):
     assert __version__ in env.run("python", "-m", "inferd", "--version")
 
 
-@pytest.mark.parametrize("name", ["inferd", "inferd-client"])
-@pytest.mark.parametrize("way", ["clone", "wheel", "git"])
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("name", "way"),
+    [
+        *[("inferd", way) for way in ("clone", "wheel", "git")],
+        ("inferd-client", "clone"),
+        *[slow("inferd-client", way) for way in ("wheel", "git")],
+    ],
+)
 def test_an_upgrade_from_the_release_leaves_every_file(env, release, built, name, way):
     part = "client" if name == "inferd-client" else ""
     if way == "git":
@@ -194,8 +204,8 @@ def test_an_upgrade_from_the_release_leaves_every_file(env, release, built, name
     assert_works(env, env.packages / "inferd_client" if part else env.packages)
 
 
-@pytest.mark.parametrize("removed", ["inferd", "inferd-client"])
-@pytest.mark.parametrize("first", ["inferd", pytest.param("inferd-client", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("removed", [slow("inferd"), "inferd-client"])
+@pytest.mark.parametrize("first", ["inferd", slow("inferd-client")])
 def test_the_two_share_only_the_launcher_and_each_outlives_the_other(env, built, first, removed):
     both = {"inferd": built(ROOT), "inferd-client": built(ROOT / "client")}
     for name in sorted(both, key=lambda name: name != first):
