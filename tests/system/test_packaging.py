@@ -86,6 +86,7 @@ def test_the_wheel_does_the_main_job(install, wheel):
     do_the_main_job(install(wheel))
 
 
+@pytest.mark.slow
 def test_the_last_commit_does_the_main_job(install):
     do_the_main_job(install(f"git+{ROOT.as_uri()}"))
 
