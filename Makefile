@@ -58,8 +58,19 @@ test-slow: $(VENV)/.dev
 test-providers: $(VENV)/.dev $(WHEEL_VENV)/.installed
 	$(BIN)/pytest -m providers
 
-test-gpu: $(VENV)/.dev install-cuda
-	$(BIN)/pytest -m gpu
+# These make environments of their own, and only the first needs a network: see docs/gpu-testing.md.
+.PHONY: gpu-wheels test-gpu bench-gpu
+WHEELS ?= build/gpu-wheels
+GPU_KIT := PYTHONPATH=tests/support $(PYTHON) -m gpu_kit
+
+gpu-wheels:
+	$(GPU_KIT) wheels --wheels $(WHEELS) $(FLAGS)
+
+test-gpu:
+	$(GPU_KIT) test --wheels $(WHEELS) $(FLAGS)
+
+bench-gpu:
+	$(GPU_KIT) bench --wheels $(WHEELS) $(FLAGS)
 
 soak: $(VENV)/.installed
 	PYTHONPATH=tests/support $(BIN)/python -m soak

@@ -30,6 +30,48 @@ def in_process(model: str) -> Iterator[Call]:
 
 
 @contextmanager
+def in_process_on_gpu(provider: str, bound: bool, model: str) -> Iterator[Call]:
+    """With `bound`, through an IOBinding whose input buffers stay on the device."""
+    import onnxruntime
+
+    options, providers = onnxruntime.SessionOptions(), None
+    options.intra_op_num_threads = 1  # The GPU does the work, and idle pools would only spin.
+    if provider == "cuda":
+        onnxruntime.preload_dlls()
+        name = "CUDAExecutionProvider"
+        providers = [(name, {"arena_extend_strategy": "kSameAsRequested"})]  # The leaner one.
+    else:
+        import onnxruntime_ep_webgpu as plugin
+
+        name = plugin.get_ep_name()
+        onnxruntime.register_execution_provider_library(name, plugin.get_library_path())
+        devices = [each for each in onnxruntime.get_ep_devices() if each.ep_name == name]
+        options.add_provider_for_devices(devices[:1], {})
+    session = onnxruntime.InferenceSession(model, options, providers, enable_fallback=False)
+    if name not in session.get_providers():
+        raise RuntimeError(f"onnxruntime could not start {name}")
+    names, binding = [output.name for output in session.get_outputs()], session.io_binding()
+    buffers: dict[str, onnxruntime.OrtValue] = {}
+
+    def run_bound(feed: Tensors) -> list[np.ndarray]:
+        if not buffers:
+            for key, array in feed.items():
+                buffers[key] = session.create_ortvalue_from_shape_and_type(
+                    array.shape, array.dtype.type, provider
+                )
+                binding.bind_ortvalue_input(key, buffers[key])
+            for key in names:
+                binding.bind_output(key, provider)
+        for key, array in feed.items():
+            buffers[key].update_inplace(array)
+        session.run_with_iobinding(binding)
+        return binding.copy_outputs_to_cpu()
+
+    run = run_bound if bound else partial(session.run, names)
+    yield lambda feed: dict(zip(names, run(feed), strict=True))
+
+
+@contextmanager
 def library(address: str, priority: str = "normal") -> Iterator[Call]:
     import inferd
 
@@ -84,6 +126,10 @@ def tritonclient_shared_memory(address: str) -> Iterator[Call]:
 
 CLIENTS: dict[str, Callable[[str], AbstractContextManager[Call]]] = {
     "in process": in_process,
+    "in process, cuda": partial(in_process_on_gpu, "cuda", False),
+    "in process, cuda, IOBinding": partial(in_process_on_gpu, "cuda", True),
+    "in process, webgpu": partial(in_process_on_gpu, "webgpu", False),
+    "in process, webgpu, IOBinding": partial(in_process_on_gpu, "webgpu", True),
     "inferd": library,
     "inferd, high": partial(library, priority="high"),
     "inferd, low": partial(library, priority="low"),

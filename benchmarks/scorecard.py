@@ -66,7 +66,7 @@ def score(description: str, measure: Callable[[bool], Iterable[Section]], **peer
     sections, machine = list(measure(arguments.quick)), Machine.current(**peers)
 
     console = Console(highlight=False, markup=False, width=None if sys.stdout.isatty() else 100)
-    console.print(_tabulate(sections))
+    console.print(tabulate(sections))
     console.print(str(machine), style="dim", soft_wrap=True)
     if arguments.json:
         report = {"machine": machine, "quick": arguments.quick, "sections": sections}
@@ -82,7 +82,7 @@ def announce(step: str) -> None:
     print(f"Measuring {step}", file=sys.stderr)
 
 
-def _tabulate(sections: list[Section]) -> Table:
+def tabulate(sections: list[Section]) -> Table:
     table = Table("", box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     table.add_column("measured", justify="right", no_wrap=True)
     table.add_column("target", no_wrap=True)

@@ -37,9 +37,16 @@ class Timing:
 
 
 def take_turns(
-    workload: Workload, teams: Mapping[K, Sequence[Worker]], rounds: int, seconds: float
+    workload: Workload,
+    teams: Mapping[K, Sequence[Worker]],
+    rounds: int,
+    seconds: float,
+    tolerance: float = 0,
 ) -> dict[K, Timing]:
-    """The workers of a team call at the same time, for so many seconds in each round."""
+    """The workers of a team call at the same time, for so many seconds in each round.
+
+    An output may differ from the CPU's by rounding, and by `tolerance` times its largest value.
+    """
     with in_process(str(workload.model)) as call:
         expected = call(workload.feed)
     for workers in teams.values():  # Everyone is up before anyone is timed.
@@ -50,7 +57,7 @@ def take_turns(
             time.sleep(PAUSE_S)
             times[name] += turn(teams[name], seconds)
             for worker in teams[name]:
-                _check_outputs(worker, expected)
+                _check_outputs(worker, expected, tolerance)
         order.append(order.pop(0))  # Someone else opens the next round.
     return {name: Timing.of(times[name], rounds * seconds) for name in teams}
 
@@ -62,15 +69,16 @@ def turn(workers: Sequence[Worker], seconds: float, pause: float = 0) -> list[in
     return [each for worker in workers for each in worker.times()]
 
 
-def _check_outputs(worker: Worker, expected: Tensors) -> None:
+def _check_outputs(worker: Worker, expected: Tensors, tolerance: float) -> None:
     outputs = worker.last_outputs()
     if outputs.keys() != expected.keys():
         raise BenchmarkError(
             f"'{worker.client}' returned {list(outputs)}, but the model has {list(expected)}"
         )
     for name, array in expected.items():
+        limit = 1e-5 + tolerance * np.abs(array).max()
         try:
-            np.testing.assert_allclose(outputs[name], array, rtol=1e-4, atol=1e-5, strict=True)
+            np.testing.assert_allclose(outputs[name], array, rtol=1e-4, atol=limit, strict=True)
         except AssertionError as error:
             raise BenchmarkError(
                 f"output '{name}' of '{worker.client}' differs from onnxruntime's:{error}"

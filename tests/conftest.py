@@ -29,6 +29,7 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 # It registers `inference.*`, as tritonclient does, so it is run only by name, in its own process.
 collect_ignore = ["system/test_fuzz_targets.py"]
+collect_ignore += ["hardware"]  # `make test-gpu` runs these, in an environment of their own.
 
 settings.register_profile("inferd", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("inferd")
