@@ -68,8 +68,8 @@ def test_nvml_sees_a_contexts_memory_come_and_go_with_its_process(part, memory_u
 
 
 def test_a_faulty_kernel_is_a_fatal_error_in_its_own_process_alone():
-    program = """from gpu_kit.fault import spoil_context
-print(context.fatal_error(), spoil_context(), context.fatal_error(), sep="\\n")"""
+    program = """from gpu_kit.kernels import launch
+print(context.fatal_error(), launch("fault"), context.fatal_error(), sep="\\n")"""
     ours = cuda.context()
     before, raised, after = in_new_process(program).communicate()[0].splitlines()
     assert (before, raised) == ("", "CUDA_ERROR_ILLEGAL_ADDRESS")

@@ -109,7 +109,7 @@ def test_a_handle_serves_two_models_and_can_be_read(client, load):
         np.testing.assert_array_equal([*map(session.read, [uploaded, *kept])], [ROW, -ROW, -ROW])
 
 
-def test_a_graph_is_captured_beside_other_calls_and_replayed(part, real_provider, client, load):
+def test_a_graph_is_captured_beside_other_calls_and_replayed(part, client, load):
     source = models.convolutional()
     reference = on_cpu(source)
     load(client, NEGATE, "beside")
@@ -118,7 +118,7 @@ def test_a_graph_is_captured_beside_other_calls_and_replayed(part, real_provider
         for feed in (models.images(seed=seed) for seed in range(5)):
             assert_close(client.infer("m", feed)["y"], reference(feed)["y"])
     assert all(answers)
-    if part.provider != "tensorrt":  # Whose replay may be inside its one node.
+    if part.provider != "tensorrt" and not part.is_fake:  # Those may still run a node.
         assert not spans(client.profile("m", feed)[1], "op")
 
 
@@ -168,7 +168,7 @@ def test_large_inputs_of_changing_sizes_reach_the_device_whole(client, load):
     assert all(map(all, answers))
 
 
-@pytest.mark.only("cuda", "webgpu")
+@pytest.mark.only("cuda")
 def test_a_call_too_large_for_the_device_evicts_fails_and_leaves_the_engine_up(
     daemon, client, load
 ):
@@ -180,6 +180,16 @@ def test_a_call_too_large_for_the_device_evicts_fails_and_leaves_the_engine_up(
     wait_until(lambda: client.model("idle").state == "cold")
     assert spread(client, 8) == 2
     assert negates(client, "idle")
+    assert daemon.engine_pid == pid
+
+
+@pytest.mark.only("webgpu")
+def test_a_call_beyond_webgpus_largest_buffer_fails_and_leaves_the_engine_up(daemon, client, load):
+    load(client, SPREAD)
+    pid = daemon.engine_pid
+    with pytest.raises((inferd.ResourceExhausted, inferd.RunFailed)):
+        spread(client, 1 << 40)
+    assert spread(client, 8) == 2
     assert daemon.engine_pid == pid
 
 
@@ -233,12 +243,12 @@ def test_after_a_fatal_error_the_engine_restarts_and_no_call_fails(start_daemon,
     path = os.pathsep.join(
         [str(Path(gpu_kit.__file__).with_name("faulty")), os.environ["PYTHONPATH"]]
     )
-    daemon = start_daemon(env={"PYTHONPATH": path, "FAULT": tmp_path / "fault"})
+    daemon = start_daemon(env={"PYTHONPATH": path, "FAULTS": tmp_path})
     client = daemon.connect()
     load(client, NEGATE)
     before = client.status().engines
-    (tmp_path / "fault").touch()
-    wait_until(lambda: (tmp_path / "fault.done").exists() or daemon.logs("fatal CUDA error"))
+    (trigger := tmp_path / str(before[0].pid)).touch()
+    wait_until(lambda: not trigger.exists() or daemon.logs("fatal CUDA error"))
     assert negates(client, "m")
     restarted = [
         old.pid != new.pid for old, new in zip(before, client.status().engines, strict=True)

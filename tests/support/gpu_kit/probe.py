@@ -61,7 +61,7 @@ def tensorrt() -> Found:
 
 
 def kernels() -> Found:
-    found = cuda()
+    found = facts()
     _need("cupti", "cupti-python")
     return found
 

@@ -21,9 +21,9 @@ def stand_ins(usual: dict[str, str]) -> Iterator[dict[str, str]]:
     """Yield the variables for software Vulkan, the fake driver and the stand-in provider."""
     with tempfile.TemporaryDirectory() as libraries, tempfile.TemporaryDirectory() as state:
         gpus = fake_gpus.FakeGpus(fake_gpus.build(Path(libraries)), Path(state))
-        flags = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", f"-I{fake_gpus.HERE}"]
-        driver = ["cc", _STAND_IN / "launches.c", *flags, "-o", f"{libraries}/libcuda.so.1"]
-        subprocess.run(driver, check=True)
+        cupti = Path(libraries, "libcupti.so.13")
+        _compile(cupti, fake_gpus.HERE / "cupti.c", "-pthread")
+        _compile(Path(libraries, "libcuda.so.1"), _STAND_IN / "launches.c", cupti)
         lavapipe = ROOT.glob("build/lavapipe/share/vulkan/icd.d/lvp_icd.*.json")
         vulkan = str(next(lavapipe, os.devnull))
         stop = threading.Event()
@@ -40,6 +40,11 @@ def stand_ins(usual: dict[str, str]) -> Iterator[dict[str, str]]:
         finally:
             stop.set()
             meter.join()
+
+
+def _compile(library: Path, *inputs: str | Path) -> None:
+    flags = ["-shared", "-fPIC", f"-Wl,-soname,{library.name}", f"-I{fake_gpus.HERE}"]
+    subprocess.run(["cc", *inputs, *flags, "-o", library], check=True)
 
 
 def _meter(gpus: fake_gpus.FakeGpus, stop: threading.Event) -> None:

@@ -48,7 +48,7 @@ def _requirements(parts: Iterable[str]) -> list[str]:
         "cuda": cuda,
         "cuda-libraries": [f"onnxruntime-gpu[cuda,cudnn]{bound}"],
         "tensorrt": cuda,
-        "kernels": [*cuda, *extras["cuda"], "cupti-python<14"],
+        "kernels": [*extras["cuda"], "cupti-python<14"],
     }
     tools = ["pip", "pytest", "pytest-timeout", *config["build-system"]["requires"]]
     chosen = [each for part in parts for each in by_part[part]]

@@ -1,4 +1,4 @@
-"""In an engine: spoil the CUDA context when the file $FAULT appears, and rename it to .done."""
+"""In an engine: spoil the CUDA context when the file $FAULTS/PID appears, then delete it."""
 
 import os
 import runpy
@@ -10,19 +10,19 @@ from pathlib import Path
 
 
 def watch(trigger):
-    from gpu_kit.fault import spoil_context
+    from gpu_kit.kernels import launch
 
     while not trigger.exists():
         time.sleep(0.02)
-    taken = trigger.rename(trigger.with_suffix(".taken"))  # The next engine must not see it.
     try:
-        print("the faulty kernel gave", spoil_context(), file=sys.stderr)
+        print("the faulty kernel gave", launch("fault"), file=sys.stderr)
     finally:
-        taken.rename(trigger.with_suffix(".done"))
+        trigger.unlink()
 
 
 others = [each for each in sys.path if each != str(Path(__file__).parent)]
 if hidden := PathFinder.find_spec("sitecustomize", others):
     runpy.run_path(hidden.origin)
 if "inferd_daemon.engine" in sys.orig_argv:
-    threading.Thread(target=watch, args=[Path(os.environ["FAULT"])], daemon=True).start()
+    own = Path(os.environ["FAULTS"], str(os.getpid()))
+    threading.Thread(target=watch, args=[own], daemon=True).start()

@@ -1,4 +1,4 @@
-"""A real fatal CUDA error, from a kernel that writes to address 0.
+"""Two tiny CUDA kernels: `nothing`, and `fault`, whose write to address 0 is a real fatal error.
 
 NVIDIA's cuda.h says of CUDA_ERROR_ILLEGAL_ADDRESS that "any further CUDA work will return the same
 error", until the process ends. It harms no other process, unless they share a server of MPS.
@@ -10,6 +10,10 @@ PTX = b"""
 .version 7.0
 .target sm_75
 .address_size 64
+.visible .entry nothing()
+{
+    ret;
+}
 .visible .entry fault()
 {
     .reg .b64 address;
@@ -22,8 +26,8 @@ PTX = b"""
 \0"""
 
 
-def spoil_context() -> str:
-    """Launch it in the primary context, which onnxruntime uses, and return the error's name."""
+def launch(name: str) -> str:
+    """Run one in the primary context, which onnxruntime uses, and return its status's name."""
     from cuda.bindings import driver
 
     def call(function: Any, *arguments: object) -> Any:
@@ -34,7 +38,7 @@ def spoil_context() -> str:
 
     call(driver.cuInit, 0)
     call(driver.cuCtxSetCurrent, call(driver.cuDevicePrimaryCtxRetain, call(driver.cuDeviceGet, 0)))
-    kernel = call(driver.cuModuleGetFunction, call(driver.cuModuleLoadData, PTX), b"fault")
+    kernel = call(driver.cuModuleGetFunction, call(driver.cuModuleLoadData, PTX), name.encode())
     grid = block = (1, 1, 1)
     call(driver.cuLaunchKernel, kernel, *grid, *block, 0, 0, 0, 0)
     return str(driver.cuCtxSynchronize()[0].name)
