@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 
 from rich.console import Console
@@ -16,7 +16,7 @@ from gpu_kit import models
 from gpu_kit.part import Part
 from gpu_kit.results import HARDWARE
 from inferd.units import format_size
-from scorecard import Figure, Section, announce, at_least, at_most, tabulate
+from scorecard import Figure, Section, at_least, at_most, tabulate
 from turns import Timing, take_turns, turn
 from worker import Worker, start_worker
 from workloads import Workload
@@ -28,16 +28,21 @@ ROUNDS, SECONDS = 6, 0.5
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="only show that the benchmark runs")
     part = Part.current()
-    quick = parser.parse_args().quick or part.kind != HARDWARE
+    parser.add_argument(
+        "--quick",
+        action=argparse.BooleanOptionalAction,
+        default=part.kind != HARDWARE,
+        help="only show that the benchmark runs, which is the default without a GPU",
+    )
+    quick = parser.parse_args().quick
     console = Console(highlight=False, markup=False, width=100)
     with tempfile.TemporaryDirectory(prefix="inferd-bench-") as folder:
         workloads = _workloads(Path(folder), quick)
         for workload in workloads:
             part.record(workload.title, "not reached")
         for workload in workloads:
-            announce(workload.title)
+            console.print(f"Measuring {workload.title}")
             part.record(workload.title, "unfinished")
             try:
                 figures = _measure(part, workload, *((1, 1) if quick else (ROUNDS, SECONDS)))
@@ -45,9 +50,9 @@ def main() -> int:
                 console.print(f"error: {error}")
                 part.record(workload.title, "failed", message=str(error))
                 continue
-            console.print(tabulate([Section(f"{workload.title}, on {part.card}", figures)]))
+            console.print(tabulate([Section(f"{workload.title} ({part.kind})", figures)]))
             if quick:
-                console.print("A quick run, or one without a GPU, judges no target.")
+                console.print("A quick run measures too little to judge any target by.")
                 part.record(workload.title, "passed")
                 continue
             part.record(workload.title, "passed", figures=[asdict(each) for each in figures])
@@ -127,11 +132,10 @@ def _describe(label: str, timing: Timing, memory: int | None) -> list[Figure]:
 
 
 def _memory_share(label: str, ours: int | None, theirs: int | None) -> Figure:
-    unresolved = replace(at_most(label, 1, target := 0.25), value=None, outcome="unresolved")
-    if ours is None or theirs is None:
-        return replace(unresolved, shown="no NVML for this device")
-    if min(ours, theirs) <= 0:
-        return replace(unresolved, shown="the card's use did not grow")
+    target = 0.25
+    if ours is None or theirs is None or min(ours, theirs) <= 0:
+        why = "no NVML for this device" if None in (ours, theirs) else "the card's use did not grow"
+        return Figure(label, None, why, f"at most {target}x", "unresolved")
     return at_most(label, ours / theirs, target)
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,8 @@ from traffic import traffic
 
 MIB = 1 << 20
 KINDS = {
-    "convolutional": (models.convolutional, models.images),
+    # An image of this size is large enough for the driver's copies, and a batch for pinned memory.
+    "convolutional": (partial(models.convolutional, side=160), partial(models.images, side=160)),
     "encoder": (models.encoder, models.sentences),
     "quantized": (models.quantized, models.rows),
 }

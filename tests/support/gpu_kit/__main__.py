@@ -80,11 +80,11 @@ def _run(arguments: argparse.Namespace) -> int:
 
     print()
     for key, part in found["parts"].items():
-        where = f" on {results.device(part).replace('**', '')}" if "kind" in part else ""
-        print(f"{results.TITLES[key]}{where}: {results.verdict(part)}")
+        where = f". {results.device(part).replace('**', '')}" if "kind" in part else ""
+        print(f"{results.TITLES[key]}: {results.verdict(part)}{where}")
     for each in (*found["parts"].values(), found):
         if "problem" in each:
-            print(f"error: {each['problem']}")
+            print(f"error: {each['problem']}", each.get("errors", ""), sep="\n")
     if not any(part.get("checks") for part in found["parts"].values()):
         print("error: nothing ran on any device")
     print(f"It took {time.monotonic() - start:.0f} s. The results are in {arguments.results}")

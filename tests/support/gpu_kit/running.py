@@ -113,14 +113,21 @@ class Runner:
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
                 process.wait()
-                part["checks"] = checks = {}
-                for line in journal.read_text().split("\n")[:-1]:
-                    checks.update(json.loads(line))
-                # pytest's status is 1 whenever a test failed, which the checks already say.
-                outcomes = {check["outcome"] for check in checks.values()}
-                if problem and (process.returncode != 1 or "failed" not in outcomes):
-                    part["problem"] = (
-                        f"{problem}\n{errors.read_text(errors='replace')[-_KEPT_OUTPUT:]}"
-                    )
-                    logs = Path(folder).glob("inferd-test-*/log")
-                    part["logs"] = [log.read_text(errors="replace")[-_KEPT_OUTPUT:] for log in logs]
+                _collect(part, Path(folder), problem)
+
+
+def _collect(part: Results, folder: Path, problem: str) -> None:
+    """Take what a part's process left, however it ended."""
+    part["checks"] = checks = {}
+    for line in (folder / "journal").read_text().split("\n")[:-1]:
+        checks.update(json.loads(line))
+    has_failure = any(check["outcome"] == "failed" for check in checks.values())
+    if problem and not (has_failure and problem == "it ended with status 1"):  # As pytest does.
+        part["problem"] = problem
+        part["logs"] = [_tail(log) for log in folder.glob("inferd-test-*/log")]
+    if problem or has_failure:
+        part["errors"] = _tail(folder / "errors")
+
+
+def _tail(path: Path) -> str:
+    return path.read_text(errors="replace")[-_KEPT_OUTPUT:]

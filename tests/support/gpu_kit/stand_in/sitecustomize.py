@@ -53,7 +53,11 @@ def extend(is_peer):
             for moment in inside_nodes_ns():
                 launch(KERNEL, start + moment)
 
+    def configure(options, key, value, real=onnxruntime.RunOptions.add_run_config_entry):
+        real(options, key, value.removesuffix(";gpu:0"))  # Its only arena to shrink is the CPU's.
+
     onnxruntime.InferenceSession = Session
+    onnxruntime.RunOptions.add_run_config_entry = configure
 
 
 if json.loads(os.environ.get("GPU_PART", "{}")).get("kind") == "fake driver":
