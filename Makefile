@@ -29,7 +29,7 @@ LENGTHY := $(foreach name,balancer crashes dask doctor examples fake_gpus sessio
 export ORT_DISABLE_TELEMETRY := 1
 
 .PHONY: test-lowest soak soak-short fuzz whisper bench-sessions bench-scaling
-.PHONY: demo install-cuda test test-lengthy test-slow test-providers test-gpu test-packaging test-systemd lavapipe
+.PHONY: demo install-cuda test test-lengthy test-slow test-providers test-packaging test-systemd lavapipe
 .PHONY: lint protos check-protos bench bench-caches bench-jobs bench-overhead bench-tracing clean
 
 demo: $(VENV)/.installed

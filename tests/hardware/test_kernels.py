@@ -59,7 +59,7 @@ def test_kernels_and_copies_belong_to_their_requests_and_nodes(client, load):
         request, slack = requests[kernel.args.request_id], 1000  # The GPU has a clock of its own.
         assert request.ts - slack <= kernel.ts <= request.ts + request.dur + slack
         assert kernel.args.stream is not None
-    convolutions = {op.name for op in spans(trace, "op") if "Conv" in op.args.op_type}
+    convolutions = {op.args.node for op in spans(trace, "op") if "Conv" in op.args.op_type}
     assert convolutions
     assert convolutions <= {kernel.args.node for kernel in spans(trace, "kernel")}
 

@@ -70,9 +70,11 @@ def test_answers_agree_with_the_cpus(part, daemon, client, load, kind):
 
 
 @pytest.mark.parametrize("kind", ["convolutional", "encoder"])
-def test_waiting_calls_are_batched_and_each_gets_its_own_answer(client, load, kind):
+def test_waiting_calls_are_batched_and_each_gets_its_own_answer(part, client, load, kind):
     build, make_feed = KINDS[kind]
-    batching, reference = load(client, build(), kind, max_batch=3).batching, on_cpu(build())
+    mode = "on" if part.provider == "tensorrt" else "auto"  # It builds again for a new shape.
+    batching = load(client, build(), kind, batching=mode, max_batch=3).batching
+    reference = on_cpu(build())
     assert batching.enabled, batching.reason
     feeds = [make_feed(seed=seed) for seed in range(48)]
 
@@ -206,11 +208,14 @@ def test_a_trace_has_nvmls_counters_and_can_drive_the_profiler(client, load):
 
 
 @pytest.mark.only("cuda")
-def test_a_large_calls_memory_is_given_back_when_the_model_falls_quiet(client, load, memory_used):
+def test_a_large_calls_memory_is_given_back_when_the_model_falls_quiet(
+    part, client, load, memory_used
+):
+    size = (256 if part.is_fake else 1536) * MIB  # Far more than a process that is just leaving.
     load(client, SPREAD)
     assert spread(client, 8) == 2
-    limit = memory_used() + 256 * MIB
-    with traffic(lambda: spread(client, 128 * MIB)):
+    limit = memory_used() + size // 2
+    with traffic(lambda: spread(client, size // 4)):
         wait_until(lambda: memory_used() > limit)
     wait_until(lambda: memory_used() < limit)
     assert client.model("m").state == "warm"
@@ -283,9 +288,10 @@ def test_an_idle_engine_exits_and_frees_the_gpu_until_the_next_call(part, start_
 def test_the_budget_evicts_the_least_recently_used_model(start_daemon, load):
     """Three models' weights alone pass the budget, whatever else a model costs on this device."""
     client, x = start_daemon(gpu_memory_budget="180MB").connect(), np.ones((1, 4096), np.float32)
-    first = small_models.matmul(4096)
-    load(client, first, "m0")
-    for seed in (1, 2):
-        load(client, small_models.matmul(4096, seed), f"m{seed}")
-    assert (client.model("m0").state, client.model("m2").state) == ("cold", "warm")
-    assert_close(client.infer("m0", {"x": x})["y"], on_cpu(first)({"x": x})["y"])
+    expected = {}
+    for seed, name in enumerate("abc"):
+        load(client, source := small_models.matmul(4096, seed), name)
+        expected[name] = on_cpu(source)({"x": x})["y"]
+    for name in "cba":  # With no compiler, which also has models evicted.
+        assert_close(client.infer(name, {"x": x})["y"], expected[name])
+    wait_until(lambda: [client.model(name).state for name in "ac"] == ["warm", "cold"])

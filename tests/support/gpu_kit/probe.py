@@ -46,8 +46,18 @@ def facts() -> Found:
 def cuda() -> Found:
     if (found := facts())["kind"] == FAKE:  # It comes with a stand-in for the providers.
         _need("onnxruntime", "onnxruntime")
-    elif "onnxruntime-gpu" not in versions():
+        return found
+    if "onnxruntime-gpu" not in versions():
         raise Missing("the package onnxruntime-gpu")
+    import onnxruntime
+
+    onnxruntime.preload_dlls()
+    major = onnxruntime.cuda_version.partition(".")[0]
+    for library in (f"libcudart.so.{major}", f"libcublas.so.{major}", "libcudnn.so.9"):
+        try:
+            ctypes.CDLL(library)
+        except OSError:
+            raise Missing(f"{library}, from the wheels of `cuda-libraries`") from None
     return found
 
 

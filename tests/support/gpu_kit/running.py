@@ -15,7 +15,7 @@ from gpu_kit import ROOT
 from gpu_kit.results import TITLES, Results
 
 Command = Sequence[str | Path]
-_PROBE_TIMEOUT = 20
+_PROBE_TIMEOUT = 40
 _KEPT_OUTPUT = 6000
 
 
