@@ -27,7 +27,7 @@ LENGTHY := $(foreach name,balancer crashes dask doctor examples fake_gpus sessio
 export ORT_DISABLE_TELEMETRY := 1
 
 .PHONY: test-lowest soak soak-short fuzz whisper bench-sessions bench-scaling
-.PHONY: demo install-cuda test test-lengthy test-slow test-providers test-gpu test-packaging test-systemd lavapipe
+.PHONY: demo install-cuda test test-lengthy test-slow test-providers test-packaging test-systemd lavapipe
 .PHONY: lint protos check-protos bench bench-caches bench-jobs bench-overhead bench-tracing clean
 
 demo: $(VENV)/.installed
@@ -55,8 +55,19 @@ test-slow: $(VENV)/.dev
 test-providers: $(VENV)/.dev $(WHEEL_VENV)/.installed
 	$(BIN)/pytest -m providers
 
-test-gpu: $(VENV)/.dev install-cuda
-	$(BIN)/pytest -m gpu
+# These make environments of their own, and only the first needs a network: see docs/gpu-testing.md.
+.PHONY: gpu-wheels test-gpu bench-gpu
+WHEELS ?= build/gpu-wheels
+GPU_KIT := PYTHONPATH=tests/support $(PYTHON) -m gpu_kit
+
+gpu-wheels:
+	$(GPU_KIT) wheels --wheels $(WHEELS) $(FLAGS)
+
+test-gpu:
+	$(GPU_KIT) test --wheels $(WHEELS) $(FLAGS)
+
+bench-gpu:
+	$(GPU_KIT) bench --wheels $(WHEELS) $(FLAGS)
 
 soak: $(VENV)/.installed
 	PYTHONPATH=tests/support $(BIN)/python -m soak
