@@ -23,6 +23,7 @@ def _tracing(
 ) -> Callable[Concatenate[Calls, P], AsyncIterator[Capture]]:
     async def trace(self: Calls, /, *args: P.args, **kwargs: P.kwargs) -> AsyncIterator[Capture]:
         """Trace for the length of an `async with` block. Takes the arguments of `start_trace`."""
+        kwargs.setdefault("temporary", True)
         capture = await start(self, *args, **kwargs)
         try:
             yield capture

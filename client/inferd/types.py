@@ -169,6 +169,7 @@ class Model(Struct, frozen=True, kw_only=True):
     graph_name: str = ""
     domain: str = ""
     description: str = ""
+    temporary: bool = False
 
 
 class Machine(Struct, frozen=True):

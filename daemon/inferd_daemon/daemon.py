@@ -65,6 +65,7 @@ async def serve(settings: Settings, source: Source, lifeline: socket.socket | No
         server: Server = grpc_server.Server(services, access)
         memory.finish_starting()
         services.recorder.recover()
+        await services.leases.recover()
         services.journal.note("start", detail=f"inferd {__version__}")
         services.addresses = await server.start(addresses)
         # The watchdog goes on through the stop.
@@ -170,6 +171,8 @@ async def _drain(services: Services, server: "Server", notifier: Notifier) -> No
     services.journal.note("stop")
     services.journal.flush()
     await asyncio.gather(services.recorder.close(), services.profiles.close())
+    with suppress(TimeoutError):  # The engine may hang, and the next start does the rest.
+        await asyncio.wait_for(services.leases.close(), _ANSWER_SECONDS)
 
 
 async def _finish_calls(services: Services, server: "Server") -> None:

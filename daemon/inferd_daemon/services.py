@@ -25,12 +25,13 @@ from inferd_daemon.models.builds import Builder
 from inferd_daemon.models.catalog import Catalog
 from inferd_daemon.models.exports import Exporter
 from inferd_daemon.models.inspections import Inspector
+from inferd_daemon.models.leases import ModelLeases
 from inferd_daemon.models.leftovers import Leftovers
 from inferd_daemon.models.planning import Planner
 from inferd_daemon.models.preloading import LastLoads, Preloader
 from inferd_daemon.models.proofs import Prover
 from inferd_daemon.models.quarantine import Quarantine
-from inferd_daemon.models.registry import Registration
+from inferd_daemon.models.registry import Registry
 from inferd_daemon.models.routes import Routes
 from inferd_daemon.models.tuning import Tuner
 from inferd_daemon.models.warming import Warmer
@@ -78,7 +79,7 @@ class Services:
         self.recorder = CaptureControl(recordings, self.traces, state.scratch, group)
         self.profiles = ProfileDir(settings.profile_dir, recordings, state.scratch)
 
-        registry = Table(state.database, "models", Registration)
+        registry = Registry(state.database)
         self.blobs = Blobs(state.folder / "blobs", state.scratch, settings.max_model_size)
         self.cache = DiskCache(settings.cache_dir, int(settings.cache_size))
         self.routes = Routes(engines, counters, self.cache, self.journal)
@@ -94,6 +95,7 @@ class Services:
             self.profiles,
             settings.keep_versions,
         )
+        self.leases = ModelLeases(self.catalog, self.leftovers, state.folder / "leases")
         self.exporter = Exporter(planner, builder, self.leftovers)
         self.inspector = Inspector(
             self.catalog,

@@ -38,6 +38,7 @@ def _tracing(
 ) -> Callable[Concatenate["Client", P], Iterator[Capture]]:
     def trace(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> Iterator[Capture]:
         """Trace for the length of a `with` block. Takes the arguments of `start_trace`."""
+        kwargs.setdefault("temporary", True)
         capture = start(self, *args, **kwargs)
         try:
             yield capture

@@ -18,7 +18,7 @@ class Calls(
     """Every call takes `timeout`, in seconds, and within it waits for a daemon that restarts."""
 
     async def close(self) -> None:
-        """Close the connection, its lanes and its sessions."""
+        """Close the connection, its lanes and its sessions, and end what it made temporary."""
         self._channel.close()
 
     async def status(self, *, timeout: float | None = None) -> Status:

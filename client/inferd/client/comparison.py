@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -32,9 +32,6 @@ DEFAULT_DURATION = "2s"
 
 _FEWEST_ROUNDS = 5
 _SAMPLES_IN_DURATION = 40
-_REMOVAL_SECONDS = 10.0
-_KEEP_ALIVE_SECONDS = 600.0
-"""Frees the memory of a temporary model whose client was killed before it could remove it."""
 
 
 class _LoadedSide(NamedTuple):
@@ -61,7 +58,7 @@ class ComparisonCalls(IntermediateCalls, InferenceCalls):
 
         Inputs are random unless given, or made by a function of the signature that both share.
         `tensors` and `limit` choose among A's inner tensors, and the timing takes `duration`.
-        What has to be loaded gets a temporary name, and is removed afterwards.
+        What has to be loaded is a temporary model, which ends with the call.
         """
         selection = Selection(parse_size(limit), patterns(tensors), as_float=True)
         seconds, report = parse_duration(duration), progress or ignore
@@ -112,27 +109,22 @@ class ComparisonCalls(IntermediateCalls, InferenceCalls):
             yield _LoadedSide(Side(served.name, served.device, options), served)
             return
         if served:
-            label, files = served.name, await self._files(served, deadline)
+            label, uploaded, files = served.name, [], await self._files(served, deadline)
         else:
             found, _ = await self._upload_model(source, progress, time_left(deadline))
-            label, files = found.description, [local.file for local in found.files]
+            label, uploaded = found.description, found.files
+            files = [local.file for local in uploaded]
         name = f"compare-{os.urandom(6).hex()}"
         request = build(
-            models_pb2.LoadModelRequest,
-            name=name,
-            files=files,
-            source=label,
-            options=options,
-            keep_alive=_KEEP_ALIVE_SECONDS,
+            models_pb2.LoadModelRequest, name=name, files=files, source=label, options=options
         )
         try:
-            model = await self._load(request, progress, deadline)
+            model = await self._load(request, uploaded, progress, deadline, temporary=True)
             yield _LoadedSide(Side(label, model.device, options), model)
         except errors.Error as error:
             raise type(error)(str(error).replace(name, label)) from None
         finally:
-            with suppress(errors.NotFound):  # The load failed, or was cut short.
-                await self.remove(name, timeout=_REMOVAL_SECONDS)
+            await self._channel.release((Model, name))
 
     async def _files(self, model: Model, deadline: Deadline) -> list[File]:
         request = intermediates_pb2.ListModelFilesRequest(name=model.name, version=model.version)

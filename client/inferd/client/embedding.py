@@ -1,5 +1,6 @@
 """A private daemon, for scripts, notebooks and tests."""
 
+import fcntl
 import importlib.util
 import os
 import shutil
@@ -8,12 +9,16 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from inferd.client.blocking import Client, connect
 from inferd.errors import FailedPrecondition, Unavailable
+from inferd.forks import no_fork
+from inferd.transport import addresses
+from inferd.transport.connections import Link
 
+_IN_USE = "in-use.lock"
 _READY = b"ready"
 _STOP_SECONDS = 120
 
@@ -30,7 +35,7 @@ def embedded(**settings: object) -> Iterator[Client]:
         raise FailedPrecondition(
             "a private daemon needs the whole of inferd, and only its client is installed"
         )
-    with _own_folder() as folder:
+    with _own_folder() as (folder, lock):
         defaults = {
             "listen": f"unix:{folder}/inferd.sock",
             "state_dir": Path(folder, "state"),
@@ -43,26 +48,46 @@ def embedded(**settings: object) -> Iterator[Client]:
             for name, value in (defaults | chosen).items()
             for item in (value if isinstance(value, list | tuple) else [value])
         ]
-        with _daemon([f"--temporary={folder}", *flags]) as address, connect(address) as client:
+        with (
+            _daemon([f"--temporary={folder}", *flags], lock) as address,
+            connect(address) as client,
+        ):
             yield client
 
 
 @contextmanager
-def _own_folder() -> Iterator[str]:
+def _own_folder() -> Iterator[tuple[str, int]]:
+    """Yield a new folder, and the descriptor of a lock that shows it to be in use."""
+    _delete_abandoned_folders()
     folder, owner = tempfile.mkdtemp(prefix="inferd-"), os.getpid()
     try:
-        yield folder
+        with (unlocked := Path(folder, "new.lock")).open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            unlocked.rename(Path(folder, _IN_USE))
+            yield folder, lock.fileno()
     finally:
         if os.getpid() == owner:  # A forked child may leave the block too.
             shutil.rmtree(folder, ignore_errors=True)
 
 
+def _delete_abandoned_folders() -> None:
+    """Delete the folders of private daemons that were killed together with their programs."""
+    for folder in Path(tempfile.gettempdir()).glob("inferd-*"):
+        with suppress(OSError):
+            if addresses.is_own(folder):
+                with (folder / _IN_USE).open() as lock:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    shutil.rmtree(folder)
+
+
 @contextmanager
-def _daemon(flags: list[str]) -> Iterator[str]:
+def _daemon(flags: list[str], lock: int) -> Iterator[str]:
     """Run a daemon that says on a lifeline how its start went, and stops when that closes."""
-    ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    owner = os.getpid()
-    with ours:
+    lifeline, owner = Link(), os.getpid()  # A forked child closes its copy of a link.
+    with no_fork:
+        ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        lifeline.socket = ours
+    with closing(lifeline):
         with theirs:
             process = subprocess.Popen(
                 [
@@ -74,7 +99,7 @@ def _daemon(flags: list[str]) -> Iterator[str]:
                     *flags,
                 ],
                 stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[theirs.fileno(), lock],
                 start_new_session=True,  # Ctrl-C in a notebook is not meant for it.
             )
         try:

@@ -9,6 +9,7 @@ from inferd import errors, names, sources
 from inferd.client import arguments
 from inferd.client.arguments import Duration, build_request
 from inferd.client.base import Base, OnProgress, follow, ignore, upload_missing
+from inferd.sources import LocalFile
 from inferd.transport.grpc_connections import with_chunks
 from inferd.transport.waiting import Deadline, deadline_after
 from inferd.types import Goal, Model, ModelOptions, TuneOptions, TuneReport
@@ -30,6 +31,7 @@ class ModelCalls(Base):
         pin: bool | None = None,
         keep_alive: Duration | None = None,
         if_absent: bool = False,
+        temporary: bool = False,
         progress: OnProgress | None = None,
         timeout: float | None = None,
     ) -> Model:
@@ -40,6 +42,9 @@ class ModelCalls(Base):
 
         With `if_absent`, it returns the model that has this name as it is, or else loads it. An
         application should load so, or its start would undo an operator's swap or rollback.
+
+        A `temporary` model is not stored, and is removed once every client that loaded it so has
+        closed or died. It replaces no other model.
         """
         if name is not None:
             names.check_model_name(name)
@@ -48,7 +53,8 @@ class ModelCalls(Base):
         if if_absent:
             name = name or sources.default_name(source)
             with suppress(errors.NotFound):  # This only saves the files' trip: the daemon decides.
-                return await self.model(name, timeout=timeout)
+                if not (present := await self.model(name, timeout=timeout)).temporary:
+                    return present
         found, deadline = await self._upload_model(source, report, timeout)
         request = build(
             models_pb2.LoadModelRequest,
@@ -59,11 +65,7 @@ class ModelCalls(Base):
             if_absent=if_absent,
             **settings,
         )
-        try:
-            return await self._load(request, report, deadline)
-        except errors.NotFound:  # Removing another model took a file that the daemon had just now.
-            await upload_missing(self._channel, found.files, report, deadline)
-            return await self._load(request, report, deadline)
+        return await self._load(request, found.files, report, deadline, temporary=temporary)
 
     async def model(
         self, name: str, *, version: int | None = None, timeout: float | None = None
@@ -120,6 +122,7 @@ class ModelCalls(Base):
         """Forget a model, and delete the files that no other model uses."""
         request = build(models_pb2.RemoveModelRequest, name=name)
         await self._call_once(request, timeout)
+        self._channel.drop((Model, name))
 
     async def tune(
         self,
@@ -153,7 +156,24 @@ class ModelCalls(Base):
         return read(response.model, Model)
 
     async def _load(
-        self, request: models_pb2.LoadModelRequest, progress: OnProgress, deadline: Deadline
+        self,
+        request: models_pb2.LoadModelRequest,
+        uploaded: list[LocalFile],
+        progress: OnProgress,
+        deadline: Deadline,
+        *,
+        temporary: bool,
     ) -> Model:
-        receive = partial(follow, Model, progress)
-        return await self._channel.stream(lambda: [request], receive, deadline)
+        channel, receive = self._channel, partial(follow, Model, progress)
+
+        async def attempt() -> Model:
+            if temporary:
+                lease = models_pb2.LeaseModelRequest(load=request)
+                return await channel.lease(lease, receive, lambda m: (Model, m.name), deadline)
+            return await channel.stream(lambda: [request], receive, deadline)
+
+        try:
+            return await attempt()
+        except errors.NotFound:  # Removing another model took a file that the daemon had just now.
+            await upload_missing(channel, uploaded, progress, deadline)
+            return await attempt()

@@ -8,6 +8,7 @@ from inferd.analysis.trace.file import Trace
 from inferd.client import arguments
 from inferd.client.arguments import Duration, Size
 from inferd.client.base import Base
+from inferd.errors import Internal
 from inferd.transport.waiting import deadline_after
 from inferd.types import Capture, CaptureOptions, History
 from inferd.v1 import history_pb2, traces_pb2
@@ -27,6 +28,7 @@ class TraceCalls(Base):
         max_size: Size | None = None,
         cuda_gpu_trace: bool = False,
         id: str | None = None,
+        temporary: bool = False,
         timeout: float | None = None,
     ) -> Capture:
         """Start tracing one model, several, or by default all. One capture runs at a time.
@@ -34,7 +36,8 @@ class TraceCalls(Base):
         It ends after `duration` or `runs`, if given, and keeps the newest requests that fit in
         `max_size`. `sample=N` records one request in N. `slower_than` records every request that
         took so long, and times the operators of only one in `sample`, by default 100. `id` names
-        the trace, so that several daemons' can share one.
+        the trace, so that several daemons' can share one. A `temporary` capture also ends when this
+        client closes or dies.
         """
         options = CaptureOptions(
             models=arguments.model_names(model),
@@ -47,14 +50,21 @@ class TraceCalls(Base):
             cuda_gpu_trace=cuda_gpu_trace,
         )
         request = build(traces_pb2.StartTraceRequest, options=options, id=id)
+        if temporary:
+            lease, deadline = traces_pb2.LeaseTraceRequest(start=request), deadline_after(timeout)
+            return await self._channel.lease(lease, _started, lambda c: (Capture, c.id), deadline)
         response = await self._call_once(request, timeout)
         return read(response.capture, Capture)
 
     async def stop_trace(self, id: str | None = None, *, timeout: float | None = None) -> Capture:
         """End the running capture, or the one with that id, and return once it is stored."""
         request = build(traces_pb2.StopTraceRequest, id=id)
-        response = await self._call_once(request, timeout)
-        return read(response.capture, Capture)
+        try:
+            capture = read((await self._call_once(request, timeout)).capture, Capture)
+            id = capture.id
+        finally:
+            self._channel.drop((Capture, id))
+        return capture
 
     async def traces(self, *, timeout: float | None = None) -> list[Capture]:
         """The stored traces and the running capture, oldest first."""
@@ -98,3 +108,9 @@ class TraceCalls(Base):
         request = build(history_pb2.GetHistoryRequest, model=model, **times)
         response = await self._call(request, timeout)
         return read(response.history, History)
+
+
+async def _started(responses: AsyncGenerator[traces_pb2.LeaseTraceResponse]) -> Capture:
+    async for response in responses:
+        return read(response.capture, Capture)
+    raise Internal("the daemon ended the call before its result")

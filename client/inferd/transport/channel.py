@@ -1,8 +1,9 @@
 """A client's way to its daemon: the RPCs, and the pools that they and its lanes come from."""
 
+import sys
 import weakref
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable, Iterable
+from contextlib import aclosing, suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -25,6 +26,7 @@ _BALANCED_SECONDS = 2.0
 """A balancer picks a daemon for each RPC. One that lasted could be neither drained nor moved."""
 _MOST_SHORTAGES, _SHORTAGE_SECONDS = 20, 0.05
 """Other threads may hold the last descriptors for a moment, while they try to open lanes."""
+_RELEASE_SECONDS = 10.0
 _CLOSED = "this client is closed"
 
 
@@ -39,6 +41,9 @@ class Channel:
         """Whether lanes can be had. A Unix socket may be a balancer's, or a tunnel's."""
         self._pools = weakref.WeakSet[Pool[Any]]()
         self._rpcs: Pool[GrpcConnection] = self.new_pool(_MOST_RPCS)
+        self._leased: Pool[GrpcConnection] = self.new_pool(sys.maxsize, expires=False)
+        """Leases have their own pool, so that no call waits for one. The daemon limits them."""
+        self._leases: dict[Hashable, GrpcConnection] = {}
 
     async def open(self) -> None:
         """Fail at once if no daemon is there: only one that was seen before is waited for."""
@@ -68,6 +73,7 @@ class Channel:
         self._is_closed = True
         for pool in list(self._pools):
             pool.close(errors.FailedPrecondition(_CLOSED))
+        self._leases.clear()
 
     def new_pool(self, size: int = POOL_SIZE, *, expires: bool = True) -> Pool[Any]:
         """One that closes with the client."""
@@ -99,19 +105,58 @@ class Channel:
     ) -> T:
         """Make an RPC with many requests or responses. Each attempt calls both functions afresh."""
 
-        async def responses(connection: GrpcConnection) -> AsyncGenerator[Any]:
-            while (response := await connection.read(deadline)) is not None:
-                yield response
-
         async def converse(connection: GrpcConnection) -> T:
             await connection.write(requests(), deadline, is_all=True)
-            async with aclosing(responses(connection)) as each:
+            async with aclosing(_responses(connection, deadline)) as each:
                 result = await consume(each)
                 async for _ in each:  # Up to the status.
                     pass
                 return result
 
         return await self.retrying(partial(self.using, self._rpcs, converse, deadline), deadline)
+
+    async def lease(
+        self,
+        request: Any,
+        consume: Callable[[AsyncGenerator[Any]], Awaitable[T]],
+        key: Callable[[T], Hashable],
+        deadline: Deadline,
+    ) -> T:
+        """Make an RPC that stays open after its result, until `release` or the client's end.
+
+        The daemon keeps what it made for as long as that. It replaces a lease with the same key.
+        """
+
+        async def attempt() -> T:
+            connection = await self.acquire(self._leased, deadline, may_wait=False)
+            try:
+                await connection.write([request], deadline, is_all=False)
+                async with aclosing(_responses(connection, deadline)) as each:
+                    result = await consume(each)
+            except BaseException:
+                self._leased.discard(connection)
+                raise
+            self.drop(key(result))
+            self._leases[key(result)] = connection
+            return result
+
+        return await self.retrying(attempt, deadline)
+
+    async def release(self, key: Hashable) -> None:
+        """End a lease, and wait until the daemon has freed what it held."""
+        if connection := self._leases.pop(key, None):
+            deadline = deadline_after(_RELEASE_SECONDS)
+            try:
+                with suppress(errors.Error, DaemonAway, Retry):  # To hang up ends it too.
+                    await connection.write((), deadline, is_all=True)
+                    await connection.read(deadline)
+            finally:
+                self._leased.discard(connection)
+
+    def drop(self, key: Hashable) -> None:
+        """End a lease, if there is one, without waiting."""
+        if connection := self._leases.pop(key, None):
+            self._leased.discard(connection)
 
     async def retrying(
         self, attempt: Callable[[], Awaitable[T]], deadline: Deadline, **policy: bool
@@ -204,6 +249,11 @@ class Channel:
             return response
 
         return await self.using(self._rpcs, converse, deadline)
+
+
+async def _responses(connection: GrpcConnection, deadline: Deadline) -> AsyncGenerator[Any]:
+    while (response := await connection.read(deadline)) is not None:
+        yield response
 
 
 class NoLane(Exception):

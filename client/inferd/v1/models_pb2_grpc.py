@@ -39,6 +39,11 @@ class ModelServiceStub(object):
                 request_serializer=inferd_dot_v1_dot_models__pb2.LoadModelRequest.SerializeToString,
                 response_deserializer=inferd_dot_v1_dot_models__pb2.LoadModelResponse.FromString,
                 _registered_method=True)
+        self.LeaseModel = channel.stream_stream(
+                '/inferd.v1.ModelService/LeaseModel',
+                request_serializer=inferd_dot_v1_dot_models__pb2.LeaseModelRequest.SerializeToString,
+                response_deserializer=inferd_dot_v1_dot_models__pb2.LeaseModelResponse.FromString,
+                _registered_method=True)
         self.GetModel = channel.unary_unary(
                 '/inferd.v1.ModelService/GetModel',
                 request_serializer=inferd_dot_v1_dot_models__pb2.GetModelRequest.SerializeToString,
@@ -79,6 +84,19 @@ class ModelServiceServicer(object):
         or options under a name in use become its next version, with no failed request; if they do
         not load, nothing changes. The stream reports progress and ends with the model. Cancelling it
         stops the compiler, unless another load waits for the same result.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LeaseModel(self, request_iterator, context):
+        """Loads a temporary model, and holds a lease on it for as long as the stream is open. The model
+        is never stored, and is removed when its last lease ends. Send one request. To end the lease,
+        cancel the call, or end the requests and wait for the status, which comes after the removal.
+
+        A temporary model that has this name, these files and these options is shared. Any other model
+        of the name stays as it is, and the call fails with FAILED_PRECONDITION unless `if_absent` is
+        set. A lease never removes a stored model, and LoadModel makes a temporary model a stored one.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -131,6 +149,11 @@ def add_ModelServiceServicer_to_server(servicer, server):
                     servicer.LoadModel,
                     request_deserializer=inferd_dot_v1_dot_models__pb2.LoadModelRequest.FromString,
                     response_serializer=inferd_dot_v1_dot_models__pb2.LoadModelResponse.SerializeToString,
+            ),
+            'LeaseModel': grpc.stream_stream_rpc_method_handler(
+                    servicer.LeaseModel,
+                    request_deserializer=inferd_dot_v1_dot_models__pb2.LeaseModelRequest.FromString,
+                    response_serializer=inferd_dot_v1_dot_models__pb2.LeaseModelResponse.SerializeToString,
             ),
             'GetModel': grpc.unary_unary_rpc_method_handler(
                     servicer.GetModel,
@@ -190,6 +213,33 @@ class ModelService(object):
             '/inferd.v1.ModelService/LoadModel',
             inferd_dot_v1_dot_models__pb2.LoadModelRequest.SerializeToString,
             inferd_dot_v1_dot_models__pb2.LoadModelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LeaseModel(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/inferd.v1.ModelService/LeaseModel',
+            inferd_dot_v1_dot_models__pb2.LeaseModelRequest.SerializeToString,
+            inferd_dot_v1_dot_models__pb2.LeaseModelResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -26,15 +26,15 @@ from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16inferd/v1/traces.proto\x12\tinferd.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x8a\x02\n\x07\x43\x61pture\x12\n\n\x02id\x18\x01 \x01(\t\x12&\n\x05state\x18\x02 \x01(\x0e\x32\x17.inferd.v1.CaptureState\x12*\n\x07options\x18\x03 \x01(\x0b\x32\x19.inferd.v1.CaptureOptions\x12.\n\nstart_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0c\n\x04runs\x18\x06 \x01(\x04\x12\x14\n\x0c\x64ropped_runs\x18\x07 \x01(\x04\x12\x0c\n\x04size\x18\x08 \x01(\x04\x12\x0f\n\x07problem\x18\t \x01(\t\"\x8a\x02\n\x0e\x43\x61ptureOptions\x12\x0e\n\x06models\x18\x01 \x03(\t\x12\x15\n\x08max_size\x18\x02 \x01(\x04H\x00\x88\x01\x01\x12+\n\x08\x64uration\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x11\n\x04runs\x18\x04 \x01(\x04H\x01\x88\x01\x01\x12\x13\n\x06sample\x18\x05 \x01(\rH\x02\x88\x01\x01\x12.\n\x0bslower_than\x18\x06 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x13\n\x0bkeep_inputs\x18\x07 \x01(\x08\x12\x16\n\x0e\x63uda_gpu_trace\x18\x08 \x01(\x08\x42\x0b\n\t_max_sizeB\x07\n\x05_runsB\t\n\x07_sample\"K\n\x11StartTraceRequest\x12*\n\x07options\x18\x01 \x01(\x0b\x32\x19.inferd.v1.CaptureOptions\x12\n\n\x02id\x18\x02 \x01(\t\"9\n\x12StartTraceResponse\x12#\n\x07\x63\x61pture\x18\x01 \x01(\x0b\x32\x12.inferd.v1.Capture\"\x1e\n\x10StopTraceRequest\x12\n\n\x02id\x18\x01 \x01(\t\"8\n\x11StopTraceResponse\x12#\n\x07\x63\x61pture\x18\x01 \x01(\x0b\x32\x12.inferd.v1.Capture\"\x13\n\x11ListTracesRequest\":\n\x12ListTracesResponse\x12$\n\x08\x63\x61ptures\x18\x01 \x03(\x0b\x32\x12.inferd.v1.Capture\"\x1e\n\x10PullTraceRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\"\n\x11PullTraceResponse\x12\r\n\x05\x63hunk\x18\x01 \x01(\x0c\" \n\x12RemoveTraceRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\x15\n\x13RemoveTraceResponse*\x9e\x01\n\x0c\x43\x61ptureState\x12\x1d\n\x19\x43\x41PTURE_STATE_UNSPECIFIED\x10\x00\x12\x1b\n\x17\x43\x41PTURE_STATE_RECORDING\x10\x01\x12\x1a\n\x16\x43\x41PTURE_STATE_COMPLETE\x10\x02\x12\x1c\n\x18\x43\x41PTURE_STATE_INCOMPLETE\x10\x03\x12\x18\n\x14\x43\x41PTURE_STATE_FAILED\x10\x04\x32\x84\x03\n\x0cTraceService\x12I\n\nStartTrace\x12\x1c.inferd.v1.StartTraceRequest\x1a\x1d.inferd.v1.StartTraceResponse\x12\x46\n\tStopTrace\x12\x1b.inferd.v1.StopTraceRequest\x1a\x1c.inferd.v1.StopTraceResponse\x12I\n\nListTraces\x12\x1c.inferd.v1.ListTracesRequest\x1a\x1d.inferd.v1.ListTracesResponse\x12H\n\tPullTrace\x12\x1b.inferd.v1.PullTraceRequest\x1a\x1c.inferd.v1.PullTraceResponse0\x01\x12L\n\x0bRemoveTrace\x12\x1d.inferd.v1.RemoveTraceRequest\x1a\x1e.inferd.v1.RemoveTraceResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16inferd/v1/traces.proto\x12\tinferd.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x8a\x02\n\x07\x43\x61pture\x12\n\n\x02id\x18\x01 \x01(\t\x12&\n\x05state\x18\x02 \x01(\x0e\x32\x17.inferd.v1.CaptureState\x12*\n\x07options\x18\x03 \x01(\x0b\x32\x19.inferd.v1.CaptureOptions\x12.\n\nstart_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0c\n\x04runs\x18\x06 \x01(\x04\x12\x14\n\x0c\x64ropped_runs\x18\x07 \x01(\x04\x12\x0c\n\x04size\x18\x08 \x01(\x04\x12\x0f\n\x07problem\x18\t \x01(\t\"\x8a\x02\n\x0e\x43\x61ptureOptions\x12\x0e\n\x06models\x18\x01 \x03(\t\x12\x15\n\x08max_size\x18\x02 \x01(\x04H\x00\x88\x01\x01\x12+\n\x08\x64uration\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x11\n\x04runs\x18\x04 \x01(\x04H\x01\x88\x01\x01\x12\x13\n\x06sample\x18\x05 \x01(\rH\x02\x88\x01\x01\x12.\n\x0bslower_than\x18\x06 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x13\n\x0bkeep_inputs\x18\x07 \x01(\x08\x12\x16\n\x0e\x63uda_gpu_trace\x18\x08 \x01(\x08\x42\x0b\n\t_max_sizeB\x07\n\x05_runsB\t\n\x07_sample\"K\n\x11StartTraceRequest\x12*\n\x07options\x18\x01 \x01(\x0b\x32\x19.inferd.v1.CaptureOptions\x12\n\n\x02id\x18\x02 \x01(\t\"9\n\x12StartTraceResponse\x12#\n\x07\x63\x61pture\x18\x01 \x01(\x0b\x32\x12.inferd.v1.Capture\"@\n\x11LeaseTraceRequest\x12+\n\x05start\x18\x01 \x01(\x0b\x32\x1c.inferd.v1.StartTraceRequest\"9\n\x12LeaseTraceResponse\x12#\n\x07\x63\x61pture\x18\x01 \x01(\x0b\x32\x12.inferd.v1.Capture\"\x1e\n\x10StopTraceRequest\x12\n\n\x02id\x18\x01 \x01(\t\"8\n\x11StopTraceResponse\x12#\n\x07\x63\x61pture\x18\x01 \x01(\x0b\x32\x12.inferd.v1.Capture\"\x13\n\x11ListTracesRequest\":\n\x12ListTracesResponse\x12$\n\x08\x63\x61ptures\x18\x01 \x03(\x0b\x32\x12.inferd.v1.Capture\"\x1e\n\x10PullTraceRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\"\n\x11PullTraceResponse\x12\r\n\x05\x63hunk\x18\x01 \x01(\x0c\" \n\x12RemoveTraceRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\x15\n\x13RemoveTraceResponse*\x9e\x01\n\x0c\x43\x61ptureState\x12\x1d\n\x19\x43\x41PTURE_STATE_UNSPECIFIED\x10\x00\x12\x1b\n\x17\x43\x41PTURE_STATE_RECORDING\x10\x01\x12\x1a\n\x16\x43\x41PTURE_STATE_COMPLETE\x10\x02\x12\x1c\n\x18\x43\x41PTURE_STATE_INCOMPLETE\x10\x03\x12\x18\n\x14\x43\x41PTURE_STATE_FAILED\x10\x04\x32\xd3\x03\n\x0cTraceService\x12I\n\nStartTrace\x12\x1c.inferd.v1.StartTraceRequest\x1a\x1d.inferd.v1.StartTraceResponse\x12M\n\nLeaseTrace\x12\x1c.inferd.v1.LeaseTraceRequest\x1a\x1d.inferd.v1.LeaseTraceResponse(\x01\x30\x01\x12\x46\n\tStopTrace\x12\x1b.inferd.v1.StopTraceRequest\x1a\x1c.inferd.v1.StopTraceResponse\x12I\n\nListTraces\x12\x1c.inferd.v1.ListTracesRequest\x1a\x1d.inferd.v1.ListTracesResponse\x12H\n\tPullTrace\x12\x1b.inferd.v1.PullTraceRequest\x1a\x1c.inferd.v1.PullTraceResponse0\x01\x12L\n\x0bRemoveTrace\x12\x1d.inferd.v1.RemoveTraceRequest\x1a\x1e.inferd.v1.RemoveTraceResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'inferd.v1.traces_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_CAPTURESTATE']._serialized_start=1073
-  _globals['_CAPTURESTATE']._serialized_end=1231
+  _globals['_CAPTURESTATE']._serialized_start=1198
+  _globals['_CAPTURESTATE']._serialized_end=1356
   _globals['_CAPTURE']._serialized_start=103
   _globals['_CAPTURE']._serialized_end=369
   _globals['_CAPTUREOPTIONS']._serialized_start=372
@@ -43,22 +43,26 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STARTTRACEREQUEST']._serialized_end=715
   _globals['_STARTTRACERESPONSE']._serialized_start=717
   _globals['_STARTTRACERESPONSE']._serialized_end=774
-  _globals['_STOPTRACEREQUEST']._serialized_start=776
-  _globals['_STOPTRACEREQUEST']._serialized_end=806
-  _globals['_STOPTRACERESPONSE']._serialized_start=808
-  _globals['_STOPTRACERESPONSE']._serialized_end=864
-  _globals['_LISTTRACESREQUEST']._serialized_start=866
-  _globals['_LISTTRACESREQUEST']._serialized_end=885
-  _globals['_LISTTRACESRESPONSE']._serialized_start=887
-  _globals['_LISTTRACESRESPONSE']._serialized_end=945
-  _globals['_PULLTRACEREQUEST']._serialized_start=947
-  _globals['_PULLTRACEREQUEST']._serialized_end=977
-  _globals['_PULLTRACERESPONSE']._serialized_start=979
-  _globals['_PULLTRACERESPONSE']._serialized_end=1013
-  _globals['_REMOVETRACEREQUEST']._serialized_start=1015
-  _globals['_REMOVETRACEREQUEST']._serialized_end=1047
-  _globals['_REMOVETRACERESPONSE']._serialized_start=1049
-  _globals['_REMOVETRACERESPONSE']._serialized_end=1070
-  _globals['_TRACESERVICE']._serialized_start=1234
-  _globals['_TRACESERVICE']._serialized_end=1622
+  _globals['_LEASETRACEREQUEST']._serialized_start=776
+  _globals['_LEASETRACEREQUEST']._serialized_end=840
+  _globals['_LEASETRACERESPONSE']._serialized_start=842
+  _globals['_LEASETRACERESPONSE']._serialized_end=899
+  _globals['_STOPTRACEREQUEST']._serialized_start=901
+  _globals['_STOPTRACEREQUEST']._serialized_end=931
+  _globals['_STOPTRACERESPONSE']._serialized_start=933
+  _globals['_STOPTRACERESPONSE']._serialized_end=989
+  _globals['_LISTTRACESREQUEST']._serialized_start=991
+  _globals['_LISTTRACESREQUEST']._serialized_end=1010
+  _globals['_LISTTRACESRESPONSE']._serialized_start=1012
+  _globals['_LISTTRACESRESPONSE']._serialized_end=1070
+  _globals['_PULLTRACEREQUEST']._serialized_start=1072
+  _globals['_PULLTRACEREQUEST']._serialized_end=1102
+  _globals['_PULLTRACERESPONSE']._serialized_start=1104
+  _globals['_PULLTRACERESPONSE']._serialized_end=1138
+  _globals['_REMOVETRACEREQUEST']._serialized_start=1140
+  _globals['_REMOVETRACEREQUEST']._serialized_end=1172
+  _globals['_REMOVETRACERESPONSE']._serialized_start=1174
+  _globals['_REMOVETRACERESPONSE']._serialized_end=1195
+  _globals['_TRACESERVICE']._serialized_start=1359
+  _globals['_TRACESERVICE']._serialized_end=1826
 # @@protoc_insertion_point(module_scope)

@@ -80,6 +80,18 @@ class StartTraceResponse(_message.Message):
     capture: Capture
     def __init__(self, capture: _Optional[_Union[Capture, _Mapping]] = ...) -> None: ...
 
+class LeaseTraceRequest(_message.Message):
+    __slots__ = ("start",)
+    START_FIELD_NUMBER: _ClassVar[int]
+    start: StartTraceRequest
+    def __init__(self, start: _Optional[_Union[StartTraceRequest, _Mapping]] = ...) -> None: ...
+
+class LeaseTraceResponse(_message.Message):
+    __slots__ = ("capture",)
+    CAPTURE_FIELD_NUMBER: _ClassVar[int]
+    capture: Capture
+    def __init__(self, capture: _Optional[_Union[Capture, _Mapping]] = ...) -> None: ...
+
 class StopTraceRequest(_message.Message):
     __slots__ = ("id",)
     ID_FIELD_NUMBER: _ClassVar[int]

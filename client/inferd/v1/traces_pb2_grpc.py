@@ -39,6 +39,11 @@ class TraceServiceStub(object):
                 request_serializer=inferd_dot_v1_dot_traces__pb2.StartTraceRequest.SerializeToString,
                 response_deserializer=inferd_dot_v1_dot_traces__pb2.StartTraceResponse.FromString,
                 _registered_method=True)
+        self.LeaseTrace = channel.stream_stream(
+                '/inferd.v1.TraceService/LeaseTrace',
+                request_serializer=inferd_dot_v1_dot_traces__pb2.LeaseTraceRequest.SerializeToString,
+                response_deserializer=inferd_dot_v1_dot_traces__pb2.LeaseTraceResponse.FromString,
+                _registered_method=True)
         self.StopTrace = channel.unary_unary(
                 '/inferd.v1.TraceService/StopTrace',
                 request_serializer=inferd_dot_v1_dot_traces__pb2.StopTraceRequest.SerializeToString,
@@ -66,6 +71,14 @@ class TraceServiceServicer(object):
 
     def StartTrace(self, request, context):
         """Starts a capture. One runs at a time: a second fails with FAILED_PRECONDITION.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LeaseTrace(self, request_iterator, context):
+        """Starts a capture that ends with this stream at the latest, and is then stored like any other.
+        Send one request, and keep the stream open.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -104,6 +117,11 @@ def add_TraceServiceServicer_to_server(servicer, server):
                     servicer.StartTrace,
                     request_deserializer=inferd_dot_v1_dot_traces__pb2.StartTraceRequest.FromString,
                     response_serializer=inferd_dot_v1_dot_traces__pb2.StartTraceResponse.SerializeToString,
+            ),
+            'LeaseTrace': grpc.stream_stream_rpc_method_handler(
+                    servicer.LeaseTrace,
+                    request_deserializer=inferd_dot_v1_dot_traces__pb2.LeaseTraceRequest.FromString,
+                    response_serializer=inferd_dot_v1_dot_traces__pb2.LeaseTraceResponse.SerializeToString,
             ),
             'StopTrace': grpc.unary_unary_rpc_method_handler(
                     servicer.StopTrace,
@@ -153,6 +171,33 @@ class TraceService(object):
             '/inferd.v1.TraceService/StartTrace',
             inferd_dot_v1_dot_traces__pb2.StartTraceRequest.SerializeToString,
             inferd_dot_v1_dot_traces__pb2.StartTraceResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LeaseTrace(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/inferd.v1.TraceService/LeaseTrace',
+            inferd_dot_v1_dot_traces__pb2.LeaseTraceRequest.SerializeToString,
+            inferd_dot_v1_dot_traces__pb2.LeaseTraceResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -34,6 +34,8 @@ class Journal(Observer):
         self._rows: dict[tuple[str, int], tuple[Row, _Snapshot]] = {}
         self.totals = Counter[tuple[str, str]]()
         """Events since the start, by kind and subject. Others add counts that are only metrics."""
+        self._kinds: dict[str, set[str]] = {"": set()}
+        """The kinds that each served model has in `totals`. The empty name is the daemon."""
         self._minute = _this_minute()
         self._periods: list[tuple[int, str, int, int, int, bytes]] = []
         self._incidents: dict[_IncidentKey, tuple[float, int]] = {}
@@ -41,13 +43,25 @@ class Journal(Observer):
 
     def follow(self, model: str, version: int, row: Row) -> None:
         self._rows[model, version] = row, _Snapshot(Counts(0, 0, 0), Counter())
+        self._kinds.setdefault(model, set())
 
     def unfollow(self, model: str, version: int) -> None:
         self._read(model, version)
         del self._rows[model, version]
 
+    def forget(self, model: str) -> None:
+        """Drop the totals of a name that is gone. Its history stays for the retention."""
+        for kind in self._kinds.pop(model, ()):
+            del self.totals[kind, model]
+
+    def count(self, kind: str, model: str) -> None:
+        """Add to a total, unless the model is gone, as it is when its last unload is reported."""
+        if model in self._kinds:
+            self._kinds[model].add(kind)
+            self.totals[kind, model] += 1
+
     def note(self, kind: str, model: str = "", version: int = 0, detail: str = "") -> None:
-        self.totals[kind, model] += 1
+        self.count(kind, model)
         key = _IncidentKey(kind, model, version, detail)
         first, count = self._incidents.get(key, (time.time(), 0))
         self._incidents[key] = first, count + 1

@@ -1,10 +1,10 @@
 """The operations on a model's name: load, swap, roll back, unload and remove."""
 
 import asyncio
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
+from weakref import WeakValueDictionary
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -39,6 +39,8 @@ class Load(Struct, frozen=True):
     if_absent: bool = False
     triton: TritonConfig | None = None
     """The config.pbtxt. If None, a new version has none and an unchanged one keeps its own."""
+    temporary: bool = False
+    """Set by a lease. Such a load takes only a free name, and any other load stores the name."""
 
 
 class Update(Struct, frozen=True):
@@ -46,6 +48,13 @@ class Update(Struct, frozen=True):
     pinned: bool | None = None
     keep_alive: float | None = None
     reinstate: bool = False
+
+
+class _Locks(WeakValueDictionary[str, asyncio.Lock]):
+    """A lock for each name, which exists only while a task holds it or waits for it."""
+
+    def __getitem__(self, name: str) -> asyncio.Lock:
+        return self.setdefault(name, asyncio.Lock())
 
 
 class Catalog:
@@ -61,7 +70,9 @@ class Catalog:
         self._registry = registry
         self._routes, self._warmer, self._leftovers = routes, warmer, leftovers
         self._profiles, self.keep_versions = profiles, keep_versions
-        self._locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._locks = _Locks()
+        self.on_remove: list[Callable[[str], object]] = []
+        """Each is called with a removed model's name, to forget what it knows about that name."""
         for registration in registry.values():
             routes.publish(registration)
 
@@ -104,7 +115,7 @@ class Catalog:
 
     async def _load(self, load: Load, on_stage: OnStage) -> Model:
         names.check_model_name(name := load.name)
-        if load.if_absent and name in self:
+        if _gives_way(load, self._registry.get(name)):
             return self.get(name)
         check_files(load.files)
         _check_keep_alive(load.keep_alive)
@@ -114,7 +125,7 @@ class Catalog:
                 name, load.files, load.options, load.source, on_stage, known
             )
             async with self._locks[name]:
-                if load.if_absent and name in self:  # Another load won while this one compiled.
+                if _gives_way(load, self._registry.get(name)):  # Another load won meanwhile.
                     return self.get(name)
                 before = self._registry.get(name) or Registration(name=name)
                 version = _unchanged(load, before) or _next_version(load, before, prepared)
@@ -123,6 +134,7 @@ class Catalog:
                     self._warmer.supply(name, version.number, prepared)
                     await self._warmer.warm(name, version, on_stage)
                     after = _with_residency(before, load.pinned, load.keep_alive)
+                    after = replace(after, temporary=load.temporary)
                     current = version.number if load.current else before.current
                     self._commit(replace(after.with_version(version), current=current))
                 log.info("model loaded", model=name, version=version.number, source=load.source)
@@ -214,12 +226,17 @@ class Catalog:
             await self._routes.unload(name)
             await self._profiles.save(name, go_on=True)
 
-    async def remove(self, name: str) -> None:
+    async def remove(
+        self, name: str, only_if: Callable[[Registration], bool] = lambda _: True
+    ) -> None:
         self.registration(name)
         async with self._locks[name]:
-            before = self.registration(name)
+            if not only_if(before := self.registration(name)):
+                return
             self._registry.delete(name)
             self._routes.publish(Registration(name=name))
+            for forget in self.on_remove:
+                forget(name)
             log.info("model removed", model=name)
             await self._routes.unload(name)
             await self._profiles.save(name, go_on=False)
@@ -249,6 +266,11 @@ class Catalog:
         remaining = {version.number for version in after.versions}
         await self._routes.settle()
         await self._leftovers.release([v for v in before.versions if v.number not in remaining])
+
+
+def _gives_way(load: Load, before: Registration | None) -> bool:
+    """Whether a load leaves a name as it is. `if_absent` cannot rely on a temporary model."""
+    return before is not None and (load.temporary or (load.if_absent and not before.temporary))
 
 
 def _unchanged(load: Load, before: Registration | None) -> Version | None:

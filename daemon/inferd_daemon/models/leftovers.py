@@ -3,15 +3,29 @@
 import asyncio
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Protocol
 
 from msgspec.structs import replace
 
-from inferd.types import CacheEntry, File
+from inferd.types import CacheEntry, File, ModelOptions
 from inferd_daemon.models.registry import Registration, Version
 from inferd_daemon.models.routes import Routes
 from inferd_daemon.storage.blobs import Blobs
 from inferd_daemon.storage.cache import DiskCache, Manifest
 from inferd_daemon.storage.state import Table
+
+
+class Content(Protocol):
+    """What a version is made of, or what a load would have made one of."""
+
+    @property
+    def files(self) -> Sequence[File]: ...
+    @property
+    def digest(self) -> str: ...
+    @property
+    def options(self) -> ModelOptions: ...
+    @property
+    def provider(self) -> str: ...
 
 
 class Leftovers:
@@ -30,7 +44,7 @@ class Leftovers:
         finally:
             self._arriving.remove(files)
 
-    async def release(self, gone: Sequence[Version]) -> None:
+    async def release(self, gone: Sequence[Content]) -> None:
         """Delete what only these versions used."""
         if gone:
             self._blobs.sweep(self._in_use(), {file.digest for each in gone for file in each.files})
@@ -68,11 +82,11 @@ class Leftovers:
         return [*self._arriving, *(version.files for version in self._versions())]
 
 
-def _serves(entry: Manifest, versions: Sequence[Version]) -> bool:
+def _serves(entry: Manifest, versions: Sequence[Content]) -> bool:
     return any(each.digest == entry.digest and _is_built_as(entry, each) for each in versions)
 
 
-def _is_built_as(entry: Manifest, version: Version) -> bool:
+def _is_built_as(entry: Manifest, version: Content) -> bool:
     """Asking for a device or a provider by name gives the same entry as getting it by default."""
     alike = replace(entry.options, device=version.options.device, provider=version.options.provider)
     return entry.options == version.options or (

@@ -19,6 +19,7 @@ class Quarantine(Observer):
         self._catalog, self.limit, self._group = catalog, limit, group
         self._crash_times: dict[tuple[str, int, str], list[float]] = {}
         self._loading: dict[Engine, set[tuple[str, int]]] = defaultdict(set)
+        catalog.on_remove.append(self._forget)
 
     def blame_call(self, name: str, number: int) -> None:
         self._count_crash(name, number, _CALLS)
@@ -36,6 +37,11 @@ class Quarantine(Observer):
     def engine_died(self, engine: Engine, how: str) -> None:
         for name, number in self._loading.pop(engine, ()):
             self._count_crash(name, number, _LOADS)
+
+    def _forget(self, name: str) -> None:
+        self._crash_times = {
+            key: times for key, times in self._crash_times.items() if key[0] != name
+        }
 
     def _count_crash(self, name: str, number: int, what: str) -> None:
         now, key = time.monotonic(), (name, number, what)

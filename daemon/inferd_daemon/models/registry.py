@@ -1,5 +1,6 @@
 """The names that the daemon serves, as it stores them."""
 
+import sqlite3
 from datetime import datetime
 
 from msgspec import Struct
@@ -10,6 +11,7 @@ from inferd.types import File, ModelOptions, Tuning
 from inferd_daemon.ipc.artifacts import Description
 from inferd_daemon.repository.config import TritonConfig
 from inferd_daemon.storage.blobs import content_digest
+from inferd_daemon.storage.state import Table
 
 
 class Version(Struct, frozen=True, kw_only=True):
@@ -50,6 +52,8 @@ class Registration(Struct, frozen=True, kw_only=True):
     """Oldest first."""
     pinned: bool = False
     keep_alive: float | None = None
+    temporary: bool = False
+    """Whether it lasts only while a client holds a lease on it."""
 
     def version(self, number: int = 0) -> Version:
         """By default, the current one."""
@@ -74,3 +78,22 @@ class Registration(Struct, frozen=True, kw_only=True):
             self.versions, key=lambda v: needed.index(v.number) if v.number in needed else -1
         )
         return replace(self, versions=tuple(v for v in self.versions if v in order[-keep:]))
+
+
+class Registry(Table[Registration]):
+    """Every name that is served. A temporary one is kept only in memory."""
+
+    def __init__(self, database: sqlite3.Connection) -> None:
+        super().__init__(database, "models", Registration)
+
+    def put(self, key: str, record: Registration, *, anyway: bool = False) -> None:
+        if record.temporary:
+            self._records[key] = record
+        else:
+            super().put(key, record, anyway=anyway)
+
+    def delete(self, key: str) -> None:
+        if self[key].temporary:
+            del self._records[key]
+        else:
+            super().delete(key)

@@ -90,6 +90,7 @@ class Routes(Observer):
         self._send(served)
         if not numbers:
             del self._names[registration.name]
+            self._journal.forget(registration.name)
 
     def supply(
         self,
@@ -109,7 +110,7 @@ class Routes(Observer):
             else:
                 entry.tried_shapes.clear()
             entry.artifact, entry.cache_hit = artifact, cache_hit
-            self._journal.totals["cache_hit" if cache_hit else "cache_miss", name] += 1
+            self._journal.count("cache_hit" if cache_hit else "cache_miss", name)
             self._send(self._names[name])
 
     def tried_shapes(self, name: str, number: int) -> set[RowShapes]:
@@ -188,6 +189,7 @@ class Routes(Observer):
             last_use_time=datetime.fromtimestamp(last_use, UTC) if last_use_ns else None,
             pinned=registration.pinned,
             keep_alive=registration.keep_alive,
+            temporary=registration.temporary,
             options=version.options,
             uncompiled_reason=description.uncompiled_reason,
             precompiled=description.precompiled,

@@ -1,11 +1,12 @@
 """The addresses that the daemon listens on."""
 
+import os
 import socket
 import stat
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from inferd.errors import FailedPrecondition
@@ -16,6 +17,8 @@ OWNER_AND_GROUP = 0o660
 
 _DYING_SECONDS = 5.0
 """How long the engine of a daemon that was killed may still hold its socket."""
+_QUIET_SECONDS, _PROBE_SECONDS, _LOST_SECONDS = 20, 10, 50
+"""When a silent TCP peer is first probed, how often after that, and when it counts as gone."""
 
 
 def parse_all(texts: Sequence[str]) -> list[Address]:
@@ -46,6 +49,26 @@ def claim(path: Path, patience: float = 0.0) -> None:
             )
         time.sleep(0.05)
     path.unlink(missing_ok=True)
+
+
+def probe_peers(port: int) -> None:
+    """Have the kernel close a port's connections whose peer has vanished, which ends their leases.
+
+    gRPC's pings cannot do this, since the library reads a connection only during a call. gRPC does
+    not hand out its listening sockets either, so they are found among this process's descriptors.
+    Each connection inherits their options.
+    """
+    for entry in Path("/proc/self/fd").iterdir():
+        with suppress(OSError):  # It has been closed meanwhile, or is no TCP socket.
+            if not entry.is_socket():
+                continue
+            with socket.socket(fileno=os.dup(int(entry.name))) as sock:
+                listens = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+                if listens and sock.getsockname()[1:2] == (port,):
+                    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+                    sock.setsockopt(socket.SOL_TCP, socket.TCP_KEEPIDLE, _QUIET_SECONDS)
+                    sock.setsockopt(socket.SOL_TCP, socket.TCP_KEEPINTVL, _PROBE_SECONDS)
+                    sock.setsockopt(socket.SOL_TCP, socket.TCP_USER_TIMEOUT, _LOST_SECONDS * 1000)
 
 
 @contextmanager

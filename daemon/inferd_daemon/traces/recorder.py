@@ -102,6 +102,11 @@ class CaptureControl:
             self._unclaimed = ""
         return await self._settled(id)
 
+    def release(self, capture: Capture) -> None:
+        """End a capture whose lease has ended, unless it is over already."""
+        if (running := self._running) and running.header.start_time == capture.start_time:
+            self._end(running, claimed=True)
+
     async def open(self, id: str) -> BinaryIO:
         """Open a trace's file, or for the running capture a snapshot of it."""
         if (recording := self._running) and recording.id == id:

@@ -72,6 +72,10 @@ class Activity:
         if at_rest:
             self.check_open()
 
+    @property
+    def is_stopping(self) -> bool:
+        return self._stopping
+
     def check_open(self) -> None:
         if self._stopping:
             raise Unavailable("the daemon is stopping")

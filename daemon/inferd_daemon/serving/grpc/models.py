@@ -32,18 +32,19 @@ from inferd_daemon import memory
 from inferd_daemon.models.catalog import Catalog, Load, Update
 from inferd_daemon.models.exports import Compile, Exporter
 from inferd_daemon.models.inspections import Inspection, Inspector
+from inferd_daemon.models.leases import Lease, ModelLeases
 from inferd_daemon.models.leftovers import Leftovers
 from inferd_daemon.models.tuning import Tuner
 from inferd_daemon.serving.grpc.guard import check_version
 from inferd_daemon.serving.grpc.interceptor import request_id
-from inferd_daemon.serving.grpc.streams import head_and_chunks, with_progress
+from inferd_daemon.serving.grpc.streams import LeaseStreams, head_and_chunks, with_progress
 from inferd_daemon.storage.blobs import Blobs
 from inferd_daemon.storage.cache import DiskCache
 
 
 class ModelService(models_pb2_grpc.ModelServiceServicer):
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
+    def __init__(self, catalog: Catalog, leases: ModelLeases, streams: LeaseStreams) -> None:
+        self._catalog, self._leases, self._streams = catalog, leases, streams
 
     async def LoadModel(
         self, request: models_pb2.LoadModelRequest, context: Any
@@ -53,6 +54,18 @@ class ModelService(models_pb2_grpc.ModelServiceServicer):
             async for event in events:
                 field = "progress" if isinstance(event, Progress) else "model"
                 yield build(models_pb2.LoadModelResponse, **{field: event})
+
+    async def LeaseModel(
+        self, requests: AsyncIterator[models_pb2.LeaseModelRequest], context: Any
+    ) -> AsyncIterator[models_pb2.LeaseModelResponse]:
+        async with self._streams.holding(requests) as (request, releases):
+            releases.push_async_callback(
+                self._leases.release, lease := Lease(read(request.load, Load))
+            )
+            async with aclosing(with_progress(partial(self._leases.acquire, lease))) as events:
+                async for event in events:
+                    field = "progress" if isinstance(event, Progress) else "model"
+                    yield build(models_pb2.LeaseModelResponse, **{field: event})
 
     async def GetModel(
         self, request: models_pb2.GetModelRequest, context: Any

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from inferd.types import CaptureOptions, Status, Usage
+from inferd.types import Capture, CaptureOptions, Status, Usage
 from inferd.v1 import (
     devices_pb2,
     devices_pb2_grpc,
@@ -26,6 +26,7 @@ from inferd_daemon.history import queries
 from inferd_daemon.history.journal import Journal
 from inferd_daemon.models.catalog import Catalog
 from inferd_daemon.serving.grpc.guard import caller
+from inferd_daemon.serving.grpc.streams import LeaseStreams
 from inferd_daemon.supervisor.engines import Engines
 from inferd_daemon.traces.recorder import CaptureControl
 
@@ -75,17 +76,20 @@ class HistoryService(history_pb2_grpc.HistoryServiceServicer):
 
 
 class TraceService(traces_pb2_grpc.TraceServiceServicer):
-    def __init__(self, recorder: CaptureControl, catalog: Catalog) -> None:
-        self._recorder, self._catalog = recorder, catalog
+    def __init__(self, recorder: CaptureControl, catalog: Catalog, streams: LeaseStreams) -> None:
+        self._recorder, self._catalog, self._streams = recorder, catalog, streams
 
     async def StartTrace(
         self, request: traces_pb2.StartTraceRequest, context: Any
     ) -> traces_pb2.StartTraceResponse:
-        options = read(request.options, CaptureOptions)
-        for name in options.models:
-            self._catalog.registration(name)
-        capture = await self._recorder.start(options, request.id)
-        return build(traces_pb2.StartTraceResponse, capture=capture)
+        return build(traces_pb2.StartTraceResponse, capture=await self._start(request))
+
+    async def LeaseTrace(
+        self, requests: AsyncIterator[traces_pb2.LeaseTraceRequest], context: Any
+    ) -> AsyncIterator[traces_pb2.LeaseTraceResponse]:
+        async with self._streams.holding(requests) as (request, releases):
+            releases.callback(self._recorder.release, capture := await self._start(request.start))
+            yield build(traces_pb2.LeaseTraceResponse, capture=capture)
 
     async def StopTrace(
         self, request: traces_pb2.StopTraceRequest, context: Any
@@ -109,3 +113,9 @@ class TraceService(traces_pb2_grpc.TraceServiceServicer):
     ) -> traces_pb2.RemoveTraceResponse:
         await self._recorder.remove(request.id)
         return traces_pb2.RemoveTraceResponse()
+
+    async def _start(self, request: traces_pb2.StartTraceRequest) -> Capture:
+        options = read(request.options, CaptureOptions)
+        for name in options.models:
+            self._catalog.registration(name)
+        return await self._recorder.start(options, request.id)

@@ -51,7 +51,7 @@ from inferd_daemon.serving.grpc.monitoring import (
     TraceService,
     UsageService,
 )
-from inferd_daemon.serving.grpc.streams import CallStreams
+from inferd_daemon.serving.grpc.streams import CallStreams, LeaseStreams
 from inferd_daemon.serving.grpc.tls import server_credentials
 from inferd_daemon.serving.kserve import protocol_pb2_grpc
 from inferd_daemon.serving.kserve.service import GRPCInferenceService
@@ -82,6 +82,7 @@ class Server:
                 # The library reads a connection only during a call, so it answers these late.
                 ("grpc.http2.ping_timeout_ms", _FOR_EVER),
                 ("grpc.http2.settings_timeout", _FOR_EVER),
+                ("grpc.keepalive_time_ms", _FOR_EVER),  # `sockets.probe_peers` does that job.
                 ("grpc.http2.max_frame_size", CHUNK_SIZE),
                 # One more is hung up on at once, where it would otherwise wait to be accepted.
                 ("grpc.max_allowed_incoming_connections", connections),
@@ -89,6 +90,7 @@ class Server:
             ],
         )
         streams = CallStreams(activity, self.guard)
+        leases = LeaseStreams(activity, connections // 2)  # The rest are for calls.
         servicers = [
             (blobs_pb2_grpc, BlobService(services.blobs)),
             (cache_pb2_grpc, CacheService(services.cache, services.leftovers)),
@@ -104,10 +106,10 @@ class Server:
             ),
             (intermediates_pb2_grpc, IntermediateService(services.inspector)),
             (jobs_pb2_grpc, JobService(services.jobs, activity, streams)),
-            (models_pb2_grpc, ModelService(services.catalog)),
+            (models_pb2_grpc, ModelService(services.catalog, services.leases, leases)),
             (sessions_pb2_grpc, SessionService(services.sessions, streams)),
             (status_pb2_grpc, StatusService(services.status)),
-            (traces_pb2_grpc, TraceService(services.recorder, services.catalog)),
+            (traces_pb2_grpc, TraceService(services.recorder, services.catalog, leases)),
             (tuning_pb2_grpc, TuningService(services.tuner)),
             (usage_pb2_grpc, UsageService(services.usage)),
         ]
@@ -171,4 +173,5 @@ class Server:
         if isinstance(address, UnixAddress):
             address.path.chmod(sockets.OWNER_AND_GROUP)
             return address
+        sockets.probe_peers(port)
         return TcpAddress(address.host, port)

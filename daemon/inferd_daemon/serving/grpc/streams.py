@@ -1,11 +1,12 @@
-"""Helpers for streaming RPCs: calls sent as a head and chunks, and progress sent back."""
+"""Helpers for streaming RPCs: calls sent as a head and chunks, progress, and leases."""
 
 import asyncio
 import itertools
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any, TypeVar
 
-from inferd.errors import InvalidArgument
+from inferd.errors import InvalidArgument, ResourceExhausted
 from inferd.types import Progress
 from inferd_daemon.ipc.children import OnStage
 from inferd_daemon.ipc.limits import SESSION_PAUSE_SECONDS
@@ -46,6 +47,42 @@ class CallStreams:
             if part.WhichOneof("part") in (None, "chunk"):
                 raise InvalidArgument("a call must begin with a head, and have no chunks to spare")
             yield part
+
+
+class LeaseStreams:
+    """Serves the streams that keep something alive for as long as their client keeps them open."""
+
+    def __init__(self, activity: Activity, limit: int) -> None:
+        self._activity, self._limit, self._open = activity, limit, 0
+
+    @asynccontextmanager
+    async def holding(
+        self, requests: AsyncIterator[Any]
+    ) -> AsyncIterator[tuple[Any, AsyncExitStack]]:
+        """Yield the stream's request, and a stack that is unwound when the lease ends.
+
+        After the block it waits for that end, though a stop does not. At a stop nothing is unwound,
+        since running calls may need it, and the services release it after the last call.
+        """
+        with self._activity.resting():
+            request = await anext(requests := aiter(requests), None)
+        if request is None:
+            raise InvalidArgument("the call has no request")
+        if self._open >= self._limit:
+            raise ResourceExhausted(
+                f"the daemon holds {self._limit} leases on temporary models and captures, which is "
+                "all that its limit on open files allows; close some clients, or raise that limit"
+            )
+        self._open, releases = self._open + 1, AsyncExitStack()
+        try:
+            yield request, releases
+            with self._activity.resting():
+                if await anext(requests, None) is not None:
+                    raise InvalidArgument("a lease takes one request; open a stream for each")
+        finally:
+            self._open -= 1
+            if not self._activity.is_stopping:
+                await releases.aclose()
 
 
 async def chunks_in(parts: AsyncIterator[Any], size: int) -> AsyncIterator[bytes]:

@@ -18,6 +18,7 @@ class Repository:
     def __init__(self, catalog: Catalog, preloader: Preloader, warmer: Warmer) -> None:
         self._catalog, self._preloader, self._warmer = catalog, preloader, warmer
         self._unloaded: set[str] = set()
+        catalog.on_remove.append(self._unloaded.discard)
 
     def check_offered(self, name: str) -> None:
         if self._is_unloaded(name):
