@@ -185,6 +185,54 @@ def test_workers_use_their_machines_daemon_undo_no_swap_and_leave_nothing(cluste
     assert not any(model.name in key for key in held)
 
 
+@pytest.mark.parametrize("is_private", [False, True])
+def test_a_killed_program_leaves_nothing_on_a_cluster_that_lives_on(cluster, daemon, is_private):
+    def held(dask_scheduler):
+        names = dask_scheduler.extensions["variables"].variables, dask_scheduler.plugins
+        return set().union(*names, dask_scheduler.get_metadata(["inferd"], {}))
+
+    def state():
+        locks = set(Path(folder).rglob("*.lock"))
+        attached = cluster.run(lambda: set(inferd.dask.machine._attached))
+        on_scheduler = cluster.run_on_scheduler(held)
+        return locks, attached, on_scheduler, set(private_daemons(cluster)), observer.models()
+
+    code = f"""
+import distributed, inferd.dask, sys
+with distributed.Client({cluster.scheduler.address!r}):
+    model = inferd.dask.load({small_models.add(3)}, settings={{"memory_budget": "2GB"}})
+    print(flush=True)
+    sys.stdin.read()
+"""
+    (folder,) = set(cluster.run(os.getenv, "XDG_RUNTIME_DIR").values())
+    observer, address = daemon.connect(), "" if is_private else daemon.address
+    before, pipes = state(), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    cluster.run(lambda: os.environ.update(INFERD_ADDRESS=address))
+    try:
+        with subprocess.Popen([sys.executable, "-c", code], **pipes) as program:
+            assert program.stdout.readline()
+            assert state() != before
+            program.kill()
+        wait_until(lambda: state() == before)
+    finally:
+        cluster.run(lambda: os.environ.update(INFERD_ADDRESS=""))
+
+
+def test_a_killed_worker_leaves_no_model_on_its_machines_daemon(cluster, daemon):
+    observer, address = daemon.connect(), daemon.address
+    cluster.run(lambda: os.environ.update(INFERD_ADDRESS=address))
+    try:
+        with inferd.dask.load(small_models.add(3)) as model:
+            name = model.name
+            holders = cluster.run(lambda: name in inferd.dask.machine._attached and os.getpid())
+            assert observer.model(name).temporary
+            os.kill(max(holders.values()), signal.SIGKILL)
+            wait_until(lambda: name not in [each.name for each in observer.models()])
+            wait_until(lambda: len(now := cluster.nthreads()) == 2 and set(now) != set(holders))
+    finally:
+        cluster.run(lambda: os.environ.update(INFERD_ADDRESS=""))
+
+
 def test_chunks_are_cut_to_suit_the_model_and_the_cluster_and_need_an_open_model(cluster, da):
     with inferd.dask.load(
         small_models.model("(float[4] x) => (float[4] y) { y = Neg(x) }")

@@ -1,7 +1,8 @@
 """What a worker does: find its machine's daemon or start one, and see that it has the model.
 
 The workers of a machine share one private daemon, which lives as long as the worker that started
-it. They agree through a lock file, which holds its address.
+it. They agree through a lock file, which holds its address, and exists only while that
+daemon runs or the lock is held. Each worker holds a lease on the models that it has used.
 """
 
 import asyncio
@@ -11,6 +12,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import TextIO, TypeVar
 
 from inferd.client.blocking import Client, connect
@@ -26,7 +28,8 @@ _ATTEMPTS = 4
 
 _lock = threading.Lock()
 _attached: dict[str, tuple[Client, Model]] = {}
-_started: list[tuple[Client, ExitStack]] = []
+_started: list[tuple[Client, ExitStack, Path]] = []
+"""The private daemons that this worker started, each with what stops it and its lock file."""
 
 
 def using(payload: ModelPayload, work: Callable[[Client, Model], T]) -> T:
@@ -50,7 +53,7 @@ def describe(payload: ModelPayload) -> Model:
 
 def forget(payload: ModelPayload) -> None:
     """Take the model off this machine's daemon, whichever worker put it there."""
-    with _lock, _machine_lock(payload) as lock_file, suppress(Error):
+    with _lock, _machine_lock(_lock_path(payload)) as lock_file, suppress(Error):
         attachment = _attached.pop(payload.name, None)
         if client := attachment[0] if attachment else _find(lock_file):
             with client:
@@ -60,12 +63,15 @@ def forget(payload: ModelPayload) -> None:
 def stop_unused() -> None:
     """Stop the private daemons of this worker that have no model left."""
     with _lock:
-        for client, stack in list(_started):
-            with suppress(Unavailable):
-                if client.models(timeout=5):
-                    continue
-            _started.remove((client, stack))
-            stack.close()
+        for client, stack, path in list(_started):
+            with _machine_lock(path) as lock_file:
+                with suppress(Unavailable):
+                    if client.models(timeout=5):
+                        continue
+                _started.remove((client, stack, path))
+                stack.close()
+                if lock_file.read() == client.address:
+                    lock_file.truncate(0)
 
 
 async def off_the_loop(work: Callable[..., None], *arguments: object) -> None:
@@ -76,14 +82,18 @@ async def off_the_loop(work: Callable[..., None], *arguments: object) -> None:
 def _attach(payload: ModelPayload) -> tuple[Client, Model]:
     if attachment := _attached.get(payload.name):
         return attachment
-    payload.check_open()
     with _lock:
         if payload.name not in _attached:
-            with _machine_lock(payload) as lock_file:
+            payload.check_open()  # Under the lock, so that `forget` cannot come before the load.
+            with _machine_lock(_lock_path(payload)) as lock_file:
                 client = _find(lock_file) or _start(payload, lock_file)
                 try:
                     model = client.load(
-                        payload.source(), payload.name, options=payload.options, if_absent=True
+                        payload.source(),
+                        payload.name,
+                        options=payload.options,
+                        if_absent=True,
+                        temporary=True,
                     )
                 except BaseException:
                     client.close()
@@ -101,13 +111,14 @@ def _find(lock_file: TextIO) -> Client | None:
             raise
     with suppress(Unavailable):
         return connect(shared, reconnect_timeout=0) if (shared := lock_file.read()) else None
+    lock_file.truncate(0)  # Its daemon has gone.
     return None
 
 
 def _start(payload: ModelPayload, lock_file: TextIO) -> Client:
     stack = ExitStack()
-    _started.append((private := stack.enter_context(embedded(**payload.settings)), stack))
-    lock_file.truncate(0)
+    private = stack.enter_context(embedded(**payload.settings))
+    _started.append((private, stack, _lock_path(payload)))
     lock_file.write(private.address)
     return connect(private.address, reconnect_timeout=0)
 
@@ -119,14 +130,26 @@ def _lacks(client: Client, model: Model) -> bool:
     return True
 
 
-@contextmanager
-def _machine_lock(payload: ModelPayload) -> Iterator[TextIO]:
-    """Admit one worker of a machine at a time, so that only the first loads the model."""
+def _lock_path(payload: ModelPayload) -> Path:
     (folder := addresses.user_socket().parent).mkdir(0o750, parents=True, exist_ok=True)
     if not addresses.is_own(folder):
         raise FailedPrecondition(f"{folder} belongs to another user; set XDG_RUNTIME_DIR")
     settings = hashlib.sha256(repr(sorted(payload.settings.items())).encode()).hexdigest()[:12]
-    with (folder / f"dask-{settings}.lock").open("a+") as lock_file:
-        fcntl.flock(lock_file, fcntl.LOCK_EX)
-        lock_file.seek(0)
-        yield lock_file
+    return folder / f"dask-{settings}.lock"
+
+
+@contextmanager
+def _machine_lock(path: Path) -> Iterator[TextIO]:
+    """Admit one worker of a machine at a time, so that only the first loads the model."""
+    while True:
+        with path.open("a+") as lock_file:
+            fcntl.flock(lock_file, fcntl.LOCK_EX)
+            if not os.fstat(lock_file.fileno()).st_nlink:  # The last holder deleted it.
+                continue
+            lock_file.seek(0)
+            try:
+                yield lock_file
+            finally:
+                if not lock_file.seek(0, os.SEEK_END):
+                    path.unlink(missing_ok=True)
+            return

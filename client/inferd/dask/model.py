@@ -12,7 +12,7 @@ import distributed
 from inferd import sources, types
 from inferd.client import arguments
 from inferd.client.base import OnProgress, ignore
-from inferd.dask import arrays, files, machine
+from inferd.dask import arrays, cleanup, files, machine
 from inferd.dask.payload import ModelPayload
 from inferd.errors import FailedPrecondition, InvalidArgument
 from inferd.types import ModelOptions, Priority
@@ -109,8 +109,10 @@ def load(
     except ValueError:
         raise FailedPrecondition("there is no cluster; make a distributed.Client first") from None
     chosen = arguments.model_options(options, device)
-    payload = ModelPayload.post(cluster, sources.resolve(source), chosen, settings or {})
+    payload = ModelPayload.of(found := sources.resolve(source), chosen, settings or {})
+    cluster.register_plugin(cleanup.Cleanup(payload, cluster.id))
     try:
+        payload.post(cluster, found)
         first = cluster.submit(partial(machine.describe, payload), pure=False).result()
     except BaseException:
         _withdraw(cluster, payload)
@@ -121,6 +123,4 @@ def load(
 def _withdraw(cluster: distributed.Client, payload: ModelPayload) -> None:
     if cluster.status == "running":
         with suppress(OSError):
-            payload.withdraw(cluster)
-            cluster.run(machine.off_the_loop, machine.forget, payload, on_error="ignore")
-            cluster.run(machine.off_the_loop, machine.stop_unused, on_error="ignore")
+            cluster.run_on_scheduler(cleanup.withdraw, payload)

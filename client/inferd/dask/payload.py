@@ -31,22 +31,17 @@ class ModelPayload(NamedTuple):
     """For a private daemon."""
 
     @classmethod
-    def post(
-        cls,
-        cluster: distributed.Client,
-        source: Source,
-        options: ModelOptions,
-        settings: Mapping[str, object],
-    ) -> Self:
+    def of(cls, source: Source, options: ModelOptions, settings: Mapping[str, object]) -> Self:
         name = f"dask-{secrets.token_hex(4)}-{source.default_name}"[:128]
         files = tuple(local.file for local in source.files)
-        payload = cls(name, source.description, files, options, dict(settings))
+        return cls(name, source.description, files, options, dict(settings))
+
+    def post(self, cluster: distributed.Client, source: Source) -> None:
         for local in source.files:
             with local.open() as file:
-                for chunk in payload._chunks(cluster, local.file):
+                for chunk in self._chunks(cluster, local.file):
                     chunk.set(file.read(_CHUNK_SIZE))
-        cluster.set_metadata(["inferd", name], True)
-        return payload
+        cluster.set_metadata(["inferd", self.name], True)
 
     def check_open(self) -> None:
         """Raise, on a worker, if the model has been closed."""
@@ -59,11 +54,12 @@ class ModelPayload(NamedTuple):
         files = [LocalFile(file, partial(self._open, cluster, file)) for file in self.files]
         return Source(self.description, self.name, files)
 
-    def withdraw(self, cluster: distributed.Client) -> None:
-        cluster.set_metadata(["inferd", self.name], False)
+    async def withdraw(self, scheduler: distributed.Scheduler) -> None:
+        """Delete the files and the mark that the model is open. This runs in the scheduler."""
+        scheduler.get_metadata(["inferd"], {}).pop(self.name, None)
         for file in self.files:
-            for chunk in self._chunks(cluster, file):
-                chunk.delete()
+            for name in self._chunk_names(file):
+                await scheduler.extensions["variables"].delete(name)
 
     def _open(self, cluster: distributed.Client, file: File) -> BinaryIO:
         event = {"model": self.name, "file": file.name, "size": file.size}
@@ -71,8 +67,10 @@ class ModelPayload(NamedTuple):
         return io.BufferedReader(_Download(self._chunks(cluster, file)))
 
     def _chunks(self, cluster: distributed.Client, file: File) -> Iterator[distributed.Variable]:
-        for start in range(0, file.size, _CHUNK_SIZE):
-            yield distributed.Variable(f"{self.name}/{file.name}/{start}", cluster)
+        return (distributed.Variable(name, cluster) for name in self._chunk_names(file))
+
+    def _chunk_names(self, file: File) -> list[str]:
+        return [f"{self.name}/{file.name}/{start}" for start in range(0, file.size, _CHUNK_SIZE)]
 
 
 class _Download(io.RawIOBase):
