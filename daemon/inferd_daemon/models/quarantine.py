@@ -53,6 +53,14 @@ class Quarantine(Observer):
         """Made-up inputs that kill the engine are not the model's fault, but are not used again."""
         return artifact.digest not in self._fatal_warm_ups
 
+    def forget_removed(self) -> None:
+        """Drop the calls' crashes of versions that are gone. A load's are its files', and stay."""
+        self._crash_times = {
+            (tag, work): times
+            for (tag, work), times in self._crash_times.items()
+            if work == Work.LOAD or self._routes.find(tag)
+        }
+
     def engine_said(self, engine: Engine, notice: Notice) -> None:
         if isinstance(notice, Stuck):
             self._stuck[engine] = notice.tag

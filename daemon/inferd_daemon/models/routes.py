@@ -125,6 +125,7 @@ class Routes(Observer):
             self._announce_swap(swapped_from, registration)
         if not numbers:
             del self._names[registration.name]
+            self._journal.forget(registration.name)
         self._send(registration.name)
 
     def propose(self, name: str, number: int, placed: Placed) -> None:
@@ -236,6 +237,7 @@ class Routes(Observer):
             last_use_time=datetime.fromtimestamp(last_use, UTC) if last_use_ns else None,
             pinned=registration.pinned,
             keep_alive=registration.keep_alive,
+            temporary=registration.temporary,
             options=version.options,
             uncompiled_reason=description.uncompiled_reason,
             precompiled=description.precompiled,
