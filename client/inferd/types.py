@@ -341,6 +341,15 @@ class Engine(Struct, frozen=True, kw_only=True):
     problem: str = ""
 
 
+class Disk(Struct, frozen=True, kw_only=True):
+    """The disk that the daemon's `state` or `cache` folder is on."""
+
+    name: str
+    free: int
+    warning: str = ""
+    """If it is full, what is refused and what to do."""
+
+
 class Status(Struct, frozen=True, kw_only=True):
     """A summary of the daemon's state."""
 
@@ -361,6 +370,9 @@ class Status(Struct, frozen=True, kw_only=True):
     boot_id: str = ""
     balanced: bool = False
     failed_models: dict[str, str] = {}
+    problems: tuple[str, ...] = ()
+    """What the daemon has lost of its state folder and its sockets, which makes it not ready."""
+    disks: tuple[Disk, ...] = ()
 
 
 class Histogram(Struct, frozen=True):

@@ -5,7 +5,7 @@ import resource
 import signal
 import socket
 import time
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, closing, suppress
 from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -23,6 +23,7 @@ from inferd_daemon.jobs import ledger
 from inferd_daemon.logs import log
 from inferd_daemon.services import Services, assemble
 from inferd_daemon.serving import sockets
+from inferd_daemon.storage.held import HeldPaths
 from inferd_daemon.storage.state import open_state
 from inferd_daemon.supervisor.engine import Engine, Observer
 from inferd_daemon.systemd import Notifier
@@ -46,15 +47,17 @@ async def serve(settings: Settings, source: Source, lifeline: socket.socket | No
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     async with AsyncExitStack() as stack:
         state = stack.enter_context(open_state(settings.state_dir, ledger.SCHEMA))
-        for address in addresses:
-            if isinstance(address, UnixAddress):
-                sockets.claim(address.path)
+        bound = stack.enter_context(closing(HeldPaths(sockets.WHEN_LOST)))
+        socket_paths = [each.path for each in addresses if isinstance(each, UnixAddress)]
+        for path in socket_paths:
+            sockets.claim(path)
         # gRPC and the stubs take about as long to import as an engine to start, so the two overlap.
         importing = asyncio.get_running_loop().run_in_executor(
             None, import_module, "inferd_daemon.serving.grpc.server"
         )
-        listen = partial(sockets.lane_listener, addresses)
-        services = await stack.enter_async_context(assemble(settings, state, listen))
+        listen = partial(sockets.lane_listener, addresses, bound)
+        services = await stack.enter_async_context(assemble(settings, state, bound, listen))
+        await services.storage.refresh()
         grpc_server = await importing
         if wanted := checking.metrics_address(settings):
             from inferd_daemon.serving.metrics import serving  # It takes memory that others save.
@@ -67,6 +70,8 @@ async def serve(settings: Settings, source: Source, lifeline: socket.socket | No
         services.recorder.recover()
         services.journal.note("start", detail=f"inferd {__version__}")
         services.addresses = await server.start(addresses)
+        for path in socket_paths:
+            bound.add(path)
         # The watchdog goes on through the stop.
         stack.callback(asyncio.create_task(notifier.run_watchdog(services.status)).cancel)
         stack.push_async_callback(_drain, services, server, notifier)
@@ -76,17 +81,35 @@ async def serve(settings: Settings, source: Source, lifeline: socket.socket | No
             notifier.remark = "; ".join(filter(None, [remark, failed and f"not loaded: {failed}"]))
             notifier.ready(services.status())
 
+        preloading = asyncio.Lock()
+
         async def follow_the_settings() -> None:
-            await _get_ready(services, server, lifeline)
+            async with preloading:
+                await _get_ready(services, server, lifeline)
             report_ready()
             while await hung_up.wait():
                 hung_up.clear()
                 notifier.reloading()
-                report_ready(await reload(source, services, server.guard))
+                async with preloading:
+                    report_ready(await reload(source, services, server.guard))
+
+        async def preload_when_room_returns() -> None:
+            while await services.storage.room_returned.wait():
+                services.storage.room_returned.clear()
+                async with preloading:
+                    if services.preloader.failures:
+                        await services.preloader.preload(services.settings)
+                        report_ready()
+
+        async def report_storage() -> None:
+            await server.set_ready(services.ready)
+            notifier.update(services.status())
 
         async with asyncio.TaskGroup() as group:
             tasks = [
                 group.create_task(follow_the_settings()),
+                group.create_task(preload_when_room_returns()),
+                group.create_task(services.storage.run(report_storage)),
                 group.create_task(_report_health(services, server)),
                 group.create_task(services.preloader.restore()),
                 group.create_task(services.prover.run()),

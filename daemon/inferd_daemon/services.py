@@ -36,6 +36,8 @@ from inferd_daemon.models.tuning import Tuner
 from inferd_daemon.models.warming import Warmer
 from inferd_daemon.storage.blobs import Blobs
 from inferd_daemon.storage.cache import DiskCache
+from inferd_daemon.storage.held import HeldPaths
+from inferd_daemon.storage.monitor import StorageMonitor
 from inferd_daemon.storage.state import State, Table
 from inferd_daemon.supervisor.engine import Engine
 from inferd_daemon.supervisor.engines import Engines, Listen
@@ -51,6 +53,7 @@ class Services:
         self,
         settings: Settings,
         state: State,
+        sockets: HeldPaths,
         engines: Engines,
         counters: Counters,
         writers: Workers,
@@ -64,6 +67,7 @@ class Services:
         self.preloaded = False
         self._counters = counters
 
+        self.storage = StorageMonitor(state, settings.cache_dir, sockets)
         self.database = state.database
         self.journal = Journal(state.database, settings.history_retention)
         engines.observers.append(self.journal)
@@ -74,12 +78,15 @@ class Services:
             state.folder / "traces",
             settings.trace_retention,
             settings.trace_store_size,
+            state.held,
         )
         self.recorder = CaptureControl(recordings, self.traces, state.scratch, group)
         self.profiles = ProfileDir(settings.profile_dir, recordings, state.scratch)
 
         registry = Table(state.database, "models", Registration)
-        self.blobs = Blobs(state.folder / "blobs", state.scratch, settings.max_model_size)
+        self.blobs = Blobs(
+            state.folder / "blobs", state.scratch, settings.max_model_size, state.held
+        )
         self.cache = DiskCache(settings.cache_dir, int(settings.cache_size))
         self.routes = Routes(engines, counters, self.cache, self.journal)
         self.leftovers = Leftovers(registry, self.blobs, self.cache, self.routes)
@@ -142,7 +149,12 @@ class Services:
 
     @property
     def ready(self) -> bool:
-        return self.preloaded and all(engine.pid or engine.is_idle for engine in self.engines)
+        has_engines = all(engine.pid or engine.is_idle for engine in self.engines)
+        return self.preloaded and has_engines and not self.storage.problems
+
+    def why_unfit(self) -> str:
+        """Why a balancer should not send this daemon calls, if it should not."""
+        return next(iter(self.storage.problems), "") or self.preloader.why_unfit()
 
     def reconfigure(self, settings: Settings) -> None:
         """Apply reloaded settings, except the `FIXED` ones, access, and the models to load."""
@@ -177,6 +189,8 @@ class Services:
             start_time=self.start_time,
             addresses=tuple(map(str, self.addresses)),
             ready=self.ready,
+            problems=self.storage.problems,
+            disks=self.storage.disks,
             engines=tuple(_describe(engine, self._counters) for engine in self.engines),
             models=len(self.catalog),
             warm_models=len(self.routes.warm_names()),
@@ -189,7 +203,9 @@ class Services:
 
 
 @asynccontextmanager
-async def assemble(settings: Settings, state: State, listen: Listen) -> AsyncIterator[Services]:
+async def assemble(
+    settings: Settings, state: State, sockets: HeldPaths, listen: Listen
+) -> AsyncIterator[Services]:
     """Start the engines and build the services. On exit, end every child process."""
     child_settings, counters = ChildSettings(state.scratch, settings.log_level), Counters.create()
     async with AsyncExitStack() as stack:
@@ -201,10 +217,10 @@ async def assemble(settings: Settings, state: State, listen: Listen) -> AsyncIte
         writers = Workers("inferd_daemon.traces.writing", child_settings, 2, group)
         stack.push_async_callback(engines.close)
         stack.push_async_callback(writers.close)
-        jobs = Store(state.folder, int(settings.job_store_size))
+        jobs = Store(state.folder, int(settings.job_store_size), state.held)
         stack.push_async_callback(jobs.commits.close)
         await engines.start()
-        yield Services(settings, state, engines, counters, writers, jobs, group)
+        yield Services(settings, state, sockets, engines, counters, writers, jobs, group)
 
 
 def _describe(engine: Engine, counters: Counters) -> types.Engine:

@@ -31,6 +31,9 @@ class Notifier:
     def ready(self, status: Status) -> None:
         self.send(READY=1, STATUS=self._status_text(status))
 
+    def update(self, status: Status) -> None:
+        self.send(STATUS=self._status_text(status))
+
     def reloading(self) -> None:
         self.send(RELOADING=1, MONOTONIC_USEC=time.monotonic_ns() // 1000, STATUS="Reloading")
 
@@ -48,9 +51,11 @@ class Notifier:
         down = [engine.device for engine in status.engines if not (engine.pid or engine.idle)]
         state = "Serving" if status.ready else "Loading models"
         state = f"Restarting the engine for {', '.join(down)}" if down else state
+        state = f"Not ready: {status.problems[0]}" if status.problems else state
         state = "Finishing calls" if self._stopping else state
         waiting = status.jobs.queued + status.jobs.running
         line = (
             f"{state}; models: {status.models} ({status.warm_models} warm); jobs to do: {waiting}"
         )
-        return f"{line}; {self.remark}" if self.remark else line
+        full = [f"the disk of {disk.name}_dir is full" for disk in status.disks if disk.warning]
+        return "; ".join(filter(None, [line, *full, self.remark]))

@@ -30,7 +30,8 @@ from inferd.transport import http2
 from inferd.transport.addresses import UnixAddress
 from inferd.v1 import models_pb2, models_pb2_grpc
 from inferd_daemon.serving import sockets
-from inferd_daemon.storage.state import Schema
+from inferd_daemon.storage.database import Schema
+from inferd_daemon.storage.held import HeldPaths
 from processes import children, cpu_seconds, paused
 
 SERVING = health_pb2.HealthCheckResponse.SERVING
@@ -219,7 +220,7 @@ def test_a_start_waits_for_the_last_daemons_engine_to_finish_dying(unstarted):
         dying.bind(f"{unstarted.socket}.cpu")
         dying.listen()
         threading.Timer(0.2, dying.close).start()
-        with sockets.lane_listener([UnixAddress(unstarted.socket)], "cpu") as listener:
+        with sockets.lane_listener([UnixAddress(unstarted.socket)], HeldPaths(), "cpu") as listener:
             assert listener.getsockname() == f"{unstarted.socket}.cpu"
 
 

@@ -174,10 +174,12 @@ def test_a_drained_daemon_gets_no_more_calls_and_a_silent_one_loses_none(fleet, 
 def test_the_health_check_drains_a_daemon_that_answers_but_has_no_engine(fleet, client):
     daemon = fleet.daemons[2]
     pid, scratch = daemon.engine_pid, daemon.state_dir / "scratch"
-    scratch.rename(moved := scratch.with_name("moved"))  # An engine cannot start without it.
+    with paused(daemon.process.pid):  # Or it might make the folder again first.
+        shutil.rmtree(scratch)
+        scratch.touch()  # An engine cannot start in a file.
     os.kill(pid, signal.SIGKILL)
     wait_until(lambda: fleet.states()[2] == "NOLB")
-    moved.rename(scratch)
+    scratch.unlink()
     wait_until(lambda: fleet.states()[2] == "UP")
 
 

@@ -43,6 +43,10 @@ def status(addresses: Sequence[str], as_json: bool) -> None:
     answers = _ask(addresses, look)
     columns = "STATE HOST VERSION >UP ~DEVICES >MODELS >MEMORY >SESSIONS >JOBS TRACING"
     _show(answers, columns, _status_row, as_json)
+    for each in answers:
+        if daemon := each.result:
+            for remark in filter(None, [*daemon.problems, *(d.warning for d in daemon.disks)]):
+                output.note(f"{each.address}: {remark}")
     _compare_models({address: served[address] for address in addresses if address in served})
     _check(answers)
 
@@ -147,6 +151,10 @@ def _compare_models(served: dict[str, dict[str, str]]) -> None:
 
 def _status_row(daemon: Status) -> list[Cell]:
     state = "a model failed" if daemon.failed_models else "ready" if daemon.ready else "not ready"
+    if daemon.problems:
+        state = "not ready"
+    elif any(disk.warning for disk in daemon.disks):
+        state += ", disk full"
     return [
         Text(state, "green" if state == "ready" else "yellow"),
         daemon.host,

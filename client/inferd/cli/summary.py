@@ -26,6 +26,8 @@ def describe(daemon: Status) -> dict[str, str | list[str]]:
     uptime = output.since(daemon.start_time)
     return {
         "daemon": f"{state}, inferd {daemon.version}, pid {daemon.pid}, up {uptime}",
+        "problem": list(daemon.problems),
+        "warning": [disk.warning for disk in daemon.disks if disk.warning],
         "balancer": f"this is one of its daemons, on {daemon.host}" if daemon.balanced else "",
         "address": list(daemon.addresses),
         "metrics": daemon.metrics_address and f"http://{daemon.metrics_address}/metrics",

@@ -14,6 +14,7 @@ from inferd.analysis.graph import onnx_models
 from inferd.errors import InvalidArgument, LoadFailed
 from inferd.files import replacing
 from inferd_daemon.ipc.artifacts import Metadata, Recipe
+from inferd_daemon.ipc.children import scratch_folder
 from inferd_daemon.ipc.tasks import MODEL_FILE, Source
 from inferd_daemon.runtime import loading
 
@@ -84,7 +85,7 @@ def _converted(source: Source, recipe: Recipe) -> bytes:
     """A model in the ORT format, as ONNX. Only onnxruntime reads that format."""
     recipe = loading.on_cpu(recipe)
     options = loading.ort_options(recipe, optimized=True)
-    with TemporaryDirectory(dir=Path.cwd()) as folder:
+    with TemporaryDirectory(dir=scratch_folder()) as folder:
         options.optimized_model_filepath = str(path := Path(folder, MODEL_FILE))
         try:
             loading.open_ort_session(source.path, recipe, options)

@@ -4,7 +4,6 @@ import ctypes
 import os
 import re
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -145,7 +144,7 @@ def _try_out(provider: Provider) -> None:
 def _captured_log() -> Iterator[list[str]]:
     """onnxruntime names a library that it cannot load only in its log."""
     lines: list[str] = []
-    with tempfile.TemporaryFile("w+", errors="replace") as file:
+    with os.fdopen(os.memfd_create("log"), "w+", errors="replace") as file:
         original = os.dup(sys.stderr.fileno())
         os.dup2(file.fileno(), sys.stderr.fileno())
         onnxruntime.set_default_logger_severity(loading.ERRORS)

@@ -8,9 +8,11 @@ from typing import NamedTuple
 
 from msgspec import msgpack
 
+from inferd.errors import Error
 from inferd_daemon.ipc.commands import Notice, StateChanged
 from inferd_daemon.ipc.counters import Counts, Row
 from inferd_daemon.logs import log
+from inferd_daemon.storage.database import Database
 from inferd_daemon.supervisor.engine import Engine, Observer
 
 MINUTE = 60
@@ -29,7 +31,7 @@ class _IncidentKey(NamedTuple):
 
 
 class Journal(Observer):
-    def __init__(self, database: sqlite3.Connection, retention: float) -> None:
+    def __init__(self, database: Database, retention: float) -> None:
         self._database, self.retention = database, retention
         self._rows: dict[tuple[str, int], tuple[Row, _Snapshot]] = {}
         self.totals = Counter[tuple[str, str]]()
@@ -63,14 +65,16 @@ class Journal(Observer):
             self._read(model, version)
         incidents = [(first, *key, count) for key, (first, count) in self._incidents.items()]
         oldest = time.time() - self.retention
+
+        def store(database: sqlite3.Connection) -> None:
+            database.executemany("INSERT INTO periods VALUES (?,?,?,?,?,?)", self._periods)
+            database.executemany("INSERT INTO incidents VALUES (?,?,?,?,?,?)", incidents)
+            database.execute("DELETE FROM periods WHERE minute < ?", [oldest - MINUTE])
+            database.execute("DELETE FROM incidents WHERE time < ?", [oldest])
+
         try:
-            with self._database as database:
-                database.execute("BEGIN")
-                database.executemany("INSERT INTO periods VALUES (?,?,?,?,?,?)", self._periods)
-                database.executemany("INSERT INTO incidents VALUES (?,?,?,?,?,?)", incidents)
-                database.execute("DELETE FROM periods WHERE minute < ?", [oldest - MINUTE])
-                database.execute("DELETE FROM incidents WHERE time < ?", [oldest])
-        except sqlite3.OperationalError as error:
+            self._database.transact(store)
+        except (Error, sqlite3.OperationalError) as error:
             log.warning("cannot write the history", reason=str(error))
         self._periods, self._incidents, self._minute = [], {}, _this_minute()
 

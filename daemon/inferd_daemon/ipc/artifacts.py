@@ -129,4 +129,5 @@ class Artifact(Struct, frozen=True, kw_only=True):
     """The seal of each of its files in the cache, by path."""
 
     def is_intact(self) -> bool:
-        return all(stamp(path) == seal.stamp for path, seal in self.seals.items())
+        is_sealed = all(stamp(path) == seal.stamp for path, seal in self.seals.items())
+        return is_sealed and (self.path in self.seals or stamp(self.path) is not None)

@@ -16,6 +16,7 @@ from msgspec import Struct
 from inferd_daemon import logs
 from inferd_daemon.ipc.channel import Channel, attempt
 
+SCRATCH_VARIABLE = "_INFERD_SCRATCH"
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 
@@ -40,6 +41,11 @@ def join_parent(role: str) -> Channel:
         Path("/proc/self/oom_score_adj").write_text("500")
     logs.configure(log_level, role)
     return Channel(socket.socket(fileno=int(fd)))
+
+
+def scratch_folder() -> Path:
+    """The daemon's scratch folder. Unlike the working folder, it can be deleted and made again."""
+    return Path(os.environ.get(SCRATCH_VARIABLE) or Path.cwd())
 
 
 def work(role: str, tasks: Any, perform: Callable[[Any, OnStage], object]) -> None:

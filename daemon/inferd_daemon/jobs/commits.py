@@ -4,10 +4,10 @@ import asyncio
 import sqlite3
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from typing import Any, Generic, TypeAlias, TypeVar
 
-from inferd.errors import Error, Internal, ResourceExhausted
+from inferd.errors import Error, Internal
+from inferd_daemon.storage.database import Database
 
 S = TypeVar("S")
 T = TypeVar("T")
@@ -28,7 +28,7 @@ class Commits(Generic[S]):
     A step runs even if its caller gives up, and its result comes only once it is durable.
     """
 
-    def __init__(self, database: sqlite3.Connection, summarize: Step[S]) -> None:
+    def __init__(self, database: Database, summarize: Step[S]) -> None:
         self._database, self._summarize = database, summarize
         self.summary = summarize(database)
         """The result of `summarize` at the last commit."""
@@ -44,9 +44,7 @@ class Commits(Generic[S]):
 
     async def shrink(self) -> None:
         """Give the pages of deleted rows back to the file system, if SQLite can just now."""
-        script = "PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE);"
-        with suppress(sqlite3.OperationalError):
-            await asyncio.wrap_future(self._thread.submit(self._database.executescript, script))
+        await asyncio.wrap_future(self._thread.submit(self._database.shrink))
 
     async def close(self) -> None:
         if self._committing:
@@ -72,12 +70,12 @@ class Commits(Generic[S]):
 
     def _commit(self, steps: tuple[Step[Any], ...]) -> list[Any]:
         """Commit steps together, or else one by one, since a full disk may still take some."""
+
+        def run(database: sqlite3.Connection) -> tuple[list[Any], S]:
+            return [_attempt(step, database) for step in steps], self._summarize(database)
+
         try:
-            with self._database as database:
-                database.execute("BEGIN")
-                results = [_attempt(step, database) for step in steps]
-                summary = self._summarize(database)
-            self.summary = summary
+            results, self.summary = self._database.transact(run)
             return results
         except Exception as failure:
             if len(steps) > 1:
@@ -95,6 +93,4 @@ def _attempt(step: Step[T], database: sqlite3.Connection) -> T | Error:
 def _explain(failure: Exception) -> Exception:
     if not isinstance(failure, sqlite3.OperationalError):
         return failure
-    if failure.sqlite_errorcode & 0xFF == sqlite3.SQLITE_FULL:
-        return ResourceExhausted("the disk of the daemon's state_dir is full")
     return Internal(f"cannot use the daemon's store of jobs: {failure}")

@@ -24,7 +24,7 @@ from inferd.types import JobFilter, JobInfo, JobState
 from inferd.units import format_size
 from inferd.wire.frames import PRIORITIES
 from inferd_daemon.jobs.bodies import Body
-from inferd_daemon.storage.state import Schema
+from inferd_daemon.storage.database import Schema
 
 _FORMAT_1 = """
 CREATE TABLE jobs (

@@ -1,7 +1,6 @@
 """The jobs on disk, and waiting for them to change."""
 
 import asyncio
-import shutil
 import time
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -14,23 +13,24 @@ from inferd.types import JobFilter, JobInfo, JobState, JobTotals
 from inferd.units import format_size
 from inferd.wire.sizes import inline_size
 from inferd_daemon.jobs import ledger
-from inferd_daemon.jobs.bodies import Bodies, Head
+from inferd_daemon.jobs.bodies import Bodies, Body, Head
 from inferd_daemon.jobs.commits import Commits
 from inferd_daemon.jobs.ledger import Claim, Ending, QueueKey, Submission
+from inferd_daemon.storage import disk
+from inferd_daemon.storage.held import HeldPaths
 
 _WAIT_SECONDS = 5.0
 _REMOVED_AT_ONCE = 100
-_DISK_RESERVE = 16 << 20
-"""Submits stop short of a full disk, so that old jobs can still end and be removed."""
 
 
 class Store:
     """Where a method takes an owner, it sees only that owner's jobs; with None it sees all."""
 
-    def __init__(self, folder: Path, max_size: int) -> None:
-        self._folder, self.max_size = folder, max_size
+    def __init__(self, folder: Path, max_size: int, held: HeldPaths) -> None:
+        self._folder, self.max_size, self._held = folder, max_size, held
         self.bodies = Bodies(folder / "jobs")
-        database = ledger.SCHEMA.open(folder)
+        held.add(folder / "jobs")
+        database = ledger.SCHEMA.open(folder, held)
         self.bodies.sweep(ledger.files(database))
         self.commits = Commits(database, ledger.tallies)
         self.on_end: list[Callable[[JobInfo], None]] = []
@@ -59,7 +59,7 @@ class Store:
         # A retry must still find its job, which may be the very one that filled the store.
         if refusal and not await self.commits.make(partial(ledger.has_key, queue.owner, key)):
             raise refusal
-        body = await self.bodies.write(head, chunks)
+        body = await self._write_body(head, chunks)
         new = Submission(queue, version, key, group, body, size)
         added = self.commits.make(partial(ledger.add, new, self.max_size))
 
@@ -107,7 +107,7 @@ class Store:
         self, id: str, version: int, head: Head, chunks: AsyncIterator[bytes]
     ) -> None:
         await self._end(
-            id, None, Ending(await self.bodies.write(head, chunks), _size(head), version)
+            id, None, Ending(await self._write_body(head, chunks), _size(head), version)
         )
 
     async def fail(self, id: str, owner: str | None, error: Error) -> JobInfo:
@@ -120,15 +120,29 @@ class Store:
         def delete_files(removed: asyncio.Future[tuple[int, list[str]]]) -> None:
             self.bodies.delete([] if removed.exception() else removed.result()[1])
 
-        total, count = 0, _REMOVED_AT_ONCE
-        step = partial(ledger.remove, wanted, owner, time.time() - age, _REMOVED_AT_ONCE)
-        while count == _REMOVED_AT_ONCE:
+        total, limit, ended_before = 0, _REMOVED_AT_ONCE, time.time() - age
+        while True:
+            step = partial(ledger.remove, wanted, owner, ended_before, limit)
             (removed := self.commits.make(step)).add_done_callback(delete_files)
-            count, _ = await asyncio.shield(removed)
+            try:
+                count, _ = await asyncio.shield(removed)
+            except ResourceExhausted:
+                if not (limit := limit // 10):  # On a full disk, fewer may fit in the log.
+                    raise
+                continue
             total += count
+            if count < limit:
+                break
         if total:
             await self.commits.shrink()
         return total
+
+    async def _write_body(self, head: Head, chunks: AsyncIterator[bytes]) -> Body:
+        try:
+            return await self.bodies.write(head, chunks)
+        except FileNotFoundError:
+            self._held.check()
+            raise
 
     async def _end(self, id: str, owner: str | None, ending: Ending) -> JobInfo:
         ended = self.commits.make(partial(ledger.end, id, owner, ending))
@@ -164,10 +178,12 @@ class Store:
                 change.set_result(job)
 
     def _why_no_room(self, size: int) -> ResourceExhausted | None:
-        if size + _DISK_RESERVE > (free := shutil.disk_usage(self._folder).free):
+        room = disk.room(self._folder)
+        if size + disk.LEAST_FREE > room.free or not room.has_inodes:
+            left = format_size(room.free) if room.has_inodes else "no inodes"
             return ResourceExhausted(
-                f"the disk of the daemon's state_dir is full: it has {format_size(free)} free, "
-                f"and the job takes {format_size(size)}"
+                f"the disk of the daemon's state_dir is full: it has {left} free, "
+                f"and the job takes {format_size(size)}; free some space on it"
             )
         return ledger.why_no_room(self.totals().size, size, self.max_size)
 

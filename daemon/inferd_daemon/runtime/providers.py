@@ -19,6 +19,7 @@ from inferd.errors import FailedPrecondition, InvalidArgument
 from inferd_daemon.devices.cuda import HOW_TO_INSTALL
 from inferd_daemon.devices.selection import DEVICE_KINDS, WEBGPU_PACKAGE
 from inferd_daemon.ipc.artifacts import Artifact, Provider, Recipe
+from inferd_daemon.ipc.children import scratch_folder
 from inferd_daemon.ipc.commands import PluginSettings
 from inferd_daemon.storage.disk import checksum
 
@@ -166,7 +167,7 @@ def copy_tensorrt_caches(artifact: Artifact) -> str:
     and seals them in an entry of our cache, and each load works on a copy, so the entry never
     changes.
     """
-    folder = tempfile.mkdtemp(prefix=f"{TENSORRT_FOLDER}-", dir=Path.cwd())
+    folder = tempfile.mkdtemp(prefix=f"{TENSORRT_FOLDER}-", dir=scratch_folder())
     for path in artifact.seals:
         shutil.copyfile(path, Path(folder, Path(path).name))
     return folder

@@ -118,6 +118,7 @@ def works() -> bool:
     """Try profiling a run in a fork, which may crash. Call this before any thread starts."""
     if (pid := os.fork()) == 0:
         signal.alarm(_PROBE_SECONDS)
+        os.environ.setdefault("TEMP", "/dev/shm")  # For `tempfile`, when the disk is full.
         worked = False
         try:
             worked = _probe()

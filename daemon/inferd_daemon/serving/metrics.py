@@ -107,6 +107,10 @@ def _of_the_daemon(status: Status) -> Iterator[Metric]:
     yield _gauge("jobs", "The jobs in the store", ["state"], states)
     yield _gauge("job_store_bytes", "The size of the store", [], [([], jobs.size)])
     yield _gauge("job_store_limit_bytes", "Its limit", [], [([], jobs.max_size)])
+    free = [([disk.name], disk.free) for disk in status.disks]
+    yield _gauge("disk_free_bytes", "The free space on a folder's disk", ["disk"], free)
+    full = [([disk.name], bool(disk.warning)) for disk in status.disks]
+    yield _gauge("disk_full", "Whether that disk counts as full", ["disk"], full)
 
 
 def _of_versions(versions: Sequence[VersionUsage]) -> Iterator[Metric]:

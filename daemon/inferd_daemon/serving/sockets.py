@@ -11,8 +11,11 @@ from pathlib import Path
 from inferd.errors import FailedPrecondition
 from inferd.transport import addresses
 from inferd.transport.addresses import MAX_SOCKET_PATH, Address, UnixAddress
+from inferd_daemon.storage import disk
+from inferd_daemon.storage.held import HeldPaths
 
 OWNER_AND_GROUP = 0o660
+WHEN_LOST = ", so no new connection can be made to that socket; restart the daemon"
 
 _DYING_SECONDS = 5.0
 """How long the engine of a daemon that was killed may still hold its socket."""
@@ -49,7 +52,9 @@ def claim(path: Path, patience: float = 0.0) -> None:
 
 
 @contextmanager
-def lane_listener(listening: Sequence[Address], device: str) -> Iterator[socket.socket]:
+def lane_listener(
+    listening: Sequence[Address], bound: HeldPaths, device: str
+) -> Iterator[socket.socket]:
     """Open an engine's socket beside the daemon's, so that the same callers can reach it.
 
     The daemon keeps it open, and passes it to each new engine for the device.
@@ -59,12 +64,20 @@ def lane_listener(listening: Sequence[Address], device: str) -> Iterator[socket.
         if near and len(near[0].encode()) <= MAX_SOCKET_PATH:
             path = Path(near[0])
         else:
-            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="inferd-", dir="/tmp"))
+            parent = "/dev/shm" if disk.room(Path("/tmp")).is_full else "/tmp"
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="inferd-", dir=parent))
             path = Path(folder, device)
         claim(path, _DYING_SECONDS)
         listener = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
-        listener.bind(str(path))
+        try:
+            listener.bind(str(path))
+        except OSError as error:
+            raise FailedPrecondition(
+                f"cannot make the socket {path}: {error.strerror}; choose another --listen address"
+            ) from None
         stack.callback(path.unlink, missing_ok=True)
+        bound.add(path)
+        stack.callback(bound.discard, path)
         path.chmod(OWNER_AND_GROUP)
         listener.listen(socket.SOMAXCONN)
         yield listener

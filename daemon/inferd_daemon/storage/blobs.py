@@ -18,6 +18,7 @@ from inferd.types import File
 from inferd.units import format_size
 from inferd_daemon.ipc.artifacts import Stamp, stamp
 from inferd_daemon.storage import disk
+from inferd_daemon.storage.held import HeldPaths
 
 _STAGED_MAIN = "@main.onnx"
 _GRACE_SECONDS = 3600
@@ -43,14 +44,15 @@ def check_files(files: Sequence[File]) -> None:
 
 
 class Blobs:
-    def __init__(self, folder: Path, scratch: Path, max_size: int) -> None:
+    def __init__(self, folder: Path, scratch: Path, max_size: int, held: HeldPaths) -> None:
+        self._held = held
         self._folder, self._scratch, self.max_size = folder, scratch, max_size
         self._staged = scratch / "sources"
         self._verified: dict[str, Stamp | None] = {}
         self._wanted: dict[str, float] = {}
         """When a client last asked about each digest."""
         folder.mkdir(exist_ok=True)
-        self._staged.mkdir()
+        held.add(folder)
 
     def path(self, digest: str) -> Path:
         if not re.fullmatch("[0-9a-f]{64}", digest):
@@ -66,6 +68,7 @@ class Blobs:
         absent = self.missing(file.digest for file in files)
         for file in files:
             if file.digest in absent:
+                self._held.check()
                 raise NotFound(
                     f"the daemon does not have {file.name}; load the model again to send it"
                 )
@@ -75,7 +78,9 @@ class Blobs:
 
     async def receive(self, digest: str, size: int, chunks: AsyncIterator[bytes]) -> None:
         path, hashed, received = self.path(digest), hashlib.sha256(), 0
+        self._held.check()
         self._check_room(size)
+        self._scratch.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
             partial = Path(folder, digest)
             with partial.open("wb") as file:
@@ -101,21 +106,19 @@ class Blobs:
 
         onnxruntime refuses external data behind symbolic links, so these are hard ones.
         """
+        self._held.check()
         for file in files:
             self._verify(file)
-        folder = self._staged / content_digest(files)
-        for file, name in zip(files, [_STAGED_MAIN, *(f.name for f in files[1:])], strict=True):
-            link, blob = folder / name, self.path(file.digest)
-            link.parent.mkdir(parents=True, exist_ok=True)
-            # An older file is a blob that was damaged, and a newer one the compiler's own copy.
-            if link.exists() and link.stat().st_mtime_ns < blob.stat().st_mtime_ns:
-                link.unlink(missing_ok=True)
-            with suppress(FileExistsError):
-                link.hardlink_to(blob)
-        return folder / _STAGED_MAIN
+        try:
+            return self._link(files)
+        except OSError as error:
+            if len(files) > 1 or not disk.is_out_of_space(error):
+                raise
+            return self.path(files[0].digest)  # A file that is alone can be read where it is.
 
     def sweep(self, models: Iterable[Sequence[File]], at_once: Set[str] = frozenset()) -> None:
         """Delete what none of these models uses: now if it is in `at_once`, or else when old."""
+        self._held.check()  # A folder that was put in its place may be another daemon's.
         models = list(models)
         used, old = (
             {file.digest for files in models for file in files},
@@ -128,9 +131,21 @@ class Blobs:
                 path.unlink()
                 self._verified.pop(path.name, None)
         staged = {content_digest(files) for files in models}
-        for folder in self._staged.iterdir():
+        for folder in self._staged.glob("*"):
             if folder.name not in staged:
                 shutil.rmtree(folder, ignore_errors=True)
+
+    def _link(self, files: Sequence[File]) -> Path:
+        folder = self._staged / content_digest(files)
+        for file, name in zip(files, [_STAGED_MAIN, *(f.name for f in files[1:])], strict=True):
+            link, blob = folder / name, self.path(file.digest)
+            link.parent.mkdir(parents=True, exist_ok=True)
+            # An older file is a blob that was damaged, and a newer one the compiler's own copy.
+            if link.exists() and link.stat().st_mtime_ns < blob.stat().st_mtime_ns:
+                link.unlink(missing_ok=True)
+            with suppress(FileExistsError):
+                link.hardlink_to(blob)
+        return folder / _STAGED_MAIN
 
     def _verify(self, file: File) -> None:
         path = self.path(file.digest)
@@ -153,10 +168,10 @@ class Blobs:
                 f"the file has {format_size(size)}, and the daemon's max_model_size is "
                 f"{format_size(self.max_size)}"
             )
-        if size > (free := shutil.disk_usage(self._scratch).free):
+        if size > (free := disk.room(self._folder).free):
             raise ResourceExhausted(
                 f"the file has {format_size(size)}, and the disk of the daemon's state_dir has "
-                f"{format_size(free)} free"
+                f"{format_size(free)} free; free some space on it"
             )
 
 

@@ -1,9 +1,34 @@
-"""Making what was written survive a power cut, and noticing when it did not."""
+"""Making what was written survive a power cut, noticing when it did not, and measuring room."""
 
+import errno
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 import xxhash
+
+LEAST_FREE = 16 << 20
+"""With less, a disk counts as full. Submits stop here, so that accepted jobs can still end."""
+
+
+class Room(NamedTuple):
+    free: int
+    has_inodes: bool
+
+    @property
+    def is_full(self) -> bool:
+        return self.free < LEAST_FREE or not self.has_inodes
+
+
+def room(folder: Path) -> Room:
+    """The room on the disk that a folder is on, or would be made on."""
+    found = os.statvfs(next(each for each in (folder, *folder.parents) if each.exists()))
+    # A file system with no fixed number of inodes, such as Btrfs, reports none at all.
+    return Room(found.f_bavail * found.f_frsize, found.f_favail > 0 or not found.f_files)
+
+
+def is_out_of_space(error: Exception) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def sync(path: Path) -> None:

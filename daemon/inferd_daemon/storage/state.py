@@ -1,10 +1,10 @@
-"""The state folder: its lock, and its SQLite databases with their formats."""
+"""The state folder: its lock, its folders, and the tables of its main database."""
 
 import fcntl
 import os
 import shutil
 import sqlite3
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -12,6 +12,8 @@ from typing import NamedTuple, TypeVar
 import msgspec
 
 from inferd.errors import FailedPrecondition, ResourceExhausted
+from inferd_daemon.storage.database import Database, Schema
+from inferd_daemon.storage.held import HeldPaths
 
 R = TypeVar("R")
 _FORMAT_1 = """
@@ -30,85 +32,49 @@ CREATE TABLE repository_loads (key TEXT PRIMARY KEY, record TEXT NOT NULL);
 INSERT INTO config_loads SELECT key, '[]' FROM models;
 INSERT INTO repository_loads SELECT key, '[]' FROM models;
 """
-
-
-class Schema(NamedTuple):
-    file: str
-    migrations: Sequence[str]
-    """Step N takes the file from format N to N + 1. A released step never changes."""
-
-    def check(self, folder: Path) -> None:
-        """Refuse a file of a newer format, and leave it as it is."""
-        if sqlite3.sqlite_version_info < (3, 35):  # For RETURNING.
-            raise FailedPrecondition(
-                f"the daemon needs SQLite 3.35 or later, and this Python has "
-                f"{sqlite3.sqlite_version}; use a Python that brings its own, as uv's does"
-            )
-        if not (path := folder / self.file).exists():
-            return
-        try:
-            # With no log beside it the file is whole, and to read it so makes no log either.
-            how = "mode=ro" if Path(f"{path}-wal").exists() else "immutable=1"
-            with closing(
-                sqlite3.connect(f"{path.absolute().as_uri()}?{how}", uri=True)
-            ) as database:
-                version = _version(database)
-        except sqlite3.Error as error:
-            raise FailedPrecondition(f"cannot open {path}: {error}") from error
-        if version > len(self.migrations):
-            raise FailedPrecondition(
-                f"{path} has format {version}, and this inferd reads up to "
-                f"{len(self.migrations)}; upgrade inferd"
-            )
-
-    def open(self, folder: Path) -> sqlite3.Connection:
-        """Bring the file to today's format. Each commit on the connection reaches the disk."""
-        self.check(folder)
-        try:
-            database = sqlite3.connect(
-                folder / self.file, isolation_level=None, check_same_thread=False
-            )
-            if not (version := _version(database)):
-                database.execute("PRAGMA auto_vacuum = INCREMENTAL")
-            database.execute("PRAGMA journal_mode = WAL")
-            database.execute("PRAGMA synchronous = FULL")
-            for step, script in enumerate(self.migrations[version:], start=version + 1):
-                database.executescript(f"BEGIN; {script} PRAGMA user_version = {step}; COMMIT;")
-        except sqlite3.Error as error:
-            raise FailedPrecondition(f"cannot open {folder / self.file}: {error}") from error
-        return database
-
-
 SCHEMA = Schema("inferd.db", [_FORMAT_1, _FORMAT_2])
+
+_WHEN_LOST = (
+    ", so the daemon can store nothing, though its warm models still answer; "
+    "move it back, or restart the daemon"
+)
 
 
 class State(NamedTuple):
     folder: Path
     scratch: Path
     """A folder for work in progress, on the same file system. It is emptied at each start."""
-    database: sqlite3.Connection
+    database: Database
+    held: HeldPaths
+    """What must stay in place for a write to be found again after a restart."""
+
+    def mend(self) -> None:
+        """Make the folders that the daemon can lose without harm, if they are missing."""
+        for folder in (self.scratch, self.folder / "traces"):
+            with suppress(OSError):  # On a full disk, it waits for the next time.
+                folder.mkdir(exist_ok=True)
 
 
 @contextmanager
 def open_state(folder: Path, *others: Schema) -> Iterator[State]:
     """Take a state folder for this daemon alone, unless one of its databases is too new."""
-    with _locked(folder) as lock:
+    with _locked(folder) as lock, closing(HeldPaths(_WHEN_LOST)) as held:
         for schema in (SCHEMA, *others):
             schema.check(folder)
-        scratch = folder / "scratch"
-        shutil.rmtree(scratch, ignore_errors=True)
-        scratch.mkdir(exist_ok=True)
+        held.add(folder)
         with suppress(OSError):  # On a full disk.
             os.ftruncate(lock, 0)
             os.write(lock, f"{os.getpid()}\n".encode())
-        with closing(SCHEMA.open(folder)) as database:
-            yield State(folder, scratch, database)
+        _empty(scratch := folder / "scratch")
+        with closing(SCHEMA.open(folder, held)) as database:
+            (state := State(folder, scratch, database, held)).mend()
+            yield state
 
 
 class Table(Mapping[str, R]):
     """Records by key: read from memory, and written through to the database as JSON."""
 
-    def __init__(self, database: sqlite3.Connection, name: str, kind: type[R]) -> None:
+    def __init__(self, database: Database, name: str, kind: type[R]) -> None:
         self._database, self._name = database, name
         rows = database.execute(f"SELECT key, record FROM {name} ORDER BY rowid")
         self._records = {key: msgspec.json.decode(record, type=kind) for key, record in rows}
@@ -140,7 +106,7 @@ class Table(Mapping[str, R]):
 
     def _write(self, statement: str, *values: str) -> None:
         try:
-            self._database.execute(statement, values)
+            self._database.transact(lambda database: database.execute(statement, values))
         except sqlite3.OperationalError as error:
             raise ResourceExhausted(f"cannot write to the daemon's state_dir: {error}") from error
 
@@ -166,5 +132,9 @@ def _locked(folder: Path) -> Iterator[int]:
         yield lock.fileno()
 
 
-def _version(database: sqlite3.Connection) -> int:
-    return int(database.execute("PRAGMA user_version").fetchone()[0])
+def _empty(folder: Path) -> None:
+    """The folder itself stays, since a full disk might not let it be made again."""
+    for path in folder.glob("*"):
+        shutil.rmtree(path, ignore_errors=True)
+        with suppress(OSError):
+            path.unlink()

@@ -20,7 +20,7 @@ from inferd import version
 from inferd.errors import Unavailable
 from inferd_daemon import ipc
 from inferd_daemon.ipc.channel import LENGTH, Outcome, frame
-from inferd_daemon.ipc.children import OnStage, Stage
+from inferd_daemon.ipc.children import SCRATCH_VARIABLE, OnStage, Stage
 
 _LINGER_SECONDS = 5.0
 """Starting a worker takes longer than a small task, so it waits a little for the next."""
@@ -61,13 +61,14 @@ class Child:
         with theirs:
             arguments = [str(theirs.fileno()), str(os.getpid()), child_settings.log_level]
             channel = await AsyncChannel.open(ours)
+            folder = child_settings.folder.absolute()
             try:
                 process = subprocess.Popen(
                     [sys.executable, "-P", "-m", module, *arguments],
                     stdin=subprocess.DEVNULL,
                     stdout=sys.stderr,
-                    cwd=child_settings.folder,
-                    env={**os.environ, **child_settings.environment},
+                    cwd=folder if folder.exists() else "/",  # Cached models need no state folder.
+                    env={**os.environ, **child_settings.environment, SCRATCH_VARIABLE: str(folder)},
                     pass_fds=[theirs.fileno(), *fds],
                     start_new_session=True,  # Ctrl-C is for the daemon, which then drains.
                 )

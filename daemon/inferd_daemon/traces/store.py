@@ -10,6 +10,7 @@ from inferd.analysis.trace.format import Header
 from inferd.errors import Error, NotFound
 from inferd.types import Capture
 from inferd_daemon.logs import log
+from inferd_daemon.storage.held import HeldPaths
 from inferd_daemon.storage.state import Table
 from inferd_daemon.traces.recordings import Recording
 
@@ -22,12 +23,13 @@ class Stored(Struct, frozen=True):
 
 
 class TraceStore:
-    def __init__(self, table: Table[Stored], folder: Path, retention: float, max_size: int) -> None:
-        self._table, self.folder = table, folder
+    def __init__(
+        self, table: Table[Stored], folder: Path, retention: float, max_size: int, held: HeldPaths
+    ) -> None:
+        self._table, self.folder, self._held = table, folder, held
         self.retention, self.max_size = retention, max_size
         self._captures = {id: stored.capture for id, stored in table.items()}
         """The captures' true state, which the table lags behind while the disk is full."""
-        folder.mkdir(exist_ok=True)
         for partial in folder.glob(".*.partial*"):
             partial.unlink()
 
@@ -61,6 +63,7 @@ class TraceStore:
         return True
 
     def remove(self, id: str) -> None:
+        self._held.check()
         self.path(id).unlink(missing_ok=True)  # The files first, which makes room for the rest.
         shutil.rmtree(self.recording(id).folder, ignore_errors=True)
         self._table.delete(id)

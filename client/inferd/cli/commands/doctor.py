@@ -98,6 +98,9 @@ def _checks(address: str | None, also: Sequence[str]) -> Iterator[Check]:
         with connect(address) as client:
             status = client.status()
             yield Check("daemon", "ok", f"inferd {status.version} answers at {where}")
+            for remark in filter(None, [*status.problems, *(d.warning for d in status.disks)]):
+                detail, _, fix = remark.rpartition("; ")
+                yield Check("storage", "problem", detail, fix)
             if is_local and status.state_dir:
                 yield _check_folder("state", Path(status.state_dir), own=False)
                 yield _check_folder("cache", Path(status.cache_dir), own=False)

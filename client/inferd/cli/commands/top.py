@@ -174,7 +174,8 @@ def _own_screen() -> Iterator[None]:
 
 def _print(frame: _Frame) -> None:
     about = summary.describe(frame.status)
-    shown = {label: about[label] for label in ("daemon", "memory", "sessions", "jobs", "tracing")}
+    labels = "daemon", "problem", "warning", "memory", "sessions", "jobs", "tracing"
+    shown = {label: about[label] for label in labels}
     output.fields(shown | {gpu.device: _gpu(gpu) for gpu in frame.gpus})
     output.line()
     if frame.models:

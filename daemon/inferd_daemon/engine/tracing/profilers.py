@@ -13,6 +13,7 @@ from inferd.errors import LoadFailed
 from inferd_daemon.devices.cpu import usable_cores
 from inferd_daemon.engine.tracing.sinks import AttachedSink
 from inferd_daemon.ipc.artifacts import Artifact
+from inferd_daemon.ipc.children import scratch_folder
 from inferd_daemon.ipc.records import Profile, ProfileEvent
 from inferd_daemon.logs import log
 from inferd_daemon.runtime import exclusion, run_profiling
@@ -200,12 +201,12 @@ class SessionProfiler(Profiler):
 
 def _new_folder() -> str:
     """onnxruntime names a profile by the millisecond, so each needs a folder of its own."""
-    return tempfile.mkdtemp(prefix=f"profile-{os.getpid()}-", dir=Path.cwd())
+    return tempfile.mkdtemp(prefix=f"profile-{os.getpid()}-", dir=scratch_folder())
 
 
 def _clear_away_orphans() -> None:
     """Delete the folders of dead engines, but not those of other devices' live ones."""
-    for folder in Path.cwd().glob("profile-*-*"):
+    for folder in scratch_folder().glob("profile-*-*"):
         if not Path("/proc", folder.name.split("-")[1]).exists():
             shutil.rmtree(folder, ignore_errors=True)
 

@@ -65,7 +65,7 @@ _NOTICE_SECONDS = 3.0
 
 class Server:
     def __init__(self, services: Services, access: Access) -> None:
-        self.guard = Guard(access, services.preloader.why_unfit)
+        self.guard = Guard(access, services.why_unfit)
         self._tls = server_credentials(services.settings)
         expect_chunks()
         self._activity = activity = Activity()
