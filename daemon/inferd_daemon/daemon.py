@@ -199,7 +199,10 @@ async def _finish_calls(services: Services, server: "Server") -> None:
     """Wait for the running jobs and gRPC calls, and then for the calls in lanes."""
     log.info("stopping")
     deadline = time.monotonic() + (patience := services.settings.drain_timeout)
-    await asyncio.gather(server.stop(patience), services.job_runner.stop(patience))
+    # When cancelled, a group still waits for both. A server left half stopped hangs the exit.
+    async with asyncio.TaskGroup() as group:
+        group.create_task(server.stop(patience))
+        group.create_task(services.job_runner.stop(patience))
     drain = Drain(deadline - time.monotonic())
     drains = [engine.ask_if_up(drain) for engine in services.engines]
     with suppress(TimeoutError):  # An engine that hangs or dies now needs no more waiting.
