@@ -120,7 +120,7 @@ class Routes(Observer):
                 self._journal.note("quarantine", registration.name, each.number, each.set_aside)
         served.registration = registration
         if (candidate := self._candidates.pop(registration.name, None)) and candidate[0] in numbers:
-            served.entries[candidate[0]].place(candidate[1])
+            self._place(registration.name, served.entries[candidate[0]], candidate[1])
         if swapped_from:
             self._announce_swap(swapped_from, registration)
         if not numbers:
@@ -142,8 +142,13 @@ class Routes(Observer):
         if entry := self._entry(name, version.number):
             now = self._names[name].registration.version(version.number)
             if (now.create_time, now.tunings) == (version.create_time, version.tunings):
-                entry.place(placed)
+                self._place(name, entry, placed)
                 self._send(name)
+
+    def _place(self, name: str, entry: _ServedVersion, placed: Placed) -> None:
+        if placed.artifact is not entry.artifact:  # It was looked for in the cache.
+            self._journal.count("cache_hit" if placed.cache_hit else "cache_miss", name)
+        entry.place(placed)
 
     def restore(self, name: str, number: int) -> None:
         self.lost.append((name, number))

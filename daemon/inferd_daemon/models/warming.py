@@ -46,10 +46,9 @@ class Warmer:
         routes: Routes,
         quarantine: Quarantine,
         profiles: ProfileDir,
-        journal: Journal,
     ) -> None:
         self._planner, self._builder, self._routes = planner, builder, routes
-        self._quarantine, self._profiles, self._journal = quarantine, profiles, journal
+        self._quarantine, self._profiles = quarantine, profiles
 
     async def compile(
         self,
@@ -97,7 +96,7 @@ class Warmer:
         on_stage: OnStage = _ignore,
         compiled: Compiled | None = None,
     ) -> Placed:
-        """Compile a version unless that has been done, and tell the captures and the metrics."""
+        """Compile a version unless that has been done, and tell the captures."""
         (artifact, compile_ns), engine, placement = compiled or await self.compile(
             name, version.files, version.options, version.source, on_stage, version
         )
@@ -107,7 +106,6 @@ class Warmer:
                 kind="compile", model=name, version=version.number, start_ns=start_ns, end_ns=end_ns
             )
             engine.tell(Note(event))
-        self._journal.totals["cache_miss" if compile_ns else "cache_hit", name] += 1
         return Placed(artifact, engine, placement, cache_hit=not compile_ns)
 
     async def warm(self, name: str, version: Version, *, warm_up: bool = True) -> None:
