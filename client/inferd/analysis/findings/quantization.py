@@ -65,10 +65,11 @@ def dequantize_fallback(evidence: Evidence) -> Iterator[Finding]:
     """
     edges, ran = evidence.edges, {row.node: row for row in evidence.nodes}
     kernels, dequantizers = [], dict[str, NodeTime]()
+    dequantized = _dequantized_weights(edges)
     for row in evidence.nodes:
         if row.op_type in _FLOAT_KERNELS and (node := edges.nodes.get(row.node)):
             # Further inputs are biases, which are too small to matter.
-            sources = [_dequantized_weight(name, edges) for name in node.inputs[:2]]
+            sources = [dequantized.get(name) for name in node.inputs[:2]]
             if found := {
                 each.name: ran[each.name] for each in sources if each and each.name in ran
             }:
@@ -121,14 +122,20 @@ def _suspect(row: NodeTime, evidence: Evidence) -> _Slowness | None:
     return _SIGNED_FILTERS if filters.dtype == "int8" else _DYNAMIC_CONV
 
 
-def _dequantized_weight(tensor: str, edges: Edges) -> Node | None:
-    """The DequantizeLinear through which a tensor comes from a weight, if it does."""
-    dequantizer, seen = None, set()
-    while (node := edges.producer.get(tensor)) and node.inputs and tensor not in seen:
-        if node.op_type == "DequantizeLinear":
-            dequantizer = dequantizer or node
-        elif node.op_type not in _REARRANGING and node.op_type != "QuantizeLinear":
-            return None
-        seen.add(tensor)
-        tensor = node.inputs[0]
-    return dequantizer if tensor in edges.weights else None
+def _dequantized_weights(edges: Edges) -> dict[str, Node]:
+    """Map each tensor that comes from a dequantized weight to its last DequantizeLinear."""
+    passing = _REARRANGING | {"QuantizeLinear", "DequantizeLinear"}
+    made_from = defaultdict[str, list[str]](list)
+    for tensor, node in edges.producer.items():
+        if node.inputs and node.op_type in passing:
+            made_from[node.inputs[0]].append(tensor)
+    found: dict[str, Node] = {}
+    pending = [name for name in edges.weights if name not in edges.producer]
+    while pending:
+        for tensor in made_from.pop(source := pending.pop(), ()):
+            pending.append(tensor)
+            if (node := edges.producer[tensor]).op_type == "DequantizeLinear":
+                found[tensor] = node
+            elif source in found:
+                found[tensor] = found[source]
+    return found

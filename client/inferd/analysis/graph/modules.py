@@ -33,10 +33,15 @@ def node_modules(graph: Graph) -> dict[str, str]:
     """
     edges = Edges(graph)
     named = {name: _named(node) for name, node in edges.nodes.items()}
+    # Subgraphs side by side may all use one name for a tensor, so its readers are searched once.
+    first_reader: dict[str, str] = {}
+    for name, node in edges.nodes.items():
+        for tensor in filter(None, node.inputs) if named[name] else ():
+            first_reader.setdefault(tensor, named[name])
 
     def beside(node: Node) -> str:
-        neighbours = (*edges.after(node), *edges.before(node))
-        return next(filter(None, (named[each.name] for each in neighbours)), "")
+        after = map(first_reader.get, node.outputs)
+        return next(filter(None, (*after, *(named[each.name] for each in edges.before(node)))), "")
 
     return {name: named[name] or beside(node) for name, node in edges.nodes.items()}
 

@@ -3,6 +3,7 @@
 import operator
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from itertools import pairwise, takewhile
 from typing import NamedTuple
 
@@ -38,24 +39,31 @@ def read_scopes(source: GraphProto) -> dict[str, Scope]:
 
 
 def with_scopes(graph: Graph, scopes: Mapping[str, Scope]) -> Graph:
+    @cache
+    def earlier(name: str, op_type: str, steps: int) -> Scope | None:
+        """Find the first source node, so many steps before this one, that is part of that type."""
+        if not steps:
+            return scopes[name] if scopes[name].op_type in op_type else None
+        inputs = (each for each in scopes[name].inputs if each in scopes)
+        return next(filter(None, (earlier(each, op_type, steps - 1) for each in inputs)), None)
+
+    def levels(node: Node, origin: str) -> Sequence[str]:
+        """A Conv that took in the Relu after it belongs to the module that holds them both."""
+        last = scopes[origin].levels
+        for steps in range(_MOST_FUSED):
+            if first := earlier(origin, node.op_type, steps):
+                return last[: sum(takewhile(bool, map(operator.eq, first.levels, last)))]
+        return last
+
     def place(node: Node) -> Node:
-        last = next((scopes[name] for name in _origins(node) if name in scopes), None)
-        module = "/" + "/".join(_shared(node, last, scopes)) if last else ""
-        inner = tuple(with_scopes(each, scopes) for each in node.subgraphs)
-        return replace(node, module=module, subgraphs=inner)
+        origin = next((name for name in _origins(node) if name in scopes), None)
+        module = "/" + "/".join(levels(node, origin)) if origin else ""
+        return replace(node, module=module, subgraphs=tuple(map(placed, node.subgraphs)))
 
-    return replace(graph, nodes=tuple(map(place, graph.nodes)))
+    def placed(each: Graph) -> Graph:
+        return replace(each, nodes=tuple(map(place, each.nodes)))
 
-
-def _shared(node: Node, last: Scope, scopes: Mapping[str, Scope]) -> Sequence[str]:
-    """A Conv that took in the Relu after it belongs to the module that holds them both."""
-    nearest = [last]
-    for _ in range(_MOST_FUSED):
-        if first := next((each for each in nearest if each.op_type in node.op_type), None):
-            alike = takewhile(bool, map(operator.eq, first.levels, last.levels))
-            return last.levels[: sum(alike)]
-        nearest = [scopes[name] for each in nearest for name in each.inputs if name in scopes]
-    return last.levels
+    return placed(graph)
 
 
 def _origins(node: Node) -> Iterator[str]:

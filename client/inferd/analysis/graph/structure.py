@@ -1,7 +1,6 @@
 """A model's graph without its weights, as traces carry it, and an index of its edges."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterator
 
 from msgspec import Struct
@@ -59,10 +58,6 @@ class Edges:
         self.producer = {
             name: node for node in self.nodes.values() for name in node.outputs if name
         }
-        self._consumers = defaultdict[str, list[Node]](list)
-        for node in self.nodes.values():
-            for name in filter(None, node.inputs):
-                self._consumers[name].append(node)
 
     def find(self, name: str, op_type: str) -> Node | None:
         """The node that an event names. A model that is optimised as it loads renames some."""
@@ -71,6 +66,3 @@ class Edges:
 
     def before(self, node: Node) -> list[Node]:
         return [self.producer[name] for name in node.inputs if name in self.producer]
-
-    def after(self, node: Node) -> list[Node]:
-        return [each for name in node.outputs for each in self._consumers.get(name, ())]

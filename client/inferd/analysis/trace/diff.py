@@ -20,7 +20,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from inferd.analysis.graph.modules import module_of, node_modules
-from inferd.analysis.trace.columns import Call, Site, one_per_run, read_columns
+from inferd.analysis.trace.columns import Call, Site, groups, one_per_run, read_columns
 from inferd.analysis.trace.format import Event, Header
 from inferd.errors import InvalidArgument
 from inferd.units import format_duration
@@ -118,16 +118,20 @@ class Measured:
             if call.latency_us is not None and call.run_us is not None and not call.error:
                 self._indices[call.model].append(index)
         self.calls = {m: [columns.calls[i] for i in found] for m, found in self._indices.items()}
+        self._events = {int(columns.call[each[0]]): each for each in groups(columns.call)}
+        """The operator events of each call that has any."""
 
     def nodes(self, model: str) -> _Nodes:
-        columns, indices = self._columns, np.array(self._indices[model])
-        profiled = indices[np.isin(indices, columns.call)]
-        run_of_call = np.full(len(columns.calls), -1)
-        run_of_call[profiled] = np.arange(profiled.size)
-        kept = run_of_call[columns.call] >= 0
-        used, rows = np.unique(columns.site[kept], return_inverse=True)
-        times = np.zeros((used.size, profiled.size))
-        np.add.at(times, (rows, run_of_call[columns.call[kept]]), columns.self_us[kept])
+        columns = self._columns
+        profiled = [index for index in self._indices[model] if index in self._events]
+        if not profiled:
+            return _Nodes([], [], np.zeros((0, 0)))
+        of_runs = [self._events[index] for index in profiled]
+        events = np.concatenate(of_runs)
+        runs = np.repeat(np.arange(len(profiled)), [each.size for each in of_runs])
+        used, rows = np.unique(columns.site[events], return_inverse=True)
+        times = np.zeros((used.size, len(profiled)))
+        np.add.at(times, (rows, runs), columns.self_us[events])
         times /= [columns.calls[index].batch_size for index in profiled]
         sites = [columns.sites[index] for index in used]
         return _Nodes([*map(self._module, sites)], [site.op_type for site in sites], times)

@@ -1,14 +1,13 @@
 """Which host of a fleet is slow. Each is set against the others on the same work."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from statistics import median, median_low
-from typing import NamedTuple
+from functools import cached_property
+from statistics import median
+from typing import NamedTuple, TypeAlias
 
-import numpy as np
-
-from inferd.analysis.trace.columns import Call, Columns
+from inferd.analysis.trace.columns import Call, Columns, groups
 from inferd.analysis.trace.format import Header
 from inferd.analysis.trace.report import Finding, HostTime
 from inferd.analysis.trace.timings import percentiles
@@ -18,6 +17,9 @@ _SLOW = 1.25
 _LEAST_CALLS = 5
 _LEAST_US = 20
 """A smaller difference is noise."""
+
+_Place: TypeAlias = tuple[str, str | None]
+"""A model and a host, or None for all hosts."""
 
 
 class _Match(NamedTuple):
@@ -29,6 +31,41 @@ class _Match(NamedTuple):
     more_queue_us: float
 
 
+class _OperatorTimes:
+    """The time in each operator type, by model and host. It is added up when first needed."""
+
+    def __init__(self, columns: Columns) -> None:
+        self._columns = columns
+
+    def worst(self, slow: Call) -> str:
+        """Name the operator type that loses the most time on the slow host, as a clause."""
+        runs, times = self._totals
+        there, everywhere = (slow.model, slow.host), (slow.model, None)
+        if not 0 < runs[there] < runs[everywhere]:
+            return ""
+        more = {
+            op_type: times[there][op_type] / runs[there]
+            - (us - times[there][op_type]) / (runs[everywhere] - runs[there])
+            for op_type, us in times[everywhere].items()
+        }
+        op_type, us = max(more.items(), key=lambda item: item[1])
+        return f", where {op_type} takes {format_duration(us / 1e6)} more" if us >= 1 else ""
+
+    @cached_property
+    def _totals(self) -> tuple[Counter[_Place], dict[_Place, Counter[str]]]:
+        columns, runs = self._columns, Counter[_Place]()
+        times = defaultdict[_Place, Counter[str]](Counter)
+        for events in groups(columns.call):
+            call, own = columns.calls[columns.call[events[0]]], Counter[str]()
+            sites, self_us = columns.site[events].tolist(), columns.self_us[events].tolist()
+            for site, us in zip(sites, self_us, strict=True):
+                own[columns.sites[site].op_type] += us
+            for place in (call.model, call.host), (call.model, None):
+                runs[place] += 1
+                times[place].update(own)
+        return runs, times
+
+
 def compare_hosts(header: Header, columns: Columns) -> tuple[list[HostTime], list[Finding]]:
     """Return a row for each host, the slowest first, and a finding for each slow one."""
     by_host = defaultdict[str, list[Call]](list)
@@ -37,7 +74,8 @@ def compare_hosts(header: Header, columns: Columns) -> tuple[list[HostTime], lis
     answered = [c for calls in by_host.values() for c in calls if c.latency_us and not c.error]
     exact = _matches(answered, lambda call: (call.model, call.profiled, call.inputs))
     loose = _matches(answered, lambda call: (call.model, call.profiled))
-    rows, findings = [], []
+    rows, findings, operators = [], [], _OperatorTimes(columns)
+    total_us = sum(call.latency_us or 0 for call in answered)
     for host in header.hosts:
         calls = by_host[host.address]
         good = [call for call in calls if call.latency_us is not None and not call.error]
@@ -59,23 +97,24 @@ def compare_hosts(header: Header, columns: Columns) -> tuple[list[HostTime], lis
         )
         lost_us = sum(len(each.calls) * (each.latency_us - each.usual_us) for each in matches)
         if ratio and ratio >= _SLOW and lost_us >= _LEAST_US * _count(matches):
-            share = lost_us / sum(call.latency_us or 0 for call in answered)
-            findings.append(_finding(rows[-1], matches, lost_us, share, columns))
+            findings.append(_finding(rows[-1], matches, lost_us, lost_us / total_us, operators))
     return sorted(rows, key=lambda row: -(row.against_others or 0)), findings
 
 
 def _matches(calls: Iterable[Call], work: Callable[[Call], Hashable]) -> dict[str, list[_Match]]:
-    groups = defaultdict[Hashable, dict[str, list[Call]]](lambda: defaultdict(list))
+    by_work = defaultdict[Hashable, dict[str, list[Call]]](lambda: defaultdict(list))
     for call in calls:
-        groups[work(call)][call.host].append(call)
+        by_work[work(call)][call.host].append(call)
     matches = defaultdict[str, list[_Match]](list)
-    for by_host in groups.values():
+    for by_host in (each for each in by_work.values() if len(each) > 1):
         medians = {host: _medians(own) for host, own in by_host.items()}
+        # Without one host, the low median is one of these two: the upper, if that host is below it.
+        middle = len(medians) // 2
+        lower, upper = sorted(medians.values())[middle - 1 : middle + 1]
         for host, (latency_us, queue_us) in medians.items():
-            if others := [pair for other, pair in medians.items() if other != host]:
-                usual_us, usual_queue_us = median_low(others)
-                match = _Match(by_host[host], latency_us, usual_us, queue_us - usual_queue_us)
-                matches[host].append(match)
+            usual_us, usual_queue_us = upper if (latency_us, queue_us) < upper else lower
+            match = _Match(by_host[host], latency_us, usual_us, queue_us - usual_queue_us)
+            matches[host].append(match)
     return matches
 
 
@@ -98,7 +137,11 @@ def _ratio(matches: Sequence[_Match]) -> float | None:
 
 
 def _finding(
-    host: HostTime, matches: Sequence[_Match], lost_us: float, share: float, columns: Columns
+    host: HostTime,
+    matches: Sequence[_Match],
+    lost_us: float,
+    share: float,
+    operators: _OperatorTimes,
 ) -> Finding:
     worst = max(matches, key=lambda each: len(each.calls) * (each.latency_us - each.usual_us))
     call, name = worst.calls[0], f"{host.address} ({host.name})" if host.name else host.address
@@ -106,7 +149,7 @@ def _finding(
         cause = "Most of the difference is waiting for a turn."
         advice = "It gets more work than it can do: look for other callers, or lower its weight."
     else:
-        cause = f"Most of the difference is in its runs{_operator(call, columns)}."
+        cause = f"Most of the difference is in its runs{operators.worst(call)}."
         advice = (
             "Compare it with another by `infer-ctl devices` and `infer-ctl model show "
             f"{call.model}`, and look for other processes or throttling."
@@ -121,18 +164,3 @@ def _finding(
         message=f"{name} takes {host.against_others:.1f}x as long as the other hosts. {cause}",
         advice=advice,
     )
-
-
-def _operator(slow: Call, columns: Columns) -> str:
-    """Name the operator type that loses the most time on the slow host, as a clause."""
-    of_model = np.array([call.model == slow.model for call in columns.calls])[columns.call]
-    there = np.array([call.host == slow.host for call in columns.calls])[columns.call]
-    more = defaultdict[str, float](float)
-    for sign, chosen in (1, of_model & there), (-1, of_model & ~there):
-        if not (runs := np.unique(columns.call[chosen]).size):
-            return ""
-        totals = np.bincount(columns.site[chosen], columns.self_us[chosen], len(columns.sites))
-        for site, total_us in zip(columns.sites, totals, strict=True):
-            more[site.op_type] += sign * total_us / runs
-    op_type, us = max(more.items(), key=lambda item: item[1])
-    return f", where {op_type} takes {format_duration(us / 1e6)} more" if us >= 1 else ""

@@ -1,6 +1,7 @@
 """Making one trace of a fleet's, with a group of tracks for each host."""
 
 import io
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from datetime import datetime, timedelta
 from itertools import count
@@ -54,13 +55,16 @@ def merge(by_address: Mapping[str, Trace | str]) -> Trace:
 
 def _renumber(header: Header, models: dict[bytes, TracedModel]) -> dict[Version, int]:
     """Each daemon counts versions by itself. Here, one number means one optimised graph."""
-    numbers = {}
+    numbers, versions = {}, defaultdict[str, set[int]](set)
+    for model in models.values():
+        versions[model.name].add(model.version)
     for model in header.models:
         content = msgspec.json.encode(replace(model, version=0, device=""), order="deterministic")
         if content not in models:
-            taken = [each.version for each in models.values() if each.name == model.name]
+            taken = versions[model.name]
             number = max(taken) + 1 if model.version in taken else model.version
             models[content] = replace(model, version=number)
+            taken.add(number)
         numbers[model.name, model.version] = models[content].version
     return numbers
 

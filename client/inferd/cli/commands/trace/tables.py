@@ -162,6 +162,7 @@ def operators(report: Report, top: int) -> None:
 
 def modules(report: Report, top: int) -> None:
     rows = report.modules[:top]
+    runs = {title(each): each.profiled_runs or 1 for each in report.versions}
     _heading("Slowest modules", len(rows), len(report.modules))
     table(
         ["~MODULE", ">NODES", ">TOTAL", ">PER RUN", ">SHARE", ""],
@@ -170,7 +171,7 @@ def modules(report: Report, top: int) -> None:
                 _module(row, report),
                 f"{row.nodes:,}",
                 format_microseconds(row.self_us),
-                format_microseconds(row.self_us / _profiled_runs(row, report)),
+                format_microseconds(row.self_us / runs[title(row)]),
                 f"{row.share:.1%}",
                 _bar(row, rows[0], 12),
             ]
@@ -278,10 +279,6 @@ def _within(row: ModuleTime | NodeTime | Request, name: str, report: Report) -> 
 
 def _module(row: ModuleTime, report: Report) -> str:
     return _within(row, row.module or "(unnamed)", report)
-
-
-def _profiled_runs(row: ModuleTime, report: Report) -> int:
-    return next(each.profiled_runs for each in report.versions if title(each) == title(row)) or 1
 
 
 def _figures(row: Timed) -> list[str]:
