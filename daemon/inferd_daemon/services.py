@@ -119,6 +119,7 @@ class Services:
             self.blobs,
             self.routes,
             warmer,
+            self.leftovers,
             Table(state.database, "config_loads", LastLoads),
             Table(state.database, "repository_loads", LastLoads),
         )

@@ -30,8 +30,9 @@ def read_source(source: Source, recipe: Recipe) -> ModelProto:
         model = ModelProto()
     if not model.HasField("graph"):
         raise LoadFailed(f"{source.label} is not an ONNX model, or is cut short")
+    sent = set(source.side_files)
     for location in onnx_models.side_files(model):
-        if names.file_name(location) not in source.side_files:
+        if names.file_name(location) not in sent:
             raise LoadFailed(f"{source.label} keeps data in {location}, which was not sent with it")
     _check_dimensions(model, recipe)
     unlink_nested_data(model, Path(source.path).parent)

@@ -1,9 +1,10 @@
 """Having onnxruntime optimise a model and write the result, and checking what it wrote."""
 
+from collections.abc import Container, MutableSequence
 from pathlib import Path
 
 import onnxruntime
-from onnx import GraphProto, ModelProto
+from onnx import GraphProto, ModelProto, ValueInfoProto
 
 from inferd.analysis.graph.onnx_models import name_nodes, nodes, subgraphs
 from inferd.errors import LoadFailed
@@ -98,16 +99,21 @@ def _rename(graph: GraphProto, names: dict[str, str]) -> None:
 
     for node in nodes(graph.node):
         node.input[:], node.output[:] = map(renamed, node.input), map(renamed, node.output)
-    for value in [value for value in graph.value_info if value.name in names]:
-        graph.value_info.remove(value)
+    _drop_values(graph.value_info, names)
 
 
 def _drop_stale_inputs(graph: GraphProto, interface: Interface) -> None:
     """Before IR version 4 each weight is listed as an input, and stays so if it is merged away."""
     used = {spec.name for spec in interface.inputs} | layers.weights(graph)
     used.update(name for node in graph.node for name in layers.reads(node))
-    for value in [value for value in graph.input if value.name not in used]:
-        graph.input.remove(value)
+    _drop_values(graph.input, {value.name for value in graph.input} - used)
+
+
+def _drop_values(values: MutableSequence[ValueInfoProto], names: Container[str]) -> None:
+    """Delete by position, since `remove` compares a value with every one before it."""
+    for index in reversed(range(len(values))):
+        if values[index].name in names:
+            del values[index]
 
 
 def _data_file(path: Path) -> Path:

@@ -53,6 +53,9 @@ class Stages:
             if name not in self._repeated
         }
         self._declared = {value.name: value for value in model.graph.input}
+        self._sparse = {tensor.values.name: tensor for tensor in model.graph.sparse_initializer}
+        # Compiled nodes and custom operators have no type inference: only the file has the types.
+        self._typed = {v.name: v for v in (*model.graph.value_info, *model.graph.output)}
         self._live: dict[str, Any] = {}
 
     def run(self, feed: dict[str, Any], on_value: Callable[[ValueSpec, Any], None]) -> None:
@@ -61,10 +64,12 @@ class Stages:
         # A provider's compiled nodes may share one context, so they stay in one stage.
         count = len(self._steps) if reading.has_context(self._model) else _FIRST_NODES
         start, largest = 0, 1
+        awaited = sorted(self._last_read, key=self._last_read.__getitem__, reverse=True)
         while start < len(self._steps):
             end = self._end(start, count)
             largest = max(largest, self._run_stage(start, end, on_value))
-            self._live = {k: v for k, v in self._live.items() if self._last_read.get(k, 0) >= end}
+            while awaited and self._last_read[awaited[-1]] < end:
+                self._live.pop(awaited.pop(), None)
             # Sizes are known only after a run, so the past has to stand for what comes next.
             start, count = end, max(min(_STAGE_BYTES // largest, 2 * count, _MOST_NODES), 1)
 
@@ -131,8 +136,9 @@ class Stages:
         source = self._model
         made = {name for node in nodes for name in node.output}
         read = dict.fromkeys(name for node in nodes for name in reads(node) if name not in made)
-        for name in read.keys() & self._declared.keys() - self._live.keys() - self._weights.keys():
-            self._live[name] = None  # An optional input that the call left out.
+        for name in read:
+            if name in self._declared and name not in self._weights:
+                self._live.setdefault(name, None)  # For an optional input that the call left out.
         stored = [name for name in read if name not in self._live]
         stage = ModelProto(
             ir_version=max(source.ir_version, FREE_INITIALIZERS),
@@ -145,10 +151,6 @@ class Stages:
         graph.node.extend(nodes)
         graph.input.extend(self._declared[name] for name in read if name in self._live)
         graph.initializer.extend(self._weights[name] for name in stored if name in self._weights)
-        graph.sparse_initializer.extend(
-            tensor for tensor in source.graph.sparse_initializer if tensor.values.name in stored
-        )
-        # Compiled nodes and custom operators have no type inference: only the file has the types.
-        known = {v.name: v for v in (*source.graph.value_info, *source.graph.output)}
-        graph.output.extend(known.get(name) or ValueInfoProto(name=name) for name in outputs)
+        graph.sparse_initializer.extend(self._sparse[n] for n in stored if n in self._sparse)
+        graph.output.extend(self._typed.get(name) or ValueInfoProto(name=name) for name in outputs)
         return stage

@@ -1,13 +1,12 @@
 """Loading settings: a flag beats an INFERD_* variable, which beats the config file."""
 
 import difflib
-import operator
 import os
 import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from itertools import takewhile
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
@@ -66,7 +65,15 @@ class ConfigFile:
 
         The text is searched, since tomllib keeps no line numbers.
         """
-        best, table = (0, 0), list[str]()
+        for length in range(len(keys), 0, -1):
+            if number := self._first_lines.get(keys[:length]):
+                return f"{self.path}, line {number}"
+        return str(self.path)
+
+    @cached_property
+    def _first_lines(self) -> dict[tuple[str, ...], int]:
+        """The line on which each key, and each table around one, first appears."""
+        lines, table = dict[tuple[str, ...], int](), list[str]()
         for number, line in enumerate(self._text.split("\n"), start=1):
             if header := _HEADER.match(line):
                 found = table = _split(header[1]) or table
@@ -74,9 +81,9 @@ class ConfigFile:
                 found = table + _split(key[1])
             else:
                 continue
-            shared = takewhile(bool, map(operator.eq, found, keys))
-            best = max(best, (sum(shared), -number))
-        return f"{self.path}, line {-best[1]}" if best[0] else str(self.path)
+            for length in range(len(found)):
+                lines.setdefault(tuple(found[: length + 1]), number)
+        return lines
 
 
 def _from_file(file: ConfigFile) -> dict[str, Any]:

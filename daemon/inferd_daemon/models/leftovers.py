@@ -1,12 +1,14 @@
 """Deleting the files and cache entries that no model uses any more."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 
 from msgspec.structs import replace
 
 from inferd.types import CacheEntry, File
+from inferd_daemon.logs import log
 from inferd_daemon.models.registry import Registration, Version
 from inferd_daemon.models.routes import Routes
 from inferd_daemon.storage.blobs import Blobs
@@ -20,6 +22,8 @@ class Leftovers:
     ) -> None:
         self._registry, self._blobs, self._cache, self._routes = registry, blobs, cache, routes
         self._arriving: list[Sequence[File]] = []
+        self._postponed: dict[object, list[Version]] = {}
+        """The versions that each task has released inside `releasing_together`."""
 
     @contextmanager
     def protecting(self, files: Sequence[File]) -> Iterator[None]:
@@ -30,24 +34,38 @@ class Leftovers:
         finally:
             self._arriving.remove(files)
 
+    @asynccontextmanager
+    async def releasing_together(self) -> AsyncIterator[None]:
+        """Put off this task's releases until the block ends, since each reads the whole cache."""
+        gone = self._postponed[asyncio.current_task()] = []
+        try:
+            yield
+        finally:
+            del self._postponed[asyncio.current_task()]
+        try:
+            await self.release(gone)
+        except OSError as error:
+            log.warning("cannot tidy up", reason=str(error))
+
     async def release(self, gone: Sequence[Version]) -> None:
         """Delete what only these versions used."""
-        if gone:
+        if (postponed := self._postponed.get(asyncio.current_task())) is not None:
+            postponed += gone
+        elif gone:
             self._blobs.sweep(self._in_use(), {file.digest for each in gone for file in each.files})
-            remaining = self._versions()
+            served, serves = _serving(gone), _serving(self._versions())
             await asyncio.to_thread(
-                self._cache.discard,
-                lambda entry: _serves(entry, gone) and not _serves(entry, remaining),
+                self._cache.discard, lambda entry: served(entry) and not serves(entry)
             )
 
     async def prune(self, max_size: int | None) -> list[CacheEntry]:
         """Shrink the cache to a size, or by default delete the entries that no version needs."""
         if max_size is not None:
             return await asyncio.to_thread(self._prune_to, max_size, self._routes.warm_keys())
-        versions, runtime = self._versions(), self._routes.runtime_version
+        serves, runtime = _serving(self._versions()), self._routes.runtime_version
         deleted = await asyncio.to_thread(
             self._cache.discard,
-            lambda entry: not _serves(entry, versions) or entry.runtime_version != runtime,
+            lambda entry: not serves(entry) or entry.runtime_version != runtime,
         )
         return deleted + await self.prune(self._cache.max_size)
 
@@ -68,8 +86,12 @@ class Leftovers:
         return [*self._arriving, *(version.files for version in self._versions())]
 
 
-def _serves(entry: Manifest, versions: Sequence[Version]) -> bool:
-    return any(each.digest == entry.digest and _is_built_as(entry, each) for each in versions)
+def _serving(versions: Iterable[Version]) -> Callable[[Manifest], bool]:
+    """Return a test of whether a cache entry serves any of these versions."""
+    by_digest = defaultdict[str, list[Version]](list)
+    for version in versions:
+        by_digest[version.digest].append(version)
+    return lambda entry: any(_is_built_as(entry, each) for each in by_digest.get(entry.digest, ()))
 
 
 def _is_built_as(entry: Manifest, version: Version) -> bool:

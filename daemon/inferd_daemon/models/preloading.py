@@ -18,6 +18,7 @@ from inferd_daemon.config.settings import Preload, Settings
 from inferd_daemon.ipc.channel import explain
 from inferd_daemon.logs import log
 from inferd_daemon.models.catalog import Catalog, Load, Update
+from inferd_daemon.models.leftovers import Leftovers
 from inferd_daemon.models.routes import Routes
 from inferd_daemon.models.warming import Warmer
 from inferd_daemon.storage.blobs import Blobs
@@ -45,12 +46,13 @@ class Preloader(Observer):
         blobs: Blobs,
         routes: Routes,
         warmer: Warmer,
+        leftovers: Leftovers,
         from_config: Table[LastLoads],
         from_repository: Table[LastLoads],
     ) -> None:
         self._catalog, self._blobs, self._routes, self._warmer = catalog, blobs, routes, warmer
         self._from_config, self._from_repository = from_config, from_repository
-        self._restarted = asyncio.Event()
+        self._leftovers, self._restarted = leftovers, asyncio.Event()
         self.failures: dict[str, str] = {}
         """The reason for each failed preload, by model."""
         self._lacking: set[str] | None = None
@@ -74,19 +76,9 @@ class Preloader(Observer):
     async def preload(self, settings: Settings) -> None:
         """Load what has changed. Warm the pinned models, and at a start the configured ones."""
         self.failures.clear()
-        for name, preload in settings.models.items():
-            with self._noting_failure(name):
-                await self._load_configured(name, preload)
-        self._forget_all_but(set(settings.models), self._from_config)
-        in_repository = set(self._from_repository)  # For a repository that cannot be read.
-        with self._noting_failure("model_repository"):
-            folders = repository.folders(settings.model_repository)
-            in_repository = {folder.name for folder in folders}
-            for folder in folders:
-                with self._noting_failure(folder.name):
-                    await self.load_from_repository(folder, only_if_changed=True)
-            self._forget_all_but(in_repository, self._from_repository)
-
+        async with self._leftovers.releasing_together():
+            await self._load_config(settings)
+            in_repository = await self._load_repository(settings)
         to_warm = in_repository | settings.models.keys() if self._lacking is None else set()
         for model in sorted(self._catalog.list(), key=lambda model: not model.pinned):
             if model.pinned or (model.name in to_warm and model.state != "warm"):
@@ -118,6 +110,24 @@ class Preloader(Observer):
 
     def engine_started(self, engine: Engine) -> None:
         self._restarted.set()
+
+    async def _load_config(self, settings: Settings) -> None:
+        for name, preload in settings.models.items():
+            with self._noting_failure(name):
+                await self._load_configured(name, preload)
+        self._forget_all_but(set(settings.models), self._from_config)
+
+    async def _load_repository(self, settings: Settings) -> set[str]:
+        """Load the folders that have changed, and return the names of all."""
+        names = set(self._from_repository)  # For a repository that cannot be read.
+        with self._noting_failure("model_repository"):
+            folders = repository.folders(settings.model_repository)
+            names = {folder.name for folder in folders}
+            for folder in folders:
+                with self._noting_failure(folder.name):
+                    await self.load_from_repository(folder, only_if_changed=True)
+            self._forget_all_but(names, self._from_repository)
+        return names
 
     async def _load_configured(self, name: str, preload: Preload) -> None:
         source = await asyncio.to_thread(sources.resolve, preload.source)

@@ -73,4 +73,5 @@ class Registration(Struct, frozen=True, kw_only=True):
         order = sorted(
             self.versions, key=lambda v: needed.index(v.number) if v.number in needed else -1
         )
-        return replace(self, versions=tuple(v for v in self.versions if v in order[-keep:]))
+        kept = {version.number for version in order[-keep:]}
+        return replace(self, versions=tuple(v for v in self.versions if v.number in kept))

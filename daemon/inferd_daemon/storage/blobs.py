@@ -7,6 +7,8 @@ import re
 import shutil
 import tempfile
 import time
+from bisect import bisect_left
+from collections import Counter
 from collections.abc import AsyncIterator, Iterable, Sequence, Set
 from contextlib import suppress
 from pathlib import Path
@@ -35,9 +37,11 @@ def content_digest(files: Sequence[File]) -> str:
 def check_files(files: Sequence[File]) -> None:
     if not files:
         raise InvalidArgument("a model needs at least its ONNX file")
-    side = [file.name for file in files[1:]]
-    for name in side:
-        clashes = side.count(name) > 1 or any(other.startswith(f"{name}/") for other in side)
+    side = Counter(file.name for file in files[1:])
+    ordered = sorted(side)
+    for name, count in side.items():
+        after = bisect_left(ordered, folder := f"{name}/")  # Its files would sort first from here.
+        clashes = count > 1 or any(other.startswith(folder) for other in ordered[after : after + 1])
         if names.file_name(name) != name or name == _STAGED_MAIN or clashes:
             raise InvalidArgument(f"{name!r} cannot be the name of a model's file")
 

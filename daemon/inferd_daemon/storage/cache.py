@@ -57,6 +57,7 @@ class DiskCache:
         self._entries = folder / f"v{FORMAT_VERSION}"
         self._partial = folder / "partial"
         self._checked: dict[str, dict[str, Seal]] = {}
+        self._sizes: dict[str, int] = {}
 
     def find(self, key: str) -> Found | None:
         """An entry whose checksums are right. A damaged one is deleted."""
@@ -107,7 +108,8 @@ class DiskCache:
             self._checked[manifest.key] = _seals(entry, manifest)
         except (OSError, _Damaged) as error:
             log.warning("cannot publish a cache entry", key=manifest.key, reason=str(error))
-        self.prune(self.max_size, keep=lambda key: key == manifest.key)
+        if self._may_be_too_large():
+            self.prune(self.max_size, keep=lambda key: key == manifest.key)
         return self.find(manifest.key)  # Another daemon may have published it first.
 
     def entries(self) -> list[CacheEntry]:
@@ -189,12 +191,19 @@ class DiskCache:
             runtime_version=manifest.runtime_version,
         )
 
+    def _may_be_too_large(self) -> bool:
+        """An entry never changes, so only those that are new since the last time are measured."""
+        with suppress(OSError):
+            known, keys = self._sizes, os.listdir(self._entries)  # noqa: PTH208
+            self._sizes = {k: known[k] if k in known else _size(self._entries / k) for k in keys}
+            return sum(self._sizes.values()) > self.max_size
+        return True
+
     def _by_age(self) -> list[tuple[str, int, float]]:
         found = []
         for folder in _children(self._entries):
             with suppress(OSError):
-                size = sum(file.stat().st_size for file in folder.rglob("*"))
-                found.append((folder.name, size, folder.stat().st_mtime))
+                found.append((folder.name, _size(folder), folder.stat().st_mtime))
         return sorted(found, key=lambda entry: entry[2])
 
     def _delete(self, key: str) -> None:
@@ -221,6 +230,10 @@ def _seals(folder: Path, manifest: Manifest) -> dict[str, Seal]:
             raise _Damaged(f"{name} is missing")
         seals[str(folder / name)] = Seal(checksum, found)
     return seals
+
+
+def _size(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.rglob("*"))
 
 
 def _children(folder: Path) -> list[Path]:

@@ -64,7 +64,8 @@ class ModelService(models_pb2_grpc.ModelServiceServicer):
     async def ListModels(
         self, request: models_pb2.ListModelsRequest, context: Any
     ) -> models_pb2.ListModelsResponse:
-        return build(models_pb2.ListModelsResponse, models=self._catalog.list())
+        models = self._catalog.list()
+        return await asyncio.to_thread(build, models_pb2.ListModelsResponse, models=models)
 
     async def UpdateModel(
         self, request: models_pb2.UpdateModelRequest, context: Any

@@ -71,7 +71,7 @@ class HistoryService(history_pb2_grpc.HistoryServiceServicer):
         history = await queries.read(self._database, self._journal, read(request, queries.Query))
         if request.model and not history.periods and not any(i.model for i in history.incidents):
             self._catalog.registration(request.model)  # A removed model still has its history.
-        return build(history_pb2.GetHistoryResponse, history=history)
+        return await asyncio.to_thread(build, history_pb2.GetHistoryResponse, history=history)
 
 
 class TraceService(traces_pb2_grpc.TraceServiceServicer):
