@@ -4,7 +4,6 @@ import tracemalloc
 from functools import partial
 
 import pytest
-from msgspec.structs import replace
 
 from harness import infer_ctl
 from inferd.analysis.findings import Evidence, Machine, diagnose
@@ -133,17 +132,23 @@ def test_many_models_are_merged_in_linear_work():
     assert_linear(lambda n: lambda: merge({"here": many_models(n)}), 50)
 
 
+def bytes_for_nodes(made, model):
+    """Measure a diff's work on one model, which is numpy's and so shows in its arrays."""
+    side = Measured(made.header, made.iter_events())
+    tracemalloc.start()
+    try:
+        assert side.nodes(model).times.whole().per_run.all()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
 def test_a_diff_reads_only_its_own_events_for_each_model():
-    """That work is numpy's, so it is counted in the bytes of its arrays."""
+    few, many = (bytes_for_nodes(many_models(n, runs=5), "m0") for n in (40, 400))
+    assert many < 1.5 * few
 
-    def peak(n):
-        made = many_models(n, runs=5)
-        side = Measured(replace(made.header, models=()), made.iter_events())
-        tracemalloc.start()
-        try:
-            assert side.nodes("m0").times.tolist() == [[5] * 5]
-            return tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
 
-    assert peak(400) < 1.5 * peak(40)
+def test_a_diff_of_many_versions_takes_linear_memory():
+    traces = (trace([run({"/a/Add": 5}, version=i) for i in range(n)]) for n in (50, 500))
+    few, many = (bytes_for_nodes(made, "m") for made in traces)
+    assert many < 15 * few

@@ -17,11 +17,11 @@ from typing import Literal, TypeAlias
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
-from numpy.typing import NDArray
 
 from inferd.analysis.graph.modules import module_of, node_modules
 from inferd.analysis.trace.columns import Call, Site, groups, one_per_run, read_columns
 from inferd.analysis.trace.format import Event, Header
+from inferd.analysis.trace.node_times import NodeTimes, Part
 from inferd.errors import InvalidArgument
 from inferd.units import format_duration
 
@@ -39,9 +39,6 @@ _LEAST_SHARE = 0.005
 """A part whose change is a smaller share of the run than this counts as the same."""
 _LEAST_STALLS = 0.05
 _BATCHES_APART = 1.2
-
-Times: TypeAlias = NDArray[np.float64]
-"""Self times, with a row for each node and a column for each profiled run."""
 
 
 class Change(Struct, frozen=True):
@@ -96,14 +93,7 @@ class Diff(Struct, frozen=True, kw_only=True):
 class _Nodes(Struct, frozen=True):
     modules: list[str]
     op_types: list[str]
-    times: Times
-
-    def by(self, parts: Iterable[str]) -> dict[str, Times]:
-        """The times of each part, given the part of each node."""
-        rows = defaultdict[str, list[int]](list)
-        for row, part in enumerate(parts):
-            rows[part].append(row)
-        return {part: self.times[found] for part, found in rows.items()}
+    times: NodeTimes
 
 
 class Measured:
@@ -121,18 +111,18 @@ class Measured:
         self._events = {int(columns.call[each[0]]): each for each in groups(columns.call)}
         """The operator events of each call that has any."""
 
-    def nodes(self, model: str) -> _Nodes:
+    def nodes(self, model: str) -> _Nodes | None:
+        """Return the nodes of the model's profiled runs, if it has any."""
         columns = self._columns
         profiled = [index for index in self._indices[model] if index in self._events]
         if not profiled:
-            return _Nodes([], [], np.zeros((0, 0)))
+            return None
         of_runs = [self._events[index] for index in profiled]
         events = np.concatenate(of_runs)
         runs = np.repeat(np.arange(len(profiled)), [each.size for each in of_runs])
         used, rows = np.unique(columns.site[events], return_inverse=True)
-        times = np.zeros((used.size, len(profiled)))
-        np.add.at(times, (rows, runs), columns.self_us[events])
-        times /= [columns.calls[index].batch_size for index in profiled]
+        sizes = np.array([columns.calls[index].batch_size for index in profiled])
+        times = NodeTimes(rows, runs, columns.self_us[events], sizes)
         sites = [columns.sites[index] for index in used]
         return _Nodes([*map(self._module, sites)], [site.op_type for site in sites], times)
 
@@ -191,13 +181,12 @@ class Judge(Struct, frozen=True):
         return student(FALSE_ALARMS / self.rows, int(freedom + 1e-9)) * math.sqrt(variance)
 
 
-def stalls(times: NDArray[np.float64]) -> float:
-    """By how much a median run exceeds its nodes' medians, as a logarithm. A row is a node.
+def stalls(part: Part) -> float:
+    """By how much a median run exceeds its nodes' medians, as a logarithm.
 
     More work makes the same nodes slower in every run. Losing the CPU hits another each time.
     """
-    whole, parts = np.median(times.sum(axis=0)), np.median(times, axis=1).sum()
-    return max(_log(float(whole)) - _log(float(parts)), 0.0)
+    return max(_log(float(np.median(part.per_run))) - _log(part.medians_us), 0.0)
 
 
 def runs_needed(percentile: int) -> int:
@@ -249,11 +238,10 @@ def _model(before: Measured, after: Measured, old: str, new: str, judge: Judge) 
     a, b = _alike(before.calls[old], after.calls[new])
     runs = one_per_run(a), one_per_run(b)
     x, y = before.nodes(old), after.nodes(new)
-    stalled = stalls(y.times) - stalls(x.times) if x.modules and y.modules else 0.0
+    stalled = stalls(y.times.whole()) - stalls(x.times.whole()) if x and y else 0.0
     whole = replace(judge, stalled=stalled)
     run = whole.compare("run", *([*map(_running_us, calls)] for calls in runs))
-    home = _module_rows({*x.modules}, {*y.modules}).__getitem__
-    modules = _part_changes(x.by(map(home, x.modules)), y.by(map(home, y.modules)), judge)
+    modules, operators = _parts(x, y, judge) if x and y else ([], [])
     caveats = [*_call_caveats(*runs), *_batch_caveats(a, b), *_part_caveats(run, modules)]
     if abs(stalled) > max(judge.drift, _LEAST_STALLS):
         caveats.append(
@@ -268,7 +256,7 @@ def _model(before: Measured, after: Measured, old: str, new: str, judge: Judge) 
         run=run,
         requests=_requests(a, b, whole),
         modules=modules,
-        operators=_part_changes(x.by(x.op_types), y.by(y.op_types), judge),
+        operators=operators,
         caveats=caveats,
     )
 
@@ -315,20 +303,27 @@ def _module_rows(before: Set[str], after: Set[str]) -> dict[str, str]:
     return {each: home(each, after) for each in before} | {e: home(e, before) for e in after}
 
 
+def _parts(x: _Nodes, y: _Nodes, judge: Judge) -> tuple[list[Change], list[Change]]:
+    """Compare the modules, and the operator types."""
+    home = _module_rows({*x.modules}, {*y.modules}).__getitem__
+    return (
+        _part_changes(x.times.by(map(home, x.modules)), y.times.by(map(home, y.modules)), judge),
+        _part_changes(x.times.by(x.op_types), y.times.by(y.op_types), judge),
+    )
+
+
 def _part_changes(
-    before: Mapping[str, Times], after: Mapping[str, Times], judge: Judge
+    before: Mapping[str, Part], after: Mapping[str, Part], judge: Judge
 ) -> list[Change]:
-    if not before or not after:
-        return []
     names = sorted({*before, *after})
-    totals = [np.vstack([*side.values()]).sum(axis=0) for side in (before, after)]
+    totals = [np.sum([part.per_run for part in side.values()], axis=0) for side in (before, after)]
     least_us = min(float(np.median(total)) for total in totals) * _LEAST_SHARE
-    absent = [np.zeros((1, total.size)) for total in totals]
+    absent = [Part(np.zeros(total.size), 0.0) for total in totals]
 
     def change(name: str) -> Change:
         old, new = before.get(name, absent[0]), after.get(name, absent[1])
         own = Judge(judge.rows * len(names), judge.drift, least_us, stalls(new) - stalls(old))
-        return own.compare(name, old.sum(axis=0).tolist(), new.sum(axis=0).tolist())
+        return own.compare(name, old.per_run.tolist(), new.per_run.tolist())
 
     return sorted(map(change, names), key=lambda each: -abs(each.delta_us))
 
