@@ -1,7 +1,9 @@
 """`infer-ctl model graph`: a model as onnxruntime runs it."""
 
+import gc
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, TypeAlias
 
@@ -95,13 +97,24 @@ def graph(
         else:
             recorded = _run_served(source, inputs, options, address)
         model = _only_one_in(recorded)
-    view = view_graph(model, recorded.report())
-    if as_json:
-        output.json(view)
-    elif dot:
-        print(to_dot(view), flush=True)
-    else:
-        print_graph(view)
+    with _no_collections():
+        view = view_graph(model, recorded.report())
+        if as_json:
+            output.json(view)
+        elif dot:
+            print(to_dot(view), flush=True)
+        else:
+            print_graph(view)
+
+
+@contextmanager
+def _no_collections() -> Iterator[None]:
+    """Pause the garbage collector, which would scan a large graph's rows again as they grow."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def print_graph(model: ModelGraph) -> None:
