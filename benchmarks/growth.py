@@ -31,11 +31,11 @@ Timer = Callable[[], float]
 def measure(quick: bool) -> Iterator[Section]:
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
     with tempfile.TemporaryDirectory(prefix="inferd-bench-") as name:
-        folder = Path(name)
-        yield graph(folder, 10 if quick else 1000, 1 if quick else 3)
-        yield from traces(folder, 2 if quick else 50, 1 if quick else 4)
-        yield from daemons(folder, 2 if quick else 30, 1 if quick else 3)
-        yield history(folder, 10 if quick else growth_inputs.MINUTES, 1 if quick else 4)
+        folder, rounds = Path(name), 1 if quick else 2
+        yield graph(folder, 10 if quick else 500, rounds)
+        yield from traces(folder, 2 if quick else 30, rounds)
+        yield from daemons(folder, 2 if quick else 30, rounds)
+        yield history(folder, 10 if quick else growth_inputs.MINUTES, rounds)
 
 
 def graph(folder: Path, layers: int, rounds: int) -> Section:
@@ -60,7 +60,7 @@ def traces(folder: Path, runs: int, rounds: int) -> Iterator[Section]:
 def daemons(folder: Path, models: int, rounds: int) -> Iterator[Section]:
     settings = [growth_inputs.settings(folder / f"models{n}", n) for n in (1, models, 10 * models)]
     starts, usual = [partial(_start, each) for each in settings], f"{models} configured models"
-    yield _compare("a first start, which compiles", usual, starts, 1)
+    yield _compare("a first start, which compiles", usual, starts, 1, repeats=1)
     yield _compare("a later start", usual, starts, rounds)
     with ExitStack() as stack:
         timers = [partial(_listing, _serve(stack, each)) for each in settings]
@@ -78,10 +78,17 @@ def history(folder: Path, minutes: int, rounds: int) -> Section:
         return _compare("history", f"2 models, for {minutes:,} minutes", timers, rounds)
 
 
-def _compare(title: str, usual_size: str, timers: Sequence[Timer], rounds: int) -> Section:
-    """The three sizes take turns, and the fastest time of each counts, since noise only adds."""
+def _compare(
+    title: str, usual_size: str, timers: Sequence[Timer], rounds: int, repeats: int = 3
+) -> Section:
+    """The three sizes take turns, and the fastest time of each counts, since noise only adds.
+
+    A round repeats the two small sizes, whose difference is the most easily disturbed.
+    """
     announce(title)
-    times = zip(*([timer() for timer in timers] for _ in range(rounds)), strict=True)
+    times: list[list[float]] = [[], [], []]
+    for size in ([0, 1] * repeats + [2]) * rounds:
+        times[size].append(timers[size]())
     fixed, usual, tenfold = map(min, times)
     named = {"its fixed cost": fixed, usual_size: usual, "ten times that": tenfold}
     figures = [Figure(label, value, format_duration(value)) for label, value in named.items()]

@@ -88,12 +88,12 @@ def graph(
     inputs, options = replace(inputs, random=True), replace(options, dimensions={})
     if trace:
         recorded = open_trace(trace, address)
-        model = _named_in(recorded, source, options)
+        model = _named_in(recorded, source, _unbatched(options))
     else:
         if source.endswith(".json"):
             recorded = Trace.open(source)
         elif _is_file(source):
-            recorded = _run_file(source, inputs, options)
+            recorded = _run_file(source, inputs, _unbatched(options))
         else:
             recorded = _run_served(source, inputs, options, address)
         model = _only_one_in(recorded)
@@ -256,6 +256,11 @@ def _drawable(text: str) -> str:
 def _is_file(source: str) -> bool:
     """Whether it is anything but a served model's name, counting a mistyped file."""
     return "/" in source or source.endswith(".onnx") or Path(source).exists()
+
+
+def _unbatched(options: ModelOptions) -> ModelOptions:
+    """A private daemon has one caller, so its load can skip the costly proof of batching."""
+    return replace(options, batching="off") if options.batching == "auto" else options
 
 
 def _run_file(source: str, inputs: InputSources, options: ModelOptions) -> Trace:
