@@ -72,8 +72,10 @@ def history(folder: Path, minutes: int, rounds: int) -> Section:
         timers = []
         for size in (1, 1), (2, minutes), (20, minutes):
             state_dir = folder / f"history{size[0]}"
-            address = _serve(stack, {"state_dir": state_dir})
+            with inferd.embedded(state_dir=state_dir):  # It makes the database.
+                pass
             growth_inputs.add_history(state_dir, *size)
+            address = _serve(stack, {"state_dir": state_dir})
             timers.append(partial(_command, "history", "--address", address))
         return _compare("history", f"2 models, for {minutes:,} minutes", timers, rounds)
 

@@ -5,6 +5,7 @@ import resource
 import signal
 import socket
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, closing, suppress
 from functools import partial
 from importlib import import_module
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING
 from inferd import __version__
 from inferd.errors import Error
 from inferd.transport.addresses import UnixAddress
-from inferd_daemon import memory
+from inferd_daemon import memory, tasks
 from inferd_daemon.config import checking
 from inferd_daemon.config.loading import Source
 from inferd_daemon.config.reloading import reload
@@ -74,7 +75,8 @@ async def serve(settings: Settings, source: Source, lifeline: socket.socket | No
         for path in socket_paths:
             bound.add(path)
         # The watchdog goes on through the stop.
-        stack.callback(asyncio.create_task(notifier.run_watchdog(services.status)).cancel)
+        watchdog = tasks.keep("watchdog", partial(notifier.run_watchdog, services.status))
+        stack.callback(asyncio.create_task(watchdog).cancel)
         stack.push_async_callback(_drain, services, server, notifier)
 
         def report_ready(remark: str = "") -> None:
@@ -91,8 +93,13 @@ async def serve(settings: Settings, source: Source, lifeline: socket.socket | No
             while await hung_up.wait():
                 hung_up.clear()
                 notifier.reloading()
-                async with preloading:
-                    report_ready(await reload(source, services, server.guard))
+                try:
+                    async with preloading:
+                        remark = await reload(source, services, server.guard)
+                except Exception:
+                    log.exception("the reload failed")
+                    remark = "the reload failed; see the log"
+                report_ready(remark)
 
         async def preload_when_room_returns() -> None:
             while await services.storage.room_returned.wait():
@@ -106,21 +113,25 @@ async def serve(settings: Settings, source: Source, lifeline: socket.socket | No
             await server.set_ready(services.ready)
             notifier.update(services.status())
 
+        services.engines.observers.append(changes := _EngineChanges())
+        loops: dict[str, Callable[[], Awaitable[None]]] = {
+            "preloads": preload_when_room_returns,
+            "storage": partial(services.storage.run, report_storage),
+            "health": partial(_report_health, services, server, changes),
+            "restoring": services.preloader.restore,
+            "proofs": services.prover.run,
+            "history": services.journal.run,
+            "old jobs": services.jobs.expire,
+            "tidying": partial(_tidy, services),
+        }
         async with asyncio.TaskGroup() as group:
-            tasks = [
+            running = [
                 group.create_task(follow_the_settings()),
-                group.create_task(preload_when_room_returns()),
-                group.create_task(services.storage.run(report_storage)),
-                group.create_task(_report_health(services, server)),
-                group.create_task(services.preloader.restore()),
-                group.create_task(services.prover.run()),
-                group.create_task(services.journal.run()),
                 group.create_task(services.job_runner.run()),
-                group.create_task(services.jobs.expire()),
-                group.create_task(_tidy(services)),
+                *(group.create_task(tasks.keep(*each)) for each in loops.items()),
             ]
             await stop.wait()
-            for task in tasks:
+            for task in running:
                 task.cancel()
     log.info("stopped")
 
@@ -165,8 +176,7 @@ async def _get_ready(services: Services, server: "Server", lifeline: socket.sock
             lifeline.send(f"ready {services.addresses[0]}".encode())
 
 
-async def _report_health(services: Services, server: "Server") -> None:
-    services.engines.observers.append(changes := _EngineChanges())
+async def _report_health(services: Services, server: "Server", changes: _EngineChanges) -> None:
     while await changes.happened.wait():
         changes.happened.clear()
         await server.set_ready(services.ready)

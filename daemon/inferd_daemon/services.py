@@ -86,7 +86,9 @@ class Services:
         self.profiles = ProfileDir(settings.profile_dir, recordings, state.scratch)
 
         registry = Registry(state.database)
-        self.blobs = Blobs(state.folder / "blobs", state.scratch, settings.max_model_size, state.held)
+        self.blobs = Blobs(
+            state.folder / "blobs", state.scratch, settings.max_model_size, state.held
+        )
         self.cache = DiskCache(settings.cache_dir, int(settings.cache_size))
         self.routes = Routes(engines, counters, self.cache, self.journal)
         self.leftovers = Leftovers(registry, self.blobs, self.cache, self.routes)
@@ -96,9 +98,7 @@ class Services:
             self.routes, counters, settings.max_crashes, group
         )
         engines.observers.append(quarantine)
-        self.warmer = warmer = Warmer(
-            planner, builder, self.routes, quarantine, self.profiles
-        )
+        self.warmer = warmer = Warmer(planner, builder, self.routes, quarantine, self.profiles)
         self.catalog = Catalog(
             registry,
             self.routes,

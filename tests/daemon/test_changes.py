@@ -2,6 +2,7 @@
 
 import itertools
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
 import numpy as np
@@ -121,12 +122,14 @@ def test_a_daemon_killed_just_after_it_stored_a_change_serves_that(daemon, fault
 def test_no_call_reaches_a_version_before_it_is_stored(daemon, faults, client, name):
     client.load(small_models.add(1), name)
     faults.inject("warm-up", "hang")
-    with traffic(lambda: client.load(small_models.add(2), name)):
+    with ThreadPoolExecutor(1) as pool:
+        loading = pool.submit(client.load, small_models.add(2), name)
         wait_until(faults.was_met)
         with pytest.raises(inferd.NotFound, match="no version 2"):
             client.infer(name, {"x": [1]}, version=2, timeout=10)
         assert client.infer(name, {"x": [1]})["y"] == 2
         faults.clear()
+    assert loading.result().version == 2
 
 
 def test_a_pinned_model_that_made_way_for_a_failed_candidate_is_warm_again(start_daemon, faults):

@@ -10,6 +10,7 @@ from inferd.errors import EngineCrashed, Error, Overloaded, ResourceExhausted, U
 from inferd.types import JobInfo
 from inferd.units import format_size
 from inferd.wire.frames import Reply, Request
+from inferd_daemon import tasks
 from inferd_daemon.calls.inference import Inference
 from inferd_daemon.ipc import payloads
 from inferd_daemon.ipc.channel import explain
@@ -45,6 +46,9 @@ class Runner:
     async def run(self) -> None:
         """Start jobs until cancelled, including those that were running when a daemon died."""
         await _retry_on_disk_error(lambda: self._store.commits.make(partial(ledger.requeue, True)))
+        await tasks.keep("jobs", self._start_all)
+
+    async def _start_all(self) -> None:
         changed = self._store.commits.changed
         while True:
             changed.clear()
@@ -53,14 +57,14 @@ class Runner:
 
     async def stop(self, patience: float) -> None:
         """Wait for the running jobs, after `run` has ended. Any that are late are queued again."""
-        tasks = [each.task for each in self._running.values()]
+        running = [each.task for each in self._running.values()]
         try:
-            if tasks:
-                await asyncio.wait(tasks, timeout=patience)
+            if running:
+                await asyncio.wait(running, timeout=patience)
         finally:
-            for task in tasks:
+            for task in running:
                 task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+            await asyncio.gather(*running, return_exceptions=True)
             requeued = self._store.commits.make(partial(ledger.requeue, False))
             await asyncio.gather(requeued, return_exceptions=True)
 

@@ -1,6 +1,5 @@
 """The names that the daemon serves, as it stores them."""
 
-import sqlite3
 from datetime import datetime
 
 from msgspec import Struct
@@ -11,6 +10,7 @@ from inferd.types import File, ModelOptions, Tuning
 from inferd_daemon.ipc.artifacts import Description
 from inferd_daemon.repository.config import TritonConfig
 from inferd_daemon.storage.blobs import content_digest
+from inferd_daemon.storage.database import Database
 from inferd_daemon.storage.state import Table
 
 
@@ -84,7 +84,7 @@ class Registration(Struct, frozen=True, kw_only=True):
 class Registry(Table[Registration]):
     """Every name that is served. A temporary one is kept only in memory."""
 
-    def __init__(self, database: sqlite3.Connection) -> None:
+    def __init__(self, database: Database) -> None:
         super().__init__(database, "models", Registration)
 
     def put(self, key: str, record: Registration, *, anyway: bool = False) -> None:

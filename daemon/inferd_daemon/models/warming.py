@@ -9,7 +9,6 @@ from msgspec.structs import replace
 from inferd.errors import EngineCrashed, LoadFailed, NotFound, ResourceExhausted
 from inferd.types import File, ModelOptions
 from inferd.units import format_size
-from inferd_daemon.history.journal import Journal
 from inferd_daemon.ipc.children import OnStage
 from inferd_daemon.ipc.commands import CANDIDATE, Note, Warm
 from inferd_daemon.ipc.counters import tag_of
