@@ -21,7 +21,8 @@ EXPORT_VENV := .venv-export
 
 USUAL_TESTS := $(BIN)/pytest -m "not (slow or providers or gpu or packaging or systemd)" \
 	--numprocesses 2 --dist loadfile
-LENGTHY := $(foreach name,balancer crashes dask doctor examples fake_gpus session_lives tuning webgpu,\
+LENGTHY := $(foreach name,balancer changes crashes dask disks doctor examples fake_gpus kernel_times\
+	session_lives tuning webgpu,\
 	$(wildcard tests/*/test_$(name).py))
 
 export ORT_DISABLE_TELEMETRY := 1

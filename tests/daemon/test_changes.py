@@ -16,15 +16,13 @@ from traffic import traffic
 
 AMOUNTS = itertools.count(10)
 """Each new model adds another amount, so none is in the cache."""
-WEIGHTS = np.random.default_rng(0).integers(-9, 9, (1024, 1024), np.int8)
+WEIGHTS = np.random.default_rng(0).integers(-9, 9, (4096, 1024), np.int8)
 DEQUANTIZES = small_models.model(
-    """(float[1,1024] x) => (float[1,1024] y) {
-        w = DequantizeLinear(q, scale)  y = Gemm(x, w)
-    }""",
+    "(int64[1] x) => (float[1,1024] y) { w = DequantizeLinear(q, scale)  y = Gather(w, x) }",
     {"q": WEIGHTS, "scale": np.float32(1)},
 )
-"""Tuning folds its weights, which makes it faster and several times as large."""
-ROW = {"x": np.ones((1, 1024), np.float32)}
+"""Tuning folds its weights, which makes it many times as fast and four times as large."""
+ROW = {"x": np.array([7])}
 
 
 @pytest.fixture(scope="module")
@@ -144,12 +142,12 @@ def test_a_pinned_model_that_made_way_for_a_failed_candidate_is_warm_again(start
 
 
 def test_a_tuning_that_cannot_be_served_is_not_stored(start_daemon, faults):
-    daemon = start_daemon(env=faults.env, memory_budget="6MB")
+    daemon = start_daemon(env=faults.env, memory_budget="12MB")
     client = daemon.connect()
     client.load(DEQUANTIZES, "m")
 
     def is_right():
-        return np.array_equal(client.infer("m", ROW)["y"][0], WEIGHTS.sum(axis=0))
+        return np.array_equal(client.infer("m", ROW)["y"][0], WEIGHTS[7])
 
     with pytest.raises(inferd.ResourceExhausted, match="memory budget"):
         client.tune("m", ROW, duration="300ms")

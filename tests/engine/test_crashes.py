@@ -201,6 +201,18 @@ def test_an_engine_that_has_lost_a_thread_is_replaced_even_if_an_observer_raises
     assert daemon.logs("cannot act on an engine's event")
 
 
+def test_a_background_task_of_the_daemon_that_raises_starts_again(daemon, client, faults):
+    faults.inject("restore", "raise", once=True)
+    for _ in range(2):
+        client.infer("bystander", {"x": [1]})
+        before = restarts(client)
+        os.kill(daemon.engine_pid, signal.SIGKILL)
+        wait_until(lambda before=before: restarts(client) > before and faults.was_met())
+    wait_until(lambda: client.model("bystander").state == "warm")
+    (failure,) = daemon.logs("a background task failed, and will start again")
+    assert failure["task"] == "restoring"
+
+
 def test_no_call_waits_while_another_model_is_freed(client, faults, name):
     client.load(small_models.add(3), name)
     faults.inject("free", "hang")

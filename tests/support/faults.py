@@ -47,6 +47,7 @@ POINTS = {
     "accept": ("engine", "engine.admission", "Admission", "_accept"),
     "propose": ("daemon", "models.routes", "Routes", "propose"),
     "store": ("daemon", "storage.state", "Table", "put"),
+    "restore": ("daemon", "models.preloading", "Preloader", "_warm"),
     "observe": ("daemon", "history.journal", "Journal", "engine_died"),
 }
 """Each has the process, the module and the function."""

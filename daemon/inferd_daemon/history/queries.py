@@ -7,8 +7,7 @@ import math
 import sqlite3
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable
-from contextlib import closing
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from typing import Any
 
@@ -21,6 +20,7 @@ from inferd_daemon.history.journal import MINUTE, Journal
 from inferd_daemon.ipc.counters import microseconds
 
 _MAX_ROWS = 30_000
+_PAGE_ROWS = 2_000
 _decode = msgpack.Decoder(dict[int, int]).decode
 
 
@@ -35,26 +35,31 @@ async def read(database: sqlite3.Connection, journal: Journal, query: Query) -> 
         raise InvalidArgument("a history's step is a whole number of minutes, such as 1m or 1h")
     journal.flush()
     start = time.time() - (journal.retention if query.since is None else query.since)
-    _, _, path = database.execute("PRAGMA database_list").fetchone()
-    return await asyncio.to_thread(_read, path, start, query)
+    loop = asyncio.get_running_loop()
 
+    async def page(statement: str, after: tuple[float, int]) -> list[Any]:
+        return database.execute(statement, after).fetchall()
 
-def _read(path: str, start: float, query: Query) -> History:
-    """Read on a connection of this thread's own, so that the event loop never waits for it."""
-    with closing(sqlite3.connect(path)) as database:
-        rows = database.execute(
-            "SELECT * FROM periods WHERE minute > ? AND ? IN (model, '')",
-            [start - MINUTE, query.model],
+    def rows(table: str, column: str, since: float) -> Iterator[Any]:
+        """Only the event loop may use the connection, so it is asked for a page at a time."""
+        key, after = f"{column}, rowid", (since, 0)
+        statement = (
+            f"SELECT rowid, * FROM {table} WHERE ({key}) > (?, ?) ORDER BY {key} LIMIT {_PAGE_ROWS}"
         )
-        periods = _periods(rows, query.step)
-        rows = database.execute(
-            "SELECT * FROM incidents WHERE time >= ? AND (model = '' OR ? IN (model, '')) "
-            "ORDER BY 1",
-            [start, query.model],
-        )
-        incidents = _incidents(rows, query.step)
-    _check_count(len(periods) + len(incidents))
-    return History(periods, incidents)
+        while found := asyncio.run_coroutine_threadsafe(page(statement, after), loop).result():
+            after = found[-1][1], found[-1][0]
+            yield from (row[1:] for row in found)
+
+    def summarize() -> History:
+        minutes = rows("periods", "minute", start - MINUTE)
+        periods = _periods((row for row in minutes if query.model in ("", row[1])), query.step)
+        events = rows("incidents", "time", start)
+        wanted = (row for row in events if not row[2] or query.model in ("", row[2]))
+        incidents = _incidents(wanted, query.step)
+        _check_count(len(periods) + len(incidents))
+        return History(periods, incidents)
+
+    return await asyncio.to_thread(summarize)
 
 
 def _check_count(rows: int) -> None:

@@ -71,6 +71,7 @@ class Quarantine(Observer):
 
     def engine_died(self, engine: Engine, how: str) -> None:
         under_way = self._counters.work(engine.settings.device_row).take()
+        engine.died_at_work = bool(under_way)
         self.last_fatal_load.pop(engine, None)
         if (stuck := self._stuck.pop(engine, None)) is not None:
             self.blame(stuck, Work.SUSPECT_CALL)

@@ -68,6 +68,8 @@ class Engine:
         self.restarts = 0
         self.was_killed = False
         """Whether its last death came from outside, so that no model is to blame."""
+        self.died_at_work = False
+        """Set by an observer. Such an engine can start, so callers need not wait for the next."""
         self.problem = ""
         """Why the engine fails to restart, as on a lost GPU. The attempts go on."""
         self._is_outdated = False
@@ -181,7 +183,8 @@ class Engine:
                 log.error("the engine died", device=self.device, pid=process.pid, cause=how)
                 self.was_killed = process.was_killed_from_outside()
                 self._announce(methodcaller("engine_died", self, how))
-                delay = _longer(delay) if time.monotonic() - born < _SHORT_LIFE_SECONDS else 0.0
+                died_young = time.monotonic() - born < _SHORT_LIFE_SECONDS
+                delay = _longer(delay) if died_young and not self.died_at_work else 0.0
                 process = await self._start_again(delay)
                 self.restarts += 1
             self._adopt(process)
