@@ -19,7 +19,7 @@ LOWEST_VENV := .venv-lowest
 # PyTorch and Optimum, which only the export of Whisper needs.
 EXPORT_VENV := .venv-export
 
-USUAL_TESTS := $(BIN)/pytest -m "not (slow or providers or gpu or packaging or systemd)" \
+USUAL_TESTS := $(BIN)/pytest -m "not (slow or providers or packaging or systemd)" \
 	--numprocesses 2 --dist loadfile
 LENGTHY := $(foreach name,balancer changes crashes dask disks doctor examples fake_gpus kernel_times\
 	session_lives tuning webgpu,\

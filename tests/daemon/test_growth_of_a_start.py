@@ -19,6 +19,7 @@ from inferd_daemon.models.leftovers import Leftovers
 from inferd_daemon.models.registry import Registration, Version
 from inferd_daemon.storage.blobs import Blobs, check_files
 from inferd_daemon.storage.cache import DiskCache, Manifest
+from inferd_daemon.storage.held import HeldPaths
 from inferd_daemon.storage.state import SCHEMA
 from work import assert_linear, steps
 
@@ -104,7 +105,9 @@ def test_a_version_of_every_model_is_released_in_linear_work(
     def prepare(n):
         cache, folder = new_cache(2 * n), tmp_path_factory.mktemp("state")
         registry = {f"m{i}": Registration(name=f"m{i}", versions=(version(i),)) for i in range(n)}
-        leftovers = Leftovers(registry, Blobs(folder / "blobs", folder, 1), cache, None)
+        leftovers = Leftovers(
+            registry, Blobs(folder / "blobs", folder, 1, HeldPaths()), cache, None
+        )
 
         async def release():
             async with leftovers.releasing_together():
@@ -117,17 +120,19 @@ def test_a_version_of_every_model_is_released_in_linear_work(
     assert_linear(prepare, 20)
 
 
-def test_a_history_is_read_off_the_event_loop_and_refused_at_its_limit(tmp_path, monkeypatch):
+def test_a_history_is_read_in_pages_and_refused_at_its_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(queries, "_MAX_ROWS", 10)
-    rows = [(int(time.time()), f"m{i}", msgpack.encode({100: 1})) for i in range(11)]
+    monkeypatch.setattr(queries, "_PAGE_ROWS", 4)
+    rows = [(int(time.time()), f"m{i % 11}", msgpack.encode({100: 1})) for i in range(33)]
     with closing(SCHEMA.open(tmp_path)) as database:
         database.executemany("INSERT INTO periods VALUES (?, ?, 1, 1, 0, ?)", rows)
         statements, journal = [], Journal(database, 3600)
         database.set_trace_callback(statements.append)
 
         history = asyncio.run(queries.read(database, journal, queries.Query("m3")))
-        assert [period.model for period in history.periods] == ["m3"]
+        assert [(period.model, period.calls) for period in history.periods] == [("m3", 3)]
+        statements.clear()
         with pytest.raises(ResourceExhausted, match="more than 10 rows"):
             asyncio.run(queries.read(database, journal, queries.Query()))
 
-    assert not [each for each in statements if each.startswith("SELECT")]
+    assert sum(each.startswith("SELECT") for each in statements) == 3

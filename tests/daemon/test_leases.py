@@ -172,10 +172,10 @@ def test_the_kernel_probes_an_idle_holder_over_tcp(daemon):
 def test_a_temporary_model_does_not_outlive_its_daemon(daemon, client, how):
     client.load(add(1), "m", temporary=True)
     client.update("m", pin=True)
-    with closing(sqlite3.connect(daemon.state_dir / "inferd.db")) as database:
-        assert not database.execute("SELECT * FROM models").fetchall()
     daemon.settings["drain_timeout"] = "1h"  # A stop that waited for the lease would not end.
     daemon.stop(how)
+    with closing(sqlite3.connect(daemon.state_dir / "inferd.db")) as database:
+        assert not database.execute("SELECT * FROM models").fetchall()
     assert bool(list(daemon.state_dir.glob("blobs/*"))) == (how == signal.SIGKILL)
     assert not leftovers(daemon.start())
 

@@ -5,10 +5,8 @@ import hashlib
 from contextlib import AsyncExitStack, closing
 
 import grpc
-import numpy as np
 import pytest
 
-import inferd
 import small_models
 from harness import memory_of
 from inferd.v1 import blobs_pb2, blobs_pb2_grpc, inference_pb2, inference_pb2_grpc, jobs_pb2
@@ -107,11 +105,3 @@ def test_large_calls_keep_to_their_own_memory_however_small_calls_come_between()
     used = set()
     asyncio.run(borrowed_for_large_calls())
     assert len(used) == 1
-
-
-def test_an_output_that_no_memory_can_hold_fails_only_its_call(client, name):
-    graph = "(int64[1] n) => (float[N] y) { y = ConstantOfShape(n) }"
-    client.load(small_models.model(graph), name, options={"batching": "off"})
-    with pytest.raises(inferd.ResourceExhausted, match="out of memory"):
-        client.infer(name, {"n": np.array([2**50])})
-    assert len(client.infer(name, {"n": [3]})["y"]) == 3

@@ -251,7 +251,7 @@ def test_cuda_without_its_provider_fails_and_names_what_is_missing(start_daemon,
     if "CUDAExecutionProvider" in onnxruntime.get_available_providers():
         pytest.skip("onnxruntime-gpu is installed")
     client = start_daemon(env=gpus.driver | {"CUDA_VISIBLE_DEVICES": "1"}).connect()
-    missing = "comes with onnxruntime-gpu; `make install-cuda`"
+    missing = "comes with onnxruntime-gpu; `inferd-install-cuda`"
     with pytest.raises(inferd.FailedPrecondition, match=missing):
         client.load(small_models.add(1), "m", device="cuda:0")
     with pytest.raises(inferd.FailedPrecondition, match=missing):

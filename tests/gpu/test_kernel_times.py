@@ -166,4 +166,4 @@ def test_without_cupti_python_the_trace_says_how_to_install_it(gpus, start_daemo
     path = os.pathsep.join([str(tmp_path), gpus.env["PYTHONPATH"]])
     client = start_daemon(env=gpus.env | {"PYTHONPATH": path}, device="cuda:0").connect()
     client.load(small_models.matmul(1024), "m")
-    assert "cupti-python is missing; `make install-cuda`" in reasons(traced(client))
+    assert "cupti-python is missing; `inferd-install-cuda`" in reasons(traced(client))

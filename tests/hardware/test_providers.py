@@ -191,7 +191,7 @@ def test_a_call_too_large_for_the_device_evicts_fails_and_leaves_the_engine_up(
 def test_a_call_beyond_webgpus_largest_buffer_fails_and_leaves_the_engine_up(daemon, client, load):
     load(client, SPREAD)
     pid = daemon.engine_pid
-    with pytest.raises((inferd.ResourceExhausted, inferd.RunFailed)):
+    with pytest.raises(inferd.ResourceExhausted):
         spread(client, 1 << 40)
     assert spread(client, 8) == 2
     assert daemon.engine_pid == pid

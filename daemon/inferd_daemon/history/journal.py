@@ -45,6 +45,10 @@ class Journal(Observer):
 
     def follow(self, model: str, version: int, row: Row) -> None:
         self._rows[model, version] = row, _Snapshot(Counts(0, 0, 0), Counter())
+        self.expect(model)
+
+    def expect(self, model: str) -> None:
+        """Keep totals for a name from now on, as for one whose first version is being loaded."""
         self._kinds.setdefault(model, set())
 
     def unfollow(self, model: str, version: int) -> None:

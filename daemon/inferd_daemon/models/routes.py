@@ -131,11 +131,14 @@ class Routes(Observer):
     def propose(self, name: str, number: int, placed: Placed) -> None:
         """Give an engine a candidate to load. No call reaches it before the next `publish`."""
         self._candidates[name] = number, placed
+        self._journal.expect(name)
         self._send(name)
 
     def withdraw(self, name: str) -> None:
         if self._candidates.pop(name, None):
             self._send(name)
+        if name not in self._names:
+            self._journal.forget(name)
 
     def supply(self, name: str, version: Version, placed: Placed) -> None:
         """Give a version its artifact, unless it has been replaced or tuned meanwhile."""
