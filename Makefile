@@ -27,7 +27,7 @@ LENGTHY := $(foreach name,balancer changes crashes dask disks doctor examples fa
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: test-lowest soak soak-short fuzz whisper bench-sessions bench-scaling
+.PHONY: test-lowest soak soak-short fuzz whisper bench-growth bench-isolation bench-sessions bench-scaling
 .PHONY: demo install-cuda test test-lengthy test-slow test-providers test-packaging test-systemd lavapipe
 .PHONY: lint protos check-protos bench bench-caches bench-jobs bench-overhead bench-tracing clean
 
@@ -111,6 +111,12 @@ bench: $(VENV)/.installed
 
 bench-caches: $(VENV)/.installed
 	$(BIN)/python benchmarks/caches.py
+
+bench-growth: $(VENV)/.installed
+	$(BIN)/python benchmarks/growth.py
+
+bench-isolation: $(VENV)/.installed
+	$(BIN)/python benchmarks/isolation.py
 
 bench-jobs: $(VENV)/.installed
 	$(BIN)/python benchmarks/jobs.py

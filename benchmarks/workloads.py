@@ -33,16 +33,16 @@ def pooling(folder: Path) -> Workload:
     return Workload("Pooling, float32[1,3,224,224]", model, {"x": _noise(shape)})
 
 
-def minilm() -> Workload:
-    """A real model on a short sentence."""
+def minilm(length: int = 16) -> Workload:
+    """A real model on a sentence of so many tokens."""
     model = download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-    tokens = np.random.default_rng(0).integers(1000, 30000, (1, 16), dtype=np.int64)
+    tokens = np.random.default_rng(0).integers(1000, 30000, (1, length), dtype=np.int64)
     feed = {
         "input_ids": tokens,
         "attention_mask": np.ones_like(tokens),
         "token_type_ids": np.zeros_like(tokens),
     }
-    return Workload("MiniLM, 16 tokens", model, feed)
+    return Workload(f"MiniLM, {length} tokens", model, feed)
 
 
 def download(repository: str, file: str) -> Path:
