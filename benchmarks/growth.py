@@ -4,7 +4,6 @@ Each also runs on next to nothing, and that time is taken off both. Exits with s
 every ratio is near enough to ten.
 """
 
-import io
 import os
 import subprocess
 import sys
@@ -51,7 +50,7 @@ def traces(folder: Path, runs: int, rounds: int) -> Iterator[Section]:
             for index, size in enumerate([(1, 1, 5), (3, 100, runs), (30, 100, runs)])
         ]
     usual = f"3 models, with 200 nodes and {runs} runs each"
-    timers = [partial(_command, "trace", "report", file) for file in files]
+    timers = [partial(_in_process, "trace", "report", str(file)) for file in files]
     yield _compare("trace report", usual, timers, rounds)
     timers = [partial(_command, "trace", "diff", file, file) for file in files]
     yield _compare("trace diff", usual, timers, rounds)
@@ -63,7 +62,8 @@ def daemons(folder: Path, models: int, rounds: int) -> Iterator[Section]:
     yield _compare("a first start, which compiles", usual, starts, 1, repeats=1)
     yield _compare("a later start", usual, starts, rounds)
     with ExitStack() as stack:
-        timers = [partial(_listing, _serve(stack, each)) for each in settings]
+        addresses = [_serve(stack, each) for each in settings]
+        timers = [partial(_in_process, "model", "list", "--address", each) for each in addresses]
         yield _compare("model list", usual, timers, 10 * rounds)
 
 
@@ -108,12 +108,12 @@ def _command(*words: str | Path) -> float:
     return time.perf_counter() - start
 
 
-def _listing(address: str) -> float:
-    """Run the command in this process, since Python's start varies by more than a list takes."""
+def _in_process(*words: str) -> float:
+    """For a command that takes less time than Python's start varies by."""
     start = time.perf_counter()
-    with redirect_stdout(io.StringIO()):
-        if infer_ctl(["model", "list", "--address", address]):
-            raise BenchmarkError("infer-ctl model list failed; see its messages above")
+    with Path(os.devnull).open("w") as nowhere, redirect_stdout(nowhere):
+        if infer_ctl(words):
+            raise BenchmarkError(f"infer-ctl {words[0]} failed; see its messages above")
     return time.perf_counter() - start
 
 

@@ -3,7 +3,6 @@ import importlib
 import os
 import re
 import shutil
-import subprocess
 import sys
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -11,6 +10,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+import disks
 import fake_gpus
 import inferd
 from harness import Daemon
@@ -102,15 +102,12 @@ def small_disk(tmp_path):
     """Mounts a file system of a size such as "1m", and returns its folder."""
 
     def mount(size):
-        if subprocess.run(
-            ["mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", tmp_path]
-        ).returncode:
+        if not disks.mount(tmp_path, f"size={size}"):
             pytest.skip("needs the right to mount a small file system")
         return tmp_path
 
     yield mount
-    if tmp_path.is_mount():
-        subprocess.run(["umount", "--lazy", tmp_path], check=True)
+    disks.unmount(tmp_path)
 
 
 @pytest.fixture(scope="session")

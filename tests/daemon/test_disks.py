@@ -1,15 +1,12 @@
 """A disk that is full, and folders and sockets that vanish under the daemon."""
 
-import errno
-import itertools
 import os
 import shutil
 import signal
 import sqlite3
 import subprocess
-import threading
 import urllib.request
-from contextlib import closing, contextmanager
+from contextlib import closing
 from pathlib import Path
 
 import grpc
@@ -19,6 +16,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import inferd
 import small_models
+from disks import kept_full
 from harness import Daemon, environment, wait_until
 from inferd_daemon.serving.grpc.guard import BALANCER_HEADER
 from inferd_daemon.storage.database import Schema
@@ -27,40 +25,6 @@ from inferd_daemon.systemd import Notifier
 ONE = {"x": [1]}
 INLINE = {"x": np.zeros(200_000, np.float32)}
 """Large, but still kept in the database."""
-
-
-@contextmanager
-def kept_full(disk, *, inodes=False):
-    """Take every free block, or inode too, and go on taking whatever is freed."""
-    (hog := disk / "hog").mkdir()
-    numbers, done = itertools.count(), threading.Event()
-
-    def until_full(take):
-        try:
-            while True:
-                take()
-        except OSError as error:
-            if error.errno != errno.ENOSPC:
-                raise
-
-    def fill():
-        until_full(lambda: file.write(bytes(1 << 16)))
-        if inodes:
-            until_full(lambda: (hog / str(next(numbers))).touch())
-
-    def keep_filling():
-        while not done.wait(0.001):
-            fill()
-
-    with (hog / "blocks").open("wb", buffering=0) as file:
-        fill()
-        (thread := threading.Thread(target=keep_filling)).start()
-        try:
-            yield
-        finally:
-            done.set()
-            thread.join()
-    shutil.rmtree(hog)
 
 
 def is_serving(address, *, balanced=False):

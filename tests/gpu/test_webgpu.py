@@ -279,12 +279,14 @@ def test_a_saved_graph_has_no_copies_and_loads_again(daemon, client, name):
         assert (out["y"].tolist(), out["a"].tolist()) == ([y], x.tolist())
 
 
-def test_a_large_calls_memory_is_given_back(daemon, client, name):
+def test_a_large_calls_memory_is_given_back_and_a_larger_one_fails_alone(daemon, client, name):
     text = """(float[1] x, int64[1] n) => (float[1] y) {
         a = Expand(x, n)  b = Relu(a)  y = ReduceMax(b)
     }"""
     client.load(small_models.model(text), name, device="webgpu")
     before = memory_of(daemon.engine_pid)
+    with pytest.raises(inferd.ResourceExhausted):
+        client.infer(name, {"x": [2], "n": [1 << 40]})
     assert client.infer(name, {"x": [2], "n": [12 << 20]})["y"] == 2
     wait_until(lambda: memory_of(daemon.engine_pid) - before < 40 << 20)
 

@@ -69,6 +69,13 @@ FAULTS = {
         """,
         "pass",
     ),
+    "leaked model": (
+        "pass",
+        """
+        from inferd_daemon.models.leases import ModelLeases
+        ModelLeases._is_abandoned = lambda *_: False
+        """,
+    ),
     "logged exception": (
         "pass",
         """

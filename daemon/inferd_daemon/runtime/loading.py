@@ -143,6 +143,11 @@ def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)) is not None
 
 
+def is_beyond_webgpu(error: Exception, device: str) -> bool:
+    """WebGPU counts a tensor's elements in 32 bits, and says no more than this of a larger one."""
+    return device == "webgpu" and "narrowing_error" in str(error)
+
+
 def reason(error: Exception) -> str:
     """onnxruntime's message, without the status codes and the places in its C++ source."""
     text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error))

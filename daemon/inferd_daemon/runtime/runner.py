@@ -135,7 +135,7 @@ class Runner(exclusion.DeviceObject):
             if "gpu_mem_limit" not in loading.provider_options(self.artifact.recipe):
                 arenas.check_limit(self.name, error)
             reason = loading.reason(error)
-            if loading.is_out_of_memory(error):
+            if loading.is_out_of_memory(error) or loading.is_beyond_webgpu(error, self.device):
                 raise ResourceExhausted(
                     f"model {self.name!r} ran out of memory: {reason}"
                 ) from None

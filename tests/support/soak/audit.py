@@ -1,7 +1,7 @@
 """Following each accepted job to its outcome, from a process that did not submit it."""
 
 import inferd
-from soak.clients import job_input, killed_twice, may_be_cancelled
+from soak.clients import job_input, may_be_cancelled
 from soak.models import same
 
 
@@ -32,7 +32,10 @@ class Audit:
     def close(self, patience):
         """Once nobody submits: the store has the accepted jobs, as they ended, and no others."""
         self.catch_up(patience)
-        stored = {job.id: job.state for job in self._client.jobs(limit=None, timeout=patience)}
+        stored = {
+            job.id: job.state
+            for job in self._client.jobs(model="add", limit=None, timeout=patience)
+        }
         for id, state in self.outcomes.items():
             if (last := stored.pop(id, None)) != state:
                 self._board.violate("second outcome" if last else "lost job", f"{id} had {state}")
@@ -50,8 +53,6 @@ class Audit:
         elif job.state == "cancelled":
             if not may_be_cancelled(number):
                 self._board.violate("lost job", f"nobody cancelled {job.id}")
-        elif job.error_reason != inferd.EngineCrashed.reason or not killed_twice(
-            entry["outages"], self._board
-        ):
+        else:
             self._board.violate("lost job", f"{job.id} failed: {job.error}")
         return job.state

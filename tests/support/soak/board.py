@@ -16,21 +16,28 @@ ROLES = (
     "tracer",
     "talker",
     "reloader",
+    "glutton",
+    "meddler",
+    "borrower",
 )
 """One process each. The first is never killed, so that a client's own leaks show."""
 
 TOTALS = (
     "outages",
+    "full_disks",
     "swaps_begun",
     "swaps_done",
     "jobs_submitted",
     "traces",
     "sessions",
-    "sessions_lost",
+    "whole_sessions",
+    "hungry_calls",
+    "failed_changes",
+    "temporary_models",
     "stop",
 )
-"""`outages` goes up as the engine or the daemon is killed, and again once it is back."""
-COLUMNS = ("beat", "steps", "lane", "grpc", "large", "blamed")
+"""`outages` and `full_disks` go up as one begins, and again once it is over."""
+COLUMNS = ("beat", "steps", "lane", "grpc", "large")
 
 
 class Board:

@@ -7,7 +7,7 @@ import threading
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import numpy as np
 
@@ -35,6 +35,7 @@ def join(address):
 class Worker:
     def __init__(self, role, board, addresses):
         self.role, self.board, self.random = role, board, random.Random()
+        self.address = addresses["lane"]
         self.clients = {path: join(address) for path, address in addresses.items()}
         self.client = self.clients["lane"]
 
@@ -66,36 +67,72 @@ class Worker:
         time.sleep(0.4)
 
     def submitter(self):
-        """After a kill it sends the same key again, which must make no second job."""
-        number, outages = self.board["jobs_submitted"], self.board["outages"]
-        client = self.random.choice(list(self.clients.values()))
-        job = client.submit("add", {"x": job_input(number)}, key=str(number))
-        entry = {"number": number, "id": job.id, "outages": outages}
-        self.board.append("jobs", entry)
-        self.board["jobs_submitted"] = number + 1
-        if may_be_cancelled(number):
-            self.board.append("jobs", entry | {"state": job.cancel().state})
+        """After a kill or a refusal it sends the same key again, which must make no second job."""
+        number, client = self.board["jobs_submitted"], self.random.choice([*self.clients.values()])
+        with self.excused_by("full_disks", inferd.ResourceExhausted):
+            job = client.submit("add", {"x": job_input(number)}, key=str(number))
+            self.board.append("jobs", entry := {"number": number, "id": job.id})
+            self.board["jobs_submitted"] = number + 1
+            if may_be_cancelled(number):
+                self.board.append("jobs", entry | {"state": job.cancel().state})
         time.sleep(0.04)
 
     def swapper(self):
         swap = self.board["swaps_begun"] = self.board["swaps_done"] + 1
-        self.client.load(self.board.folder / f"swap{models.factor(swap)}.onnx", "swap")
-        self.board["swaps_done"] = swap
+        with self.excused_by("full_disks", inferd.ResourceExhausted):
+            self.client.load(self.board.folder / f"swap{models.factor(swap)}.onnx", "swap")
+            self.board["swaps_done"] = swap
         time.sleep(1)
 
-    def tracer(self):
-        outages = self.board["outages"]
-        with suppress(inferd.FailedPrecondition, inferd.Unavailable):
-            self.client.stop_trace()  # That of a tracer who was killed.
+    def meddler(self):
+        """Changes that cannot work, to the model that the others call most."""
+        source = self.board.folder / self.random.choice(["broken.onnx"] * 3 + ["oversized.onnx"])
+        with suppress(inferd.LoadFailed, inferd.ResourceExhausted):
+            self.client.load(source, "add")
+        if (version := self.client.model("add").version) != 1:
+            self.board.violate("wrong answer", f"{source.name} became version {version}")
+        self.board["failed_changes"] += 1
+        time.sleep(4)
+
+    def glutton(self):
+        """A call that needs too much memory, in two tensors or in each, and then one that fits."""
+        path, floats = self.random.choice(list(self.clients)), models.RUN_MEMORY // 4
         try:
+            self.clients[path].infer("hungry", {"n": [self.random.choice([3, 400]) * floats // 4]})
+            self.board.violate("wrong answer", "a call took more than max_run_memory")
+        except inferd.ResourceExhausted:
+            self.board["hungry_calls"] += 1
+        self.check(path, "hungry", self.clients[path].infer("hungry", {"n": [1000]})["y"] == 2)
+        time.sleep(1)
+
+    def borrower(self):
+        """A temporary model, which has to go with its client however that ends."""
+        name, k = f"borrowed-{self.random.getrandbits(32)}", models.factor(0)
+        x = rows(self.random.getrandbits(31), SMALL)
+        with (
+            self.excused_by("outages", inferd.NotFound),
+            self.excused_by("full_disks", inferd.ResourceExhausted),
+            join(self.address) as own,
+        ):
+            own.load(self.board.folder / f"swap{k}.onnx", name, temporary=True)
+            self.check("lane", name, same(own.infer(name, {"x": x})["y"], x * k))
+            self.board["temporary_models"] += 1
+            time.sleep(1)
+
+    def tracer(self):
+        """These calls are not sent again, so an outage can fail them."""
+        with suppress(inferd.FailedPrecondition, inferd.Unavailable, inferd.ResourceExhausted):
+            self.client.stop_trace()  # That of a tracer who was killed.
+        failures = inferd.Unavailable, inferd.FailedPrecondition, inferd.NotFound
+        with (
+            self.excused_by("outages", *failures),
+            self.excused_by("full_disks", inferd.ResourceExhausted),
+        ):
             with self.client.trace(sample=self.random.choice([1, 20]), runs=200) as capture:
                 time.sleep(0.2)
             self.client.pull_trace(capture.id).report()
             self.client.remove_trace(capture.id)
             self.board["traces"] += 1
-        except (inferd.Unavailable, inferd.FailedPrecondition, inferd.NotFound):
-            if self.board["outages"] == outages and outages % 2 == 0:
-                raise  # These calls are not sent again, so only an outage excuses them.
         time.sleep(1)
 
     def reloader(self):
@@ -117,9 +154,10 @@ class Worker:
 
     def talker(self):
         """A session, which carries a sum and must get one version of the swapped model."""
-        path, outages = self.random.choice(list(self.clients)), self.board["outages"]
+        path = self.random.choice(list(self.clients))
         x = rows(self.random.getrandbits(20), LARGE if self.random.random() < 0.02 else SMALL)
-        try:
+        self.board["sessions"] += 1
+        with self.excused_by("outages", inferd.StateLost):
             with self.clients[path].session({"y": "x"}) as session:
                 handle, factors = session.upload(x), set()
                 for _ in range(self.random.randrange(1, 40)):
@@ -132,11 +170,7 @@ class Worker:
                         path, "a session", len(factors) == 1 and same(y, x * max(factors) + 6)
                     )
                     time.sleep(0.01)
-            self.board["sessions"] += 1
-        except inferd.StateLost:
-            if self.board["outages"] == outages and outages % 2 == 0:
-                raise
-            self.board["sessions_lost"] += 1
+            self.board["whole_sessions"] += 1
 
     def call(self, path, large=False):
         x = rows(number := self.random.getrandbits(31), LARGE if large else SMALL)
@@ -157,27 +191,26 @@ class Worker:
             self.board.violate("wrong answer", f"to {self.role}, from {model} by {path}")
             time.sleep(1)
 
+    @contextmanager
+    def excused_by(self, event, *errors):
+        """Suppress these errors, if such an event overlaps the block."""
+        before = self.board[event]
+        try:
+            yield
+        except errors:
+            if self.board[event] == before and before % 2 == 0:
+                raise
+
     def run(self):
         board, step = self.board, getattr(self, self.role)
         while not board["stop"]:
-            outages = board["outages"]
-            try:
-                step()
-            except inferd.EngineCrashed:
-                if not killed_twice(outages, board):
-                    raise
-                board[self.role, "blamed"] += 1
+            step()
             board[self.role, "steps"] += 1
             board.beat(self.role)
 
 
 def may_be_cancelled(number):
     return number % 10 == 7
-
-
-def killed_twice(outages, board):
-    """A call that is running alone when a second kill comes looks just like one that kills."""
-    return (board["outages"] + 1) // 2 - outages // 2 >= 2
 
 
 def main(role, folder, addresses):

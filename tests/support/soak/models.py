@@ -7,11 +7,13 @@ SMALL, LARGE = 2, 80_000
 """Rows. A large tensor is more than one gRPC chunk, and a large job has a file of its own."""
 TABLES, TABLE_ROWS = 3, 1 << 22
 BUDGET = "48MB"
-"""Room for two of the tables."""
+"""Room for two of the tables, and not for the oversized model."""
 FACTORS = 4
 """The swapped model cycles through so many versions."""
 SHIFTS, SHIFTED_WIDTH = 24, 256
 """Of the one model whose runs are long, and use a pool of threads."""
+RUN_MEMORY = 64_000_000
+"""The daemon's max_run_memory."""
 
 
 def rows(number, count):
@@ -33,11 +35,15 @@ def table_entries(table, indices):
 
 
 def build(folder):
-    from small_models import model, shifts  # Here, since the clients have no use for onnx.
+    from small_models import divide, hungry, model, shifts  # The clients have no use for onnx.
 
     x, y, z = (f"int64[batch,{WIDTH}] {name}" for name in "xyz")
     sources = {"add": model(f"({x}) => ({y}) {{ y = Add(x, k) }}", {"k": 1})}
     sources["shifts"] = shifts(SHIFTS, SHIFTED_WIDTH)
+    sources |= {"divide": divide(), "hungry": hungry()}
+    sources["broken"] = model(f"({x}) => ({y}) {{ y = NoSuchOperator(x) }}")
+    graph = f"({x}) => ({y}) {{ entries = Range(zero, end, one)  y = Gather(entries, x) }}"
+    sources["oversized"] = model(graph, {"zero": 0, "end": 2 * TABLE_ROWS, "one": 1})
     for k in map(factor, range(FACTORS)):
         graph = f"({x}) => ({y}, {z}) {{ y = Mul(x, k) z = Add(x, k) }}"
         sources[f"swap{k}"] = model(graph, {"k": k})

@@ -3,15 +3,19 @@
 import multiprocessing
 import os
 import random
+import shutil
 import signal
 import threading
 import time
 import traceback
 from collections import Counter
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 
-from harness import Daemon, free_port
+import disks
+import inferd
+from harness import Daemon, free_port, wait_until
 from processes import children
+from small_models import FATAL
 from soak import clients, models
 from soak.audit import Audit
 from soak.board import ROLES, Board
@@ -23,6 +27,8 @@ STAGES = (
     ({"client": 1}, 0.2),
 )
 """Whom to kill, and the share of the kills. The daemon and then the engine are left to grow old."""
+CRASH_EVERY, FILL_EVERY = 4, 9
+"""So many outages apart, a model crashes the engine too, and the disk is full throughout one."""
 
 
 class Violated(Exception):
@@ -35,7 +41,10 @@ class Soak:
         self._growth = growth
         self._wanted_kills, self._wanted_requests, self._patience = kills, requests, patience
         tcp = f"127.0.0.1:{free_port()}"
-        self.daemon = Daemon(env=env, memory_budget=models.BUDGET)
+        self.daemon = Daemon(env=env, memory_budget=models.BUDGET, max_run_memory=models.RUN_MEMORY)
+        self._disk = self.daemon.folder / "disk"
+        self.daemon.settings |= {f"{each}_dir": self._disk / each for each in ("state", "cache")}
+        self._crashes = Counter()
         self.daemon.settings["listen"] = [self.daemon.address, tcp]
         self._addresses = {"lane": self.daemon.address, "grpc": tcp}
         self.board = Board(self.daemon.folder)
@@ -48,6 +57,9 @@ class Soak:
     def run(self):
         """Return the violations."""
         with closing(self.daemon), ExitStack() as stack:
+            self._disk.mkdir()
+            disks.mount(self._disk, "size=8g")  # Without that right, the disk is never full.
+            stack.callback(disks.unmount, self._disk)
             stack.callback(self._end_all)
             with suppress(Violated):
                 self._run(stack)
@@ -60,9 +72,14 @@ class Soak:
     def _run(self, stack):
         folder, start = self.daemon.folder, time.monotonic()
         models.build(folder)
-        client = stack.enter_context(clients.join(self.daemon.start().address))
+        self._client = client = stack.enter_context(clients.join(self.daemon.start().address))
         client.load(folder / f"swap{models.factor(0)}.onnx", "swap")
-        for name in ["add", *(f"table{table}" for table in range(models.TABLES))]:
+        for name in [
+            "add",
+            "divide",
+            "hungry",
+            *(f"table{table}" for table in range(models.TABLES)),
+        ]:
             client.load(folder / f"{name}.onnx", name)
         client.load(folder / "shifts.onnx", options={"batching": "off", "threads": 2})
         for role in ROLES:
@@ -90,11 +107,46 @@ class Soak:
             requests = max(self._wanted_requests - start, self._wanted_requests // 2)
             for done, victim in enumerate(victims, start=1):
                 time.sleep(random.uniform(0, 0.3))
-                getattr(self, f"_kill_{victim}")()
-                self.kills[victim] += 1
+                self._kill(victim)
                 if deck == ["client"]:
                     goal = start + requests * done / count
                     self._until(lambda goal=goal: self.board.requests >= goal)
+
+    def _kill(self, victim):
+        outage = 0 if victim == "client" else 1 + self.kills["daemon"] + self.kills["engine"]
+        is_full = outage % FILL_EVERY == 2 and self._disk.is_mount()
+        with self._full_disk() if is_full else nullcontext():
+            getattr(self, f"_kill_{victim}")()
+            self.kills[victim] += 1
+        if outage % CRASH_EVERY == 1:
+            self._outage(self._crash)
+
+    @contextmanager
+    def _full_disk(self):
+        self.board["full_disks"] += 1
+        size = shutil.disk_usage(self._disk).used + (64 << 20)  # So that it fills quickly.
+        disks.mount(self._disk, f"remount,size={size}")
+        with disks.kept_full(self._disk):
+            yield
+            time.sleep(1)
+        disks.mount(self._disk, "remount,size=8g")
+        self._until(lambda: not any(disk.warning for disk in self._client.status().disks))
+        self.board["full_disks"] += 1
+
+    def _crash(self):
+        """Send an input that kills the engine, by each way in turn. Only that call may fail."""
+        client, way = self._client, ("step", "call", "job")[self._crashes.total() % 3]
+        if client.model("divide").set_aside:
+            client.update("divide", reinstate=True)
+        self._crashes[way] += 1
+        with suppress(inferd.EngineCrashed, inferd.StateLost, inferd.FailedPrecondition):
+            if way == "step":
+                with client.session() as session:
+                    session.infer("divide", FATAL)
+            elif way == "call":
+                client.infer("divide", FATAL)
+            else:
+                client.submit("divide", FATAL).result()
 
     def _kill_daemon(self):
         self._outage(lambda: self.daemon.restart(signal.SIGKILL))
@@ -169,7 +221,8 @@ class Soak:
         killed = self.kills["engine"]
         if self.board.violations:
             time.sleep(1)  # A caller may have seen a death before the daemon has logged it.
-        if (deaths := len(self.daemon.logs("the engine died"))) > killed:
+        causes = [entry["cause"] for entry in self.daemon.logs("the engine died")]
+        if (deaths := sum(f"signal {signal.SIGFPE:d} " not in cause for cause in causes)) > killed:
             self.board.violate("crash", f"{deaths} engines died, of {killed} that were killed")
 
     def _sum_up(self, client, audit, seconds):
@@ -178,6 +231,7 @@ class Soak:
         evictions = sum(each.count for each in incidents if each.kind == "eviction")
         if left := client.sessions(timeout=self._patience):
             board.violate("leaked session", left)
+        self._check_leases(client)
         for entry in self.daemon.logs():
             if "exception" in entry:
                 board.violate("logged exception", entry)
@@ -186,14 +240,28 @@ class Soak:
             "kills": _split(kills),
             "requests": _split({path: board.total(path) for path in self._addresses}),
             "large requests": board.total("large"),
-            "blamed for a kill": board.total("blamed"),
+            "crashes": _split(self._crashes),
+            "full disks": board["full_disks"] // 2,
+            "hungry calls": board["hungry_calls"],
+            "failed changes": board["failed_changes"],
+            "temporary models": board["temporary_models"],
             "jobs": _split(Counter(audit.outcomes.values())),
             "swaps": board["swaps_done"],
             "evictions": evictions,
-            "sessions": _split({"whole": board["sessions"], "lost": board["sessions_lost"]}),
+            "sessions": f"{board['sessions']} ({board['whole_sessions']} ran to their end)",
             "traces": board["traces"],
             "longest wait": "{:.1f} s, by {}".format(*self._longest_silence),
         } | self.figures
+
+    def _check_leases(self, client):
+        def left():
+            names = [model.name for model in client.models() if model.temporary]
+            return [*names, *(self._disk / "state/leases").glob("*")]
+
+        try:
+            wait_until(lambda: not left(), 10)
+        except AssertionError:
+            self.board.violate("leaked model", left())
 
     def _end_all(self):
         self._over.set()
