@@ -97,6 +97,22 @@ def test_on_a_disk_that_stays_full_it_starts_serves_and_deletes(
     assert client.submit("kept", ONE).result(30)["y"] == 3
 
 
+def test_a_trace_that_does_not_fit_says_so_and_is_written_once_there_is_room(
+    small_disk, start_daemon, shared_cache
+):
+    disk = small_disk("32m")
+    client = start_daemon(state_dir=disk / "state", cache_dir=shared_cache).connect()
+    client.load(small_models.add(1), "m")
+    capture = client.start_trace()
+    client.infer("m", ONE)
+    client.pull_trace(capture.id)
+    with kept_full(disk):
+        assert client.stop_trace().state == "failed"
+        with pytest.raises(inferd.ResourceExhausted, match="disk is full"):
+            client.pull_trace(capture.id)
+    assert client.pull_trace(capture.id).header.runs == 1
+
+
 def test_a_database_takes_any_number_of_deletes_on_a_disk_that_stays_full(small_disk):
     disk = small_disk("8m")
     schema = Schema("any.db", ["CREATE TABLE items (number INTEGER PRIMARY KEY, data BLOB);"])

@@ -34,7 +34,7 @@ class CaptureControl:
         self._timer: asyncio.TimerHandle | None = None
         self._unclaimed = ""
         """A capture that ended by itself, for the `stop` that its owner may still send."""
-        self._finishing: dict[str, asyncio.Task[Capture]] = {}
+        self._finishing: dict[str, asyncio.Task[tuple[Capture, Exception | None]]] = {}
 
     def recover(self) -> None:
         """Store what the captures of a daemon that died had recorded."""
@@ -123,8 +123,10 @@ class CaptureControl:
                 snapshot.unlink(missing_ok=True)
         if (await self._settled(id)).state == "failed":  # Its spool is still there.
             self._begin_finishing(self._store.recording(id))
-            if (capture := await self._settled(id)).state == "failed":
-                raise Internal(f"trace {id} cannot be written: {capture.problem}")
+            _, error = await asyncio.shield(self._finishing[id])
+            if error:
+                kind = type(error) if isinstance(error, Error) else Internal
+                raise kind(f"trace {id} cannot be written: {error}")
         try:
             return self._store.path(id).open("rb")
         except FileNotFoundError:
@@ -156,7 +158,9 @@ class CaptureControl:
         if recording.id not in self._finishing:
             self._finishing[recording.id] = self._group.create_task(self._finish(recording))
 
-    async def _finish(self, recording: Recording) -> Capture:
+    async def _finish(self, recording: Recording) -> tuple[Capture, Exception | None]:
+        """Write a capture's trace. Return the capture, and the error if that failed."""
+        error = None
         capture, path = self._store.get(recording.id), self._store.path(recording.id)
         end_time = capture.end_time or datetime.now(UTC)
         try:
@@ -176,11 +180,11 @@ class CaptureControl:
             await recording.discard()
         del self._finishing[recording.id]
         self._store.expire()
-        return capture
+        return capture, error
 
     async def _settled(self, id: str) -> Capture:
         if task := self._finishing.get(id):
-            return await asyncio.shield(task)
+            return (await asyncio.shield(task))[0]
         return self._store.get(id)
 
     def _describe(self, capture: Capture) -> Capture:

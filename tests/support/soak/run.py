@@ -116,8 +116,8 @@ class Soak:
         outage = 0 if victim == "client" else 1 + self.kills["daemon"] + self.kills["engine"]
         is_full = outage % FILL_EVERY == 2 and self._disk.is_mount()
         with self._full_disk() if is_full else nullcontext():
-            getattr(self, f"_kill_{victim}")()
             self.kills[victim] += 1
+            getattr(self, f"_kill_{victim}")()
         if outage % CRASH_EVERY == 1:
             self._outage(self._crash)
 
