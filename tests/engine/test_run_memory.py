@@ -1,13 +1,14 @@
 """A run that needs too much memory fails alone."""
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import numpy as np
 import pytest
 
 import inferd
 import small_models
+from faults import Faults
 from harness import Daemon, memory_of, wait_until
 from inferd_daemon.devices.cpu import usable_memory
 from traffic import traffic
@@ -81,3 +82,18 @@ def test_weights_on_the_heap_neither_count_nor_lift_the_limit(start_daemon):
     assert client.infer("m", {"x": x, "n": [500, 1]})["y"] == 1
     with pytest.raises(inferd.ResourceExhausted, match="max_run_memory"):
         client.infer("m", {"x": x, "n": [20_000, 1]})
+
+
+def test_a_load_that_ends_after_a_large_run_does_not_lift_the_limit(start_daemon, tmp_path):
+    faults = Faults(tmp_path)
+    client = start_daemon(max_run_memory="64MB", cache_size=0, env=faults.env).connect()
+    faults.inject("load", "hang", "arguments[0].recipe.options.max_batch == 13")
+    with ThreadPoolExecutor(1) as pool, ExitStack() as stack:
+        stack.callback(faults.clear)
+        slow = pool.submit(client.load, small_models.matmul(256), "slow", options={"max_batch": 13})
+        wait_until(faults.was_met)
+        client.load(small_models.hungry(), "hungry")
+        assert client.infer("hungry", needing(40), timeout=20)["y"] == 2
+    slow.result()
+    with pytest.raises(inferd.ResourceExhausted, match="max_run_memory"):
+        client.infer("hungry", needing(200))

@@ -15,12 +15,15 @@ import onnxruntime
 
 from inferd.errors import ResourceExhausted
 from inferd.units import format_size
-from inferd_daemon.runtime.run_profiling import NEGATE
 
 USE_REGISTERED = "session.use_env_allocators"
 _FULL = re.compile(r"Available memory of \d+ is smaller than requested bytes of (\d+)")
 _SAME_AS_REQUESTED = 1
-_FEED = {"x": np.array(1, np.float32)}
+_ZEROS = bytes.fromhex(  # A model: (int64[1] n) => (float[] y) { y = ConstantOfShape(n) }
+    "08083a3a0a190a016e120179220f436f6e7374616e744f6653686170653a001201675a0f0a016e"
+    "120a0a08080712040a02080162090a017912040a02080142040a00100d"
+)
+_FEED, _IMPOSSIBLE = ({"n": np.array([size], np.int64)} for size in (1, 1 << 59))
 _GUESTS_SHARE = 8
 """Loads that overlap share an arena, while their weights take at most an eighth of its limit."""
 
@@ -64,6 +67,7 @@ class Arena:
 
     def __init__(self, weights: int, is_exact: bool) -> None:
         self.spare = 0 if is_exact else max_run_memory // _GUESTS_SHARE
+        self.is_loading = self.needs_check = True
         config = {"max_mem": weights + max_run_memory}
         if is_exact:
             config["arena_extend_strategy"] = _SAME_AS_REQUESTED
@@ -72,11 +76,31 @@ class Arena:
             onnxruntime.OrtMemoryInfo("Cpu", *kinds), onnxruntime.OrtArenaCfg(config)
         )
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1
+        options.intra_op_num_threads, options.log_severity_level = 1, 4
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.add_session_config_entry(USE_REGISTERED, "1")
-        self._ort_session = onnxruntime.InferenceSession(NEGATE, options, ["CPUExecutionProvider"])
+        self._ort_session = onnxruntime.InferenceSession(_ZEROS, options, ["CPUExecutionProvider"])
         self._ort_session.run(None, _FEED)  # The first block is never freed, so make it small.
+
+    def check(self, model: str) -> None:
+        """Before a run, make sure that the limit still holds.
+
+        A load adds its weights with no regard to the limit, even after another model's run has
+        filled the arena. And an arena that is past its limit has none.
+        """
+        was_loading = self.is_loading
+        if not self._has_limit():
+            self.shrink()
+            if not self._has_limit():
+                raise OverLimit(model, 0)
+        self.needs_check = was_loading
+
+    def _has_limit(self) -> bool:
+        try:
+            self._ort_session.run(None, _IMPOSSIBLE)
+        except Exception as error:
+            return _FULL.search(str(error)) is not None
+        return False
 
     def shrink(self) -> None:
         """Free the blocks that nothing uses. Unlike freeing a model, this releases the GIL."""
@@ -107,4 +131,5 @@ def registered(weights: int, *, is_exact: bool) -> Iterator[Arena]:
     finally:
         with _changed:
             _in_use.pop()
+            arena.is_loading = bool(_in_use)
             _changed.notify_all()

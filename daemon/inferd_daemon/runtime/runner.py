@@ -119,6 +119,8 @@ class Runner(exclusion.DeviceObject):
         keep: set[str] | None = None,
     ) -> list[Any]:
         """With `keep`, inputs may be stored tensors, and those outputs may stay on the device."""
+        if self.arena.needs_check:
+            self.arena.check(self.name)
         try:
             if keep is not None:
                 if self._bound:
