@@ -86,7 +86,8 @@ def _install_gpu(folder: Path, extras: Sequence[str]) -> None:
         _pip("install", runtime, *for_cuda)
         _replace(placeholder)
         return
-    wheel = _download(GPU + bounds, folder / "gpu")
+    is_new_enough = installed and _numbers(installed) >= _numbers(bounds)
+    wheel = _download(f"{GPU}=={installed}" if is_new_enough else GPU + bounds, folder / "gpu")
     _pip("install", *_wheel_requirements(wheel, extras), *for_cuda)
     # This removes the CPU's files. If it is the last step to finish, pip's next install of inferd
     # brings the GPU's, since the placeholder requires them.
@@ -112,6 +113,10 @@ def _version(name: str) -> str | None:
         return importlib.metadata.version(name)
     except importlib.metadata.PackageNotFoundError:
         return None
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(each) for each in re.findall(r"\d+", version)[:3]]
 
 
 def _has_cuda() -> bool:

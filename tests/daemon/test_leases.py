@@ -110,6 +110,8 @@ def test_a_model_stays_until_its_last_holder_closes(daemon, client):
 def test_a_lease_neither_replaces_nor_removes_a_stored_model(daemon, client):
     with daemon.connect() as holder:
         holder.load(add(1), "m", temporary=True)
+        with pytest.raises(inferd.FailedPrecondition, match="another client's temporary model"):
+            client.load(add(1), "m", if_absent=True, options={"threads": 1})
         assert not client.load(add(1), "m", if_absent=True).temporary
         with pytest.raises(inferd.FailedPrecondition, match="is stored"):
             holder.load(add(1), "m", temporary=True)
@@ -119,17 +121,23 @@ def test_a_lease_neither_replaces_nor_removes_a_stored_model(daemon, client):
     client.remove("m")
 
 
-def test_a_removed_model_passes_on_neither_its_holders_nor_its_crashes(daemon, client):
-    for _ in range(2):
-        client.load(divide(), "m", temporary=True)
-        with pytest.raises(inferd.EngineCrashed):
-            client.infer("m", FATAL)
-        assert client.infer("m", {"a": [4], "b": [2]})["y"] == 2
-        with daemon.connect() as operator:
-            operator.remove("m")
+def test_a_removed_model_does_not_pass_on_its_holders(daemon, client):
+    client.load(add(1), "m", temporary=True)
     with daemon.connect() as last:
-        last.load(divide(), "m", temporary=True)
+        last.remove("m")
+        last.load(add(1), "m", temporary=True)
     wait_until(lambda: not client.models())
+
+
+def test_a_program_that_keeps_crashing_the_engine_with_a_temporary_model_is_refused(daemon, client):
+    for name in "first", "second":
+        with daemon.connect() as own:
+            own.load(divide(), name, temporary=True)
+            with pytest.raises(inferd.EngineCrashed):
+                own.infer(name, FATAL)
+        wait_until(lambda: not client.models())
+    with pytest.raises(inferd.LoadFailed, match="killed the engine 2 times"):
+        client.load(divide(), "third", temporary=True)
 
 
 def test_only_a_temporary_capture_ends_with_its_client(daemon, client):

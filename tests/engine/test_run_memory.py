@@ -64,6 +64,14 @@ def test_a_run_that_fits_works_whatever_ran_before_it_or_beside_it(limited):
     wait_until(lambda: memory_of(limited.engine_pid) < before + 30e6)
 
 
+def test_a_tuning_and_a_warm_up_keep_to_the_limit_too(limited):
+    client = limited.connect()
+    with pytest.raises(inferd.ResourceExhausted, match="max_run_memory"):
+        client.tune("hungry", needing(1000))
+    client.load(small_models.model("(float[9000,9000] x) => (float[1,1] y) { y = ReduceMax(x) }"))
+    assert "max_run_memory" in wait_until(lambda: limited.logs("warm-up run skipped"))[-1]["reason"]
+
+
 def test_outputs_count_with_their_copy(limited):
     client = limited.connect()
     assert client.infer("zeros", {"n": [20_000_000]})["y"].nbytes == 80e6

@@ -38,8 +38,8 @@ class Model:
 class Stage:
     """One slot, taken until `play`, and calls that queue behind it in the order given."""
 
-    def __init__(self, max_queue=100):
-        self.scheduler = Scheduler(1, max_queue)
+    def __init__(self, max_queue=100, slots=1):
+        self.scheduler = Scheduler(slots, max_queue)
         self.runs, self.refused, self._threads = [], {}, []
         self._first = self.scheduler.enter(self._call("first", Model()), True)
 
@@ -59,7 +59,7 @@ class Stage:
 
         self._threads.append(thread := threading.Thread(target=wait_and_run, daemon=True))
         thread.start()
-        wait_until(lambda: call.caller.call or call.refusal)
+        wait_until(lambda: call.caller.call or call.refusal or label in self.runs)
         with self.scheduler._lock:
             return call
 
@@ -148,6 +148,14 @@ def test_a_suspect_goes_first_and_joins_no_batch():
     stage.queue("suspect", model, suspect=True)
     stage.queue("b", model)
     assert stage.play() == ["suspect", "a+b"]
+
+
+def test_calls_pass_a_suspect_only_while_it_waits_for_an_earlier_run():
+    stage = Stage(slots=2)
+    stage.queue("suspect", Model(), suspect=True)
+    stage.queue("a", Model())
+    wait_until(lambda: stage.runs == ["a"])
+    assert stage.play() == ["a", "suspect"]
 
 
 def test_the_usual_time_of_a_run_comes_from_runs_with_as_many_cores():

@@ -144,13 +144,14 @@ def test_the_trace_says_why_cupti_gave_too_little(machine, state, reason):
 def test_a_failure_of_cupti_during_a_capture_fails_no_call(machine):
     gpus, client = machine
     with client.trace("m") as capture:
+        client.infer("m", X)
         gpus.set(0, cuptiActivityFlushAll=UNKNOWN)
         client.infer("m", X)
         gpus.set(0, cuptiActivityFlushAll=0)
         client.infer("m", X)
     trace = client.pull_trace(capture.id)
     assert "In 1 of the runs" in reasons(trace)
-    assert len(spans(trace, "kernel")) == 2
+    assert len(spans(trace, "kernel")) == 4
 
 
 def test_a_capture_for_nsight_leaves_cupti_alone(machine):

@@ -3,6 +3,7 @@
 A model declares types and shapes but not meanings, so those are guessed from the inputs' names.
 """
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -55,6 +56,12 @@ def random_inputs(
         maker = _Maker(spec, specs, dimensions, np.random.default_rng([seed, index]))
         inputs[spec.name] = maker.value(spec.type)
     return inputs
+
+
+def count_elements(specs: Sequence[ValueSpec], shapes: Mapping[str, tuple[int, ...]]) -> int:
+    """About how many values `random_inputs` would make."""
+    dimensions = Dimensions(specs, {}, shapes)
+    return sum(math.prod(dimensions.shape(s)) for s in specs if s.required or s.name in shapes)
 
 
 def _check_shapes(specs: Sequence[ValueSpec], shapes: Mapping[str, tuple[int, ...]]) -> None:

@@ -25,6 +25,7 @@ from inferd_daemon.devices.cpu import usable_cores
 from inferd_daemon.ipc.artifacts import Artifact, tuned
 from inferd_daemon.ipc.children import OnStage
 from inferd_daemon.ipc.tasks import Prove, Tune
+from inferd_daemon.runtime import arenas
 from inferd_daemon.runtime.calls import Call, Caller
 from inferd_daemon.runtime.dispatch import Dispatcher
 from inferd_daemon.runtime.policy import slots_for
@@ -48,6 +49,7 @@ _FEWEST_CALLERS = 8
 
 def tune(task: Tune, on_stage: OnStage) -> TuneReport:
     on_stage("loading")
+    arenas.max_run_memory = task.max_run_memory
     search = _Search(_with_proof(task))
     first = next(iter(task.inputs.values()), None)
     rows = first.shape[0] if isinstance(first, Tensor) and first.shape else 0

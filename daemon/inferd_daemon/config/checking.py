@@ -52,6 +52,12 @@ def check(settings: Settings, config: Path | None, *, sources: bool = False) -> 
         access.check_addresses(sockets.parse_all(settings.listen))
     with at("metrics"):
         metrics_address(settings)
+    with at("max_run_memory"):
+        if settings.max_run_memory is not None and settings.max_run_memory < 10**6:
+            raise InvalidArgument(
+                f"max_run_memory is {settings.max_run_memory} bytes, which no run fits in; "
+                'write a size with its unit, such as "4GB"'
+            )
     with at("device"):
         list(map(device_name, settings.device))
     for name, preload in settings.models.items() if sources else ():

@@ -6,6 +6,7 @@ that has the device alone may use this module, and CUPTI's own thread is told to
 """
 
 import ctypes
+import gc
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -82,6 +83,7 @@ class Cupti:
 
     def start(self) -> None:
         self._buffers = self._unread = 0
+        gc.disable()  # In a callback, it could free a tensor, which is a CUDA call.
         try:
             with _explained():
                 for kind in self._kinds:
@@ -101,6 +103,7 @@ class Cupti:
                 return self._activity(dropped.value + self._unread)
         finally:
             self._calls, self._work = {}, []
+            gc.enable()
 
     def _disable(self) -> None:
         """Disable every kind and take every buffer back, whichever of those calls fail."""

@@ -74,7 +74,7 @@ class Engine:
             context_size=device.context_size,
             provider=device.provider,
         )
-        recovery = Recovery(device, lambda: self._models.evict_idle())
+        recovery = Recovery(device, lambda: self._shrinker.make_room())
         counters = Counters(settings.counters_fd)
         work = counters.work(settings.device_row)
         self._scheduler = scheduler = Scheduler(device.slots, settings.max_queue, work)
@@ -85,6 +85,7 @@ class Engine:
             Loader(self._tracer, recovery, scheduler),
             self._send,
         )
+        self._shrinker: Shrinker = Shrinker(self._models, device)
         totals = counters.sessions(settings.device_row)
         self._sessions = Sessions(settings, self._models, totals)
         self._service = Service(
@@ -117,7 +118,7 @@ class Engine:
             self._models.tidy,
             self._models.open_single_threaded_copies,
             self._ask_for_proofs,
-            Shrinker(self._models, self._device).tidy,
+            self._shrinker.tidy,
         )
         if gpu := self._device.gpu:
             threads.repeat("nvml", _TIDY_SECONDS, partial(self._tracer.sample_gpu, gpu.uuid))

@@ -159,8 +159,8 @@ def _captured_log() -> Iterator[list[str]]:
 
 
 class Recovery:
-    def __init__(self, device: Device, evict_idle: Callable[[], bool]) -> None:
-        self._device, self._evict_idle = device, evict_idle
+    def __init__(self, device: Device, make_room: Callable[[], bool]) -> None:
+        self._device, self._make_room = device, make_room
 
     def check(self) -> None:
         self._device.check()
@@ -172,4 +172,4 @@ class Recovery:
         """
         self.check()
         out_of_memory = isinstance(error, ResourceExhausted) and self._device.is_accelerator
-        return out_of_memory and self._evict_idle()
+        return out_of_memory and self._make_room()

@@ -99,6 +99,7 @@ class Tune(Struct, frozen=True, tag=True):
     inputs: dict[str, Value]
     payload: str
     options: TuneOptions
+    max_run_memory: int
 
 
 class FindPlugin(Struct, frozen=True, tag=True):

@@ -274,7 +274,16 @@ class Catalog:
 
 def _gives_way(load: Load, before: Registration | None) -> bool:
     """Whether a load leaves a name as it is. `if_absent` cannot rely on a temporary model."""
-    return before is not None and (load.temporary or (load.if_absent and not before.temporary))
+    if before is None or not (load.temporary or load.if_absent):
+        return False
+    if load.temporary or not before.temporary:
+        return True
+    if not _matches(before.version(), load):  # Its holders would get another model's answers.
+        raise FailedPrecondition(
+            f"model {load.name!r} is another client's temporary model, of other files or options; "
+            "choose another name"
+        )
+    return False
 
 
 def _unchanged(load: Load, before: Registration | None) -> Version | None:

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from inferd.errors import FailedPrecondition, NotFound
+from inferd.errors import Error, FailedPrecondition, NotFound
 from inferd.types import File, Model, ModelOptions
 from inferd_daemon.ipc.children import OnStage
 from inferd_daemon.logs import log
@@ -100,7 +100,7 @@ class ModelLeases:
             if not lease.is_served:
                 await self._leftovers.release([lease.content])
             self._note(lease).unlink(missing_ok=True)
-        except OSError as error:
+        except (Error, OSError) as error:
             log.warning("cannot delete a temporary model's files", model=name, reason=str(error))
 
     def _is_abandoned(self, model: Registration) -> bool:

@@ -31,13 +31,14 @@ class Quarantine(Observer):
         self, routes: Routes, counters: Counters, limit: int, group: asyncio.TaskGroup
     ) -> None:
         self._routes, self._counters, self.limit, self._group = routes, counters, limit, group
-        self._crash_times: dict[tuple[int, Work], list[float]] = {}
+        self._crash_times: dict[tuple[int | str, Work], list[float]] = {}
+        """By tag. A temporary model's are by artifact, since it may come back under any name."""
         self._suspects: dict[Engine, Counter[tuple[int, Work]]] = defaultdict(Counter)
         """How many crashes each was under way in, since the last that had a culprit."""
         self._suspected_until: dict[Engine, float] = {}
         self._stuck: dict[Engine, int] = {}
         self._refused: dict[str, float] = {}
-        """By artifact: until when a candidate that kept killing the engine is not tried again."""
+        """By artifact: until when a model that kept killing the engine is not tried again."""
         self._fatal_warm_ups: set[str] = set()
         self.last_fatal_load: dict[Engine, int] = {}
         """The tag of the load that alone caused an engine's last death, if one did."""
@@ -45,7 +46,7 @@ class Quarantine(Observer):
     def check_candidate(self, name: str, artifact: Artifact) -> None:
         if (left := self._refused.get(artifact.key, 0) - time.monotonic()) > 0:
             raise LoadFailed(
-                f"loads of these files as model {name!r} have killed the engine {self.limit} "
+                f"the files of model {name!r} have killed the engine {self.limit} "
                 f"times, so they are refused for {left / 60:.0f} more minutes"
             )
 
@@ -58,7 +59,7 @@ class Quarantine(Observer):
         self._crash_times = {
             (tag, work): times
             for (tag, work), times in self._crash_times.items()
-            if work == Work.LOAD or self._routes.find(tag)
+            if work == Work.LOAD or isinstance(tag, str) or self._routes.find(tag)
         }
 
     def engine_said(self, engine: Engine, notice: Notice) -> None:
@@ -89,8 +90,10 @@ class Quarantine(Observer):
 
     def blame(self, tag: int, work: Work, *, is_sure: bool = True) -> None:
         """Count a crash. One that may have had another cause sets nothing aside by itself."""
-        now = time.monotonic()
-        key = tag, Work.SUSPECT_CALL if work == Work.STEP else work  # These two share a count.
+        now, found = time.monotonic(), self._routes.find(tag)
+        is_temporary = found and work != Work.LOAD and self._routes.is_temporary(found.name)
+        culprit = found.artifact.key if found and is_temporary else tag
+        key = culprit, Work.SUSPECT_CALL if work == Work.STEP else work  # These two share a count.
         recent = (
             (each, [then for then in times if then > now - _WINDOW_SECONDS])
             for each, times in self._crash_times.items()
@@ -99,15 +102,15 @@ class Quarantine(Observer):
         (times := self._crash_times.setdefault(key, [])).append(now)
         # A call that is sent again counts as a suspect. This bound is for those that never are.
         limit = 2 * self.limit if work == Work.CALL else self.limit
-        if not (is_sure and len(times) >= limit > 0 and (found := self._routes.find(tag))):
+        if not (is_sure and len(times) >= limit > 0 and found):
             return
         for each in Work:
-            self._crash_times.pop((tag, each), None)
+            self._crash_times.pop((culprit, each), None)
         if found.is_served:
             what = "loads of it" if work == Work.LOAD else "calls to it"
             reason = f"{self.limit} {what} killed the engine within ten minutes"
             self._group.create_task(self._set_aside(found.name, found.number, reason))
-        else:
+        if is_temporary or not found.is_served:
             self._refused = {key: until for key, until in self._refused.items() if until > now}
             self._refused[found.artifact.key] = now + _WINDOW_SECONDS
 

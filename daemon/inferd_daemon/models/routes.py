@@ -169,6 +169,9 @@ class Routes(Observer):
         tried = (Tagged(name, n, p.artifact, False) for name, (n, p) in self._candidates.items())
         return next((each for each in (*served, *tried) if tag_of(*each[:3]) == tag), None)
 
+    def is_temporary(self, name: str) -> bool:
+        return name in self._names and self._names[name].registration.temporary
+
     def tried_shapes(self, name: str, number: int) -> set[RowShapes]:
         entry = self._entry(name, number)
         return entry.tried_shapes if entry else set()

@@ -58,7 +58,8 @@ class Tuner:
                 plan, *_ = await self._planner.plans(version.files, version.options, home)
                 artifact, _ = await self._builder.obtain(plan, version.source, on_stage)
                 source = await self._builder.stage(plan.files, plan.precompiled)
-                task = Tune(source, artifact, name, call.inputs, str(payload), options)
+                limit = plan.engine.settings.max_run_memory
+                task = Tune(source, artifact, name, call.inputs, str(payload), options, limit)
                 report = await _search(plan, task, on_stage)
         finally:
             self._tuning = ""

@@ -28,7 +28,7 @@ _GUESTS_SHARE = 8
 """Loads that overlap share an arena, while their weights take at most an eighth of its limit."""
 
 max_run_memory = 1 << 60
-"""An engine sets this as it starts. A compiler has no limit, since its death harms no caller."""
+"""An engine sets this as it starts, and a compiler when it tunes."""
 
 
 class OverLimit(ResourceExhausted):

@@ -151,6 +151,7 @@ def is_beyond_webgpu(error: Exception, device: str) -> bool:
 def reason(error: Exception) -> str:
     """onnxruntime's message, without the status codes and the places in its C++ source."""
     text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error))
+    text = re.sub(r"\S+\.(?:cc|h|cpp|cu):\d+ .*<lambda\([^()]*\)> ", "", text)
     # A place is a file, a line and then a function, with or without its signature.
     signature = r"(?:[\w:<>,*&\[\] ]+?\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with .*?\])?|\w+) "
     text = re.sub(rf"\S+\.(?:cc|h|cpp|cu):\d+ {signature}", "", text)

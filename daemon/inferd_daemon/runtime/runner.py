@@ -121,6 +121,8 @@ class Runner(exclusion.DeviceObject):
         """With `keep`, inputs may be stored tensors, and those outputs may stay on the device."""
         if self.arena.needs_check:
             self.arena.check(self.name)
+        if self.artifact.description.is_seeded:  # It gets no second try, so leave it all the room.
+            self.arena.shrink()
         try:
             if keep is not None:
                 if self._bound:

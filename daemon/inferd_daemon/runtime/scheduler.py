@@ -36,6 +36,8 @@ class Scheduler:
         self.queues = Queues()
         self._suspects: deque[object] = deque()
         """Suspect calls, and tokens for suspect loads, in order. The first may be running."""
+        self._ahead: set[Slot] = set()
+        """The runs that the first suspect found. Others may start for as long as one goes on."""
         self._isolated: set[int] = set()
         self._isolated_until = 0.0
         self._loads = 0
@@ -58,7 +60,7 @@ class Scheduler:
             elif self._isolated:
                 call.is_alone = self._is_isolated(call.runner.tag + call.work)
             if call.is_alone:
-                self._suspects.append(call)
+                self._add_suspect(call)
             elif not (self._running or self.queues.size or self._suspects):
                 return self._begin([call])
             else:
@@ -77,6 +79,8 @@ class Scheduler:
         policy = first.runner.policy
         with self._lock:
             self._running.remove(slot)
+            if self._ahead:
+                self._ahead.discard(slot)
             self._cells[slot.cell] = 0
             self._free_cells.append(slot.cell)
             policy.finish(slot, now_ns)
@@ -132,7 +136,7 @@ class Scheduler:
 
         with self._lock:
             if is_alone := self._is_isolated(tag + Work.LOAD):
-                self._suspects.append(token)
+                self._add_suspect(token)
             self._changed.wait_for(may_begin)
             self._loads, cell = self._loads + 1, self._free_cells.pop()
         try:
@@ -155,6 +159,11 @@ class Scheduler:
             for slot in overdue:
                 slot.stop(slot.stopped or why(slot))
             return overdue
+
+    def _add_suspect(self, suspect: object) -> None:
+        if not self._suspects:
+            self._ahead = self._running.copy()
+        self._suspects.append(suspect)
 
     def _is_isolated(self, work: int) -> bool:
         if monotonic() > self._isolated_until:
@@ -194,7 +203,7 @@ class Scheduler:
             calls[0].caller.wake.put(True)
 
     def _is_free(self) -> bool:
-        return len(self._running) < self._max_slots and not self._suspects
+        return len(self._running) < self._max_slots and (not self._suspects or bool(self._ahead))
 
     def _begin(self, calls: list[Call]) -> Slot:
         policy = (runner := (first := calls[0]).runner).policy

@@ -297,6 +297,7 @@ class EngineProcess:
 
     async def answers_within(self, seconds: float) -> bool:
         """Ping the engine. The wait is in steps, so a pause of the whole daemon does not count."""
+        self._child.note_alive()
         ping = asyncio.create_task(self.ask(Ping(), None))
         try:
             for _ in range(_PING_STEPS):

@@ -57,7 +57,8 @@ class Engines:
     def for_lane(self, device: str) -> Engine:
         """With no device, the client is guessing where a model is, which must not wake a GPU."""
         running = (each for each in self if each.pid)
-        return self._engines.get(device) or next(running, self.first)
+        cpu = self._engines.get("cpu")  # A GPU's engine might exit before the client connects.
+        return self._engines.get(device) or cpu or next(running, self.first)
 
     async def start(self) -> None:
         """A named device must start. One that `auto` found is left out if it fails."""

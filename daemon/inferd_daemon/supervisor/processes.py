@@ -90,6 +90,11 @@ class Child:
         self._was_killed_by_us = True
         self._process.kill()
 
+    def note_alive(self) -> None:
+        """No kill by the kernel up to now was this process's."""
+        if self._process.poll() is None:
+            self._oom_kills = _oom_kills()
+
     def was_killed_from_outside(self) -> bool:
         """Once it has ended: whether someone killed it, and not the daemon or the OOM killer."""
         is_killed = self._process.returncode == -signal.SIGKILL

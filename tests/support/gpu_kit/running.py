@@ -36,7 +36,7 @@ def _pytest(part: str) -> Command:
 
 SUITES = {
     "test": Suite(
-        {"facts": 0.05, "cuda": 0.25, "kernels": 0.07, "webgpu": 0.15, "tensorrt": 0.25}, _pytest
+        {"facts": 0.05, "cuda": 0.25, "kernels": 0.12, "webgpu": 0.15, "tensorrt": 0.2}, _pytest
     ),
     "bench": Suite({"cuda": 0.4, "webgpu": 0.4}, lambda _: [ROOT / "benchmarks/gpu.py"]),
 }

@@ -36,11 +36,13 @@ from inferd.version import __version__
 INSTALL_DRIVER = "install NVIDIA's driver; in a container, pass the GPU in"
 
 _RUNTIMES = ("onnxruntime", "onnxruntime-gpu")
-_FOR_CUDA = ("onnxruntime-gpu", "cuda-bindings", "cupti-python", "nvtx")
+_FOR_CUDA = ("onnxruntime-gpu", "cuda-bindings", "nvtx")
 _PLACEHOLDER = "+placeholder"
 """Ends the version of the empty `onnxruntime` that `inferd-install-cuda` installs."""
 _PYTHON = shlex.quote(sys.executable)
-_INSTALL_CUDA = f"run `{_PYTHON} -m inferd_daemon.install_cuda`"
+_INSTALL_CUDA = (
+    f"run `{_PYTHON} -m inferd_daemon.install_cuda`, with --no-libraries if the system has CUDA"
+)
 _NVIDIA, _DISPLAY = "0x10de", "0x03"
 
 _LEAST_FREE = 10**9

@@ -6,20 +6,21 @@ from contextlib import suppress
 
 import onnxruntime
 
-from inferd.errors import Error, LoadFailed
-from inferd.inputs.random import random_inputs
+from inferd.errors import Error, LoadFailed, ResourceExhausted
+from inferd.inputs.random import count_elements, random_inputs
 from inferd_daemon.engine.device import Recovery
 from inferd_daemon.engine.residency.cache import Absent, Resident
 from inferd_daemon.engine.tracing.tracer import Tracer
 from inferd_daemon.ipc.counters import Work
 from inferd_daemon.ipc.records import ModelEvent
 from inferd_daemon.logs import log
-from inferd_daemon.runtime import small_types
+from inferd_daemon.runtime import arenas, small_types
 from inferd_daemon.runtime.runner import Runner
 from inferd_daemon.runtime.scheduler import Scheduler
 
 _WARM_UP_SECONDS = 5.0
 _CHECK_SECONDS = 0.005
+_BYTES_TO_MAKE_ONE = 8
 
 
 class Loader:
@@ -94,6 +95,8 @@ def _warm_up(runner: Runner, resident: Resident) -> Error | None:
     timer.start()
     try:
         shapes = resident.artifact.recipe.options.warmup_shapes
+        if count_elements(description.inputs, shapes) * _BYTES_TO_MAKE_ONE > arenas.max_run_memory:
+            raise ResourceExhausted("its inputs alone might pass max_run_memory")
         with suppress(MemoryError):
             feed = random_inputs(description.inputs, shapes=shapes)
             runner.run(runner.signature.output_names(None), feed, options)

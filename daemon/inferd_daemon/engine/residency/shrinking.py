@@ -22,7 +22,7 @@ _MIN_GROWTH = 32 << 20
 class Shrinker:
     def __init__(self, models: WarmCache, device: Device) -> None:
         self._models, self._device = models, device
-        self._checked_until_ns = 0
+        self._checked_until_ns = self._warm = 0
         self._floor = memory.private()
 
     def tidy(self) -> None:
@@ -42,20 +42,32 @@ class Shrinker:
             for runner in quiet:
                 runner.shrink()
                 _shrink_on_device(runner)
-            if self._device.context:
-                with exclusion.using("cuda"), suppress(Error):  # A lost GPU fails its next call.
-                    transfers.pinned_memory.free_unused()
             memory.give_back()
+        if self._device.context and (quiet or len(warm) < self._warm):
+            with exclusion.using("cuda"), suppress(Error):  # A lost GPU fails its next call.
+                transfers.pinned_memory.free_unused()
+        self._warm = len(warm)
+
+    def make_room(self) -> bool:
+        """On a device that is full, evict the idle models and shrink the others."""
+        has_evicted, busy = self._models.evict_idle(), self._models.warm_runners()
+        for runner in busy:
+            _shrink_on_device(runner)
+        return has_evicted or any(loading.has_gpu_arena(each.artifact.recipe) for each in busy)
 
 
 def _shrink_on_device(runner: Runner) -> None:
-    """An arena shrinks only at the end of a run, so make one that stops before any operator."""
+    """An arena shrinks only at the end of a run, so make one that stops before any operator.
+
+    WebGPU has no arena, but frees the last run's buffers only in the next.
+    """
     runner.free_buffers()
     recipe = runner.artifact.recipe
-    if recipe.options.cuda_graph or not loading.has_gpu_arena(recipe):
+    if recipe.options.cuda_graph or runner.device == "cpu":
         return
     options = onnxruntime.RunOptions()
-    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "gpu:0")
+    if loading.has_gpu_arena(recipe):
+        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "gpu:0")
     options.terminate = True
     with suppress(Exception), exclusion.using(runner.device):
         payload = codec.Payload()

@@ -36,7 +36,7 @@ class KernelTimer:
         self._lock = threading.Lock()
 
     def open(self) -> None:
-        """Count a capture in. On a busy device, its first timed run attaches CUPTI instead."""
+        """Count a capture in. Its first timed run attaches CUPTI, since it may have none here."""
         with self._lock:
             self._captures += 1
             self._problem, self._paused_until = "", 0.0
@@ -44,10 +44,6 @@ class KernelTimer:
             self._cupti = self._cupti or Cupti()
         except Exception as error:
             self._problem = str(error)
-            return
-        with exclusion.alone(patience=0) as is_alone:
-            if is_alone:
-                self._attached()
 
     def close(self) -> None:
         """Count a capture out. CUPTI may be detached only while no other thread uses CUDA."""

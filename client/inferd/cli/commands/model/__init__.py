@@ -125,6 +125,7 @@ def show(
     output.fields(
         {
             "state": f"{model.state} on {model.device}, {_retention(model)}",
+            "lasts": "until its last client has gone" if model.temporary else "",
             "set aside": model.set_aside,
             "memory": f"{format_size(model.memory)} when warm" if model.memory else "",
             "use": f"{calls}, last used {_last_use(model)}" if model.last_use_time else calls,
@@ -218,7 +219,7 @@ def remove(
 
 
 def _row(model: Model) -> list[Cell]:
-    state = model.state + (", pinned" if model.pinned else "")
+    state = model.state + ", pinned" * model.pinned + ", temporary" * model.temporary
     return [
         model.name,
         str(model.version),
