@@ -18,15 +18,23 @@ FUZZ_SECONDS ?= 20
 LOWEST_VENV := .venv-lowest
 # PyTorch and Optimum, which only the export of Whisper needs.
 EXPORT_VENV := .venv-export
+# Other people's libraries, which run under `infer-ctl exec`. Their pins conflict with ours.
+LIBRARIES_VENV := .venv-libraries
+MORE_LIBRARIES_VENV := .venv-more-libraries
+$(LIBRARIES_VENV)/.installed: PACKAGES = fastembed chromadb
+$(MORE_LIBRARIES_VENV)/.installed: PACKAGES = piper-tts magika rapidocr faster-whisper \
+	--requirement examples/whisper/export-requirements.txt
 
-USUAL_TESTS := $(BIN)/pytest -m "not (slow or providers or packaging or systemd)" \
+USUAL_TESTS := $(BIN)/pytest -m "not (slow or providers or libraries or packaging or systemd)" \
 	--numprocesses 2 --dist loadfile
 LENGTHY := $(foreach name,balancer changes crashes dask disks doctor examples fake_gpus kernel_times\
-	session_lives tuning webgpu,\
+	on_demand session_lives shared_models tuning webgpu,\
 	$(wildcard tests/*/test_$(name).py))
 
 export ORT_DISABLE_TELEMETRY := 1
 
+.DEFAULT_GOAL := demo
+.PHONY: test-libraries test-more-libraries bench-exec
 .PHONY: test-lowest soak soak-short fuzz whisper bench-growth bench-isolation bench-sessions bench-scaling
 .PHONY: demo install-cuda test test-lengthy test-slow test-providers test-packaging test-systemd lavapipe
 .PHONY: lint protos check-protos bench bench-caches bench-jobs bench-overhead bench-tracing clean
@@ -51,10 +59,16 @@ test-lowest: $(LOWEST_VENV)/.installed
 	$(subst $(BIN),$(LOWEST_VENV)/bin,$(USUAL_TESTS))
 
 test-slow: $(VENV)/.dev
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m "slow and not libraries"
 
 test-providers: $(VENV)/.dev $(WHEEL_VENV)/.installed
 	$(BIN)/pytest -m providers
+
+test-libraries: $(VENV)/.dev $(LIBRARIES_VENV)/.installed
+	$(BIN)/pytest -m "libraries and not slow" tests/dropin/test_libraries.py
+
+test-more-libraries: $(VENV)/.dev $(MORE_LIBRARIES_VENV)/.installed
+	$(BIN)/pytest -m slow tests/dropin
 
 # These make environments of their own, and only the first needs a network: see docs/gpu-testing.md.
 .PHONY: gpu-wheels test-gpu bench-gpu
@@ -118,6 +132,9 @@ bench-growth: $(VENV)/.installed
 bench-isolation: $(VENV)/.installed
 	$(BIN)/python benchmarks/isolation.py
 
+bench-exec: $(VENV)/.installed $(LIBRARIES_VENV)/.installed
+	$(BIN)/python benchmarks/unchanged.py
+
 bench-jobs: $(VENV)/.installed
 	$(BIN)/python benchmarks/jobs.py
 
@@ -149,6 +166,11 @@ $(WHEEL_VENV)/.installed: pyproject.toml daemon/inferd_daemon/install_cuda.py
 	$(PYTHON) -m venv $(WHEEL_VENV)
 	$(WHEEL_VENV)/bin/pip install --quiet --disable-pip-version-check --editable .
 	PIP_QUIET=1 $(WHEEL_VENV)/bin/inferd-install-cuda --no-libraries
+	touch $@
+
+$(LIBRARIES_VENV)/.installed $(MORE_LIBRARIES_VENV)/.installed: client/pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check --no-compile --editable ./client $(PACKAGES)
 	touch $@
 
 $(LOWEST_VENV)/.installed: pyproject.toml

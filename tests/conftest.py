@@ -34,7 +34,7 @@ collect_ignore += ["hardware"]  # `make test-gpu` runs these, in an environment 
 settings.register_profile("inferd", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("inferd")
 
-LONGEST_FIRST = ["engine", "daemon", "system", "gpu", "compiler", "client", "cli"]
+LONGEST_FIRST = ["engine", "daemon", "system", "dropin", "gpu", "compiler", "client", "cli"]
 """Folders, by how long their files take. With the short files last, the workers end together."""
 
 

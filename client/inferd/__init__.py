@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from inferd.client.job import Job
     from inferd.client.session import Session
     from inferd.client.sessions import Handle
+    from inferd.dropin.session import InferenceSession
+    from inferd.dropin.values import OrtValue
     from inferd.errors import (
         Cancelled,
         DeadlineExceeded,
@@ -35,6 +37,7 @@ if TYPE_CHECKING:
         Unauthenticated,
         Unavailable,
     )
+    from inferd.hook.installing import install
     from inferd.transport.credentials import Tls
     from inferd.types import (
         Batching,
@@ -69,6 +72,7 @@ __all__ = [
     "FailedPrecondition",
     "Handle",
     "History",
+    "InferenceSession",
     "Intermediates",
     "Internal",
     "InvalidArgument",
@@ -77,6 +81,7 @@ __all__ = [
     "Model",
     "ModelOptions",
     "NotFound",
+    "OrtValue",
     "Overloaded",
     "PermissionDenied",
     "Progress",
@@ -97,6 +102,7 @@ __all__ = [
     "aio",
     "connect",
     "embedded",
+    "install",
 ]
 
 _HOMES = (
@@ -111,6 +117,12 @@ _HOMES = (
     "analysis.comparison",
 )
 """The modules that define those names, the quickest to import first."""
+_APART = {
+    "InferenceSession": "dropin.session",
+    "OrtValue": "dropin.values",
+    "install": "hook.installing",
+}
+"""These are asked for by name, so that no other name imports onnxruntime, and `install` nothing."""
 
 if not TYPE_CHECKING:
 
@@ -121,7 +133,7 @@ if not TYPE_CHECKING:
         if name in ("aio", "errors", "types"):
             return late_import(f"inferd.{name}")
         if name in __all__:
-            for home in _HOMES:
+            for home in [_APART[name]] if name in _APART else _HOMES:
                 if hasattr(module := late_import(f"inferd.{home}"), name):
                     return globals().setdefault(name, getattr(module, name))
         raise AttributeError(f"module 'inferd' has no attribute {name!r}")

@@ -170,6 +170,9 @@ class Model(Struct, frozen=True, kw_only=True):
     domain: str = ""
     description: str = ""
     temporary: bool = False
+    shared: bool = False
+    graph_description: str = ""
+    model_version: int | None = None
 
 
 class Machine(Struct, frozen=True):

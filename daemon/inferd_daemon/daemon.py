@@ -6,7 +6,7 @@ import signal
 import socket
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack, closing, suppress
+from contextlib import AsyncExitStack, ExitStack, closing, suppress
 from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from inferd import __version__
 from inferd.errors import Error
 from inferd.transport.addresses import UnixAddress
-from inferd_daemon import memory, tasks
+from inferd_daemon import memory, on_demand, tasks
 from inferd_daemon.config import checking
 from inferd_daemon.config.loading import Source
 from inferd_daemon.config.reloading import reload
@@ -38,16 +38,26 @@ _SAVING_SECONDS = 60
 """The time that a stop may need, after the last call, to store a capture."""
 
 
-async def serve(settings: Settings, source: Source, lifeline: socket.socket | None) -> None:
+async def serve(
+    settings: Settings, source: Source, lifeline: socket.socket | None, *, is_on_demand: bool
+) -> None:
     """Serve until a signal comes, or the parent of an embedded daemon closes `lifeline`."""
-    stop, hung_up, notifier = _stop_requests(lifeline), asyncio.Event(), Notifier()
+    stop = _stop_requests(None if is_on_demand else lifeline)
+    hung_up, notifier = asyncio.Event(), Notifier()
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hung_up.set)
     access, addresses = checking.check(settings, source.config), sockets.parse_all(settings.listen)
     # Each lane takes three descriptors, and the usual soft limit is 1,024.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     async with AsyncExitStack() as stack:
+        until_listening = stack.enter_context(ExitStack())
+        if is_on_demand:
+            stack.enter_context(on_demand.claiming(settings))
+        else:
+            until_listening.enter_context(on_demand.displacing(settings))
         state = stack.enter_context(open_state(settings.state_dir, ledger.SCHEMA))
+        if not is_on_demand:
+            on_demand.note_retention(settings)
         bound = stack.enter_context(closing(HeldPaths(sockets.WHEN_LOST)))
         socket_paths = [each.path for each in addresses if isinstance(each, UnixAddress)]
         for path in socket_paths:
@@ -72,6 +82,7 @@ async def serve(settings: Settings, source: Source, lifeline: socket.socket | No
         await services.leases.recover()
         services.journal.note("start", detail=f"inferd {__version__}")
         services.addresses = await server.start(addresses)
+        until_listening.close()
         for path in socket_paths:
             bound.add(path)
         # The watchdog goes on through the stop.
@@ -113,6 +124,13 @@ async def serve(settings: Settings, source: Source, lifeline: socket.socket | No
             await server.set_ready(services.ready)
             notifier.update(services.status())
 
+        async def stop_when_idle() -> None:
+            await on_demand.wait_until_idle(
+                lambda: services.settings.idle_timeout,
+                lambda: None if server.is_working else services.work_done(),
+            )
+            stop.set()
+
         services.engines.observers.append(changes := _EngineChanges())
         loops: dict[str, Callable[[], Awaitable[None]]] = {
             "preloads": preload_when_room_returns,
@@ -122,6 +140,8 @@ async def serve(settings: Settings, source: Source, lifeline: socket.socket | No
             "proofs": services.prover.run,
             "history": services.journal.run,
             "old jobs": services.jobs.expire,
+            "shared models": services.sharing.run,
+            "idleness": stop_when_idle,
             "tidying": partial(_tidy, services),
         }
         async with asyncio.TaskGroup() as group:

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from inferd import Error, InvalidArgument, __version__
-from inferd_daemon import logs
+from inferd_daemon import logs, on_demand
 from inferd_daemon.config import loading, settings
 
 _EXAMPLES = """\
@@ -41,11 +41,15 @@ def main() -> None:
     gc.disable()  # Imports make little garbage. `memory.finish_starting` enables it again.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # For the children too: numpy only copies here.
     arguments, unknown = _parser().parse_known_args()
+    if arguments.on_demand and os.fork():  # The program that starts it must have no child to reap.
+        os._exit(0)
     lifeline = None if arguments.lifeline is None else socket.socket(fileno=arguments.lifeline)
     try:
         if unknown:
             raise InvalidArgument(f"unrecognized argument {unknown[0]}; see `inferd --help`")
         source = loading.Source(vars(arguments), arguments.config)
+        if arguments.on_demand:
+            source = on_demand.source(source.flags, source.config)
         chosen = loading.load(*source)
         if arguments.check_config:
             from inferd_daemon.config import checking
@@ -61,7 +65,7 @@ def main() -> None:
 
         logs.configure(chosen.log_level, "daemon")
         os.umask(0o077)  # Models, inputs and traces are private. Sockets are opened up one by one.
-        uvloop.run(serve(chosen, source, lifeline))
+        uvloop.run(serve(chosen, source, lifeline, is_on_demand=arguments.on_demand))
     except* (Error, OSError) as failures:
         error = failures.exceptions[0]
         if lifeline:
@@ -103,6 +107,7 @@ def _parser() -> argparse.ArgumentParser:
             help=description + _default_text(name),
         )
     parser.add_argument("--lifeline", type=int, help=argparse.SUPPRESS)  # See inferd.embedded.
+    parser.add_argument("--on-demand", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("--temporary", help=argparse.SUPPRESS)
     return parser
 

@@ -34,6 +34,7 @@ from inferd_daemon.models.proofs import Prover
 from inferd_daemon.models.quarantine import Quarantine
 from inferd_daemon.models.registry import Registry
 from inferd_daemon.models.routes import Routes
+from inferd_daemon.models.sharing import SharedModels
 from inferd_daemon.models.tuning import Tuner
 from inferd_daemon.models.warming import Warmer
 from inferd_daemon.storage.blobs import Blobs
@@ -108,6 +109,9 @@ class Services:
             settings.keep_versions,
         )
         self.leases = ModelLeases(self.catalog, self.leftovers, state.folder / "leases")
+        self.sharing = SharedModels(
+            self.catalog, self.leases, self.blobs, state.folder / "tunings", settings
+        )
         self.exporter = Exporter(planner, builder, self.leftovers)
         self.inspector = Inspector(
             self.catalog,
@@ -165,7 +169,8 @@ class Services:
 
     def reconfigure(self, settings: Settings) -> None:
         """Apply reloaded settings, except the `FIXED` ones, access, and the models to load."""
-        self.settings = settings
+        self.settings = self.sharing.settings = settings
+        self.sharing.changed.set()
         self.engines.reconfigure(partial(_engine_settings, settings, self._counters))
         self.journal.retention = settings.history_retention
         self._recordings.max_size = int(settings.max_trace_size)
@@ -179,6 +184,14 @@ class Services:
         self.jobs.retention = settings.job_retention
         self.jobs.store.max_size = int(settings.job_store_size)
         self.jobs.store.commits.changed.set()  # There may be room for more now.
+
+    def work_done(self) -> int | None:
+        """A count of calls, or None while a program, a session, a job or a capture needs us."""
+        status = self.status()
+        jobs, sessions = status.jobs, any(engine.sessions for engine in status.engines)
+        if self.leases.held() or sessions or jobs.queued or jobs.running or status.capture:
+            return None
+        return sum(each.calls for each in self.routes.usage()) if self.preloaded else None
 
     def usage(self) -> Usage:
         events = (EventCount(*key, count) for key, count in self.journal.totals.items())

@@ -16,12 +16,8 @@ from traffic import traffic
 
 AMOUNTS = itertools.count(10)
 """Each new model adds another amount, so none is in the cache."""
-WEIGHTS = np.random.default_rng(0).integers(-9, 9, (4096, 1024), np.int8)
-DEQUANTIZES = small_models.model(
-    "(int64[1] x) => (float[1,1024] y) { w = DequantizeLinear(q, scale)  y = Gather(w, x) }",
-    {"q": WEIGHTS, "scale": np.float32(1)},
-)
-"""Tuning folds its weights, which makes it many times as fast and four times as large."""
+DEQUANTIZES = small_models.dequantizing()
+WEIGHTS = small_models.QUANTIZED
 ROW = {"x": np.array([7])}
 
 

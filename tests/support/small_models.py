@@ -63,6 +63,15 @@ def hungry():
     }""")
 
 
+QUANTIZED = np.random.default_rng(0).integers(-9, 9, (4096, 1024), np.int8)
+
+
+def dequantizing():
+    """Gives a row of `QUANTIZED`. Tuning folds that, so it gets far faster, and far larger."""
+    text = "(int64[1] x) => (float[1,1024] y) { w = DequantizeLinear(q, scale)  y = Gather(w, x) }"
+    return model(text, {"q": QUANTIZED, "scale": np.float32(1)})
+
+
 def divide():
     """Given `FATAL`, it kills the process that runs it, with SIGFPE."""
     return model("(int32[N] a, int32[N] b) => (int32[N] y) { y = Div(a, b) }")

@@ -72,8 +72,10 @@ def _take_address(words: Sequence[str]) -> tuple[str | None, list[str]]:
     """The last `--address` and the other words. A malformed one stays, for typer to refuse."""
     from inferd.transport import addresses
 
-    address, others, remaining = None, [], iter(words)
+    address, others, remaining = None, list[str](), iter(words)
     for word in remaining:
+        if word == "--":  # The rest may be a program's own flags.
+            return address, [*others, word, *remaining]
         flag, equals, value = word.partition("=")
         if flag != "--address":
             others.append(word)

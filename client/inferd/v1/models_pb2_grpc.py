@@ -44,6 +44,11 @@ class ModelServiceStub(object):
                 request_serializer=inferd_dot_v1_dot_models__pb2.LeaseModelRequest.SerializeToString,
                 response_deserializer=inferd_dot_v1_dot_models__pb2.LeaseModelResponse.FromString,
                 _registered_method=True)
+        self.ShareModel = channel.stream_stream(
+                '/inferd.v1.ModelService/ShareModel',
+                request_serializer=inferd_dot_v1_dot_models__pb2.ShareModelRequest.SerializeToString,
+                response_deserializer=inferd_dot_v1_dot_models__pb2.ShareModelResponse.FromString,
+                _registered_method=True)
         self.GetModel = channel.unary_unary(
                 '/inferd.v1.ModelService/GetModel',
                 request_serializer=inferd_dot_v1_dot_models__pb2.GetModelRequest.SerializeToString,
@@ -102,6 +107,15 @@ class ModelServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ShareModel(self, request_iterator, context):
+        """Holds a lease, as LeaseModel does, on the shared model with these files and options, and loads
+        it if there is none. The daemon names it, and offers it only to administrators. It fails with
+        FAILED_PRECONDITION if sharing would change the model's answers.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetModel(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -154,6 +168,11 @@ def add_ModelServiceServicer_to_server(servicer, server):
                     servicer.LeaseModel,
                     request_deserializer=inferd_dot_v1_dot_models__pb2.LeaseModelRequest.FromString,
                     response_serializer=inferd_dot_v1_dot_models__pb2.LeaseModelResponse.SerializeToString,
+            ),
+            'ShareModel': grpc.stream_stream_rpc_method_handler(
+                    servicer.ShareModel,
+                    request_deserializer=inferd_dot_v1_dot_models__pb2.ShareModelRequest.FromString,
+                    response_serializer=inferd_dot_v1_dot_models__pb2.ShareModelResponse.SerializeToString,
             ),
             'GetModel': grpc.unary_unary_rpc_method_handler(
                     servicer.GetModel,
@@ -240,6 +259,33 @@ class ModelService(object):
             '/inferd.v1.ModelService/LeaseModel',
             inferd_dot_v1_dot_models__pb2.LeaseModelRequest.SerializeToString,
             inferd_dot_v1_dot_models__pb2.LeaseModelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ShareModel(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/inferd.v1.ModelService/ShareModel',
+            inferd_dot_v1_dot_models__pb2.ShareModelRequest.SerializeToString,
+            inferd_dot_v1_dot_models__pb2.ShareModelResponse.FromString,
             options,
             channel_credentials,
             insecure,

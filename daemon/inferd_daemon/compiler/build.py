@@ -50,6 +50,7 @@ class _Original(NamedTuple):
     scopes: dict[str, Scope]
     metadata: Metadata
     is_seeded: bool
+    is_random: bool
 
 
 def build(task: Build, on_stage: OnStage) -> Built:
@@ -62,6 +63,7 @@ def build(task: Build, on_stage: OnStage) -> Built:
         precompiled=task.source.precompiled or original.has_context,
         metadata=original.metadata,
         is_seeded=original.is_seeded,
+        is_random=original.is_random,
     )
     return replace(built, description=description)
 
@@ -71,7 +73,7 @@ def _read(task: Build) -> _Original:
     if task.recipe.options.cuda_graph:
         _check_flow_for_cuda_graph(model)
     scopes = read_scopes(model.graph)
-    random = filter(reading.draws_random_numbers, onnx_models.every_node(model))
+    random = list(filter(reading.draws_random_numbers, onnx_models.every_node(model)))
     return _Original(
         declared=Declared.of(model),
         interface=Interface.of(model, task.recipe.options),
@@ -81,6 +83,7 @@ def _read(task: Build) -> _Original:
         scopes=scopes,
         metadata=reading.metadata(model),
         is_seeded=any(each.name == "seed" for node in random for each in node.attribute),
+        is_random=bool(random),
     )
 
 

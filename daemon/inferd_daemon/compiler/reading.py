@@ -64,8 +64,13 @@ def draws_random_numbers(node: NodeProto) -> bool:
 
 def metadata(model: ModelProto) -> Metadata:
     return Metadata(
-        {_text(entry.key): _text(entry.value) for entry in model.metadata_props},
-        *map(_text, (model.producer_name, model.graph.name, model.domain, model.doc_string)),
+        properties={_text(entry.key): _text(entry.value) for entry in model.metadata_props},
+        producer=_text(model.producer_name),
+        graph_name=_text(model.graph.name),
+        domain=_text(model.domain),
+        description=_text(model.doc_string),
+        graph_description=_text(model.graph.doc_string),
+        model_version=model.model_version if model.HasField("model_version") else None,
     )
 
 

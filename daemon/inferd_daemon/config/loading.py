@@ -34,9 +34,12 @@ class Source(NamedTuple):
 
     flags: Mapping[str, Any]
     config: Path | None
+    defaults: Mapping[str, str] | None = None
 
 
-def load(flags: Mapping[str, Any], config: Path | None) -> Settings:
+def load(
+    flags: Mapping[str, Any], config: Path | None, defaults: Mapping[str, str] | None = None
+) -> Settings:
     """Merge the three sources. An error names the source of the value that is wrong."""
     values = _from_file(ConfigFile(config)) if config else {}
     for name in DESCRIPTIONS:
@@ -46,6 +49,8 @@ def load(flags: Mapping[str, Any], config: Path | None) -> Settings:
         elif text := os.environ.get(variable):
             value = [part.strip() for part in text.split(",")] if is_repeatable(name) else text
             values[name] = _setting(name, value, variable, Path.cwd())
+        elif defaults and name in defaults and name not in values:
+            values[name] = _setting(name, defaults[name], name, Path.cwd())
     return Settings(**values)
 
 

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from inferd_daemon import logs
+from inferd_daemon import logs, on_demand
 from inferd_daemon.config import checking, loading
 from inferd_daemon.config.settings import FIELDS, FIXED
 from inferd_daemon.ipc.channel import explain
@@ -28,6 +28,8 @@ async def reload(source: loading.Source, services: Services, guard: Guard) -> st
         return f"reload refused: {error}"
     logs.configure(new.log_level, "daemon")
     services.reconfigure(new)
+    if source.defaults is None:
+        on_demand.note_retention(new)
     changed = [name for name in FIELDS if getattr(wanted, name) != getattr(old, name)]
     if fixed := [name for name in changed if name in FIXED]:
         log.warning("some settings take a restart", settings=fixed)

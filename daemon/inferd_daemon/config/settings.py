@@ -104,6 +104,15 @@ class Settings(Struct, frozen=True, kw_only=True):
     ] = Seconds(60)
     keep_alive: Annotated[Seconds, _help("evict models idle for so long; 0 is never")] = Seconds(0)
     keep_versions: Annotated[int, _help("versions kept for each model", ge=1)] = 5
+    shared_keep_alive: Annotated[
+        Seconds, _help("unload a shared model so long after its last program; 0 is never")
+    ] = Seconds(600)
+    shared_retention: Annotated[
+        Seconds, _help("remove a shared model so long after its last program; 0 is never")
+    ] = Seconds(7 * 86400)
+    shared_store_size: Annotated[
+        Size, _help("the most disk for the files of unused shared models")
+    ] = Size(5 * 10**9)
     max_request_size: Annotated[Size, _help("the most input for one call")] = Size(4 << 30)
     max_model_size: Annotated[Size, _help("the largest file of a model")] = Size(64 << 30)
     max_lanes: Annotated[int, _help("the most lanes that clients may hold", ge=0)] = 512
@@ -142,6 +151,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     trace_store_size: Annotated[Size, _help("the most disk for stored traces")] = Size(5 * 10**9)
     history_retention: Annotated[Seconds, _help("how far back the history goes")] = Seconds(86400)
     drain_timeout: Annotated[Seconds, _help("how long a stop waits for running work")] = Seconds(30)
+    idle_timeout: Annotated[Seconds, _help("exit after so long with no work; 0 is never")] = (
+        Seconds(0)
+    )
     log_level: Annotated[Level, _help("debug, info, warning or error")] = "info"
 
     models: dict[str, Preload] = {}

@@ -65,6 +65,8 @@ class Metadata(Struct, frozen=True):
     graph_name: str = ""
     domain: str = ""
     description: str = ""
+    graph_description: str = ""
+    model_version: int | None = None
 
 
 class Description(Struct, frozen=True, kw_only=True):
@@ -86,6 +88,7 @@ class Description(Struct, frozen=True, kw_only=True):
     """None in a version that was stored in format 1, until it is described again."""
     is_seeded: bool = False
     """Whether it draws random numbers from a seed, so that each run moves a sequence on."""
+    is_random: bool = False
 
 
 class Stamp(NamedTuple):

@@ -45,6 +45,8 @@ class Load(Struct, frozen=True):
     """The config.pbtxt. If None, a new version has none and an unchanged one keeps its own."""
     temporary: bool = False
     """Set by a lease. Such a load takes only a free name, and any other load stores the name."""
+    shared: str = ""
+    """The key of a model that programs share."""
 
 
 class Update(Struct, frozen=True):
@@ -77,6 +79,7 @@ class Catalog:
         self._locks = _Locks()
         self.on_remove: list[Callable[[str], object]] = []
         """Each is called with a removed model's name, to forget what it knows about that name."""
+        self.on_retune: list[Callable[[Registration], object]] = []
         for registration in registry.values():
             routes.publish(registration)
 
@@ -101,17 +104,27 @@ class Catalog:
                         self._commit(registration.with_version(version))
         return self.get(name, number)
 
-    def list(self) -> Sequence[Model]:
-        return [self.get(name) for name in sorted(self._registry)]
+    def list(self, *, with_shared: bool = True) -> Sequence[Model]:
+        return [self.get(name) for name in self._names(with_shared)]
+
+    def shared(self) -> Sequence[Registration]:
+        return [each for each in self._registry.values() if each.shared]
+
+    def is_shared(self, name: str) -> bool:
+        return name in self._registry and bool(self._registry[name].shared)
 
     def registration(self, name: str) -> Registration:
         names.check_model_name(name)
         if name not in self._registry:
-            known = sorted(self._registry)
-            listed = ", ".join(known[:10]) + (", ..." if len(known) > 10 else "")
-            hint = f"the daemon has {listed}" if known else "load one with `infer-ctl model load`"
-            raise NotFound(f"there is no model {name!r}; {hint}")
+            raise self.not_found(name)
         return self._registry[name]
+
+    def not_found(self, name: str) -> NotFound:
+        """Any caller may see this, so it names no shared model."""
+        known = self._names(with_shared=False)
+        listed = ", ".join(known[:10]) + (", ..." if len(known) > 10 else "")
+        hint = f"the daemon has {listed}" if known else "load one with `infer-ctl model load`"
+        return NotFound(f"there is no model {name!r}; {hint}")
 
     async def load(self, load: Load, on_stage: OnStage) -> Model:
         async with self._profiles.loading(load.name, self._registry):
@@ -128,6 +141,8 @@ class Catalog:
             prepared = await self._warmer.compile(
                 name, load.files, load.options, load.source, on_stage, known
             )
+            if load.shared and prepared.obtained.artifact.description.is_seeded:
+                raise FailedPrecondition("it has a random operator with a seed")
             async with self._locks[name]:
                 if _gives_way(load, self._registry.get(name)):  # Another load won meanwhile.
                     return self.get(name)
@@ -138,6 +153,8 @@ class Catalog:
                 after = _with_residency(before, load.pinned, load.keep_alive).with_version(version)
                 current = version.number if load.current else before.current
                 after = replace(after, current=current, temporary=load.temporary)
+                if load.shared:
+                    after = replace(after, shared=load.shared, use_time=datetime.now(UTC))
                 await self._change(after, version, placed, on_stage)
                 log.info("model loaded", model=name, version=version.number, source=load.source)
                 model = self.get(name)
@@ -214,7 +231,13 @@ class Catalog:
                 version = replace(version, tunings=tunings)
                 placed = await self._warmer.place(name, version, on_stage)
                 await self._change(before.with_version(version), version, placed, on_stage)
+                for note in self.on_retune:
+                    note(self._registry[name])
             return self.get(name)
+
+    async def note_use(self, name: str, moment: datetime) -> None:
+        async with self._locks[name]:
+            self._commit(replace(self.registration(name), use_time=moment))
 
     async def unload(self, name: str) -> None:
         self.registration(name)
@@ -255,6 +278,9 @@ class Catalog:
                 self._routes.restore(before.name, before.current)
             raise
         await self._routes.settle()
+
+    def _names(self, with_shared: bool) -> Sequence[str]:
+        return sorted(n for n, each in self._registry.items() if with_shared or not each.shared)
 
     def _commit(self, registration: Registration) -> None:
         registration = registration.trimmed(self.keep_versions)

@@ -1,4 +1,4 @@
-"""Temporary models, which last only as long as some client holds a lease on them."""
+"""Leases on models. A temporary model lasts only as long as some client holds one."""
 
 import asyncio
 import secrets
@@ -7,7 +7,6 @@ from pathlib import Path
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
 
 from inferd.errors import Error, FailedPrecondition, NotFound
 from inferd.types import File, Model, ModelOptions
@@ -35,7 +34,7 @@ class Lease:
     """One client's claim on a name. It counts from before its load, so no removal overtakes it."""
 
     def __init__(self, load: Load) -> None:
-        self.load, self.id = replace(load, temporary=True), secrets.token_hex(8)
+        self.load, self.id = load, secrets.token_hex(8)
         self.content = _Content(load.files, load.options)
         self.is_served = False
         """Whether a model has had its content, whose files then go with that model."""
@@ -50,6 +49,10 @@ class ModelLeases:
         self._leases: set[Lease] = set()
         self._releasing: set[asyncio.Task[None]] = set()
         catalog.on_remove.append(self._void)
+
+    def held(self) -> dict[str, Load]:
+        """The names that have a lease, each with the load of one."""
+        return {each.load.name: each.load for each in self._leases if not each.is_void}
 
     async def recover(self) -> None:
         """Delete the files and cache entries of the temporary models of a daemon that died."""
@@ -67,9 +70,10 @@ class ModelLeases:
         load = lease.load
         check_files(load.files)
         self._leases.add(lease)
-        with suppress(OSError):  # A full disk need not fail a model that is there already.
-            self._folder.mkdir(exist_ok=True)
-            self._note(lease).write_bytes(msgspec.json.encode(lease.content))
+        if load.temporary:
+            with suppress(OSError):  # A full disk need not fail a model that is there already.
+                self._folder.mkdir(exist_ok=True)
+                self._note(lease).write_bytes(msgspec.json.encode(lease.content))
         model = await self._catalog.load(load, on_stage)
         lease.is_loading = False
         lease.is_served = (model.digest, model.options) == (lease.content.digest, load.options)

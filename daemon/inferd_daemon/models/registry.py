@@ -54,6 +54,10 @@ class Registration(Struct, frozen=True, kw_only=True):
     keep_alive: float | None = None
     temporary: bool = False
     """Whether it lasts only while a client holds a lease on it."""
+    shared: str = ""
+    """For a model that programs share, the key by which they find it."""
+    use_time: datetime | None = None
+    """When a program last had a shared model, to within an hour."""
 
     def version(self, number: int = 0) -> Version:
         """By default, the current one."""

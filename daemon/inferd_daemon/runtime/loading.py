@@ -148,6 +148,15 @@ def is_beyond_webgpu(error: Exception, device: str) -> bool:
     return device == "webgpu" and "narrowing_error" in str(error)
 
 
+def status(error: Exception) -> str:
+    """The name of onnxruntime's status and a colon, unless that is the plain FAIL.
+
+    `InferenceSession` reads it, to raise what onnxruntime would.
+    """
+    found = re.match(r"\[ONNXRuntimeError\] : \d+ : (\w+) : ", str(error))
+    return f"{found[1]}: " if found and found[1] != "FAIL" else ""
+
+
 def reason(error: Exception) -> str:
     """onnxruntime's message, without the status codes and the places in its C++ source."""
     text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error))

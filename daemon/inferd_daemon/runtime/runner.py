@@ -144,7 +144,7 @@ class Runner(exclusion.DeviceObject):
                     f"model {self.name!r} ran out of memory: {reason}"
                 ) from None
             raise RunFailed(
-                f"model {self.name!r} failed: {reason.rstrip('.')}; "
+                f"model {self.name!r} failed: {loading.status(error)}{reason.rstrip('.')}; "
                 f"it takes {self.signature.describe()}"
             ) from None
 

@@ -10,6 +10,7 @@ from inferd.cli import flags, output
 from inferd.version import __version__
 
 FIRST_WORDS = (
+    "exec",
     "status",
     "top",
     "devices",

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from inferd.errors import FailedPrecondition, PermissionDenied, Unavailable
+from inferd_daemon.models.catalog import Catalog
 from inferd_daemon.serving.access import TRUSTED, Access, Principal
 
 caller: ContextVar[Principal] = ContextVar("caller")
@@ -86,6 +87,16 @@ def require_admin(action: str) -> None:
         f"{who.name} may only run models; to {action} takes an administrator. Use the daemon's "
         'Unix socket, a token whose role is "admin", or a certificate that tls_admins lists'
     )
+
+
+def is_offered(catalog: Catalog, name: str) -> bool:
+    """A model that programs share is theirs, so only an administrator can tell that it is there."""
+    return caller.get().is_admin or not catalog.is_shared(name)
+
+
+def check_offered(catalog: Catalog, name: str) -> None:
+    if not is_offered(catalog, name):
+        raise catalog.not_found(name)
 
 
 def require_one_daemon(what: str) -> None:

@@ -15,7 +15,14 @@ from inferd_daemon.calls.inference import Inference, RemoteSession, Sessions
 from inferd_daemon.calls.lanes import issue_ticket
 from inferd_daemon.ipc import payloads
 from inferd_daemon.ipc.limits import idle_error
-from inferd_daemon.serving.grpc.guard import caller, caller_name, check_version, require_admin
+from inferd_daemon.models.catalog import Catalog
+from inferd_daemon.serving.grpc.guard import (
+    caller,
+    caller_name,
+    check_offered,
+    check_version,
+    require_admin,
+)
 from inferd_daemon.serving.grpc.interceptor import request_id
 from inferd_daemon.serving.grpc.streams import MAX_INLINE, CallStreams, chunks_in
 from inferd_daemon.supervisor.engines import Engines
@@ -25,7 +32,10 @@ _RUN_SESSION = "/inferd.v1.SessionService/RunSession"
 
 
 class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
-    def __init__(self, inference: Inference, engines: Engines, streams: CallStreams) -> None:
+    def __init__(
+        self, inference: Inference, catalog: Catalog, engines: Engines, streams: CallStreams
+    ) -> None:
+        self._catalog = catalog
         self._inference, self._engines, self._streams = inference, engines, streams
 
     async def Infer(
@@ -72,14 +82,15 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
         if message.profile:
             require_admin("trace a call")
         check_version(message.version)
+        check_offered(self._catalog, message.model)
         call = protos.request_from_proto(message, request_id.get(), caller_name(context))
         call.suspect &= caller.get().is_admin  # A suspect holds up every other call.
         return self._inference.run(call, chunks, profile=message.profile)
 
 
 class SessionService(sessions_pb2_grpc.SessionServiceServicer):
-    def __init__(self, sessions: Sessions, streams: CallStreams) -> None:
-        self._sessions, self._streams = sessions, streams
+    def __init__(self, sessions: Sessions, catalog: Catalog, streams: CallStreams) -> None:
+        self._sessions, self._catalog, self._streams = sessions, catalog, streams
 
     async def RunSession(
         self, parts: AsyncIterator[sessions_pb2.RunSessionRequest], context: Any
@@ -91,6 +102,7 @@ class SessionService(sessions_pb2_grpc.SessionServiceServicer):
                 peer = caller_name(context)
                 try:
                     check_version(part.head.call.version)
+                    check_offered(self._catalog, part.head.call.model)
                     step = protos.step_from_proto(part.head, request_id.get(), peer)
                     async with session.step(step, chunks) as (reply, payload):
                         protos.fill_reply(

@@ -73,6 +73,10 @@ class Activity:
             self.check_open()
 
     @property
+    def is_working(self) -> bool:
+        return self._working > 0
+
+    @property
     def is_stopping(self) -> bool:
         return self._stopping
 

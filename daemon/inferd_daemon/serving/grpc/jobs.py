@@ -13,7 +13,8 @@ from inferd.wire.messages import build, read
 from inferd_daemon.ipc import payloads
 from inferd_daemon.jobs.bodies import Head
 from inferd_daemon.jobs.queue import JobQueue
-from inferd_daemon.serving.grpc.guard import caller
+from inferd_daemon.models.catalog import Catalog
+from inferd_daemon.serving.grpc.guard import caller, check_offered
 from inferd_daemon.serving.grpc.interceptor import Activity
 from inferd_daemon.serving.grpc.streams import MAX_INLINE, CallStreams, chunks_in
 
@@ -23,8 +24,10 @@ _STREAM_JOBS = "/inferd.v1.JobService/StreamJobs"
 
 
 class JobService(jobs_pb2_grpc.JobServiceServicer):
-    def __init__(self, queue: JobQueue, activity: Activity, streams: CallStreams) -> None:
-        self._queue, self._store = queue, queue.store
+    def __init__(
+        self, queue: JobQueue, catalog: Catalog, activity: Activity, streams: CallStreams
+    ) -> None:
+        self._queue, self._store, self._catalog = queue, queue.store, catalog
         self._activity, self._streams = activity, streams
 
     async def SubmitJob(self, request: pb.SubmitJobRequest, context: Any) -> pb.SubmitJobResponse:
@@ -92,6 +95,7 @@ class JobService(jobs_pb2_grpc.JobServiceServicer):
         return pb.RemoveJobsResponse(count=count)
 
     async def _submit(self, head: pb.JobHead, chunks: AsyncIterator[bytes]) -> JobInfo:
+        check_offered(self._catalog, head.call.model)
         call = protos.request_from_proto(head.call)
         if not head.call.priority:
             call.priority = LOW

@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from inferd.analysis.intermediates import Selection
 from inferd.errors import InvalidArgument
 from inferd.types import File, ModelOptions, Progress, TuneOptions
@@ -34,8 +36,9 @@ from inferd_daemon.models.exports import Compile, Exporter
 from inferd_daemon.models.inspections import Inspection, Inspector
 from inferd_daemon.models.leases import Lease, ModelLeases
 from inferd_daemon.models.leftovers import Leftovers
+from inferd_daemon.models.sharing import Share, SharedModels
 from inferd_daemon.models.tuning import Tuner
-from inferd_daemon.serving.grpc.guard import check_version
+from inferd_daemon.serving.grpc.guard import caller, check_offered, check_version
 from inferd_daemon.serving.grpc.interceptor import request_id
 from inferd_daemon.serving.grpc.streams import LeaseStreams, head_and_chunks, with_progress
 from inferd_daemon.storage.blobs import Blobs
@@ -43,8 +46,11 @@ from inferd_daemon.storage.cache import DiskCache
 
 
 class ModelService(models_pb2_grpc.ModelServiceServicer):
-    def __init__(self, catalog: Catalog, leases: ModelLeases, streams: LeaseStreams) -> None:
+    def __init__(
+        self, catalog: Catalog, leases: ModelLeases, sharing: SharedModels, streams: LeaseStreams
+    ) -> None:
         self._catalog, self._leases, self._streams = catalog, leases, streams
+        self._sharing = sharing
 
     async def LoadModel(
         self, request: models_pb2.LoadModelRequest, context: Any
@@ -59,25 +65,37 @@ class ModelService(models_pb2_grpc.ModelServiceServicer):
         self, requests: AsyncIterator[models_pb2.LeaseModelRequest], context: Any
     ) -> AsyncIterator[models_pb2.LeaseModelResponse]:
         async with self._streams.holding(requests) as (request, releases):
-            releases.push_async_callback(
-                self._leases.release, lease := Lease(read(request.load, Load))
-            )
+            lease = Lease(replace(read(request.load, Load), temporary=True))
+            releases.push_async_callback(self._leases.release, lease)
             async with aclosing(with_progress(partial(self._leases.acquire, lease))) as events:
                 async for event in events:
                     field = "progress" if isinstance(event, Progress) else "model"
                     yield build(models_pb2.LeaseModelResponse, **{field: event})
 
+    async def ShareModel(
+        self, requests: AsyncIterator[models_pb2.ShareModelRequest], context: Any
+    ) -> AsyncIterator[models_pb2.ShareModelResponse]:
+        async with self._streams.holding(requests) as (request, releases):
+            lease = self._sharing.lease(share := read(request, Share))
+            releases.push_async_callback(self._sharing.release, lease)
+            work = partial(self._sharing.acquire, lease, share.has_seed)
+            async with aclosing(with_progress(work)) as events:
+                async for event in events:
+                    field = "progress" if isinstance(event, Progress) else "model"
+                    yield build(models_pb2.ShareModelResponse, **{field: event})
+
     async def GetModel(
         self, request: models_pb2.GetModelRequest, context: Any
     ) -> models_pb2.GetModelResponse:
         check_version(request.version)
+        check_offered(self._catalog, request.name)
         model = await self._catalog.describe(request.name, request.version)
         return build(models_pb2.GetModelResponse, model=model)
 
     async def ListModels(
         self, request: models_pb2.ListModelsRequest, context: Any
     ) -> models_pb2.ListModelsResponse:
-        models = self._catalog.list()
+        models = self._catalog.list(with_shared=caller.get().is_admin)
         return await asyncio.to_thread(build, models_pb2.ListModelsResponse, models=models)
 
     async def UpdateModel(

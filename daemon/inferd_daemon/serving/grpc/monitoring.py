@@ -39,6 +39,9 @@ class StatusService(status_pb2_grpc.StatusServiceServicer):
         self, request: status_pb2.GetStatusRequest, context: Any
     ) -> status_pb2.GetStatusResponse:
         status = replace(self._status(), balanced=caller.get().is_balanced)
+        if status.capture and not caller.get().is_admin:  # It may name a program's shared model.
+            options = replace(status.capture.options, models=())
+            status = replace(status, capture=replace(status.capture, options=options))
         return build(status_pb2.GetStatusResponse, status=status)
 
 

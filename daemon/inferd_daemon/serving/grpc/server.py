@@ -102,12 +102,15 @@ class Server:
             ),
             (
                 inference_pb2_grpc,
-                InferenceService(services.inference, services.engines, streams),
+                InferenceService(services.inference, services.catalog, services.engines, streams),
             ),
             (intermediates_pb2_grpc, IntermediateService(services.inspector)),
-            (jobs_pb2_grpc, JobService(services.jobs, activity, streams)),
-            (models_pb2_grpc, ModelService(services.catalog, services.leases, leases)),
-            (sessions_pb2_grpc, SessionService(services.sessions, streams)),
+            (jobs_pb2_grpc, JobService(services.jobs, services.catalog, activity, streams)),
+            (
+                models_pb2_grpc,
+                ModelService(services.catalog, services.leases, services.sharing, leases),
+            ),
+            (sessions_pb2_grpc, SessionService(services.sessions, services.catalog, streams)),
             (status_pb2_grpc, StatusService(services.status)),
             (traces_pb2_grpc, TraceService(services.recorder, services.catalog, leases)),
             (tuning_pb2_grpc, TuningService(services.tuner)),
@@ -123,6 +126,10 @@ class Server:
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         listed = [*self._names, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(listed, server)
+
+    @property
+    def is_working(self) -> bool:
+        return self._activity.is_working
 
     async def start(self, addresses: Sequence[Address]) -> list[Address]:
         """Listen, and give the addresses with the ports that were chosen."""

@@ -20,7 +20,7 @@ class Repository:
         self._unloaded: set[str] = set()
         catalog.on_remove.append(self._unloaded.discard)
 
-    def check_offered(self, name: str) -> None:
+    def check_loaded(self, name: str) -> None:
         if self._is_unloaded(name):
             raise FailedPrecondition(f"model {name!r} was unloaded; load it again")
 

@@ -12,7 +12,13 @@ from inferd_daemon.ipc.channel import explain
 from inferd_daemon.ipc.limits import MAX_ID
 from inferd_daemon.repository.config import TritonConfig
 from inferd_daemon.services import Services
-from inferd_daemon.serving.grpc.guard import caller, caller_name, check_version
+from inferd_daemon.serving.grpc.guard import (
+    caller,
+    caller_name,
+    check_offered,
+    check_version,
+    is_offered,
+)
 from inferd_daemon.serving.grpc.interceptor import request_id
 from inferd_daemon.serving.grpc.streams import CallStreams
 from inferd_daemon.serving.kserve import descriptions, parameters, protocol_pb2_grpc
@@ -55,13 +61,14 @@ class GRPCInferenceService(protocol_pb2_grpc.GRPCInferenceServiceServicer):
     async def ModelStatistics(self, request: Any, context: Any) -> pb.ModelStatisticsResponse:
         number, catalog = parameters.version_number(request.version), self._services.catalog
         if request.name:
+            check_offered(catalog, request.name)
             catalog.registration(request.name).version(number)
         return pb.ModelStatisticsResponse(
             model_stats=[
                 descriptions.statistics(usage, catalog.get(usage.model))
                 for usage in self._services.routes.usage()
                 if request.name in ("", usage.model) and number in (0, usage.version)
-                if usage.model in catalog
+                if usage.model in catalog and is_offered(catalog, usage.model)
             ]
         )
 
@@ -131,7 +138,7 @@ class GRPCInferenceService(protocol_pb2_grpc.GRPCInferenceServiceServicer):
                     "reason": problem,
                 }
                 for name, version, problem in self._control.index(self._repository)
-                if not (problem and request.ready)
+                if not (problem and request.ready) and is_offered(self._services.catalog, name)
             ]
         )
 
@@ -182,7 +189,8 @@ class GRPCInferenceService(protocol_pb2_grpc.GRPCInferenceServiceServicer):
             return tensors.to_response(message, reply, outputs, config, has_rows)
 
     def _check(self, name: str, version: int) -> None:
-        self._control.check_offered(name)
+        check_offered(self._services.catalog, name)
+        self._control.check_loaded(name)
         if version and not self._services.preloader.numbers_versions(name):
             check_version(version)
 

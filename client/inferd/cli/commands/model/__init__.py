@@ -125,6 +125,7 @@ def show(
     output.fields(
         {
             "state": f"{model.state} on {model.device}, {_retention(model)}",
+            "shared": "by programs, through InferenceSession" if model.shared else "",
             "lasts": "until its last client has gone" if model.temporary else "",
             "set aside": model.set_aside,
             "memory": f"{format_size(model.memory)} when warm" if model.memory else "",
@@ -219,7 +220,8 @@ def remove(
 
 
 def _row(model: Model) -> list[Cell]:
-    state = model.state + ", pinned" * model.pinned + ", temporary" * model.temporary
+    marks = {"pinned": model.pinned, "shared": model.shared, "temporary": model.temporary}
+    state = ", ".join([model.state, *(mark for mark, applies in marks.items() if applies)])
     return [
         model.name,
         str(model.version),
