@@ -133,7 +133,7 @@ bench-isolation: $(VENV)/.installed
 	$(BIN)/python benchmarks/isolation.py
 
 bench-exec: $(VENV)/.installed $(LIBRARIES_VENV)/.installed
-	$(BIN)/python benchmarks/unchanged.py
+	PYTHONPATH=tests/support $(BIN)/python benchmarks/unchanged.py
 
 bench-jobs: $(VENV)/.installed
 	$(BIN)/python benchmarks/jobs.py

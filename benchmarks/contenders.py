@@ -124,6 +124,23 @@ def tritonclient_shared_memory(address: str) -> Iterator[Call]:
         yield call
 
 
+@contextmanager
+def fastembed(folder: str, threads: int | None = None) -> Iterator[Call]:
+    """This and the next run in the environment of `make test-libraries`, and take texts."""
+    from libraries import text_embedding
+
+    model = text_embedding(folder, threads=threads)
+    yield lambda feed: {"vectors": np.stack(list(model.embed(feed["texts"].tolist())))}
+
+
+@contextmanager
+def chromadb(folder: str) -> Iterator[Call]:
+    from libraries import collection
+
+    query = partial(collection(folder).query, n_results=3)
+    yield lambda feed: {"found": np.array(query(query_texts=feed["texts"].tolist())["distances"])}
+
+
 CLIENTS: dict[str, Callable[[str], AbstractContextManager[Call]]] = {
     "in process": in_process,
     "in process, cuda": partial(in_process_on_gpu, "cuda", False),
@@ -133,6 +150,9 @@ CLIENTS: dict[str, Callable[[str], AbstractContextManager[Call]]] = {
     "inferd": library,
     "inferd, high": partial(library, priority="high"),
     "inferd, low": partial(library, priority="low"),
+    "fastembed": fastembed,
+    "fastembed, one thread": partial(fastembed, threads=1),
+    "chromadb": chromadb,
     "tritonclient": tritonclient,
     "tritonclient, shared memory": tritonclient_shared_memory,
 }

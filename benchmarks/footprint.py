@@ -42,11 +42,12 @@ def wait_for_compilers(server: Server) -> None:
 
 def private_memory(server: Server) -> int:
     """What no file backs, with the whole of what it shares with its clients."""
-    return _total(server, "status", "RssAnon") + _total(server, "status", "RssShmem")
+    return _total(server.pid, "status", "RssAnon") + _total(server.pid, "status", "RssShmem")
 
 
-def pss(server: Server) -> int:
-    return _total(server, "smaps_rollup", "Pss")
+def pss(pid: int) -> int:
+    """That of a process and its descendants."""
+    return _total(pid, "smaps_rollup", "Pss")
 
 
 def _idle(ours: Server, peer: Server, seconds: float) -> Section:
@@ -55,7 +56,7 @@ def _idle(ours: Server, peer: Server, seconds: float) -> Section:
     mine, theirs = (
         (_cpu_seconds(s) - t) / seconds for s, t in zip((ours, peer), before, strict=True)
     )
-    memory = pss(ours), pss(peer)
+    memory = pss(ours.pid), pss(peer.pid)
     return Section(
         "Idle, with MiniLM warm",
         [
@@ -111,8 +112,8 @@ def _cpu_seconds(server: Server) -> float:
     return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9
 
 
-def _total(server: Server, file: str, field: str) -> int:
-    texts = (Path(f"/proc/{pid}/{file}").read_text() for pid in _family(server.pid))
+def _total(pid: int, file: str, field: str) -> int:
+    texts = (Path(f"/proc/{each}/{file}").read_text() for each in _family(pid))
     return sum(
         int(size) << 10 for t in texts for size in re.findall(rf"^{field}:\s+(\d+)", t, re.M)
     )

@@ -22,7 +22,7 @@ from contenders import MODEL
 from failures import run
 from inferd.units import format_duration, format_size
 from scorecard import Figure, Section, announce, at_most, bounded, met_if, score
-from servers import Server, inferd_server
+from servers import inferd_server
 
 RELEASE = "80f048d"
 """The commit of release 0.1.0."""
@@ -81,7 +81,7 @@ def idle(folder: str) -> Section:
     for variables in ({}, {"PYTHONPATH": f"{folder}/client:{folder}/daemon"}):
         with mock.patch.dict(os.environ, variables), inferd.embedded() as client:
             time.sleep(1)
-            sizes.append(footprint.pss(Server(client.status().pid, "")))
+            sizes.append(footprint.pss(client.status().pid))
     return Section(
         "An idle daemon with its engine",
         [

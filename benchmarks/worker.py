@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,6 +33,10 @@ class Worker:
     _process: subprocess.Popen[bytes]
     _folder: Path
 
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
     def order(self, start: float, end: float, pause: float = 0) -> None:
         """Have it call from one moment of the monotonic clock to another, pausing after each."""
         assert self._process.stdin
@@ -51,12 +55,15 @@ class Worker:
 
 
 @contextmanager
-def start_worker(client: str, target: str, feed: Tensors) -> Iterator[Worker]:
-    python = triton_python() if client.startswith("tritonclient") else sys.executable
+def start_worker(
+    client: str, target: str, feed: Tensors, python: Sequence[str | Path] = ()
+) -> Iterator[Worker]:
+    """`python` is the command that starts its interpreter, if that is not the usual one."""
+    python = python or [triton_python() if client.startswith("tritonclient") else sys.executable]
     with tempfile.TemporaryDirectory(prefix="inferd-bench-") as folder:
         np.savez(Path(folder, "feed.npz"), **feed)
         with subprocess.Popen(
-            [python, __file__, client, target, folder],
+            [*python, __file__, client, target, folder],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
