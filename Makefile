@@ -170,7 +170,8 @@ $(WHEEL_VENV)/.installed: pyproject.toml daemon/inferd_daemon/install_cuda.py
 
 $(LIBRARIES_VENV)/.installed $(MORE_LIBRARIES_VENV)/.installed: client/pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --disable-pip-version-check --no-compile --editable ./client $(PACKAGES)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check --no-compile --prefer-binary \
+		--editable ./client $(PACKAGES)
 	touch $@
 
 $(LOWEST_VENV)/.installed: pyproject.toml

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from inferd import Error, InvalidArgument, __version__
-from inferd_daemon import logs, on_demand
+from inferd_daemon import logs, memory, on_demand
 from inferd_daemon.config import loading, settings
 
 _EXAMPLES = """\
@@ -40,6 +40,7 @@ _PLACEHOLDERS = {
 def main() -> None:
     gc.disable()  # Imports make little garbage. `memory.finish_starting` enables it again.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # For the children too: numpy only copies here.
+    memory.use_one_heap()
     arguments, unknown = _parser().parse_known_args()
     if arguments.on_demand and os.fork():  # The program that starts it must have no child to reap.
         os._exit(0)

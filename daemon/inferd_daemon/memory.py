@@ -6,6 +6,13 @@ import os
 from pathlib import Path
 
 _LIBC = ctypes.CDLL(None)
+_M_ARENA_MAX = -8
+
+
+def use_one_heap() -> None:
+    """glibc gives threads heaps of their own, whose free ends `give_back` cannot return."""
+    if mallopt := getattr(_LIBC, "mallopt", None):
+        mallopt(_M_ARENA_MAX, 1)
 
 
 def give_back() -> None:

@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from inferd import hook
-from inferd.client.calls import Calls
+from inferd.client.inference import InferenceCalls
 from inferd.errors import Cancelled, Unavailable
 from inferd.forks import late_import, no_fork
 from inferd.transport import addresses, credentials, on_demand
 from inferd.transport.addresses import Address, UnixAddress
 from inferd.transport.channel import Channel
 from inferd.transport.waiting import BlockingWaiter, Deadline, finish, time_left, within
+from inferd.v1 import status_pb2
 
 T = TypeVar("T")
 
@@ -63,7 +64,7 @@ class Daemon:
         shown = credentials.find(address, None, None)
         self.channel = Channel(address, shown, waiter, _PAUSE_SECONDS)
         finish(self.channel.open())
-        self.calls, self.named = Calls(self.channel), _named()
+        self.calls, self.named = InferenceCalls(self.channel), _named()
 
 
 _last: Daemon | None = None
@@ -88,6 +89,11 @@ def attempt(work: Callable[[Daemon], T]) -> T:
                 daemon = None  # Nothing else may be there to start this one.
             else:
                 time.sleep(_PAUSE_SECONDS)
+
+
+def devices() -> list[str]:
+    answer = attempt(lambda to: finish(to.channel.call(status_pb2.GetStatusRequest(), None)))
+    return [engine.device for engine in answer.status.engines]
 
 
 def _named() -> str:

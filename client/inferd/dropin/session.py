@@ -21,7 +21,6 @@ from inferd.dropin.values import ModelMetadata, NodeArg
 from inferd.forks import no_fork
 from inferd.hook.report import Tally
 from inferd.names import printable
-from inferd.transport.waiting import finish
 
 T = TypeVar("T")
 
@@ -226,7 +225,7 @@ class InferenceSession(RealSession):  # type: ignore[misc]
         source, snapshot, providers, provider_options, keywords = self._arguments
         wanted = options.from_session_options(snapshot, keywords)
         try:
-            choice = options.choose_provider(wanted, providers, provider_options, _devices)
+            choice = options.choose_provider(wanted, providers, provider_options, daemon.devices)
             if isinstance(source, str) and not (before or Path(source).is_file()):
                 raise Unshareable(f"there is no file at {source}")
             found = before.source if before else sources.resolve(source)
@@ -285,11 +284,6 @@ def _absolute(path: Any) -> str:
     """External data lies beside the file's name, so only the folder's links are followed."""
     folder, name = os.path.split(os.fsdecode(path))
     return str(Path(os.path.realpath(folder), name))
-
-
-def _devices() -> list[str]:
-    status = daemon.attempt(lambda reached: finish(reached.calls.status()))
-    return [engine.device for engine in status.engines]
 
 
 def _run(
