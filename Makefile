@@ -22,7 +22,7 @@ EXPORT_VENV := .venv-export
 LIBRARIES_VENV := .venv-libraries
 MORE_LIBRARIES_VENV := .venv-more-libraries
 $(LIBRARIES_VENV)/.installed: PACKAGES = fastembed chromadb
-$(MORE_LIBRARIES_VENV)/.installed: PACKAGES = piper-tts magika rapidocr faster-whisper \
+$(MORE_LIBRARIES_VENV)/.installed: PACKAGES = piper-tts magika rapidocr faster-whisper --only-binary av \
 	--requirement examples/whisper/export-requirements.txt
 
 USUAL_TESTS := $(BIN)/pytest -m "not (slow or providers or libraries or packaging or systemd)" \
@@ -170,7 +170,7 @@ $(WHEEL_VENV)/.installed: pyproject.toml daemon/inferd_daemon/install_cuda.py
 
 $(LIBRARIES_VENV)/.installed $(MORE_LIBRARIES_VENV)/.installed: client/pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --disable-pip-version-check --no-compile --prefer-binary \
+	$(@D)/bin/pip install --quiet --disable-pip-version-check --no-compile \
 		--editable ./client $(PACKAGES)
 	touch $@
 

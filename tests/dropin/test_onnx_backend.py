@@ -53,18 +53,13 @@ def is_same(ours, theirs):
 def test_every_case_gives_or_raises_what_it_does_in_process(daemon, monkeypatch, capsys):
     monkeypatch.setenv("INFERD_ADDRESS", daemon.address)
     onnxruntime.set_default_logger_severity(4)
-    different, counts = {}, dict.fromkeys(["shared", "in process", "refused by both", "random"], 0)
+    different, counts = {}, dict.fromkeys(["shared", "in process", "refused by both"], 0)
     for name, model, inputs in cases():
         source, inputs = model.SerializeToString(), [*map(as_fed, inputs)]
         _, theirs = outcome(onnxruntime.InferenceSession, source, inputs)
         session, ours = outcome(InferenceSession, source, inputs)
         if not is_same(ours, theirs):
-            if (
-                is_same(outcome(onnxruntime.InferenceSession, source, inputs)[1], theirs)
-                and "bernoulli" not in name
-            ):
-                different[name] = ours, theirs
-            counts["random"] += name not in different
+            different[name] = ours, theirs
         elif isinstance(theirs, type):
             counts["refused by both"] += 1
         else:

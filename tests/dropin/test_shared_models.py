@@ -11,9 +11,12 @@ from harness import find, wait_until
 from programs import User, ask, finish
 
 HOLD = """
-import onnxruntime
+import contextlib, gc, onnxruntime
+gc.disable()  # An idle program collects no garbage.
 source = "{0}" if {1} else open("{0}", "rb").read()
 session = onnxruntime.InferenceSession(source)
+with contextlib.suppress(Exception):
+    session.run(None, dict(x=np.zeros([1] * 5, np.int8)))
 for line in sys.stdin:
     if line == "drop\\n":
         session = None

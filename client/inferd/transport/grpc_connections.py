@@ -206,13 +206,16 @@ class GrpcConnection(Link):
             )
             raise DaemonAway(errors.Unavailable(f"{problem.format(self._address)} (HTTP {status})"))
         code = _CODE_NAMES.get(headers.get("grpc-status", ""), "UNKNOWN")
-        if code == "OK":
-            return
+        if code != "OK":
+            raise self._failure(code)  # In a variable, it would keep the callers' frames alive.
+
+    def _failure(self, code: str) -> Exception:
+        headers = self._http.headers
         message = unquote(headers.get("grpc-message", ""))
         if details := headers.get("grpc-status-details-bin"):
             error = _described(details) or _BY_CODE.get(code, errors.Error)(message)
         elif code in ("UNAVAILABLE", "CANCELLED", "INTERNAL", "UNKNOWN"):  # Not the daemon's own.
-            raise self._cut_off(ConnectionAbortedError(message or "it gave no status"))
+            return self._cut_off(ConnectionAbortedError(message or "it gave no status"))
         elif code == "UNIMPLEMENTED":
             error = errors.FailedPrecondition(
                 f"the server at {self._address} lacks this call; if it is an older inferd, "
@@ -220,7 +223,7 @@ class GrpcConnection(Link):
             )
         else:
             error = _BY_CODE.get(code, errors.Error)(message)
-        raise (
+        return (
             DaemonAway(error) if isinstance(error, errors.Unavailable | errors.Cancelled) else error
         )
 
