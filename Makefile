@@ -22,7 +22,7 @@ EXPORT_VENV := .venv-export
 LIBRARIES_VENV := .venv-libraries
 MORE_LIBRARIES_VENV := .venv-more-libraries
 $(LIBRARIES_VENV)/.installed: PACKAGES = fastembed chromadb
-$(MORE_LIBRARIES_VENV)/.installed: PACKAGES = piper-tts magika rapidocr faster-whisper --only-binary av \
+$(MORE_LIBRARIES_VENV)/.installed: PACKAGES = piper-tts magika rapidocr faster-whisper \
 	--requirement examples/whisper/export-requirements.txt
 
 USUAL_TESTS := $(BIN)/pytest -m "not (slow or providers or libraries or packaging or systemd)" \

@@ -11,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import onnx
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, file_download
 
 import inferd
 import small_models
@@ -66,12 +66,14 @@ def hub(tmp_path, monkeypatch):
         endpoint = f"http://127.0.0.1:{server.server_port}"
         for name, value in {
             "ENDPOINT": endpoint,
-            "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
             "HF_HUB_CACHE": str(tmp_path / "cache"),
             "HF_TOKEN_PATH": str(tmp_path / "token"),
             "HF_HUB_OFFLINE": False,
         }.items():
             monkeypatch.setattr(constants, name, value)
+        url = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+        for module in constants, file_download:  # Releases differ in which one they read.
+            monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", url, raising=False)
         monkeypatch.delenv("HF_TOKEN", raising=False)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
@@ -88,7 +90,8 @@ def test_all_files_come_from_one_commit_while_the_branch_moves(hub, tmp_path, mo
     assert files_of(URL) == old
     assert files_of(URL) == new
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    hub.main = OLD
+    hub.shutdown()
+    hub.server_close()
     assert files_of(URL) == new
 
 

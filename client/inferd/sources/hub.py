@@ -58,19 +58,17 @@ def _translated(url: str) -> Iterator[None]:
         raise NotFound(
             f"the hub has no repository or revision for {url}; if it is private, {_log_in()}"
         ) from error
-    except errors.RemoteEntryNotFoundError as error:
-        raise NotFound(f"the hub has no file {url}") from error
     except errors.HFValidationError as error:
         raise InvalidArgument(f"{url} is not a valid address on the hub: {error}") from error
     except Exception as error:  # Its HTTP library's errors come through, and that library changes.
         cause = error.__cause__ or error
-        status = isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code
+        status = getattr(getattr(cause, "response", None), "status_code", None)
         if status in (401, 403):
             raise NotFound(
                 f"the hub refuses {url} with HTTP {status}; check the name, or {_log_in()}"
             ) from error
         if status == 404:
-            raise NotFound(f"the hub has no file {url}") from error  # A mirror says no more.
+            raise NotFound(f"the hub has no file {url}") from error
         reason = str(cause).strip().partition("\n")[0]
         raise Unavailable(f"cannot download {url}: {reason}") from error
 
