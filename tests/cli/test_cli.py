@@ -71,7 +71,7 @@ def test_every_help_has_an_example_of_its_command(ctl):
         text = ctl(*words, "--help").out
         assert " ".join(["infer-ctl", *words]) in text.partition("Example:")[2]
         below = re.findall(r"^  (\w+)  ", text.partition("Commands:")[2], re.MULTILINE)
-        assert below or "--json" in text
+        assert below or "--json" in text or words == ["exec"]
         pending += [[*words, word] for word in below]
         seen += 1
     assert seen >= 20

@@ -57,7 +57,7 @@ def test_a_call_to_an_evicted_model_loads_it(room_for_two, client, path):
     answer = room_for_two.connect(path).infer("a", FEED)["y"]
 
     assert answer.tobytes() == small_models.in_process(SOURCES["a"], FEED)["y"].tobytes()
-    assert warm(client) == "ac"
+    wait_until(lambda: warm(client) == "ac")  # A lane can answer before the daemon hears.
 
 
 def test_three_busy_models_share_room_for_two(client):
@@ -109,7 +109,7 @@ def test_a_pinned_model_stays(client):
     client.update("a", pin=False)
     client.infer("b", FEED)
 
-    assert warm(client) == "bc"
+    wait_until(lambda: warm(client) == "bc")
 
 
 def test_pinned_models_that_leave_no_room_are_named_as_the_cause(client):

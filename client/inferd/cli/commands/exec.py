@@ -34,7 +34,7 @@ _LEFT_ALONE = {signal.SIGKILL, signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, s
 )
 def execute(
     words: Annotated[
-        list[str], typer.Argument(metavar="-- PROGRAM [ARGUMENT]...", help="What to run.")
+        list[str], typer.Argument(metavar="COMMAND", help="The program and its arguments.")
     ],
     report: Annotated[
         bool, typer.Option("--report", help="At the end, say where each model ran, and how long.")
