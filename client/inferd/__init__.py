@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from inferd.hook.installing import install
     from inferd.transport.credentials import Tls
     from inferd.types import (
+        Accuracy,
         Batching,
         CacheEntry,
         Capture,
@@ -58,6 +59,7 @@ if TYPE_CHECKING:
     from inferd.version import __version__
 
 __all__ = [
+    "Accuracy",
     "Batching",
     "CacheEntry",
     "Cancelled",

@@ -3,9 +3,11 @@
 import re
 from collections import Counter
 from datetime import datetime
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from typing import Literal, TypeAlias
 
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from inferd.errors import InvalidArgument
 
@@ -77,6 +79,8 @@ class ModelOptions(Struct, frozen=True, forbid_unknown_fields=True):
     batching: BatchingMode = "auto"
     max_batch: int = 0
     parallel_runs: int = 0
+    trim_padding: str = ""
+    pad_batches: bool = False
 
 
 class Batching(Struct, frozen=True):
@@ -88,12 +92,51 @@ class Batching(Struct, frozen=True):
     """If not, calls are joined only at shapes that have been proved one by one."""
 
 
+class File(Struct, frozen=True):
+    """One file of a model, identified by its content."""
+
+    name: str
+    digest: str
+    size: int
+
+
+class Accuracy(Struct, frozen=True):
+    """How near outputs are to the untuned model's at the worst; or, as a tolerance, must be."""
+
+    cosine: float | None = None
+    agreement: float | None = None
+    error: float | None = None
+
+    def rounded(self) -> "Accuracy":
+        """With few digits, and no better than it is, so that it can serve as a tolerance."""
+
+        def to(digits: int, value: float | None, way: str) -> float | None:
+            return value and float(Context(digits, way).create_decimal(repr(value)))
+
+        cosine, agreement = to(4, self.cosine, ROUND_FLOOR), to(3, self.agreement, ROUND_FLOOR)
+        return Accuracy(cosine, agreement, to(2, self.error, ROUND_CEILING))
+
+    def describe(self) -> str:
+        figures = asdict(self.rounded()).items()
+        return ", ".join(f"{name} {value:g}" for name, value in figures if value is not None)
+
+
 class Tuning(Struct, frozen=True):
-    """Options that were found to be faster than a model's own, and are added to them."""
+    """What was found to be faster: options to add to a model's own, and perhaps another form."""
 
     goal: Goal
     options: ModelOptions
     speed: float
+    form: str = ""
+    file: File | None = None
+    accuracy: Accuracy | None = None
+    """None if its outputs move by float rounding at most."""
+
+    def describe(self) -> str:
+        """Such as `for latency, 2.10 times as fast, as dynamic INT8, at cosine 0.9843`."""
+        text = f"for {self.goal}, {self.speed:.2f} times as fast"
+        text += f", as {self.form}" if self.form else ""
+        return f"{text}, at {self.accuracy.describe()}" if self.accuracy else text
 
 
 class TuneOptions(Struct, frozen=True):
@@ -101,29 +144,38 @@ class TuneOptions(Struct, frozen=True):
     concurrency: int = 0
     duration: float = 2.0
     dry_run: bool = False
+    tolerance: Accuracy = Accuracy()
+    budget: float = 600.0
+    programs: tuple[str, ...] = ()
+    export: bool = False
+
+    @property
+    def allows_loss(self) -> bool:
+        return self.tolerance != Accuracy()
 
 
 class Trial(Struct, frozen=True):
-    """The result of timing some options against the best so far."""
+    """The result of timing a form and some options against the best so far."""
 
     options: ModelOptions
     verdict: Literal["faster", "dropped", "rejected"]
     speed: float | None = None
     reason: str = ""
+    form: str = ""
+    speedup: float | None = None
+    """Against the untuned model."""
+    accuracy: Accuracy | None = None
+    memory: int = 0
 
 
 class TuneReport(Struct, frozen=True, kw_only=True):
     trials: tuple[Trial, ...]
     best: Tuning | None = None
     concurrency: int
-
-
-class File(Struct, frozen=True):
-    """One file of a model, identified by its content."""
-
-    name: str
-    digest: str
-    size: int
+    inputs: int = 1
+    memory: int = 0
+    notes: tuple[str, ...] = ()
+    file: File | None = None
 
 
 class ModelVersion(Struct, frozen=True):
@@ -133,6 +185,8 @@ class ModelVersion(Struct, frozen=True):
     digest: str
     source: str
     create_time: datetime
+    programs: tuple[str, ...] = ()
+    """For a shared model, the programs that get this version in place of the current one."""
 
 
 class Model(Struct, frozen=True, kw_only=True):
@@ -173,6 +227,12 @@ class Model(Struct, frozen=True, kw_only=True):
     shared: bool = False
     graph_description: str = ""
     model_version: int | None = None
+    used_by: tuple[str, ...] = ()
+
+    @property
+    def programs(self) -> tuple[str, ...]:
+        """Those that this version is for, if it is not for all."""
+        return next(each.programs for each in self.versions if each.version == self.version)
 
 
 class Machine(Struct, frozen=True):

@@ -127,7 +127,7 @@ class Services:
             planner,
             builder,
             self.leftovers,
-            state.scratch,
+            self.blobs,
             settings.max_request_size,
         )
         self.prover = Prover(self.catalog, self.routes, builder)

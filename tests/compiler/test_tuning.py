@@ -21,11 +21,11 @@ ONE_THREAD_WINS = """
 import sys
 
 if "inferd_daemon.compiler" in sys.orig_argv:
-    from inferd_daemon.compiler.tuning import Contender
+    from inferd_daemon.compiler.tuning.contender import Contender
 
-    def speed(self, seconds, real=Contender.speed):
-        real(self, seconds)
-        return 2.0 if self._runner.artifact.recipe.options.threads == 1 else 1.0
+    def speed(self, mix, real=Contender.speed):
+        real(self, mix)
+        return 2.0 if self.artifact.recipe.options.threads == 1 else 1.0
 
     Contender.speed = speed
 """

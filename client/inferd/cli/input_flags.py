@@ -18,7 +18,7 @@ from inferd.analysis.trace.file import Trace
 from inferd.cli import flags, output
 from inferd.errors import InvalidArgument, RunFailed
 from inferd.inputs.dimensions import Dimensions
-from inferd.inputs.files import read_input, read_inputs, read_typed
+from inferd.inputs.files import calls_in, read_input, read_inputs, read_typed
 from inferd.inputs.random import random_inputs
 from inferd.types import Model
 
@@ -43,6 +43,24 @@ class InputSources(Struct, frozen=True):
 
     def read(self, model: Model) -> Feed:
         return self._completed(model, self._given(model))
+
+    def read_all(self, model: Model) -> tuple[list[Feed], list[str]]:
+        """Each call of a trace or a folder, or else the one; and the inputs that were made up."""
+        path = self.file_of_all
+        if path and not self.request_id and (path.is_dir() or file.is_trace_file(path)):
+            shared = replace(self, file_of_all=None)._given(model)
+            if path.is_dir():
+                calls = [read_inputs(each, model.inputs) for each in calls_in(path)]
+            else:
+                calls = file.every_kept_input(Trace.open(path).iter_events(), model.name)
+            given = [call | shared for call in calls]
+        else:
+            given = [self._given(model)]
+        needed = [spec.name for spec in model.inputs if spec.required]
+        made_up = [name for name in needed if any(name not in call for call in given)]
+        if made_up or self.sizes:
+            given = [replace(self, random=True)._completed(model, call) for call in given]
+        return given, made_up
 
     def run(self, model: Model, infer: Callable[[Feed], T]) -> tuple[Feed, T]:
         """Call the model, and return the inputs with its answer.

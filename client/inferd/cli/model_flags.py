@@ -4,8 +4,8 @@ from typing import Annotated
 
 from typer import Option
 
-from inferd.cli import flags
-from inferd.types import BatchingMode, ModelOptions, Optimization, device_name
+from inferd.cli import flags, output
+from inferd.types import BatchingMode, Model, ModelOptions, Optimization, device_name
 
 _DEFAULT = ModelOptions()
 _SINGLE_VALUES = (
@@ -16,7 +16,26 @@ _SINGLE_VALUES = (
     "batching",
     "max_batch",
     "parallel_runs",
+    "trim_padding",
 )
+
+Programs = Annotated[
+    list[str] | None,
+    Option(
+        "--program",
+        metavar="NAME",
+        help="For a model that programs share, one that this is for, as `model show` names it. "
+        "Repeatable.",
+    ),
+]
+
+
+def note_unknown_programs(model: Model, programs: list[str] | None) -> None:
+    if unknown := [name for name in programs or () if name not in model.used_by]:
+        output.note(
+            f"No program called {', '.join(unknown)} has used {model.name} since the daemon "
+            f"started; those that have are: {', '.join(model.used_by) or 'none'}"
+        )
 
 
 def model_options(
@@ -73,8 +92,16 @@ def model_options(
     parallel_runs: Annotated[
         int, Option(metavar="N", min=0, max=65536, help="The most runs of this model at once.")
     ] = _DEFAULT.parallel_runs,
+    trim_padding: Annotated[
+        str, Option(metavar="MASK_INPUT", help="Skip the trailing positions that this input masks.")
+    ] = _DEFAULT.trim_padding,
+    pad_batches: Annotated[
+        bool, Option("--pad-batches", help="Trim to a few lengths only, so that more calls batch.")
+    ] = False,
 ) -> ModelOptions:
     return ModelOptions(
+        trim_padding=trim_padding,
+        pad_batches=pad_batches,
         batching=batching,
         max_batch=max_batch,
         parallel_runs=parallel_runs,
@@ -109,7 +136,7 @@ def as_flags(options: ModelOptions) -> list[str]:
         )
         for key, value in sorted(entries.items())
     ]
-    single += ["--cuda-graph"] * options.cuda_graph
+    single += ["--cuda-graph"] * options.cuda_graph + ["--pad-batches"] * options.pad_batches
     return single + paired + [f"--custom-op {name}" for name in options.custom_ops]
 
 

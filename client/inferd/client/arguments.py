@@ -49,6 +49,7 @@ def build_request(
     outputs: Sequence[str] | None,
     version: int | None,
     priority: Priority = "normal",
+    payload: Payload | None = None,
 ) -> tuple[Request, Payload]:
     if type(model) is not str:
         if not isinstance(model, str):
@@ -58,7 +59,7 @@ def build_request(
         raise errors.InvalidArgument(
             f"inputs are a dict from input name to value, not {type(inputs).__name__}"
         )
-    payload, values = Payload(), {}
+    payload, values = payload or Payload(), {}
     for name, value in inputs.items():
         try:
             if not isinstance(name, str):

@@ -7,13 +7,21 @@ from inferd.client.jobs import JobCalls
 from inferd.client.models import ModelCalls
 from inferd.client.sessions import SessionCalls
 from inferd.client.traces import TraceCalls
+from inferd.client.tuning import TuningCalls
 from inferd.types import Device, Status, Usage
 from inferd.v1 import devices_pb2, status_pb2, usage_pb2
 from inferd.wire.messages import read
 
 
 class Calls(
-    ComparisonCalls, ModelCalls, InferenceCalls, JobCalls, CompilerCalls, TraceCalls, SessionCalls
+    ComparisonCalls,
+    ModelCalls,
+    InferenceCalls,
+    JobCalls,
+    CompilerCalls,
+    TraceCalls,
+    SessionCalls,
+    TuningCalls,
 ):
     """Every call takes `timeout`, in seconds, and within it waits for a daemon that restarts."""
 

@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,7 @@ from inferd.client.base import Base, OnProgress, follow, ignore
 from inferd.errors import FailedPrecondition, Internal, InvalidArgument
 from inferd.files import saving
 from inferd.forks import late_import
-from inferd.types import CacheEntry, CompiledModel, ModelOptions, Progress
+from inferd.types import CacheEntry, CompiledModel, File, ModelOptions, Progress
 from inferd.v1 import cache_pb2, compiler_pb2
 from inferd.wire.messages import build, read
 
@@ -54,9 +54,19 @@ async def receive(
     events: AsyncGenerator[compiler_pb2.CompileModelResponse],
 ) -> CompiledModel:
     compiled = await follow(CompiledModel, progress, events)
-    done, total = 0, sum(file.size for file in compiled.files)
+    await receive_files(compiled.files, destination, progress, events)
+    return compiled
+
+
+async def receive_files(
+    files: Sequence[File],
+    destination: Destination,
+    progress: OnProgress,
+    events: AsyncGenerator[Any],
+) -> None:
+    done, total = 0, sum(file.size for file in files)
     with ExitStack() as stack:
-        for file in compiled.files:
+        for file in files:
             hashed, end = late_import("hashlib").sha256(), done + file.size
             with destination(file.name, stack) as output:
                 while done < end:
@@ -66,14 +76,11 @@ async def receive(
                     progress(Progress("receiving", done := done + len(chunk), total))
             if hashed.hexdigest() != file.digest:
                 raise Internal(f"{file.name} did not arrive as the compiler wrote it")
-    return compiled
 
 
-async def _next(
-    events: AsyncGenerator[compiler_pb2.CompileModelResponse],
-) -> compiler_pb2.CompileModelResponse:
+async def _next(events: AsyncGenerator[Any]) -> Any:
     if (event := await anext(events, None)) is None:
-        raise Internal("the daemon ended the compile before it had sent the result")
+        raise Internal("the daemon ended the call before it had sent the result")
     return event
 
 

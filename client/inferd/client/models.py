@@ -1,22 +1,18 @@
-"""The calls that load, manage and tune models."""
+"""The calls that load and manage models."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from inferd import errors, names, sources
 from inferd.client import arguments
-from inferd.client.arguments import Duration, build_request
+from inferd.client.arguments import Duration
 from inferd.client.base import Base, OnProgress, follow, ignore, upload_missing
 from inferd.sources import LocalFile
-from inferd.transport.grpc_connections import with_chunks
-from inferd.transport.waiting import Deadline, deadline_after
-from inferd.types import Goal, Model, ModelOptions, TuneOptions, TuneReport
-from inferd.units import parse_duration
+from inferd.transport.waiting import Deadline
+from inferd.types import Model, ModelOptions
 from inferd.v1 import models_pb2
-from inferd.v1 import tuning_pb2 as pb
-from inferd.wire import protos
 from inferd.wire.messages import build, read
 
 
@@ -88,11 +84,15 @@ class ModelCalls(Base):
         pin: bool | None = None,
         keep_alive: Duration | None = None,
         reinstate: bool = False,
+        trim_padding: str | None = None,
+        programs: str | Sequence[str] = (),
         timeout: float | None = None,
     ) -> Model:
         """Change how long a model stays in memory. A keep-alive of 0 means the daemon's.
 
         `reinstate` serves it again after it was set aside for killing its engine.
+        `trim_padding` makes a version with that option, or if empty without it. For a shared model,
+        that version is only for the `programs`.
         """
         seconds = arguments.seconds(keep_alive)
         request = build(
@@ -101,6 +101,8 @@ class ModelCalls(Base):
             pinned=pin,
             keep_alive=seconds,
             reinstate=reinstate,
+            trim_padding=trim_padding,
+            programs=arguments.names(programs, "programs"),
         )
         response = await self._call(request, timeout)
         return read(response.model, Model)
@@ -123,37 +125,6 @@ class ModelCalls(Base):
         request = build(models_pb2.RemoveModelRequest, name=name)
         await self._call_once(request, timeout)
         self._channel.drop((Model, name))
-
-    async def tune(
-        self,
-        name: str,
-        inputs: Mapping[str, object],
-        *,
-        goal: Goal = "latency",
-        concurrency: int | None = None,
-        duration: Duration = "2s",
-        dry_run: bool = False,
-        progress: OnProgress | None = None,
-        timeout: float | None = None,
-    ) -> TuneReport:
-        """Time a model on typical inputs under other options, and serve it with the best.
-
-        `duration` is for each trial. The options that the model was loaded with stay as they are.
-        """
-        if goal not in ("latency", "throughput"):
-            raise errors.InvalidArgument(f"a goal is latency or throughput, not {goal!r:.40}")
-        options = TuneOptions(goal, concurrency or 0, parse_duration(duration), dry_run)
-        request, payload = build_request(name, inputs, None, None)
-        protos.fill_request((head := build(pb.TuneHead, options=options)).call, request)
-        parts = partial(with_chunks, pb.TuneModelRequest(head=head), payload)
-        receive = partial(follow, TuneReport, progress or ignore)
-        return await self._channel.stream(parts, receive, deadline_after(timeout))
-
-    async def reset_tuning(self, name: str, *, timeout: float | None = None) -> Model:
-        """Serve a model as it was before any tuning."""
-        request = build(pb.ResetTuningRequest, name=name)
-        response = await self._call(request, timeout)
-        return read(response.model, Model)
 
     async def _load(
         self,

@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import sys
+import threading
 import time
 import weakref
 from collections.abc import Iterator
@@ -12,12 +14,13 @@ from typing import Any, BinaryIO
 
 import msgspec
 
-from inferd import errors, sources
+from inferd import errors, hook, sources
 from inferd.client.base import follow, ignore, upload_missing
 from inferd.dropin import daemon, recording, values
 from inferd.dropin.daemon import Daemon
 from inferd.dropin.runtime import Unshareable, as_onnxruntime_raises
 from inferd.forks import late_import
+from inferd.names import printable
 from inferd.sources import LocalFile, Source
 from inferd.transport.waiting import finish
 from inferd.types import Model, ModelOptions
@@ -49,8 +52,9 @@ class SharedModel:
             options=options,
             temporary=is_bytes,
             has_seed=recording.has_seed,
+            program=printable(os.environ.get(hook.PROGRAM) or hook.program_name(sys.orig_argv)),
         )
-        self._key = object()
+        self._key, self._leasing = object(), threading.RLock()
         self._daemon: Daemon | None = None
         self._linger_until = 0.0
         self._attach()
@@ -107,8 +111,8 @@ class SharedModel:
             if run_options is not None:
                 daemon.check_terminate(run_options)
             try:
-                calls = (self._daemon or self._attach()).calls
-                return finish(calls.infer(self.model.name, feed, outputs=names))
+                infer = self._current().calls.infer
+                return finish(infer(self.model.name, feed, outputs=names, version=self._version))
             except errors.Overloaded:
                 time.sleep(_OVERLOAD_SECONDS)
             except (errors.Unavailable, errors.NotFound):
@@ -116,9 +120,17 @@ class SharedModel:
                     raise
                 self._attach()
 
+    def _current(self) -> Daemon:
+        """Take the lease again if it has ended, or an operator has changed the model."""
+        with self._leasing:
+            if self._daemon and not self._daemon.channel.is_outdated(self._key):
+                return self._daemon
+            return self._attach()
+
     def _attach(self) -> Daemon:
-        self._daemon = reached = daemon.attempt(self._lease)
-        return reached
+        with self._leasing:
+            self._daemon = reached = daemon.attempt(self._lease)
+            return reached
 
     def _lease(self, reached: Daemon) -> Daemon:
         channel, key, receive = reached.channel, self._key, partial(follow, Model, ignore)
@@ -130,6 +142,7 @@ class SharedModel:
                 if not tries_left:
                     raise
                 finish(upload_missing(channel, self.files, ignore, None))
+        self._version = self.model.version if self.model.programs else None
         self.inputs = {spec.name: spec for spec in self.model.inputs}
         if reached is not self._daemon:
             weakref.finalize(self, channel.drop, key).atexit = False
@@ -161,7 +174,7 @@ def _kept_open(local: LocalFile) -> LocalFile:
 def _forget_leases() -> None:
     """A child takes its own at its first call, so that it can outlive its parent."""
     for shared in _held.values():
-        shared._daemon = None
+        shared._daemon, shared._leasing = None, threading.RLock()
 
 
 os.register_at_fork(after_in_child=_forget_leases)

@@ -23,6 +23,8 @@ _SUFFIXES: dict[str, _Format] = {
     ".csv": "table",
     ".tsv": "table",
 }
+INPUT_SUFFIXES = (".npy", ".npz", ".pb", ".json", ".csv", ".tsv", ".txt")
+"""The files of a folder that are taken for inputs."""
 
 
 def read_input(path: Path, spec: ValueSpec) -> Any:
@@ -56,6 +58,17 @@ def read_inputs(path: Path, specs: Sequence[ValueSpec]) -> dict[str, Any]:
                 return _by_header(_decode(data), specs)
         spec = _only(specs)
         return {spec.name: _one(data, format_, spec)}
+
+
+def calls_in(folder: Path) -> list[Path]:
+    """What `read_inputs` reads one call from: each file of a folder, or each set of test data."""
+    found = sorted(path for path in folder.rglob("*") if path.is_file())
+    visible = [p for p in found if not any(n[0] == "." for n in p.relative_to(folder).parts)]
+    sets = {path.parent for path in visible if path.name == "input_0.pb"}
+    files = [p for p in visible if p.suffix.lower() in INPUT_SUFFIXES]
+    if not files:
+        raise NotFound(f"{folder} has no file that ends in {', '.join(INPUT_SUFFIXES)}")
+    return sorted(sets) or files
 
 
 @contextmanager

@@ -153,6 +153,11 @@ class Channel:
             finally:
                 self._leased.discard(connection)
 
+    def is_outdated(self, key: Hashable) -> bool:
+        """Whether a lease has ended, or the daemon has said more on it since its result."""
+        connection = self._leases.get(key)
+        return not connection or connection.has_news()
+
     def drop(self, key: Hashable) -> None:
         """End a lease, if there is one, without waiting."""
         if connection := self._leases.pop(key, None):

@@ -133,6 +133,11 @@ class GrpcConnection(Link):
         except OSError as error:
             raise self._cut_off(error) from None
 
+    def has_news(self) -> bool:
+        """Whether an RPC that was left open has sent more, or has ended. It does not wait."""
+        http = self._http
+        return not http.is_usable() or bool(http.data) or http.has_ended
+
     async def read_more(self, deadline: Deadline) -> Any:
         """The next response of an RPC that owes one."""
         if (response := await self.read(deadline)) is None:

@@ -58,7 +58,7 @@ OPTIMIZATION_EXTENDED: Optimization
 OPTIMIZATION_ALL: Optimization
 
 class Model(_message.Message):
-    __slots__ = ("name", "version", "state", "device", "inputs", "outputs", "cache_hit", "source", "digest", "size", "memory", "calls", "errors", "last_use_time", "pinned", "keep_alive", "options", "uncompiled_reason", "versions", "placement", "provider", "cpu_nodes", "batching", "precompiled", "tuning", "set_aside", "metadata", "producer", "graph_name", "domain", "description", "temporary", "shared", "graph_description", "model_version")
+    __slots__ = ("name", "version", "state", "device", "inputs", "outputs", "cache_hit", "source", "digest", "size", "memory", "calls", "errors", "last_use_time", "pinned", "keep_alive", "options", "uncompiled_reason", "versions", "placement", "provider", "cpu_nodes", "batching", "precompiled", "tuning", "set_aside", "metadata", "producer", "graph_name", "domain", "description", "temporary", "shared", "graph_description", "model_version", "used_by")
     class MetadataEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -101,6 +101,7 @@ class Model(_message.Message):
     SHARED_FIELD_NUMBER: _ClassVar[int]
     GRAPH_DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
     MODEL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    USED_BY_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: int
     state: ModelState
@@ -136,17 +137,34 @@ class Model(_message.Message):
     shared: bool
     graph_description: str
     model_version: int
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., state: _Optional[_Union[ModelState, str]] = ..., device: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[_values_pb2.ValueSpec, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[_values_pb2.ValueSpec, _Mapping]]] = ..., cache_hit: bool = ..., source: _Optional[str] = ..., digest: _Optional[str] = ..., size: _Optional[int] = ..., memory: _Optional[int] = ..., calls: _Optional[int] = ..., errors: _Optional[int] = ..., last_use_time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., pinned: bool = ..., keep_alive: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., options: _Optional[_Union[ModelOptions, _Mapping]] = ..., uncompiled_reason: _Optional[str] = ..., versions: _Optional[_Iterable[_Union[ModelVersion, _Mapping]]] = ..., placement: _Optional[str] = ..., provider: _Optional[str] = ..., cpu_nodes: _Optional[_Iterable[str]] = ..., batching: _Optional[_Union[Batching, _Mapping]] = ..., precompiled: bool = ..., tuning: _Optional[_Union[Tuning, _Mapping]] = ..., set_aside: _Optional[str] = ..., metadata: _Optional[_Mapping[str, str]] = ..., producer: _Optional[str] = ..., graph_name: _Optional[str] = ..., domain: _Optional[str] = ..., description: _Optional[str] = ..., temporary: bool = ..., shared: bool = ..., graph_description: _Optional[str] = ..., model_version: _Optional[int] = ...) -> None: ...
+    used_by: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., state: _Optional[_Union[ModelState, str]] = ..., device: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[_values_pb2.ValueSpec, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[_values_pb2.ValueSpec, _Mapping]]] = ..., cache_hit: bool = ..., source: _Optional[str] = ..., digest: _Optional[str] = ..., size: _Optional[int] = ..., memory: _Optional[int] = ..., calls: _Optional[int] = ..., errors: _Optional[int] = ..., last_use_time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., pinned: bool = ..., keep_alive: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., options: _Optional[_Union[ModelOptions, _Mapping]] = ..., uncompiled_reason: _Optional[str] = ..., versions: _Optional[_Iterable[_Union[ModelVersion, _Mapping]]] = ..., placement: _Optional[str] = ..., provider: _Optional[str] = ..., cpu_nodes: _Optional[_Iterable[str]] = ..., batching: _Optional[_Union[Batching, _Mapping]] = ..., precompiled: bool = ..., tuning: _Optional[_Union[Tuning, _Mapping]] = ..., set_aside: _Optional[str] = ..., metadata: _Optional[_Mapping[str, str]] = ..., producer: _Optional[str] = ..., graph_name: _Optional[str] = ..., domain: _Optional[str] = ..., description: _Optional[str] = ..., temporary: bool = ..., shared: bool = ..., graph_description: _Optional[str] = ..., model_version: _Optional[int] = ..., used_by: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Tuning(_message.Message):
-    __slots__ = ("goal", "options", "speed")
+    __slots__ = ("goal", "options", "speed", "form", "file", "accuracy")
     GOAL_FIELD_NUMBER: _ClassVar[int]
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
     SPEED_FIELD_NUMBER: _ClassVar[int]
+    FORM_FIELD_NUMBER: _ClassVar[int]
+    FILE_FIELD_NUMBER: _ClassVar[int]
+    ACCURACY_FIELD_NUMBER: _ClassVar[int]
     goal: Goal
     options: ModelOptions
     speed: float
-    def __init__(self, goal: _Optional[_Union[Goal, str]] = ..., options: _Optional[_Union[ModelOptions, _Mapping]] = ..., speed: _Optional[float] = ...) -> None: ...
+    form: str
+    file: _blobs_pb2.File
+    accuracy: Accuracy
+    def __init__(self, goal: _Optional[_Union[Goal, str]] = ..., options: _Optional[_Union[ModelOptions, _Mapping]] = ..., speed: _Optional[float] = ..., form: _Optional[str] = ..., file: _Optional[_Union[_blobs_pb2.File, _Mapping]] = ..., accuracy: _Optional[_Union[Accuracy, _Mapping]] = ...) -> None: ...
+
+class Accuracy(_message.Message):
+    __slots__ = ("cosine", "agreement", "error")
+    COSINE_FIELD_NUMBER: _ClassVar[int]
+    AGREEMENT_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    cosine: float
+    agreement: float
+    error: float
+    def __init__(self, cosine: _Optional[float] = ..., agreement: _Optional[float] = ..., error: _Optional[float] = ...) -> None: ...
 
 class Batching(_message.Message):
     __slots__ = ("enabled", "reason", "any_shape")
@@ -159,19 +177,21 @@ class Batching(_message.Message):
     def __init__(self, enabled: bool = ..., reason: _Optional[str] = ..., any_shape: bool = ...) -> None: ...
 
 class ModelVersion(_message.Message):
-    __slots__ = ("version", "digest", "source", "create_time")
+    __slots__ = ("version", "digest", "source", "create_time", "programs")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     CREATE_TIME_FIELD_NUMBER: _ClassVar[int]
+    PROGRAMS_FIELD_NUMBER: _ClassVar[int]
     version: int
     digest: str
     source: str
     create_time: _timestamp_pb2.Timestamp
-    def __init__(self, version: _Optional[int] = ..., digest: _Optional[str] = ..., source: _Optional[str] = ..., create_time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
+    programs: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, version: _Optional[int] = ..., digest: _Optional[str] = ..., source: _Optional[str] = ..., create_time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., programs: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ModelOptions(_message.Message):
-    __slots__ = ("threads", "optimization", "config", "dimensions", "provider", "provider_options", "warmup_shapes", "custom_ops", "device", "cuda_graph", "batching", "max_batch", "parallel_runs")
+    __slots__ = ("threads", "optimization", "config", "dimensions", "provider", "provider_options", "warmup_shapes", "custom_ops", "device", "cuda_graph", "batching", "max_batch", "parallel_runs", "trim_padding", "pad_batches")
     class ConfigEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -213,6 +233,8 @@ class ModelOptions(_message.Message):
     BATCHING_FIELD_NUMBER: _ClassVar[int]
     MAX_BATCH_FIELD_NUMBER: _ClassVar[int]
     PARALLEL_RUNS_FIELD_NUMBER: _ClassVar[int]
+    TRIM_PADDING_FIELD_NUMBER: _ClassVar[int]
+    PAD_BATCHES_FIELD_NUMBER: _ClassVar[int]
     threads: int
     optimization: Optimization
     config: _containers.ScalarMap[str, str]
@@ -226,13 +248,21 @@ class ModelOptions(_message.Message):
     batching: BatchingMode
     max_batch: int
     parallel_runs: int
-    def __init__(self, threads: _Optional[int] = ..., optimization: _Optional[_Union[Optimization, str]] = ..., config: _Optional[_Mapping[str, str]] = ..., dimensions: _Optional[_Mapping[str, int]] = ..., provider: _Optional[str] = ..., provider_options: _Optional[_Mapping[str, str]] = ..., warmup_shapes: _Optional[_Mapping[str, _values_pb2.Shape]] = ..., custom_ops: _Optional[_Iterable[str]] = ..., device: _Optional[str] = ..., cuda_graph: bool = ..., batching: _Optional[_Union[BatchingMode, str]] = ..., max_batch: _Optional[int] = ..., parallel_runs: _Optional[int] = ...) -> None: ...
+    trim_padding: str
+    pad_batches: bool
+    def __init__(self, threads: _Optional[int] = ..., optimization: _Optional[_Union[Optimization, str]] = ..., config: _Optional[_Mapping[str, str]] = ..., dimensions: _Optional[_Mapping[str, int]] = ..., provider: _Optional[str] = ..., provider_options: _Optional[_Mapping[str, str]] = ..., warmup_shapes: _Optional[_Mapping[str, _values_pb2.Shape]] = ..., custom_ops: _Optional[_Iterable[str]] = ..., device: _Optional[str] = ..., cuda_graph: bool = ..., batching: _Optional[_Union[BatchingMode, str]] = ..., max_batch: _Optional[int] = ..., parallel_runs: _Optional[int] = ..., trim_padding: _Optional[str] = ..., pad_batches: bool = ...) -> None: ...
 
 class Progress(_message.Message):
-    __slots__ = ("stage",)
+    __slots__ = ("stage", "done", "total", "unit")
     STAGE_FIELD_NUMBER: _ClassVar[int]
+    DONE_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_FIELD_NUMBER: _ClassVar[int]
+    UNIT_FIELD_NUMBER: _ClassVar[int]
     stage: str
-    def __init__(self, stage: _Optional[str] = ...) -> None: ...
+    done: int
+    total: int
+    unit: str
+    def __init__(self, stage: _Optional[str] = ..., done: _Optional[int] = ..., total: _Optional[int] = ..., unit: _Optional[str] = ...) -> None: ...
 
 class LoadModelRequest(_message.Message):
     __slots__ = ("name", "files", "source", "options", "pinned", "keep_alive", "if_absent")
@@ -275,20 +305,22 @@ class LeaseModelResponse(_message.Message):
     def __init__(self, progress: _Optional[_Union[Progress, _Mapping]] = ..., model: _Optional[_Union[Model, _Mapping]] = ...) -> None: ...
 
 class ShareModelRequest(_message.Message):
-    __slots__ = ("stem", "files", "source", "options", "temporary", "has_seed")
+    __slots__ = ("stem", "files", "source", "options", "temporary", "has_seed", "program")
     STEM_FIELD_NUMBER: _ClassVar[int]
     FILES_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
     TEMPORARY_FIELD_NUMBER: _ClassVar[int]
     HAS_SEED_FIELD_NUMBER: _ClassVar[int]
+    PROGRAM_FIELD_NUMBER: _ClassVar[int]
     stem: str
     files: _containers.RepeatedCompositeFieldContainer[_blobs_pb2.File]
     source: str
     options: ModelOptions
     temporary: bool
     has_seed: bool
-    def __init__(self, stem: _Optional[str] = ..., files: _Optional[_Iterable[_Union[_blobs_pb2.File, _Mapping]]] = ..., source: _Optional[str] = ..., options: _Optional[_Union[ModelOptions, _Mapping]] = ..., temporary: bool = ..., has_seed: bool = ...) -> None: ...
+    program: str
+    def __init__(self, stem: _Optional[str] = ..., files: _Optional[_Iterable[_Union[_blobs_pb2.File, _Mapping]]] = ..., source: _Optional[str] = ..., options: _Optional[_Union[ModelOptions, _Mapping]] = ..., temporary: bool = ..., has_seed: bool = ..., program: _Optional[str] = ...) -> None: ...
 
 class ShareModelResponse(_message.Message):
     __slots__ = ("progress", "model")
@@ -323,16 +355,20 @@ class ListModelsResponse(_message.Message):
     def __init__(self, models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ...) -> None: ...
 
 class UpdateModelRequest(_message.Message):
-    __slots__ = ("name", "pinned", "keep_alive", "reinstate")
+    __slots__ = ("name", "pinned", "keep_alive", "reinstate", "trim_padding", "programs")
     NAME_FIELD_NUMBER: _ClassVar[int]
     PINNED_FIELD_NUMBER: _ClassVar[int]
     KEEP_ALIVE_FIELD_NUMBER: _ClassVar[int]
     REINSTATE_FIELD_NUMBER: _ClassVar[int]
+    TRIM_PADDING_FIELD_NUMBER: _ClassVar[int]
+    PROGRAMS_FIELD_NUMBER: _ClassVar[int]
     name: str
     pinned: bool
     keep_alive: _duration_pb2.Duration
     reinstate: bool
-    def __init__(self, name: _Optional[str] = ..., pinned: bool = ..., keep_alive: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., reinstate: bool = ...) -> None: ...
+    trim_padding: str
+    programs: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[str] = ..., pinned: bool = ..., keep_alive: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., reinstate: bool = ..., trim_padding: _Optional[str] = ..., programs: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class UpdateModelResponse(_message.Message):
     __slots__ = ("model",)

@@ -110,7 +110,8 @@ class ModelServiceServicer(object):
     def ShareModel(self, request_iterator, context):
         """Holds a lease, as LeaseModel does, on the shared model with these files and options, and loads
         it if there is none. The daemon names it, and offers it only to administrators. It fails with
-        FAILED_PRECONDITION if sharing would change the model's answers.
+        FAILED_PRECONDITION if sharing would change the model's answers. The model is described by the
+        version for the program, and is sent again whenever that may have changed.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -50,9 +50,10 @@ class TuningServiceServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def TuneModel(self, request_iterator, context):
-        """Tries options that the model's owner left open, in a process beside the engine, and serves the
-        current version with the best. The requests are a head and then the chunks of its call's
-        payload. The responses report progress and end with the report.
+        """Tries other forms of a model, and options that its owner left open, in a process beside the
+        engine, and serves the current version with the best. The requests are a head and then the
+        chunks of its calls' payload. The responses report progress, then the report, and then the
+        chunks of its file, if it has one.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

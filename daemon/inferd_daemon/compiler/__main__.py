@@ -29,7 +29,7 @@ def perform(task: Task, on_stage: OnStage) -> object:
 
                 return survey(task, on_stage)
             case Tune():
-                from inferd_daemon.compiler.tuning import tune
+                from inferd_daemon.compiler.tuning.search import tune
 
                 return tune(task, on_stage)
     finally:

@@ -25,7 +25,7 @@ from inferd_daemon.devices import cuda
 from inferd_daemon.ipc.artifacts import Description, Metadata
 from inferd_daemon.ipc.children import OnStage
 from inferd_daemon.ipc.tasks import MODEL_FILE, Build, Built
-from inferd_daemon.runtime import loading, providers
+from inferd_daemon.runtime import loading, providers, trimming
 from inferd_daemon.runtime.binding import can_bind
 from inferd_daemon.storage import disk
 
@@ -183,6 +183,8 @@ def _describe(
         raise _NotSaved(difference)
     inputs = original.declared.inputs(ort_session)
     check_warmup_shapes(recipe.options, inputs)
+    if recipe.options.trim_padding:
+        trimming.check_mask(recipe.options.trim_padding, inputs, original.is_random)
     if run:
         with suppress(Exception):  # As in any warm-up, the model may not like made-up inputs.
             ort_session.run(None, random_inputs(inputs, shapes=recipe.options.warmup_shapes))

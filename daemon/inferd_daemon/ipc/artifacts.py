@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 from msgspec import Struct
 from msgspec.structs import replace
 
-from inferd.types import Batching, ModelOptions, ValueSpec
+from inferd.types import Batching, ModelOptions, Tuning, ValueSpec
 
 RowShapes: TypeAlias = tuple[tuple[int, ...], ...]
 """The shape of one row of each required input, in the model's order."""
@@ -54,6 +54,10 @@ def tuned(own: ModelOptions, added: ModelOptions) -> ModelOptions:
         parallel_runs=own.parallel_runs or added.parallel_runs,
         max_batch=own.max_batch or added.max_batch,
         config=added.config | own.config,
+        provider=own.provider or added.provider,
+        provider_options=added.provider_options | own.provider_options,
+        cuda_graph=own.cuda_graph or added.cuda_graph,
+        pad_batches=own.pad_batches or added.pad_batches,
     )
 
 
@@ -130,6 +134,8 @@ class Artifact(Struct, frozen=True, kw_only=True):
     """An `inferd.analysis.graph.Graph`, as gzipped JSON. Only traces need it."""
     seals: dict[str, Seal]
     """The seal of each of its files in the cache, by path."""
+    tuning: Tuning | None = None
+    """What has gone into its recipe and its files, for traces to show."""
 
     def is_intact(self) -> bool:
         is_sealed = all(stamp(path) == seal.stamp for path, seal in self.seals.items())

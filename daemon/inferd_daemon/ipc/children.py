@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 
 from msgspec import Struct
 
+from inferd.types import Progress
 from inferd_daemon import logs
 from inferd_daemon.ipc.channel import Channel, attempt
 
@@ -20,11 +21,11 @@ SCRATCH_VARIABLE = "_INFERD_SCRATCH"
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 
-OnStage: TypeAlias = Callable[[str], None]
+OnStage: TypeAlias = Callable[[str | Progress], None]
 
 
 class Stage(Struct, tag=True):
-    name: str
+    name: str | Progress
 
 
 def join_parent(role: str) -> Channel:

@@ -13,6 +13,12 @@ async def chunks_of(payload: bytes | memoryview) -> AsyncIterator[bytes]:
         yield bytes(payload[start : start + CHUNK_SIZE])
 
 
+async def chunks_of_file(path: Path) -> AsyncIterator[bytes]:
+    with path.open("rb") as file:
+        while chunk := await asyncio.to_thread(file.read, CHUNK_SIZE):
+            yield chunk
+
+
 async def fill(payload: memoryview, chunks: AsyncIterator[bytes]) -> None:
     filled = 0
     while filled < len(payload):

@@ -8,6 +8,9 @@ from typing import TypeAlias
 
 from msgspec import Struct
 
+from inferd.analysis.trace.format import Padding
+from inferd.types import Tuning
+
 
 class _Record(Struct, frozen=True, kw_only=True, tag=True, omit_defaults=True):
     pass
@@ -64,6 +67,7 @@ class ModelInfo(_Record, frozen=True, kw_only=True):
     provider: str
     graph: bytes
     """An `inferd.analysis.graph.Graph`, as gzipped JSON."""
+    tuning: Tuning | None = None
 
 
 class RequestEvent(_Record, frozen=True, kw_only=True):
@@ -96,6 +100,7 @@ class RequestEvent(_Record, frozen=True, kw_only=True):
     """Its number among the calls of its session, from 1."""
     gpu: GpuActivity | None = None
     """Only captures get it. Like the profile, it comes with one request of a batch."""
+    padding: Padding | None = None
 
 
 class ModelEvent(_Record, frozen=True, kw_only=True):

@@ -90,16 +90,21 @@ class Inspect(Struct, frozen=True, tag=True):
 
 
 class Tune(Struct, frozen=True, tag=True):
-    """Time a model under other options."""
+    """Time a model in other forms, and under other options."""
 
     source: Source
     artifact: Artifact
     """The model as compiled with no tuning."""
     model: str
-    inputs: dict[str, Value]
+    calls: list[dict[str, Value]]
     payload: str
     options: TuneOptions
     max_run_memory: int
+    folder: str
+    """To work in. The winner's form is left there as `MODEL_FILE`."""
+    providers: dict[str, PluginSettings] | None
+    """The plugins that are configured. None if the model's owner chose its provider."""
+    may_rewrite: bool
 
 
 class FindPlugin(Struct, frozen=True, tag=True):

@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from inferd.errors import LoadFailed, ResourceExhausted
-from inferd.types import Batching, File
+from inferd.types import Batching, File, Progress
 from inferd_daemon.ipc.artifacts import Artifact, Description
 from inferd_daemon.ipc.children import OnStage
 from inferd_daemon.ipc.commands import Reserve
@@ -40,9 +40,9 @@ class _Shared:
 
     def __init__(self) -> None:
         self.listeners: list[OnStage] = []
-        self.stage = ""
+        self.stage: str | Progress = ""
 
-    def report(self, stage: str) -> None:
+    def report(self, stage: str | Progress) -> None:
         if stage == self.stage:
             return
         self.stage = stage
@@ -64,7 +64,8 @@ class Builder:
             on_stage(shared.stage)
         shared.listeners.append(on_stage)
         try:
-            return await asyncio.shield(shared.task)
+            obtained = await asyncio.shield(shared.task)
+            return obtained._replace(artifact=replace(obtained.artifact, tuning=plan.tuning))
         finally:
             shared.listeners.remove(on_stage)
             if not shared.listeners:

@@ -54,6 +54,8 @@ class Update(Struct, frozen=True):
     pinned: bool | None = None
     keep_alive: float | None = None
     reinstate: bool = False
+    trim_padding: str | None = None
+    programs: tuple[str, ...] = ()
 
 
 class _Locks(WeakValueDictionary[str, asyncio.Lock]):
@@ -80,6 +82,9 @@ class Catalog:
         self.on_remove: list[Callable[[str], object]] = []
         """Each is called with a removed model's name, to forget what it knows about that name."""
         self.on_retune: list[Callable[[Registration], object]] = []
+        self.on_commit: list[Callable[[str], object]] = []
+        self.used_by: dict[str, list[str]] = {}
+        """The programs that have lately asked for each shared model."""
         for registration in registry.values():
             routes.publish(registration)
 
@@ -90,7 +95,8 @@ class Catalog:
         return name in self._registry
 
     def get(self, name: str, version: int = 0) -> Model:
-        return self._routes.describe(self.registration(name), version)
+        model = self._routes.describe(self.registration(name), version)
+        return replace(model, used_by=tuple(self.used_by.get(name, ()))) if model.shared else model
 
     async def describe(self, name: str, number: int) -> Model:
         """As `get`. A version stored in format 1 is compiled first, for what that format lacks."""
@@ -126,6 +132,19 @@ class Catalog:
         hint = f"the daemon has {listed}" if known else "load one with `infer-ctl model load`"
         return NotFound(f"there is no model {name!r}; {hint}")
 
+    def check_programs(self, name: str, programs: Sequence[str], changes_answers: bool) -> None:
+        """A change to a shared model's answers is only for the programs that it names."""
+        if programs and not self.registration(name).shared:
+            raise InvalidArgument(f"no programs share model {name!r}, so name none")
+        if not all(programs):
+            raise InvalidArgument("a program's name cannot be empty")
+        if changes_answers and self.is_shared(name) and not programs:
+            users = ", ".join(self.used_by.get(name, ())) or "none since the daemon started"
+            raise InvalidArgument(
+                f"programs share model {name!r} and expect exact results, so say which may get "
+                f"others, with --program NAME; those that have used it are: {users}"
+            )
+
     async def load(self, load: Load, on_stage: OnStage) -> Model:
         async with self._profiles.loading(load.name, self._registry):
             return await self._load(load, on_stage)
@@ -135,6 +154,7 @@ class Catalog:
         if _gives_way(load, self._registry.get(name)):
             return self.get(name)
         check_files(load.files)
+        self.check_programs(name, (), bool(load.options.trim_padding))
         _check_keep_alive(load.keep_alive)
         with self._leftovers.protecting(load.files):
             known = _unchanged(load, self._registry.get(name))
@@ -186,7 +206,12 @@ class Catalog:
     async def update(self, change: Update) -> Model:
         _check_keep_alive(change.keep_alive)
         self.registration(name := change.name)
+        self.check_programs(name, change.programs, bool(change.trim_padding))
+        if change.programs and change.trim_padding is None:
+            raise InvalidArgument("of these changes, only trim_padding can be for some programs")
         async with self._locks[name]:
+            if change.trim_padding is not None:
+                await self._trim(self.registration(name), change.programs, change.trim_padding)
             before = self.registration(name)
             after = _with_residency(before, change.pinned, change.keep_alive)
             if change.reinstate:
@@ -196,7 +221,7 @@ class Catalog:
                 await self._change(after, after.version())
             else:
                 self._commit(after)
-            return self.get(name)
+            return self.get(name, after.version_for(*change.programs).number)
 
     async def quarantine(self, name: str, number: int, reason: str) -> None:
         """Take a version out of service, even if the disk is too full to record that."""
@@ -210,30 +235,38 @@ class Catalog:
         self.registration(name)
         async with self._locks[name]:
             before = self.registration(name)
-            lower = (each.number for each in before.versions if each.number < before.current)
+            lower = (each.number for each in before.versions if not each.stands_for)
+            lower = (each for each in lower if each < before.current)
             number = number or before.version().replaced or max(lower, default=0)
             if not number:
                 raise FailedPrecondition(f"model {name!r} has no version before {before.current}")
+            if programs := before.version(number).programs:
+                raise FailedPrecondition(f"version {number} is only for {', '.join(programs)}")
             await self._change(replace(before, current=number), before.version(number))
             log.info("model rolled back", model=name, version=number)
             await self._retire(before)
             return self.get(name)
 
     async def retune(
-        self, name: str, tuned: Version, tunings: dict[str, Tuning], on_stage: OnStage
+        self,
+        name: str,
+        tuned: Version,
+        tunings: dict[str, Tuning],
+        on_stage: OnStage,
+        programs: Sequence[str] = (),
     ) -> Model:
         """Serve a version with these tunings from now on. No call fails meanwhile."""
         async with self._locks[name]:
             before = self.registration(name)
-            if (version := before.version()).create_time != tuned.create_time:
+            if (version := before.version_for(*programs)).create_time != tuned.create_time:
                 raise FailedPrecondition(f"model {name!r} was replaced meanwhile; tune it again")
-            if tunings != version.tunings:
-                version = replace(version, tunings=tunings)
-                placed = await self._warmer.place(name, version, on_stage)
-                await self._change(before.with_version(version), version, placed, on_stage)
+            if programs:
+                await self._give(before, programs, replace(version, tunings=tunings), on_stage)
+            elif tunings != version.tunings:
+                await self._revise(before, replace(version, tunings=tunings), on_stage)
                 for note in self.on_retune:
                     note(self._registry[name])
-            return self.get(name)
+            return self.get(name, self._registry[name].version_for(*programs).number)
 
     async def note_use(self, name: str, moment: datetime) -> None:
         async with self._locks[name]:
@@ -254,12 +287,52 @@ class Catalog:
                 return
             self._registry.delete(name)
             self._routes.publish(Registration(name=name))
+            self.used_by.pop(name, None)
             for forget in self.on_remove:
                 forget(name)
             log.info("model removed", model=name)
             await self._routes.unload(name)
             await self._profiles.save(name, go_on=False)
             await self._leftovers.release(before.versions)
+
+    async def _trim(self, before: Registration, programs: Sequence[str], mask: str) -> None:
+        """Make a version with this option. As any new one, it starts untuned."""
+        old = before.version_for(*programs)
+        pads = old.options.pad_batches and bool(mask)
+        new, options = old, replace(old.options, trim_padding=mask, pad_batches=pads)
+        if options != old.options:
+            new = replace(old, options=options, tunings={}, create_time=datetime.now(UTC))
+        if programs:
+            await self._give(before, programs, new, lambda _: None)
+        elif new is not old:
+            new = replace(new, number=before.next_number(), replaced=old.number)
+            await self._revise(replace(before, current=new.number), new, lambda _: None)
+            await self._retire(before)
+
+    async def _give(
+        self, before: Registration, programs: Sequence[str], version: Version, on_stage: OnStage
+    ) -> None:
+        """Serve these programs a version of their own, unless it adds nothing to the current."""
+        current, rest = before.version(), before.without({*programs})
+        is_plain = version.tunings in ({}, current.tunings) and version.options == current.options
+        if is_plain:
+            self._commit(rest)
+            await self._routes.settle()
+            await self._leftovers.release(before.versions)
+            return
+        named = tuple(sorted({*programs}))
+        number = version.number if version.programs == named else before.next_number()
+        version = replace(version, number=number, programs=named, stands_for=current.number)
+        await self._revise(rest, version, on_stage)
+
+    async def _revise(
+        self, registration: Registration, version: Version, on_stage: OnStage
+    ) -> None:
+        """Add or replace a version, which needs another artifact."""
+        before = self._registry[name := registration.name]
+        placed = await self._warmer.place(name, version, on_stage)
+        await self._change(registration.with_version(version), version, placed, on_stage)
+        await self._leftovers.release(before.versions)
 
     async def _change(
         self,
@@ -286,6 +359,8 @@ class Catalog:
         registration = registration.trimmed(self.keep_versions)
         self._registry.put(registration.name, registration)
         self._routes.publish(registration)
+        for note in self.on_commit:
+            note(registration.name)
 
     async def _retire(self, before: Registration) -> None:
         """After a swap, free the old version's memory, and delete the dropped versions' files."""

@@ -1,7 +1,6 @@
 """Compiling a model into files for a client."""
 
 import asyncio
-import hashlib
 from pathlib import Path
 
 from msgspec import Struct
@@ -16,7 +15,7 @@ from inferd_daemon.models.builds import Builder
 from inferd_daemon.models.leftovers import Leftovers
 from inferd_daemon.models.options import check_config_entries
 from inferd_daemon.models.planning import Planner
-from inferd_daemon.storage.blobs import check_files
+from inferd_daemon.storage.blobs import check_files, file_of
 
 _MAX_NAME = 200
 
@@ -51,6 +50,10 @@ class Exporter:
         with self._leftovers.protecting(request.files):
             plan = await self._planner.plan(request.files, request.options)
             check_config_entries(request.options)
+            if request.options.trim_padding:
+                raise InvalidArgument(
+                    "trim_padding is no part of a file; give it when you load one"
+                )
             if plan.precompiled:
                 raise InvalidArgument(
                     f"{request.files[0].name} is compiled already; compile its source instead"
@@ -64,10 +67,5 @@ class Exporter:
             side_files = await self._builder.compile(plan, task, list[str], on_stage)
         built_for = stamps.BuiltFor(stamps.FORMAT_VERSION, plan.machine, plan.recipe.options)
         stamps.append(folder / name, built_for)
-        files = [await asyncio.to_thread(_describe, folder, each) for each in (name, *side_files)]
+        files = [await asyncio.to_thread(file_of, folder, each) for each in (name, *side_files)]
         return CompiledModel(tuple(files), plan.machine)
-
-
-def _describe(folder: Path, name: str) -> File:
-    with (folder / name).open("rb") as file:
-        return File(name, hashlib.file_digest(file, "sha256").hexdigest(), file.tell())

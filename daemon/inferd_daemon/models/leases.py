@@ -41,6 +41,8 @@ class Lease:
         self.is_void = False
         """Whether its model was removed. It has no claim on a later one of the same name."""
         self.is_loading = True
+        self.changed = asyncio.Event()
+        """Set when something about its model has been stored."""
 
 
 class ModelLeases:
@@ -53,6 +55,11 @@ class ModelLeases:
     def held(self) -> dict[str, Load]:
         """The names that have a lease, each with the load of one."""
         return {each.load.name: each.load for each in self._leases if not each.is_void}
+
+    def tell_of_change(self, name: str) -> None:
+        for lease in self._leases:
+            if lease.load.name == name and not lease.is_void:
+                lease.changed.set()
 
     async def recover(self) -> None:
         """Delete the files and cache entries of the temporary models of a daemon that died."""

@@ -66,6 +66,7 @@ class Leftovers:
         if (postponed := self._postponed.get(asyncio.current_task())) is not None:
             postponed += gone
         elif gone:
+            gone = [*gone, *(f for each in gone if isinstance(each, Version) for f in each.forms)]
             self._blobs.sweep(self._in_use(), {file.digest for each in gone for file in each.files})
             served, serves = _serving(gone), _serving(self._versions())
             await asyncio.to_thread(
@@ -94,7 +95,8 @@ class Leftovers:
         return self._cache.prune(max_size)
 
     def _versions(self) -> list[Version]:
-        return [version for entry in self._registry.values() for version in entry.versions]
+        versions = [version for entry in self._registry.values() for version in entry.versions]
+        return [*versions, *(form for version in versions for form in version.forms)]
 
     def _in_use(self) -> list[Sequence[File]]:
         return [*self._arriving, *(version.files for version in self._versions())]

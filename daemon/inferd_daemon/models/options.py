@@ -89,6 +89,8 @@ def check_options(options: ModelOptions) -> None:
     for name in ("max_batch", "parallel_runs"):
         if not 0 <= getattr(options, name) <= _MAX_COUNT:
             raise InvalidArgument(f"{name} must be from 1 to {_MAX_COUNT}, or 0 for the default")
+    if options.pad_batches and not options.trim_padding:
+        raise InvalidArgument("pad_batches works with trim_padding, so give that too")
     for name, size in options.dimensions.items():
         if size < 1:
             raise InvalidArgument(f"dimension {name!r} must be at least 1, not {size}")

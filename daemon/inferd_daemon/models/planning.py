@@ -40,6 +40,7 @@ class CompilePlan(NamedTuple):
     engine: Engine
     placement: str
     """Why that engine's device was chosen."""
+    tuning: Tuning | None = None
 
 
 class Planner:
@@ -71,7 +72,8 @@ class Planner:
                 provider = await _provider(engine, options.provider)
             tuning = (tunings or {}).get(engine.hello.fingerprint)
             wanted = tuned(options, tuning.options) if tuning else options
-            chosen = provider or engine.hello.provider
+            served = (tuning.file,) if tuning and tuning.file else files
+            chosen = provider or await _provider(engine, wanted.provider)
             recipe = Recipe(replace(wanted, provider=chosen.name, device=AUTO), chosen, libraries)
             machine = _machine(engine.hello, recipe)
             try:
@@ -80,9 +82,11 @@ class Planner:
             except LoadFailed as refusal:
                 refusals.append(refusal)
             else:
-                key = _key(files, recipe, machine, engine.hello)
+                key, is_built = _key(served, recipe, machine, engine.hello), bool(built_for)
                 plans.append(
-                    CompilePlan(files, given, recipe, bool(built_for), machine, key, engine, reason)
+                    CompilePlan(
+                        served, given, recipe, is_built, machine, key, engine, reason, tuning
+                    )
                 )
         if not plans:
             raise refusals[0]
@@ -173,8 +177,8 @@ async def _free_memory(engine: Engine) -> int:
     return free
 
 
-async def _provider(engine: Engine, name: str) -> Provider:
-    if name == engine.hello.provider.name:
+async def _provider(engine: Engine, name: str | None) -> Provider:
+    if not name or name == engine.hello.provider.name:
         return engine.hello.provider
     found: Provider = await engine.ask_again(FindProvider(name), Provider)
     return replace(found, device=kind_of(engine.device))

@@ -53,9 +53,10 @@ class Prover(Observer):
 
     async def _objection(self, engine: Engine, wanted: ProofWanted, artifact: Artifact) -> str:
         version = self._catalog.registration(wanted.name).version(wanted.version)
-        if version.digest != artifact.digest:
+        files = {each.digest: each.files for each in (version, *version.forms)}.get(artifact.digest)
+        if not files:
             return "the version has been replaced"
-        source = await self._builder.stage(version.files, artifact.description.precompiled)
+        source = await self._builder.stage(files, artifact.description.precompiled)
         task = Prove(source, artifact.recipe, artifact.description, wanted.shapes)
         async with asyncio.timeout(_LONGEST_SECONDS):  # It runs on the CPU, whatever the device.
             return str(await engine.compilers.run(task, str))

@@ -1,5 +1,6 @@
 """The names that the daemon serves, as it stores them."""
 
+from collections.abc import Set
 from datetime import datetime
 
 from msgspec import Struct
@@ -32,6 +33,15 @@ class Version(Struct, frozen=True, kw_only=True):
     set_aside: str = ""
     """Why the version is in quarantine, or empty if it is not."""
     triton: TritonConfig = TritonConfig()
+    programs: tuple[str, ...] = ()
+    """For a shared model, the programs that get this version while `stands_for` is current."""
+    stands_for: int = 0
+
+    @property
+    def forms(self) -> list["Version"]:
+        """The version with each rewritten file of its tunings in the place of its own."""
+        files = (tuning.file for tuning in self.tunings.values())
+        return [replace(self, files=(file,), tunings={}) for file in files if file]
 
     @property
     def digest(self) -> str:
@@ -67,6 +77,21 @@ class Registration(Struct, frozen=True, kw_only=True):
         numbers = ", ".join(str(version.number) for version in self.versions)
         raise NotFound(f"model {self.name!r} has no version {number}; it has {numbers}")
 
+    def version_for(self, *programs: str) -> Version:
+        """The version that the first of these programs gets. With none, the current one."""
+        own = (each for each in self.versions if each.stands_for == self.current)
+        return next((each for each in own if {*programs[:1]} & {*each.programs}), self.version())
+
+    def without(self, programs: Set[str]) -> "Registration":
+        """A copy in which these programs get the current version."""
+        versions = (
+            replace(each, programs=tuple(name for name in each.programs if name not in programs))
+            if each.stands_for == self.current
+            else each
+            for each in self.versions
+        )
+        return replace(self, versions=tuple(v for v in versions if v.programs or not v.stands_for))
+
     def next_number(self) -> int:
         return self.versions[-1].number + 1 if self.versions else 1
 
@@ -76,13 +101,15 @@ class Registration(Struct, frozen=True, kw_only=True):
         return replace(self, versions=tuple(by_number[n] for n in sorted(by_number)))
 
     def trimmed(self, keep: int) -> "Registration":
-        """A copy without the oldest versions. The current one and its predecessor go last."""
+        """A copy without the oldest versions. The current one and its predecessor go last.
+
+        Programs' versions do not count, and go with the one that they stand for.
+        """
         needed = (self.version().replaced, self.current)
-        order = sorted(
-            self.versions, key=lambda v: needed.index(v.number) if v.number in needed else -1
-        )
-        kept = {version.number for version in order[-keep:]}
-        return replace(self, versions=tuple(v for v in self.versions if v.number in kept))
+        numbers = [version.number for version in self.versions if not version.stands_for]
+        kept = sorted(numbers, key=lambda n: needed.index(n) if n in needed else -1)[-keep:]
+        versions = tuple(v for v in self.versions if (v.stands_for or v.number) in kept)
+        return replace(self, versions=versions)
 
 
 class Registry(Table[Registration]):

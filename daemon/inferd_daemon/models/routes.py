@@ -256,7 +256,7 @@ class Routes(Observer):
             uncompiled_reason=description.uncompiled_reason,
             precompiled=description.precompiled,
             versions=tuple(
-                ModelVersion(each.number, each.digest, each.source, each.create_time)
+                ModelVersion(each.number, each.digest, each.source, each.create_time, each.programs)
                 for each in registration.versions
             ),
         )

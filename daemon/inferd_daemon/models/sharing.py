@@ -30,6 +30,7 @@ _MOST_UNUSED = 64
 """Each has threads while it is warm, however small it is."""
 _PLAIN = ModelOptions(device="cpu")
 _STEM_LENGTH = 100
+_MOST_PROGRAMS = 32
 _USE_TIME_SECONDS = 3600
 _SWEEP_SECONDS = 1.0
 
@@ -43,6 +44,7 @@ class Share(Struct, frozen=True):
     options: ModelOptions = ModelOptions()
     temporary: bool = False
     has_seed: bool = False
+    program: str = ""
 
 
 class SharedModels:
@@ -55,6 +57,7 @@ class SharedModels:
         self.changed = asyncio.Event()
         catalog.on_retune.append(self._save_tunings)
         catalog.on_remove.append(lambda name: self._released.pop(name, None))
+        catalog.on_commit.append(self._leases.tell_of_change)
 
     def lease(self, share: Share) -> Lease:
         """A lease on the model with this content and these options, whatever its file is called."""
@@ -74,21 +77,31 @@ class SharedModels:
         load = Load(name, share.files, share.source, share.options, if_absent=True, shared=whole)
         return Lease(replace(load, temporary=share.temporary))
 
-    async def acquire(self, lease: Lease, has_seed: bool, on_stage: OnStage) -> Model:
+    async def acquire(self, lease: Lease, share: Share, on_stage: OnStage) -> Model:
         """Always call `release` later."""
-        name = (model := await self._leases.acquire(lease, on_stage)).name
+        name = (await self._leases.acquire(lease, on_stage)).name
         registration = self._catalog.registration(name)
         if registration.shared != lease.load.shared:
             raise FailedPrecondition(f"the daemon has another model called {name!r}")
         (version := registration.version()).check_in_service(name)
-        if has_seed and version.description.is_random:
+        if share.has_seed and version.description.is_random:
             raise FailedPrecondition("it has a random operator, and the program has set a seed")
         if version.number == 1 and not version.tunings:
             with suppress(OSError, msgspec.DecodeError, Error):  # It then runs untuned.
                 text = self._tunings_file(registration).read_bytes()
                 tunings = msgspec.json.decode(text, type=dict[str, Tuning])
-                return await self._catalog.retune(name, version, tunings, on_stage)
-        return model
+                await self._catalog.retune(name, version, tunings, on_stage)
+        if share.program:
+            programs = dict.fromkeys(
+                [share.program[:_STEM_LENGTH], *self._catalog.get(name).used_by]
+            )
+            self._catalog.used_by[name] = [*programs][:_MOST_PROGRAMS]
+        lease.changed.clear()
+        return self.model_for(lease, share)
+
+    def model_for(self, lease: Lease, share: Share) -> Model:
+        version = self._catalog.registration(name := lease.load.name).version_for(share.program)
+        return self._catalog.get(name, version.number)
 
     async def release(self, lease: Lease) -> None:
         if lease.load.name in self._catalog:
@@ -115,7 +128,7 @@ class SharedModels:
             if model.temporary or model.pinned:
                 continue
             with suppress(Error, OSError):  # It has gone meanwhile, or the disk is full.
-                if name not in held and model.versions[-1].version == 1:  # Not an operator's files.
+                if name not in held and not _has_operators_work(registration):
                     size, count = size + model.size, count + 1
                     is_crowded = size > settings.shared_store_size or count > _MOST_UNUSED
                     if is_crowded or 0 < settings.shared_retention <= idle:
@@ -123,7 +136,10 @@ class SharedModels:
                         continue
                     waits.append(settings.shared_retention - idle)
                 if name not in held and not model.keep_alive:
-                    if 0 < settings.shared_keep_alive <= idle and model.state == "warm":
+                    states = (
+                        self._catalog.get(name, each.version).state for each in model.versions
+                    )
+                    if 0 < settings.shared_keep_alive <= idle and "warm" in states:
                         await self._catalog.unload(name)
                     # A program that outlived a restart has no lease, and may warm it again.
                     waits += [settings.shared_keep_alive - idle, settings.shared_keep_alive]
@@ -140,9 +156,10 @@ class SharedModels:
         return not registration.pinned and registration.name not in self._leases.held()
 
     def _save_tunings(self, registration: Registration) -> None:
-        """A tuning is kept apart from its model, which may go and come back."""
+        """Options are kept apart from their model, which may go and come back."""
         if registration.shared and registration.current == 1:
             file, tunings = self._tunings_file(registration), registration.version().tunings
+            tunings = {key: tuning for key, tuning in tunings.items() if not tuning.file}
             try:
                 if tunings:
                     self._folder.mkdir(exist_ok=True)
@@ -155,6 +172,10 @@ class SharedModels:
 
     def _tunings_file(self, registration: Registration) -> Path:
         return self._folder / f"{registration.shared}.json"
+
+
+def _has_operators_work(registration: Registration) -> bool:
+    return any(version.number > 1 or version.forms for version in registration.versions)
 
 
 def _suffix(options: ModelOptions) -> list[str]:

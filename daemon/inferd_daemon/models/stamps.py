@@ -54,7 +54,10 @@ class BuiltFor(_Versioned, frozen=True):
 
 def append(path: Path, built_for: BuiltFor) -> None:
     """Protobuf reads fields in any order, so one more at the end joins the others."""
-    entry = _field(_ENTRY_KEY, _KEY) + _field(_ENTRY_VALUE, msgspec.json.encode(built_for))
+    fields = msgspec.to_builtins(built_for)
+    # These are no part of a file, nor of this format.
+    del fields["options"]["trim_padding"], fields["options"]["pad_batches"]
+    entry = _field(_ENTRY_KEY, _KEY) + _field(_ENTRY_VALUE, msgspec.json.encode(fields))
     with path.open("ab") as file:
         file.write(_field(_METADATA_PROPS, entry))
 

@@ -27,7 +27,7 @@ _CRASHES = 2
 """A load fails once it alone has killed the engine so often."""
 
 
-def _ignore(stage: str) -> None:
+def _ignore(stage: object) -> None:
     pass
 
 

@@ -68,6 +68,7 @@ class Arena:
     def __init__(self, weights: int, is_exact: bool) -> None:
         self.spare = 0 if is_exact else max_run_memory // _GUESTS_SHARE
         self.is_loading = self.needs_check = True
+        self._losses = 0
         config = {"max_mem": weights + max_run_memory}
         if is_exact:
             config["arena_extend_strategy"] = _SAME_AS_REQUESTED
@@ -82,18 +83,27 @@ class Arena:
         self._ort_session = onnxruntime.InferenceSession(_ZEROS, options, ["CPUExecutionProvider"])
         self._ort_session.run(None, _FEED)  # The first block is never freed, so make it small.
 
-    def check(self, model: str) -> None:
-        """Before a run, make sure that the limit still holds.
+    @contextmanager
+    def checking(self, model: str) -> Iterator[None]:
+        """Around a run, make sure that the limit holds.
 
         A load adds its weights with no regard to the limit, even after another model's run has
         filled the arena. And an arena that is past its limit has none.
         """
         was_loading = self.is_loading
-        if not self._has_limit():
-            self.shrink()
-            if not self._has_limit():
-                raise OverLimit(model, 0)
-        self.needs_check = was_loading
+        if not self._restore_limit():
+            raise OverLimit(model, 0)
+        self.needs_check, losses = was_loading, self._losses
+        yield
+        if was_loading and not (self._restore_limit() and self._losses == losses):
+            raise OverLimit(model, 0)
+
+    def _restore_limit(self) -> bool:
+        if self._has_limit():
+            return True
+        self._losses += 1
+        self.shrink()
+        return self._has_limit()
 
     def _has_limit(self) -> bool:
         try:

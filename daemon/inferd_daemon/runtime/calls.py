@@ -50,6 +50,8 @@ class Call:
     """Calls with equal keys may be batched. It is None for a call that must run alone."""
     rows = 0
     _size_class = -1
+    trimmed_size = 0
+    """The bytes in its feed, if that has been trimmed."""
     batch: Batch | None = None
     results: list[Any] | None = None
     """The call's rows of a batch's outputs."""
@@ -84,7 +86,8 @@ class Call:
 
     def input_size(self) -> int:
         """The bytes in its tensors: a cheap stand-in for their shapes."""
-        size = 0
+        if size := self.trimmed_size:
+            return size
         for value in self.request.inputs.values():
             if type(value) is Tensor:
                 size += value.data.size if isinstance(value.data, Span) else len(value.data)

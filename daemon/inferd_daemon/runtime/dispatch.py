@@ -49,6 +49,8 @@ class Dispatcher:
     def run(self, call: Call) -> list[Any]:
         """Return the outputs. If a batch fails, each of its calls runs again alone."""
         call.queued_ns = monotonic_ns()
+        if call.runner.trimmer and (values := self._run_trimmed(call)) is not None:
+            return values
         slot = self._scheduler.enter(call, True)
         if slot is None or len(slot.calls) > 1:
             if slot:
@@ -77,6 +79,30 @@ class Dispatcher:
     def release(self, call: Call) -> None:
         if call.slot:
             self._scheduler.leave(call.slot)
+
+    def _run_trimmed(self, call: Call) -> list[Any] | None:
+        """None if the call is to run as it is. The first of each length makes the proof."""
+        trimmer, feed = call.runner.trimmer, call.feed
+        if call.session or call.trimmed_size or not trimmer:
+            return None
+        if not (cut := trimmer.cut_for(feed, call.names)):
+            return None
+        if proof := trimmer.proofs.get(cut):
+            call.feed = trimmer.trim(feed, cut)
+            call.trimmed_size = sum(getattr(each, "nbytes", 0) for each in call.feed.values())
+            return proof.restore(self.run(call), cut)
+        slot = self._scheduler.enter(call, False)
+        assert slot
+        whole, slot.is_typical = self._run(slot, feed), False
+        options = call.caller.options  # Not the slot's, which may ask for a profile.
+        slot.use(options)
+        try:
+            proof = trimmer.prove(cut, feed, whole, partial(slot.runner.run, options=options))
+        except Error:
+            if slot.stopped:
+                raise slot.stopped from None
+            proof = trimmer.proofs[cut] = None
+        return proof.restore(whole, cut) if proof else whole
 
     def _run_batch(self, slot: Slot) -> None:
         calls = slot.calls

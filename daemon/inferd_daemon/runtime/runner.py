@@ -24,6 +24,7 @@ from inferd_daemon.runtime.binding import StoredTensor
 from inferd_daemon.runtime.policy import ProvedShapes, RunPolicy
 from inferd_daemon.runtime.run_profiling import FirstProfileLock
 from inferd_daemon.runtime.signature import Signature
+from inferd_daemon.runtime.trimming import Trimmer
 from inferd_daemon.storage import disk
 
 _one_at_a_time = threading.Lock()
@@ -67,6 +68,7 @@ class Runner(exclusion.DeviceObject):
         elif device != "cpu":
             self._run = partial(binding.run_unbound, self.ort_session, device)
         self.policy, self.shapes = RunPolicy(artifact), ProvedShapes(artifact)
+        self.trimmer = Trimmer(artifact) if options.trim_padding else None
         self.single_threaded: Runner | None = None
         """The same model with one thread, once `policy` has wanted it."""
         self.first_profile: FirstProfileLock | None = None
@@ -117,10 +119,12 @@ class Runner(exclusion.DeviceObject):
         feed: dict[str, Any],
         options: onnxruntime.RunOptions,
         keep: set[str] | None = None,
+        is_checked: bool = False,
     ) -> list[Any]:
         """With `keep`, inputs may be stored tensors, and those outputs may stay on the device."""
-        if self.arena.needs_check:
-            self.arena.check(self.name)
+        if self.arena.needs_check and not is_checked:
+            with self.arena.checking(self.name):
+                return self.run(names, feed, options, keep, is_checked=True)
         if self.artifact.description.is_seeded:  # It gets no second try, so leave it all the room.
             self.arena.shrink()
         try:

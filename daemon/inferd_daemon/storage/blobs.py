@@ -35,6 +35,11 @@ def content_digest(files: Sequence[File]) -> str:
     return hashlib.sha256("\n".join(listing).encode()).hexdigest()
 
 
+def file_of(folder: Path, name: str) -> File:
+    with (folder / name).open("rb") as file:
+        return File(name, hashlib.file_digest(file, "sha256").hexdigest(), file.tell())
+
+
 def check_files(files: Sequence[File]) -> None:
     if not files:
         raise InvalidArgument("a model needs at least its ONNX file")

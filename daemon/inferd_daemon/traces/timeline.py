@@ -124,6 +124,7 @@ class Timeline:
             outputs=record.outputs,
             error=record.error,
             feed=record.feed,
+            padding=record.padding,
             step=record.step,
         )
         yield self._span(

@@ -114,6 +114,7 @@ def _models(spool: SpoolReader, device: str) -> dict[tuple[str, int, str], Trace
             info.provider,
             msgspec.json.decode(gzip.decompress(info.graph), type=Graph),
             device,
+            info.tuning,
         )
         for info in spool.models()
     }

@@ -7,6 +7,7 @@ from msgspec import Struct
 from inferd.analysis.graph.structure import Edges
 from inferd.analysis.trace.columns import Call
 from inferd.analysis.trace.report import Finding, NodeTime
+from inferd.types import Tuning
 
 _LEAST_SHARE = 0.01
 
@@ -29,6 +30,7 @@ class Evidence(Struct, frozen=True):
     nodes: Sequence[NodeTime]
     """Those that ran."""
     calls: Sequence[Call]
+    tuning: Tuning | None = None
 
     def matters(self, nodes: Sequence[NodeTime]) -> bool:
         """Judged by each node's fastest call, which a busy machine disturbs least."""
@@ -53,6 +55,14 @@ def check_outputs(arguments: str = "ORIGINAL.onnx NEW.onnx") -> str:
     return (
         "That can change the outputs, so check them on real inputs: "
         f"`infer-ctl model compare {arguments} --inputs FILE`."
+    )
+
+
+def tune_command(model: str, *, lossy: bool) -> str:
+    tolerance = " --min-cosine 0.99" if lossy else ""
+    return (
+        f"`infer-ctl model tune {model} --inputs TRACE{tolerance}`, where TRACE is the file of a "
+        "trace that was started with `--keep-inputs`"
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from inferd.analysis.findings.evidence import Evidence, check_outputs, naming
+from inferd.analysis.findings.evidence import Evidence, check_outputs, naming, tune_command
 from inferd.analysis.graph.cost import align_inputs, parse_tensors
 from inferd.analysis.graph.structure import Edges, Node
 from inferd.analysis.trace import timings
@@ -87,7 +87,8 @@ def dequantize_fallback(evidence: Evidence) -> Iterator[Finding]:
         "then compute in float" + (": 16-bit integers have no kernels." if wide else "."),
         f"For integer kernels, take the float model and {_STATIC if convolves else _DYNAMIC}. "
         f"{check_outputs()} To keep this file, load it with `--config {setting}`, which converts "
-        f"the weights once. {check_outputs(f'MODEL MODEL --config-b {setting}')}",
+        f"the weights once. {check_outputs(f'MODEL MODEL --config-b {setting}')} "
+        + _or_tune(evidence),
     )
 
 
@@ -102,8 +103,12 @@ def slow_integer_kernel(evidence: Evidence) -> Iterator[Finding]:
     for slowness, nodes in slow.items():
         if evidence.matters(nodes):
             message = f"In {naming(nodes)}, {slowness.cause}."
-            advice = f"{slowness.advice} {check_outputs()}"
+            advice = f"{slowness.advice} {check_outputs()} {_or_tune(evidence)}"
             yield evidence.finding("slow_integer_kernel", nodes, message, advice)
+
+
+def _or_tune(evidence: Evidence) -> str:
+    return f"Or let inferd try the cures: {tune_command(evidence.model, lossy=True)}."
 
 
 def _suspect(row: NodeTime, evidence: Evidence) -> _Slowness | None:

@@ -29,6 +29,7 @@ class Model:
     def __init__(self, traced: TracedModel | None) -> None:
         graph = traced.graph if traced else Graph((), (), (), {}, {})
         self.provider = traced.provider if traced else ""
+        self.tuning = traced.tuning if traced else None
         self.edges = Edges(graph)
         self.modules = node_modules(graph)
         self.op_types = {node.op_type for node in self.edges.nodes.values()}

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from msgspec import Struct
 
-from inferd.analysis.trace.format import Event
+from inferd.analysis.trace.format import Event, Padding
 from inferd.analysis.trace.timings import Integers, exclusive
 
 Version: TypeAlias = tuple[str, int]
@@ -54,6 +54,7 @@ class Call(Struct, gc=False):
     copies: int = 0
     copy_ns: int = 0
     gpu_problem: str = ""
+    padding: Padding | None = None
 
 
 class Columns(Struct, frozen=True):
@@ -149,6 +150,7 @@ def _fill(call: Call, event: Event, duration: int) -> None:
             call.start_us, call.latency_us = event.ts or 0, duration
             call.caller, call.inputs, call.error = args.caller, args.inputs, args.error
             call.session_id, call.step, call.host = args.session_id, args.step, args.host
+            call.padding = args.padding
         case "queue":
             call.queue_us = duration
         case "run":

@@ -169,7 +169,22 @@ def kept_inputs(
         raise NotFound(
             "the trace does not hold those inputs; record one with `trace start --keep-inputs`"
         )
+    return _unpack(max(kept, key=lambda event: event.dur or 0))
+
+
+def every_kept_input(events: Iterable[Event], model: str) -> list[dict[str, Any]]:
+    """The inputs of each request that was answered: to `model`, or to the trace's only model."""
+    requests = [event for event in events if event.cat == "request"]
+    models = sorted({event.args.model for event in requests})
+    if model not in models and len(models) > 1:
+        raise NotFound(f"the trace has no calls to {model!r}, but to {', '.join(models)}")
+    requests = [event for event in requests if event.args.model == model] or requests
+    kept = [event for event in requests if event.args.feed and not event.args.error]
+    return [*map(_unpack, kept)] or [kept_inputs(requests)]
+
+
+def _unpack(request: Event) -> dict[str, Any]:
     try:
-        return codec.unpack(max(kept, key=lambda event: event.dur or 0).args.feed)
+        return codec.unpack(request.args.feed)
     except msgspec.DecodeError as error:
         raise InvalidArgument(f"the inputs in the trace are damaged: {error}") from None

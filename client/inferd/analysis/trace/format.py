@@ -9,8 +9,19 @@ from typing import Any
 from msgspec import Struct, field
 
 from inferd.analysis.graph.structure import Graph
+from inferd.types import Tuning
 
 FORMAT_VERSION = 1
+
+
+class Padding(Struct, frozen=True, gc=False):
+    """The positions of a request that a mask rules out, as shares of all that were run."""
+
+    mask: str
+    """The input."""
+    masked: float
+    trimmable: float
+    """Those that `trim_padding` would leave out, if the model is not loaded with it."""
 
 
 class Args(Struct, omit_defaults=True, gc=False):
@@ -41,6 +52,7 @@ class Args(Struct, omit_defaults=True, gc=False):
     detail: str = ""
     feed: bytes = b""
     """A request's inputs, for `inferd.wire.codec.unpack`, if the capture kept them."""
+    padding: Padding | None = None
     profiled: bool = False
     """Whether a run's operators were timed, which made it slower."""
     usual_us: int = 0
@@ -88,6 +100,7 @@ class TracedModel(Struct, frozen=True):
     graph: Graph
     """The optimised graph, whose nodes the operator events name."""
     device: str = "cpu"
+    tuning: Tuning | None = None
 
 
 class Host(Struct, frozen=True):

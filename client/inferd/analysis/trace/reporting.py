@@ -54,7 +54,15 @@ def build_report(header: Header, events: Iterable[Event], depth: int | None = No
         finding
         for key, model in models.items()
         for finding in diagnose(
-            Evidence(*key, model.provider, machine, model.edges, nodes_of[key], calls_of[key])
+            Evidence(
+                *key,
+                model.provider,
+                machine,
+                model.edges,
+                nodes_of[key],
+                calls_of[key],
+                model.tuning,
+            )
         )
     ]
     hosts, slow_hosts = compare_hosts(header, columns)
@@ -66,6 +74,7 @@ def build_report(header: Header, events: Iterable[Event], depth: int | None = No
     profiled_batches = {call.batch_id for call in profiled} - {""}
     beside_first = sum(c.batch_id in profiled_batches for c in batched) - len(profiled_batches)
     notes = *_capture_notes(header, calls, batched), *_notes(versions, nodes), *_gpu_notes(calls)
+    notes += tuple(f"{m.name} is tuned {m.tuning.describe()}." for m in header.models if m.tuning)
     return Report(
         id=header.id,
         start_time=header.start_time,

@@ -13,7 +13,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from inferd.cli import flags, output
-from inferd.hook import REPORT_FOLDER, installing
+from inferd.hook import PROGRAM, REPORT_FOLDER, installing, program_name
 from inferd.transport import addresses
 from inferd.units import format_duration
 
@@ -39,10 +39,17 @@ def execute(
     report: Annotated[
         bool, typer.Option("--report", help="At the end, say where each model ran, and how long.")
     ] = False,
+    name: Annotated[
+        str | None,
+        typer.Option(
+            "--name", metavar="NAME", help="Its name for `--program`; by default its script's."
+        ),
+    ] = None,
     address: flags.Address = None,
 ) -> None:
     """Run a program with its onnxruntime models in the daemon, which is started if need be."""
     variables = os.environ | installing.variables()
+    variables[PROGRAM] = name or os.environ.get(PROGRAM) or program_name(words)
     if address or os.environ.get("INFERD_ADDRESS"):
         variables["INFERD_ADDRESS"] = str(addresses.find(address))
     if not report:

@@ -17,10 +17,10 @@ from inferd_daemon.compiler.batching.flow import Unsafe
 from inferd_daemon.compiler.batching.rules import RULES
 from inferd_daemon.compiler.batching.sizes import ROWS, Shape, Size
 from inferd_daemon.compiler.batching.trials import run_trials
-from inferd_daemon.compiler.differences import first_difference
 from inferd_daemon.ipc.artifacts import Description, RowShapes
 from inferd_daemon.ipc.tasks import Probe, Prove
 from inferd_daemon.runtime import loading
+from inferd_daemon.runtime.differences import first_difference
 
 _ROWS = 3
 

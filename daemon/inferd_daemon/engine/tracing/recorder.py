@@ -10,6 +10,7 @@ from typing import Any
 import onnxruntime
 from msgspec.structs import replace
 
+from inferd.analysis.trace.format import Padding
 from inferd.errors import Error
 from inferd.wire import codec
 from inferd.wire.frames import Value
@@ -21,6 +22,7 @@ from inferd_daemon.logs import log
 from inferd_daemon.runtime.calls import Call, new_id
 from inferd_daemon.runtime.dispatch import Probe
 from inferd_daemon.runtime.signature import describe
+from inferd_daemon.runtime.trimming import padding_of
 from inferd_daemon.sinks import Interest
 from inferd_daemon.traces.spool import SIZE_OF_GPU_WORK
 
@@ -49,6 +51,7 @@ class RequestRecorder:
             self.wanting_operators = []
         self.run: _ProfiledRun | None = None
         self._feed = b""
+        self._padding: Padding | None = None
         self._answer_ns = 0
         self._id = call.request.request_id or new_id()
         self._end_marks = []
@@ -70,6 +73,8 @@ class RequestRecorder:
             for end_mark in self._end_marks:
                 end_mark()
             self._keep_inputs(payload)
+            if self._call.run_ns and not self._call.session:
+                self._padding = padding_of(self._call.feed, self._runner.artifact)
         except Exception:
             log.exception("cannot keep a call's inputs", model=self._runner.name)
 
@@ -118,6 +123,7 @@ class RequestRecorder:
             error=str(error or ""),
             usual_ns=runner.policy.usual_ns(run.input_size, run.single_threaded) if run else 0,
             batch=call.batch,
+            padding=self._padding,
             session_id=call.session.id if call.session else "",
             step=call.session.steps if call.session else 0,
         )

@@ -66,6 +66,7 @@ class AttachedSink:
                 digest=artifact.digest,
                 provider=artifact.recipe.provider.runtime_name,
                 graph=artifact.graph,
+                tuning=artifact.tuning,
             )
             with self._lock:
                 if (model, version, artifact.key) not in self._introduced:

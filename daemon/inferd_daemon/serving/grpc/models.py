@@ -29,8 +29,8 @@ from inferd.v1 import (
 )
 from inferd.wire import protos
 from inferd.wire.messages import build, read
-from inferd.wire.sizes import CHUNK_SIZE
 from inferd_daemon import memory
+from inferd_daemon.ipc import payloads
 from inferd_daemon.models.catalog import Catalog, Load, Update
 from inferd_daemon.models.exports import Compile, Exporter
 from inferd_daemon.models.inspections import Inspection, Inspector
@@ -75,14 +75,18 @@ class ModelService(models_pb2_grpc.ModelServiceServicer):
     async def ShareModel(
         self, requests: AsyncIterator[models_pb2.ShareModelRequest], context: Any
     ) -> AsyncIterator[models_pb2.ShareModelResponse]:
-        async with self._streams.holding(requests) as (request, releases):
+        async with self._streams.holding(requests := aiter(requests)) as (request, releases):
             lease = self._sharing.lease(share := read(request, Share))
             releases.push_async_callback(self._sharing.release, lease)
-            work = partial(self._sharing.acquire, lease, share.has_seed)
+            work = partial(self._sharing.acquire, lease, share)
             async with aclosing(with_progress(work)) as events:
                 async for event in events:
                     field = "progress" if isinstance(event, Progress) else "model"
                     yield build(models_pb2.ShareModelResponse, **{field: event})
+            async with aclosing(self._streams.changes(requests, lease.changed)) as changes:
+                async for _ in changes:
+                    model = self._sharing.model_for(lease, share)
+                    yield build(models_pb2.ShareModelResponse, model=model)
 
     async def GetModel(
         self, request: models_pb2.GetModelRequest, context: Any
@@ -190,30 +194,37 @@ class CompilerService(compiler_pb2_grpc.CompilerServiceServicer):
                     else:
                         yield build(compiler_pb2.CompileModelResponse, compiled=(compiled := event))
             for each in compiled.files:
-                with Path(folder, each.name).open("rb") as file:
-                    while chunk := await asyncio.to_thread(file.read, CHUNK_SIZE):
-                        yield compiler_pb2.CompileModelResponse(chunk=chunk)
+                async for chunk in payloads.chunks_of_file(Path(folder, each.name)):
+                    yield compiler_pb2.CompileModelResponse(chunk=chunk)
 
 
 class TuningService(tuning_pb2_grpc.TuningServiceServicer):
-    def __init__(self, tuner: Tuner) -> None:
-        self._tuner = tuner
+    def __init__(self, tuner: Tuner, scratch: Path) -> None:
+        self._tuner, self._scratch = tuner, scratch
 
     async def TuneModel(
         self, parts: AsyncIterator[tuning_pb2.TuneModelRequest], context: Any
     ) -> AsyncIterator[tuning_pb2.TuneModelResponse]:
         head, chunks = await head_and_chunks(parts)
-        call, options = protos.request_from_proto(head.call), read(head.options, TuneOptions)
-        work = partial(self._tuner.tune, call, options, chunks)
-        async with aclosing(with_progress(work)) as events:
-            async for event in events:
-                field = "progress" if isinstance(event, Progress) else "report"
-                yield build(tuning_pb2.TuneModelResponse, **{field: event})
+        calls = [protos.request_from_proto(each) for each in (head.call, *head.more_calls)]
+        options = read(head.options, TuneOptions)
+        with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
+            work = partial(self._tuner.tune, calls, options, chunks, Path(folder))
+            async with aclosing(with_progress(work)) as events:
+                async for event in events:
+                    if isinstance(event, Progress):
+                        yield build(tuning_pb2.TuneModelResponse, progress=event)
+                    else:
+                        yield build(tuning_pb2.TuneModelResponse, report=(report := event))
+            if report.file:
+                async for chunk in payloads.chunks_of_file(Path(folder, report.file.name)):
+                    yield tuning_pb2.TuneModelResponse(chunk=chunk)
 
     async def ResetTuning(
         self, request: tuning_pb2.ResetTuningRequest, context: Any
     ) -> tuning_pb2.ResetTuningResponse:
-        return build(tuning_pb2.ResetTuningResponse, model=await self._tuner.reset(request.name))
+        model = await self._tuner.reset(request.name, request.programs)
+        return build(tuning_pb2.ResetTuningResponse, model=model)
 
 
 class IntermediateService(intermediates_pb2_grpc.IntermediateServiceServicer):
@@ -235,9 +246,8 @@ class IntermediateService(intermediates_pb2_grpc.IntermediateServiceServicer):
                             build, intermediates_pb2.GetIntermediatesResponse, survey=event
                         )
                         yield await asyncio.to_thread(translate)
-            with saved.open("rb") as file:
-                while chunk := await asyncio.to_thread(file.read, CHUNK_SIZE):
-                    yield intermediates_pb2.GetIntermediatesResponse(chunk=chunk)
+            async for chunk in payloads.chunks_of_file(saved):
+                yield intermediates_pb2.GetIntermediatesResponse(chunk=chunk)
 
     async def ListModelFiles(
         self, request: intermediates_pb2.ListModelFilesRequest, context: Any

@@ -113,7 +113,7 @@ class Server:
             (sessions_pb2_grpc, SessionService(services.sessions, services.catalog, streams)),
             (status_pb2_grpc, StatusService(services.status)),
             (traces_pb2_grpc, TraceService(services.recorder, services.catalog, leases)),
-            (tuning_pb2_grpc, TuningService(services.tuner)),
+            (tuning_pb2_grpc, TuningService(services.tuner, services.scratch)),
             (usage_pb2_grpc, UsageService(services.usage)),
         ]
         for stubs, servicer in servicers:

@@ -77,12 +77,34 @@ class LeaseStreams:
         try:
             yield request, releases
             with self._activity.resting():
-                if await anext(requests, None) is not None:
-                    raise InvalidArgument("a lease takes one request; open a stream for each")
+                await _expect_end(requests)
         finally:
             self._open -= 1
             if not self._activity.is_stopping:
                 await releases.aclose()
+
+    async def changes(
+        self, requests: AsyncIterator[Any], changed: asyncio.Event
+    ) -> AsyncGenerator[None]:
+        """Within `holding`, yield each time that an event is set, until the requests end."""
+        ending = asyncio.ensure_future(_expect_end(requests))
+        ending.add_done_callback(lambda _: changed.set())
+        try:
+            while True:
+                with self._activity.resting():
+                    await changed.wait()
+                changed.clear()
+                if ending.done():
+                    ending.result()
+                    return
+                yield
+        finally:
+            ending.cancel()
+
+
+async def _expect_end(requests: AsyncIterator[Any]) -> None:
+    if await anext(requests, None) is not None:
+        raise InvalidArgument("a lease takes one request; open a stream for each")
 
 
 async def chunks_in(parts: AsyncIterator[Any], size: int) -> AsyncIterator[bytes]:
@@ -103,12 +125,12 @@ async def with_progress(
     work: Callable[[OnStage], Coroutine[Any, Any, T]],
 ) -> AsyncGenerator[Progress | T]:
     """Yield each stage that the work reports, then its result. Closing this cancels the work."""
-    stages: asyncio.Queue[str | None] = asyncio.Queue()
+    stages: asyncio.Queue[str | Progress | None] = asyncio.Queue()
     task = asyncio.create_task(work(stages.put_nowait))
     task.add_done_callback(lambda _: stages.put_nowait(None))
     try:
         while (stage := await stages.get()) is not None:
-            yield Progress(stage)
+            yield Progress(stage) if isinstance(stage, str) else stage
         yield task.result()
     finally:
         task.cancel()

@@ -29,10 +29,9 @@ from inferd.errors import (
     NotFound,
     ResourceExhausted,
 )
+from inferd.inputs.files import INPUT_SUFFIXES
 from inferd.inputs.saving import check_format, write_outputs
 from inferd.types import Model, Priority, Progress
-
-SUFFIXES = (".npy", ".npz", ".pb", ".json", ".csv", ".tsv", ".txt")
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None)
 
@@ -315,8 +314,8 @@ def _list(options: FolderOptions) -> tuple[list[Path], int]:
         if path.is_file() and not (destination and path.is_relative_to(destination))
     )
     visible = [path for path in found if not any(part.startswith(".") for part in path.parts)]
-    if not (files := [path for path in visible if path.suffix.lower() in SUFFIXES]):
-        raise NotFound(f"{options.folder} has no file that ends in {', '.join(SUFFIXES)}")
+    if not (files := [path for path in visible if path.suffix.lower() in INPUT_SUFFIXES]):
+        raise NotFound(f"{options.folder} has no file that ends in {', '.join(INPUT_SUFFIXES)}")
     stems: dict[Path, Path] = {}
     for file in files if destination else ():
         if (twin := stems.setdefault(file.with_suffix(""), file)) != file:

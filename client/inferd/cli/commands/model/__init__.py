@@ -6,7 +6,7 @@ import typer
 from rich.text import Text
 
 from inferd.cli import flags, fleet, output
-from inferd.cli.model_flags import as_flags, model_options
+from inferd.cli.model_flags import Programs, as_flags, model_options, note_unknown_programs
 from inferd.cli.output import showing_progress
 from inferd.cli.tables import MODEL_STATE_STYLES, Cell, table
 from inferd.client.blocking import connect
@@ -117,6 +117,7 @@ def show(
     with connect(address) as client:
         model = client.model(name, version=version)
         current = client.model(name).version if version else model.version
+        others = [client.model(name, version=v.version) for v in model.versions if v.programs]
     if as_json:
         output.json(model)
         return
@@ -125,7 +126,7 @@ def show(
     output.fields(
         {
             "state": f"{model.state} on {model.device}, {_retention(model)}",
-            "shared": "by programs, through InferenceSession" if model.shared else "",
+            "shared": f"by {', '.join(model.used_by) or 'programs'}" if model.shared else "",
             "lasts": "until its last client has gone" if model.temporary else "",
             "set aside": model.set_aside,
             "memory": f"{format_size(model.memory)} when warm" if model.memory else "",
@@ -136,6 +137,14 @@ def show(
             "batching": f"{'on' if model.batching.enabled else 'off'}: {model.batching.reason}",
             "options": as_flags(model.options) or "the defaults",
             "tuned": _tuned(model),
+        }
+        | {
+            f"version {each.version}": [
+                f"only for {', '.join(each.programs)}",
+                *as_flags(each.options),
+                *_tuned(each),
+            ]
+            for each in others
         }
         | _placement(model, most=len(model.cpu_nodes))
         | _signature(model)
@@ -164,18 +173,38 @@ def update(
     reinstate: Annotated[
         bool, typer.Option("--reinstate", help="Serve it again after it was set aside.")
     ] = False,
+    trim_padding: Annotated[
+        str | None,
+        typer.Option(
+            metavar="MASK_INPUT",
+            help="Skip the trailing positions that this input masks; '' stops that.",
+        ),
+    ] = None,
+    programs: Programs = None,
     address: flags.Address = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Change how long a model stays in memory, or reinstate it."""
-    if pin is None and keep_alive is None and not reinstate:
+    """Change how long a model stays in memory, trim its padding, or reinstate it."""
+    if pin is None and keep_alive is None and not reinstate and trim_padding is None:
         raise typer.BadParameter(
-            "nothing to change; give --pin, --no-pin, --keep-alive or --reinstate"
+            "nothing to change; give --pin, --no-pin, --keep-alive, --trim-padding or --reinstate"
         )
     with connect(address) as client:
-        model = client.update(name, pin=pin, keep_alive=keep_alive, reinstate=reinstate)
-    service = "in service, and " if reinstate else ""
-    output.result(model, f"{model.name} is {service}{_retention(model)}", as_json)
+        model = client.update(
+            name,
+            pin=pin,
+            keep_alive=keep_alive,
+            reinstate=reinstate,
+            trim_padding=trim_padding,
+            programs=programs or (),
+        )
+    note_unknown_programs(model, programs)
+    summary = f"{model.name} is {'in service, and ' * reinstate}{_retention(model)}"
+    if trim_padding is not None:
+        users = f" for {', '.join(programs)}" if programs else ""
+        summary = f"{model.name} now trims {'its' if trim_padding else 'no'} padding{users}"
+        summary += f", as version {model.version}" + ("" if model.tuning else ", untuned")
+    output.result(model, summary, as_json)
 
 
 @app.command(epilog=flags.examples("infer-ctl model rollback minilm --to 2"))
@@ -260,7 +289,7 @@ def _compiled(model: Model) -> str:
 def _tuned(model: Model) -> list[str]:
     if not (tuning := model.tuning):
         return []
-    return [f"for {tuning.goal}, {tuning.speed:.2f} times as fast:", *as_flags(tuning.options)]
+    return [tuning.describe(), *as_flags(tuning.options)]
 
 
 def _placement(model: Model, most: int) -> dict[str, str | list[str]]:

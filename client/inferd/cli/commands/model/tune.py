@@ -1,28 +1,32 @@
 """`infer-ctl model tune`."""
 
+import shlex
+from pathlib import Path
 from typing import Annotated
 
 import typer
-from msgspec.structs import replace
 from rich.text import Text
 
 from inferd.cli import flags, output
 from inferd.cli.input_flags import InputSources, input_sources
-from inferd.cli.model_flags import as_flags
+from inferd.cli.model_flags import Programs, as_flags, note_unknown_programs
 from inferd.cli.output import showing_progress
 from inferd.cli.tables import Cell, table
 from inferd.client.blocking import connect
+from inferd.errors import InvalidArgument
 from inferd.names import printable
-from inferd.types import Goal, Trial, TuneReport
+from inferd.types import Accuracy, Goal, Model, Trial, TuneReport, Tuning
+from inferd.units import format_size
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None)
 
 _STYLES = {"faster": "green", "dropped": "dim", "rejected": "red"}
+_WORTH_A_WORD = 1.1
 
 
 @app.command(
     epilog=flags.examples(
-        "infer-ctl model tune minilm --set sequence_length=128 --dry-run",
+        "infer-ctl model tune minilm --inputs real.json --min-cosine 0.98",
         "infer-ctl model tune minilm --inputs typical.npz --goal throughput --concurrency 16",
     )
 )
@@ -30,6 +34,17 @@ _STYLES = {"faster": "green", "dropped": "dim", "rejected": "red"}
 def tune(
     name: flags.ModelName,
     *,
+    min_cosine: Annotated[
+        float | None,
+        typer.Option(metavar="X", help="Allow outputs to move, down to this cosine similarity."),
+    ] = None,
+    min_agreement: Annotated[
+        float | None,
+        typer.Option(metavar="X", help="The same, while this share keeps its top class."),
+    ] = None,
+    max_error: Annotated[
+        float | None, typer.Option(metavar="X", help="The same, by at most this in any value.")
+    ] = None,
     goal: Annotated[Goal, typer.Option(help="What to make best.")] = "latency",
     concurrency: Annotated[
         int | None,
@@ -41,49 +56,96 @@ def tune(
         float | None,
         typer.Option(metavar="TIME", parser=flags.duration, help="For each trial; by default 2s."),
     ] = None,
+    budget: Annotated[
+        float | None,
+        typer.Option(metavar="TIME", parser=flags.duration, help="For all trials; by default 10m."),
+    ] = None,
+    programs: Programs = None,
+    path: Annotated[
+        Path | None, typer.Option("-o", metavar="FILE", help="Also save the winner as ONNX.")
+    ] = None,
+    force: flags.Force = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Report, and store nothing.")] = False,
     reset: Annotated[bool, typer.Option("--reset", help="Forget what was stored.")] = False,
     inputs: InputSources,
     address: flags.Address = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Find the fastest options for a model. Inputs that no file gives are random."""
+    """Find the fastest form and options for a model, on the inputs of a trace, folder or file."""
+    allows_loss = Accuracy(min_cosine, min_agreement, max_error) != Accuracy()
     if reset and dry_run:
         raise typer.BadParameter("--reset has no dry run; `model show` says what it would forget")
+    if reset and (allows_loss or path):
+        raise typer.BadParameter("--reset tunes nothing, so it takes no tolerance and no -o")
+    flags.check_destination(path, force)
     with connect(address) as client, showing_progress() as progress:
         if reset:
-            model = client.reset_tuning(name)
+            model = client.reset_tuning(name, programs=programs or ())
             return output.result(model, f"{name} runs with its own options", as_json)
+        feeds, made_up = inputs.read_all(model := client.model(name))
+        if made_up and (allows_loss or len(feeds) > 1):
+            raise InvalidArgument(
+                f"the values of {', '.join(made_up)} would be random, which says nothing of "
+                "accuracy; give real ones with --inputs, as from `trace start --keep-inputs`"
+            )
         report = client.tune(
             name,
-            replace(inputs, random=True).read(client.model(name)),
+            feeds,
+            min_cosine=min_cosine,
+            min_agreement=min_agreement,
+            max_error=max_error,
             goal=goal,
             concurrency=concurrency,
             duration="2s" if duration is None else duration,
+            budget="10m" if budget is None else budget,
+            programs=programs or (),
+            path=path,
             dry_run=dry_run,
             progress=progress,
         )
+    note_unknown_programs(model, programs)
     if as_json:
         return output.json(report)
-    output.heading(f"{name}: {goal} with {output.count(report.concurrency, 'caller')}")
+    callers, calls = (
+        output.count(report.concurrency, "caller"),
+        output.count(report.inputs, "input"),
+    )
+    output.heading(f"{name}: {goal} with {callers}, on {calls}")
     if report.trials:
-        table(["~TRIAL", ">AGAINST THE BEST SO FAR", "~VERDICT"], map(_row, report.trials))
+        own: list[Cell] = ["untuned", "1.00x", "exact", format_size(report.memory), ""]
+        columns = ["~TRIAL", ">SPEED-UP", "~ACCURACY", ">MEMORY", "~VERDICT"]
+        table(columns, [own, *map(_row, report.trials)])
         output.line()
-    return output.line(_conclusion(report, dry_run))
+    for text in (*report.notes, _conclusion(report, dry_run, programs), *_offer(report, model)):
+        output.line(text)
+    if path:
+        added = " ".join(as_flags(report.best.options)) if report.best else ""
+        output.note(
+            f"Saved the model to {path}" + (f"; the file does not hold {added}" * bool(added))
+        )
+    return None
+
+
+def _label(tried: Trial | Tuning) -> str:
+    return " ".join(filter(None, [tried.form, *as_flags(tried.options)]))
 
 
 def _row(trial: Trial) -> list[Cell]:
+    """Options are tried on top of the best form, which is not repeated."""
+    added = " ".join(as_flags(trial.options))
     verdict = printable(": ".join(filter(None, [trial.verdict, trial.reason])))
     return [
-        " ".join(as_flags(trial.options)),
-        "" if trial.speed is None else f"{trial.speed:.2f}x",
+        f"+ {added}" if trial.form and added else _label(trial),
+        "" if trial.speedup is None else f"{trial.speedup:.2f}x",
+        trial.accuracy.describe() if trial.accuracy else "" if trial.reason else "exact",
+        format_size(trial.memory) if trial.memory else "",
         Text(verdict, style=_STYLES[trial.verdict]),
     ]
 
 
-def _conclusion(report: TuneReport, dry_run: bool) -> str:
+def _conclusion(report: TuneReport, dry_run: bool, programs: list[str] | None) -> str:
     if not report.trials:
-        return "Its options leave nothing to try."
+        return "Nothing was tried."
     if not (best := report.best):
         stored = "" if dry_run else ", so it runs with those"
         if any(trial.verdict == "faster" for trial in report.trials):
@@ -91,5 +153,22 @@ def _conclusion(report: TuneReport, dry_run: bool) -> str:
                 f"The best of these lost its lead in a last trial against its own options{stored}."
             )
         return f"Nothing was reliably faster than its own options{stored}."
-    fate = "Not stored, as this was a dry run" if dry_run else "Stored, and in use"
-    return f"{fate}: {' '.join(as_flags(best.options))}, {best.speed:.2f} times as fast."
+    users = f" by {', '.join(programs)}" if programs else ""
+    fate = "Not stored, as this was a dry run" if dry_run else f"Stored, and in use{users}"
+    return f"{fate}: {_label(best)}, {best.speed:.2f} times as fast."
+
+
+def _offer(report: TuneReport, model: Model) -> list[str]:
+    """What a tolerance, or a looser one, would buy."""
+    least = _WORTH_A_WORD * (report.best.speed if report.best else 1)
+    refused = (each for each in report.trials if each.verdict == "rejected" and each.accuracy)
+    faster = [each for each in refused if (each.speedup or 0) >= least]
+    if not faster or not (trial := max(faster, key=lambda t: t.speedup or 0)).accuracy:
+        return []
+    needs, program = trial.accuracy.rounded(), next(iter(model.used_by), "NAME")
+    has_direction = needs.cosine is not None and 0 < needs.cosine < 1
+    flag = f"--min-cosine {needs.cosine}" if has_direction else f"--max-error {needs.error}"
+    if needs.error is None:
+        flag = f"--min-agreement {needs.agreement}"
+    flag += f" --program {shlex.quote(program)}" * model.shared
+    return [f"With {flag}, {_label(trial)} would be {trial.speedup:.2f} times as fast."]
