@@ -22,19 +22,19 @@ EXPORT_VENV := .venv-export
 LIBRARIES_VENV := .venv-libraries
 MORE_LIBRARIES_VENV := .venv-more-libraries
 $(LIBRARIES_VENV)/.installed: PACKAGES = fastembed chromadb
-$(MORE_LIBRARIES_VENV)/.installed: PACKAGES = piper-tts magika rapidocr faster-whisper \
+$(MORE_LIBRARIES_VENV)/.installed: PACKAGES = piper-tts magika rapidocr faster-whisper scikit-image \
 	--requirement examples/whisper/export-requirements.txt
 
 USUAL_TESTS := $(BIN)/pytest -m "not (slow or providers or libraries or packaging or systemd)" \
 	--numprocesses 2 --dist loadfile
 LENGTHY := $(foreach name,balancer changes crashes dask disks doctor examples fake_gpus kernel_times\
-	on_demand session_lives shared_models tuning webgpu,\
+	on_demand session_lives shared_models tuning tuning_forms webgpu,\
 	$(wildcard tests/*/test_$(name).py))
 
 export ORT_DISABLE_TELEMETRY := 1
 
 .DEFAULT_GOAL := demo
-.PHONY: test-libraries test-more-libraries bench-exec
+.PHONY: test-libraries test-more-libraries bench-exec bench-tuning
 .PHONY: test-lowest soak soak-short fuzz whisper bench-growth bench-isolation bench-sessions bench-scaling
 .PHONY: demo install-cuda test test-lengthy test-slow test-providers test-packaging test-systemd lavapipe
 .PHONY: lint protos check-protos bench bench-caches bench-jobs bench-overhead bench-tracing clean
@@ -135,6 +135,9 @@ bench-isolation: $(VENV)/.installed
 bench-exec: $(VENV)/.installed $(LIBRARIES_VENV)/.installed
 	PYTHONPATH=tests/support $(BIN)/python benchmarks/unchanged.py
 
+bench-tuning: $(VENV)/.installed $(LIBRARIES_VENV)/.installed build/tuning/.prepared
+	PYTHONPATH=tests/support $(BIN)/python benchmarks/tuning.py
+
 bench-jobs: $(VENV)/.installed
 	$(BIN)/python benchmarks/jobs.py
 
@@ -191,6 +194,11 @@ build/whisper/.exported: examples/whisper/export-requirements.txt
 	$(EXPORT_VENV)/bin/pip install --quiet --disable-pip-version-check --requirement $<
 	$(EXPORT_VENV)/bin/optimum-cli export onnx --model openai/whisper-tiny \
 		--task automatic-speech-recognition-with-past --atol 1e-3 $(@D)
+	touch $@
+
+build/tuning/.prepared: benchmarks/tuning_inputs.py | $(MORE_LIBRARIES_VENV)/.installed
+	rm -rf $(@D)
+	$(MORE_LIBRARIES_VENV)/bin/python $< $(@D)
 	touch $@
 
 build/lavapipe/.installed:

@@ -52,7 +52,7 @@ def measure(quick: bool) -> Iterator[Section]:
         model = libraries.minilm(folder) / "model.onnx"
         yield _constructing(model, rounds=1 if quick else 9)
         yield _fastembed(folder, rounds=1 if quick else 4, seconds=1 if quick else 5)
-        yield _chromadb(folder, rounds=1 if quick else 8)
+        yield chromadb(folder, rounds=1 if quick else 8, target=3)
 
 
 def _constructing(model: Path, rounds: int) -> Section:
@@ -107,12 +107,17 @@ def _fastembed(folder: str, rounds: int, seconds: float) -> Section:
     )
 
 
-def _chromadb(folder: str, rounds: int) -> Section:
+def chromadb(folder: str, rounds: int, target: float, trims: bool = False) -> Section:
     announce("chromadb queries")
     start, seconds = partial(start_worker, "chromadb", folder, _FEED), 2
     with _daemon() as (server, under_exec), start(under_exec) as ours, start([_PYTHON]) as peer:
         times: dict[Worker, list[int]] = {ours: [], peer: []}
         turn([ours, peer], 0)
+        if trims:
+            with inferd.connect(server.local) as client:
+                (model,) = client.models()
+                client.update(model.name, trim_padding="attention_mask", programs=model.used_by)
+            turn([ours], 0)
         footprint.wait_for_compilers(server)
         for worker in [ours, peer] * rounds:
             time.sleep(PAUSE_S)
@@ -120,8 +125,8 @@ def _chromadb(folder: str, rounds: int) -> Section:
         _check_alike([worker.last_outputs()["found"] for worker in times])
     own, alone = (Timing.of(each, rounds * seconds).p50 for each in times.values())
     shown = f"{format_duration(own)} / {format_duration(alone)}"
-    figures = [Figure("Under exec / alone", own, shown), at_least("Speed-up", alone / own, 3)]
-    return Section("A chromadb query, p50", figures)
+    figures = [Figure("Under exec / alone", own, shown), at_least("Speed-up", alone / own, target)]
+    return Section("A chromadb query, p50" + ", with its padding trimmed" * trims, figures)
 
 
 @contextmanager

@@ -148,6 +148,7 @@ class TuneOptions(Struct, frozen=True):
     budget: float = 600.0
     programs: tuple[str, ...] = ()
     export: bool = False
+    random: bool = False
 
     @property
     def allows_loss(self) -> bool:

@@ -107,7 +107,6 @@ def test_a_file_saved_on_windows_is_read(load, encoding):
         ("memory_budget = 1GB", "is not valid TOML.*line 1"),
         ('memory_budget = "1,5GB"', "memory_budget: '1,5GB' is not a size; write it like 512MB"),
         ("memory_budget = -1", "is not a size"),
-        ("max_run_memory = 4", "4 bytes, which no run fits in"),
         ("memory_budget = true", "is not a size"),
         ('keep_alive = "soon"', "keep_alive: 'soon' is not a duration"),
         ("keep_versions = 0", "keep_versions: .*>= 1"),

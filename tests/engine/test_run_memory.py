@@ -1,5 +1,6 @@
 """A run that needs too much memory fails alone."""
 
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
@@ -9,7 +10,7 @@ import pytest
 import inferd
 import small_models
 from faults import Faults
-from harness import Daemon, memory_of, wait_until
+from harness import BIN, Daemon, memory_of, wait_until
 from inferd_daemon.devices.cpu import usable_memory
 from traffic import traffic
 
@@ -105,3 +106,10 @@ def test_a_load_that_ends_after_a_large_run_does_not_lift_the_limit(start_daemon
     slow.result()
     with pytest.raises(inferd.ResourceExhausted, match="max_run_memory"):
         client.infer("hungry", needing(200))
+
+
+def test_a_limit_that_lacks_its_unit_is_refused(tmp_path):
+    done = subprocess.run(
+        [BIN / "inferd", "--max-run-memory=4", "--check-config"], capture_output=True
+    )
+    assert (done.returncode, b"4 bytes, which no run fits in" in done.stderr) == (2, True)

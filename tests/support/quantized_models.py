@@ -39,7 +39,7 @@ def build(folder):
             quantization.quantize_static(
                 path(f"{family}_fp32"),
                 path(f"{family}_{suffix}"),
-                _Calibration(family),
+                Calibration(family),
                 quant_format=quantization.QuantFormat.QDQ,
                 activation_type=activations,
                 weight_type=weights,
@@ -57,7 +57,7 @@ def build(folder):
     return paths
 
 
-class _Calibration(quantization.CalibrationDataReader):
+class Calibration(quantization.CalibrationDataReader):
     def __init__(self, family):
         self._feeds = (feed(family, seed) for seed in range(1, 5))
 

@@ -44,6 +44,28 @@ def shifts(steps=24, size=256):
     )
 
 
+def encoder(extra="", pooled="ReduceSum<keepdims = 0>(kept, one)"):
+    """Embeds `ids` with their positions, and pools those that `mask` keeps."""
+    signature = "(int64[batch,length] ids, int64[batch,length] mask)"
+    signature += " => (float[batch,length,8] h, float[batch,8] y)"
+    table = np.random.default_rng(0).standard_normal((300, 8), np.float32)
+    return model(
+        f"""{signature} {{
+        shape = Shape(ids)  length = Gather(shape, step)  places = Range(start, length, step)
+        words = Gather(table, ids)  at = Gather(table, places)  h = Add(words, at)
+        floats = Cast<to = 1>(mask)  weights = Unsqueeze(floats, two)  kept = Mul(h, weights)
+        {extra}  y = {pooled}
+    }}""",
+        {"table": table, "start": 0, "step": 1, "one": [1], "two": [2]},
+    )
+
+
+def padded(*lengths, whole=32, seed=0):
+    """Inputs for `encoder`, with a row of each length."""
+    mask = 1 * (np.arange(whole) < np.c_[list(lengths)])
+    return {"ids": np.random.default_rng(seed).integers(1, 300, mask.shape) * mask, "mask": mask}
+
+
 def counter():
     """Counts to `n` in a Loop, so a caller chooses how long it runs: a few microseconds a step."""
     return model("""(int64 n) => (float total) {

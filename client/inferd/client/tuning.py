@@ -41,6 +41,7 @@ class TuningCalls(Base):
         budget: Duration = "10m",
         programs: str | Sequence[str] = (),
         path: str | os.PathLike[str] | None = None,
+        random: bool = False,
         dry_run: bool = False,
         progress: OnProgress | None = None,
         timeout: float | None = None,
@@ -50,6 +51,7 @@ class TuningCalls(Base):
         `inputs` are those of one call or of many, or a trace that kept them. With no tolerance,
         outputs move by float rounding at most. `duration` is for each trial, and `budget` for all.
         The winner is also saved at `path`. The options that the model was loaded with stay.
+        Set `random` if inputs are made up, since those say nothing of a lossy form.
         """
         if goal not in ("latency", "throughput"):
             raise InvalidArgument(f"a goal is latency or throughput, not {goal!r:.40}")
@@ -62,6 +64,7 @@ class TuningCalls(Base):
             budget=parse_duration(budget),
             programs=tuple(arguments.names(programs, "programs")),
             export=path is not None,
+            random=random,
         )
         head, payload = build(pb.TuneHead, options=options), Payload()
         for number, feed in enumerate(_feeds(name, inputs)):

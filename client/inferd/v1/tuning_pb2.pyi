@@ -43,7 +43,7 @@ class TuneHead(_message.Message):
     def __init__(self, call: _Optional[_Union[_inference_pb2.InferRequest, _Mapping]] = ..., options: _Optional[_Union[TuneOptions, _Mapping]] = ..., more_calls: _Optional[_Iterable[_Union[_inference_pb2.InferRequest, _Mapping]]] = ...) -> None: ...
 
 class TuneOptions(_message.Message):
-    __slots__ = ("goal", "concurrency", "duration", "dry_run", "tolerance", "budget", "programs", "export")
+    __slots__ = ("goal", "concurrency", "duration", "dry_run", "tolerance", "budget", "programs", "export", "random")
     GOAL_FIELD_NUMBER: _ClassVar[int]
     CONCURRENCY_FIELD_NUMBER: _ClassVar[int]
     DURATION_FIELD_NUMBER: _ClassVar[int]
@@ -52,6 +52,7 @@ class TuneOptions(_message.Message):
     BUDGET_FIELD_NUMBER: _ClassVar[int]
     PROGRAMS_FIELD_NUMBER: _ClassVar[int]
     EXPORT_FIELD_NUMBER: _ClassVar[int]
+    RANDOM_FIELD_NUMBER: _ClassVar[int]
     goal: _models_pb2.Goal
     concurrency: int
     duration: _duration_pb2.Duration
@@ -60,7 +61,8 @@ class TuneOptions(_message.Message):
     budget: _duration_pb2.Duration
     programs: _containers.RepeatedScalarFieldContainer[str]
     export: bool
-    def __init__(self, goal: _Optional[_Union[_models_pb2.Goal, str]] = ..., concurrency: _Optional[int] = ..., duration: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., dry_run: bool = ..., tolerance: _Optional[_Union[_models_pb2.Accuracy, _Mapping]] = ..., budget: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., programs: _Optional[_Iterable[str]] = ..., export: bool = ...) -> None: ...
+    random: bool
+    def __init__(self, goal: _Optional[_Union[_models_pb2.Goal, str]] = ..., concurrency: _Optional[int] = ..., duration: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., dry_run: bool = ..., tolerance: _Optional[_Union[_models_pb2.Accuracy, _Mapping]] = ..., budget: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., programs: _Optional[_Iterable[str]] = ..., export: bool = ..., random: bool = ...) -> None: ...
 
 class TuneModelResponse(_message.Message):
     __slots__ = ("progress", "report", "chunk")

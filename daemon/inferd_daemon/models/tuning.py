@@ -117,12 +117,13 @@ class Tuner:
         self, tuned: Version, best: Tuning | None, folder: Path
     ) -> AsyncIterator[None]:
         """Store the winner's file, and delete it again unless the block puts it to use."""
-        files = [best.file] if best and best.file else []
+        if not (file := best.file if best else None):
+            yield
+            return
         try:
-            with self._leftovers.protecting(files):
-                for file in files:
-                    chunks = payloads.chunks_of_file(folder / file.name)
-                    await self._blobs.receive(file.digest, file.size, chunks)
+            with self._leftovers.protecting([file]):
+                chunks = payloads.chunks_of_file(folder / file.name)
+                await self._blobs.receive(file.digest, file.size, chunks)
                 yield
         finally:
             await self._leftovers.release(tuned.forms)

@@ -58,7 +58,8 @@ class Samples:
             rows = _distinct([self._sample(row) for each in units for row in _rows(each.feed)])
             if len(rows) >= FEWEST:
                 self.judged, units = [*units, *rows], rows
-        self.different = len(units)
+        self.different = 0 if task.options.random else len(units)
+        """How many different real inputs there are."""
         order = np.random.default_rng(0).permutation(len(units))
         count = min(len(units) // _CALIBRATION_SHARE, _MOST_TO_CALIBRATE)
         self.calibration = [units[index] for index in order[:count]]

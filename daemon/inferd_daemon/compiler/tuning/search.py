@@ -45,7 +45,7 @@ class _Search:
         on_stage("running the untuned model")
         self._trials = Trials(task)
         self._notes: list[str] = []
-        self._planned = self._skipped = 0
+        self._planned, self._has_skipped = 0, False
 
     def run(self) -> TuneReport:
         task, trials = self._task, self._trials
@@ -54,7 +54,7 @@ class _Search:
             self._hold(Candidate(given, is_lossy=is_lossy))
         if objection := self._objection_to_forms():
             self._notes.append(f"Its graph was not rewritten, since {objection}.")
-        elif time.monotonic() < self._give_up:
+        elif not self._is_late():
             self._try_forms()
         if not trials.may_judge_loss:
             self._notes.append(
@@ -67,7 +67,7 @@ class _Search:
             if not options.is_moot(best.options, change):
                 changed = best._replace(options=options.on_top(best.options, change))
                 self._hold(changed, like_leader=True)
-        if self._skipped:
+        if self._has_skipped:
             self._notes.append("The time ran out before all trials were made; raise --budget.")
         return TuneReport(
             best=self._confirm(),
@@ -77,6 +77,10 @@ class _Search:
             memory=task.artifact.description.memory,
             notes=tuple(self._notes),
         )
+
+    def _is_late(self) -> bool:
+        self._has_skipped = time.monotonic() > self._give_up
+        return self._has_skipped
 
     def _settings(self) -> list[dict[str, object]]:
         first = next(iter(self._trials.samples.timed[0].feed.values()), None)
@@ -204,9 +208,8 @@ class _Search:
         return self._hold(Candidate(form=name, make=finish, is_lossy=is_lossy))
 
     def _hold(self, candidate: Candidate, *, like_leader: bool = False) -> Outcome:
-        is_late, done = time.monotonic() > self._give_up, len(self._trials.done)
-        self._skipped += is_late
-        if is_late or (candidate.is_lossy and not self._trials.may_judge_loss):
+        done = len(self._trials.done)
+        if (candidate.is_lossy and not self._trials.may_judge_loss) or self._is_late():
             return Outcome(Trial(candidate.options, "rejected"), math.inf)
         self._planned += not like_leader
         stage = (

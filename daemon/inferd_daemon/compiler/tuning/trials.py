@@ -196,6 +196,7 @@ class Trials:
             optimized=is_optimized,
             recipe=recipe,
             description=description,
+            graph=built.graph,
             seals={path: Seal(checksum, at) for path, (checksum, at) in stamps.items() if at},
         )
         return Entry(candidate, self._contender(artifact, source), source, folder)

@@ -83,7 +83,7 @@ def tune(
             model = client.reset_tuning(name, programs=programs or ())
             return output.result(model, f"{name} runs with its own options", as_json)
         feeds, made_up = inputs.read_all(model := client.model(name))
-        if made_up and (allows_loss or len(feeds) > 1):
+        if made_up and allows_loss:
             raise InvalidArgument(
                 f"the values of {', '.join(made_up)} would be random, which says nothing of "
                 "accuracy; give real ones with --inputs, as from `trace start --keep-inputs`"
@@ -100,6 +100,7 @@ def tune(
             budget="10m" if budget is None else budget,
             programs=programs or (),
             path=path,
+            random=bool(made_up),
             dry_run=dry_run,
             progress=progress,
         )
