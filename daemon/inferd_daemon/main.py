@@ -50,6 +50,7 @@ def main() -> None:
             raise InvalidArgument(f"unrecognized argument {unknown[0]}; see `inferd --help`")
         source = loading.Source(vars(arguments), arguments.config)
         if arguments.on_demand:
+            on_demand.lift_limits()
             source = on_demand.source(source.flags, source.config)
         chosen = loading.load(*source)
         if arguments.check_config:

@@ -7,6 +7,7 @@ starts.
 import asyncio
 import fcntl
 import os
+import resource
 import signal
 import socket
 import struct
@@ -34,6 +35,15 @@ _RETENTION = (
 _RETENTION_FILE, _LOCK_FILE = "retention.json", "on-demand.lock"
 _LEAVING_SECONDS = 120
 _POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.05, 60.0
+
+
+def lift_limits() -> None:
+    """Those of the program that started it are not for all the others that will use it."""
+    os.sched_setaffinity(0, range(os.sysconf("SC_NPROCESSORS_CONF")))  # A cpuset still holds.
+    with suppress(PermissionError):
+        os.setpriority(os.PRIO_PROCESS, 0, min(os.getpriority(os.PRIO_PROCESS, 0), 0))
+    for kind in (getattr(resource, name) for name in on_demand.LIMITS):
+        resource.setrlimit(kind, (most := resource.getrlimit(kind)[1], most))
 
 
 def source(flags: Mapping[str, Any], config: Path | None) -> loading.Source:

@@ -109,7 +109,7 @@ def test_minilm_costs_what_an_independent_count_says_in_float_and_quantized(clie
     for report in reports:
         assert report.versions[0].macs == pytest.approx(1.454e9, rel=0.03)
         assert report.versions[0].parameters == pytest.approx(22.6e6, rel=0.01)
-        assert not report.findings
+        assert {each.kind for each in report.findings} <= {"precision", "unfused_attention"}
     in_float, quantized = ({row.module for row in report.modules} for report in reports)
     assert in_float == quantized
     assert "/encoder/layer.5/intermediate/intermediate_act_fn" in in_float

@@ -23,7 +23,7 @@ VERDICTS = {
     "mlp_qdq_fused": [],
     "mlp_qdq_int16_fallback": [FALLBACK],
     "mlp_weight_dq_fallback": [FALLBACK],
-    "conv_fp32": [],
+    "conv_fp32": ["precision"],
     "conv_qdq_fused": [],
     "conv_qdq_int16_fallback": [FALLBACK],
     "conv_weight_dq_fallback": [FALLBACK],
@@ -53,21 +53,22 @@ def test_a_quantized_model_gets_its_verdict_and_costs_what_its_original_does(
         named = [row for row in report.nodes if row.node in finding.nodes]
         assert finding.at_stake_us == sum(row.self_us for row in named) > 0
         assert any(row.macs for row in named)
-        assert "`infer-ctl model compare ORIGINAL.onnx NEW.onnx --inputs FILE`" in finding.advice
+        assert "`infer-ctl model tune verdict --inputs TRACE --min-cosine 0.99`" in finding.advice
+        assert ("model compare ORIGINAL.onnx NEW.onnx" in finding.advice) != case.endswith("fp32")
         assert not (case.startswith("mlp") and "statically" in finding.advice)
 
 
 def test_the_advice_for_dequantized_weights_ends_the_finding(client, quantized, name):
     source, feed = quantized["conv_weight_dq_fallback"], quantized_models.feed("conv")
     options = {"config": {"session.disable_quant_qdq": "1"}}
-    assert kinds(record(client, source, name, feed, options=options)) == []
+    assert kinds(record(client, source, name, feed, options=options)) == ["precision"]
 
 
 def test_the_command_that_checks_the_advice_runs(capsys, daemon, client, quantized, tmp_path):
     source, feed = quantized["mlp_weight_dq_fallback"], quantized_models.feed("mlp")
     (finding,) = record(client, source.read_bytes(), "verdict", feed).report().findings
     np.savez(tmp_path / "real.npz", **feed)
-    command = re.findall("`infer-ctl (.*?)`", finding.advice)[-1]
+    command = re.findall("`infer-ctl (.*?)`", finding.advice)[-2]
     words = [{"MODEL": source, "FILE": tmp_path / "real.npz"}.get(w, w) for w in command.split()]
     answer = InProcess(capsys, "--address", daemon.address).json(*words, "--duration", 0)
     assert answer["b"]["options"]["config"] == {"session.disable_quant_qdq": "1"}
@@ -153,7 +154,6 @@ def test_more_callers_than_the_engine_runs_at_once_lose_time_in_the_queue(client
     with client.trace(name) as capture, ThreadPoolExecutor(callers) as pool:
         list(pool.map(lambda _: client.infer(name, feed), range(3 * callers)))
     report = client.pull_trace(capture.id).report()
-    (finding,) = report.findings
-    assert finding.kind == "queueing"
+    (finding,) = (each for each in report.findings if each.kind == "queueing")
     assert f"infer-ctl model tune {name} --goal throughput" in finding.advice
     assert finding.at_stake_us == pytest.approx(report.queue.total_us, rel=0.05)

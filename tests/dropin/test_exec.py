@@ -1,5 +1,6 @@
 """`infer-ctl exec` and `inferd.install()` change where models run, and nothing else."""
 
+import os
 import re
 import signal
 import sys
@@ -44,6 +45,23 @@ def test_the_status_signals_streams_and_arguments_are_the_programs(user, flags):
         finish(process, -fatal)
         wait_until(lambda pid=pid: not is_running(pid))
     assert "cannot run 'no-such'" in finish(user.start(*EXEC, *flags, "no-such"), 127)[1]
+
+
+def test_with_a_report_each_signal_arrives_once(user):
+    code = """import signal
+taken = [signal.SIGTERM, signal.SIGTTIN, signal.SIGUSR1]
+signal.pthread_sigmask(signal.SIG_BLOCK, taken)
+while print(input(), flush=True) is None:
+    print(signal.sigwait(taken).name, signal.sigtimedwait(taken, 0.3), flush=True)"""
+    process = user.start(*EXEC, "--report", sys.executable, "-c", code, start_new_session=True)
+    for send, number in (
+        (os.kill, signal.SIGTTIN),
+        (os.killpg, signal.SIGTERM),
+        (os.kill, signal.SIGTERM),
+    ):
+        ask(process, "ready")
+        send(process.pid, number)
+        assert process.stdout.readline() == f"{number.name} None\n"
 
 
 def test_nothing_is_imported_before_onnxruntime_and_another_sitecustomize_still_runs(user):

@@ -16,6 +16,7 @@ import pytest
 import small_models
 from harness import wait_until
 from inferd import InferenceSession
+from inferd.dropin.binding import IOBinding
 from small_models import model, relu
 
 X = np.array([[-1, 0, 1, 2]], np.float32)
@@ -296,6 +297,37 @@ def test_a_binding_reads_and_writes_the_programs_own_memory(way, moves):
         for output in value.numpy(), array, array if way == "allocated" else y:
             assert output.tolist() == (np.array(Y) * scale).tolist()
     assert bool(session.shared_name) != moves
+
+
+@pytest.mark.parametrize("kind", [ort.InferenceSession, InferenceSession])
+def test_a_binding_copies_and_reuses_what_onnxruntimes_does(kind):
+    binding, x = (session := kind(relu())).io_binding(), np.ones((1, 8), "f")
+    with pytest.raises(RuntimeError):
+        binding.bind_cpu_input("z", X)
+    binding.bind_cpu_input("x", x[:, ::2])
+    binding.bind_output("y")
+    x += 1
+    session.run_with_iobinding(binding)
+    (held,) = binding.get_outputs()
+    assert held.numpy().tolist() == [[1] * 4]
+    binding.bind_cpu_input("x", X)
+    session.run_with_iobinding(binding)
+    assert held.numpy().tolist() == Y
+    assert len(binding.get_outputs_as_ortvaluevector()) == 1
+    assert binding._iobinding
+    session.run_with_iobinding(binding)
+    assert binding.copy_outputs_to_cpu()[0].tolist() == Y
+    assert isinstance(binding, IOBinding)
+    assert isinstance(session.get_inputs()[0], ort.NodeArg)
+
+
+def test_a_subclass_may_use_any_private_name():
+    class Own(InferenceSession):
+        _arguments = _tally = _share = _either = None
+
+    first, second = Own(relu()).run(["y", "y"], {"x": X})
+    assert first.tolist() == second.tolist() == Y
+    assert not np.shares_memory(first, second)
 
 
 def test_an_output_bound_with_the_wrong_shape_is_refused_and_not_written():

@@ -1,6 +1,7 @@
 """A daemon that programs start, and daemons that go away under them."""
 
 import os
+import resource
 import signal
 from contextlib import closing
 
@@ -117,3 +118,14 @@ def test_one_that_cannot_start_leaves_the_model_in_process_and_says_why(user):
     out, err = user.python(ONCE)
     assert (out, err.count("\n")) == ("None\n", 1)
     assert "memory_budgit" in err
+
+
+def test_it_keeps_none_of_the_limits_of_the_program_that_started_it(user):
+    code = "import onnxruntime; check(onnxruntime.InferenceSession('relu.onnx'))"
+    limit = "resource.setrlimit(resource.RLIMIT_CPU, (60, 60))"
+    assert "start one with `inferd`" in user.python(f"import resource; {limit}; {code}")[1]
+    assert not user.daemon_pid
+    pinned = "os.sched_setaffinity(0, [0]); resource.setrlimit(resource.RLIMIT_CPU, (60, -1))"
+    assert user.python(f"import resource; {pinned}; {code}") == ("", "")
+    assert os.sched_getaffinity(user.daemon_pid) >= os.sched_getaffinity(0)
+    assert resource.prlimit(user.daemon_pid, resource.RLIMIT_CPU) == (-1, -1)

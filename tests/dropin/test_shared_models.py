@@ -125,5 +125,30 @@ def test_an_operators_swap_reaches_the_program_and_outlasts_it(serve):
     finish(unused)
     wait_until(lambda: [each.name for each in client.models()] == [name])
     daemon.restart(signal.SIGKILL)
-    assert hold(user, small_models.add(1))[1] == name
+    program, again = hold(user, small_models.add(1))
+    assert again == name
+    assert "which an operator chose" in finish(program)[1]
     assert client.infer(name, {"x": [1]})["y"] == 3
+
+
+def test_a_forked_child_lets_its_model_go_and_keeps_the_descriptors_that_it_reuses(serve):
+    _, client, user = serve()
+    (user.home / "add.onnx").write_bytes(small_models.add(1))
+    program = user.start_python("""
+        import onnxruntime
+        sources = "relu.onnx", open("add.onnx", "rb").read()
+        sessions = [*map(onnxruntime.InferenceSession, sources)]
+        if os.fork():
+            sessions.clear()
+            sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+        os.closerange(3, 256)
+        files = [open(os.devnull, "wb", 0) for _ in range(20)]
+        check(sessions[0]), sessions[1].run(None, {"x": [1]})
+        sessions.clear()
+        print(input(), flush=True)
+        input(), [file.write(b"kept") for file in files]
+    """)
+    ask(program)
+    wait_until(lambda: [each.temporary for each in client.models()] == [False])
+    program.stdin.write("\n")
+    finish(program)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from inferd.dropin import values
-from inferd.dropin.runtime import RealBinding, Unshareable
+from inferd.dropin.runtime import RealBinding, Unshareable, ort
 from inferd.dropin.values import OrtValue
 
 
@@ -22,7 +22,18 @@ class _Bound(NamedTuple):
     """An array or an `OrtValue`. None for an output that the run allocates."""
 
 
-class IOBinding(RealBinding):  # type: ignore[misc]
+class _Either(type):
+    def __instancecheck__(cls, instance: Any) -> bool:
+        """It stands in the place of onnxruntime's class, so that one's bindings count too."""
+        is_real = cls is IOBinding and RealBinding is not object
+        return issubclass(type(instance), RealBinding if is_real else cls)
+
+
+def is_for_shared(binding: Any) -> bool:
+    return issubclass(type(binding), IOBinding)
+
+
+class IOBinding(RealBinding, metaclass=_Either):  # type: ignore[misc]
     """For a session that runs in process, constructing one gives onnxruntime's own."""
 
     def __new__(cls, session: Any) -> Any:
@@ -30,12 +41,20 @@ class IOBinding(RealBinding):  # type: ignore[misc]
         return super().__new__(cls) if is_shared else RealBinding(session)
 
     def __init__(self, session: Any) -> None:
+        self.session = session
         self._inputs: dict[str, _Bound] = {}
         self._outputs: dict[str, _Bound] = {}
-        self._results: list[Any] = []
+        self._results: dict[str, Any] = {}
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_iobinding" and RealBinding is not object:
+            self.move_in_process()
+        return object.__getattribute__(self, name)
 
     def bind_cpu_input(self, name: str, arr_on_cpu: NDArray[Any]) -> None:
-        self._inputs[name] = _Bound("bind_cpu_input", (arr_on_cpu,), "cpu", arr_on_cpu)
+        """As in onnxruntime, an array that is not contiguous is copied now."""
+        array = np.asarray(arr_on_cpu, order="C") if type(arr_on_cpu) is np.ndarray else arr_on_cpu
+        self._bind_input(name, _Bound("bind_cpu_input", (array,), "cpu", array))
 
     def bind_input(
         self,
@@ -47,10 +66,10 @@ class IOBinding(RealBinding):  # type: ignore[misc]
         buffer_ptr: int,
     ) -> None:
         arguments = device_type, device_id, element_type, shape, buffer_ptr
-        self._inputs[name] = _at_address("bind_input", arguments)
+        self._bind_input(name, _at_address("bind_input", arguments))
 
     def bind_ortvalue_input(self, name: str, ortvalue: Any) -> None:
-        self._inputs[name] = _of_value("bind_ortvalue_input", ortvalue)
+        self._bind_input(name, _of_value("bind_ortvalue_input", ortvalue))
 
     def bind_output(
         self,
@@ -65,9 +84,11 @@ class IOBinding(RealBinding):  # type: ignore[misc]
             raise ValueError("an output with a buffer_ptr needs its element_type and shape")
         arguments = device_type, device_id, element_type, shape, buffer_ptr
         self._outputs[name] = _at_address("bind_output", arguments)
+        self._results.pop(name, None)
 
     def bind_ortvalue_output(self, name: str, ortvalue: Any) -> None:
         self._outputs[name] = _of_value("bind_ortvalue_output", ortvalue)
+        self._results[name] = ortvalue
 
     def synchronize_inputs(self) -> None:
         """Nothing is ever under way."""
@@ -80,16 +101,19 @@ class IOBinding(RealBinding):  # type: ignore[misc]
 
     def clear_binding_outputs(self) -> None:
         self._outputs.clear()
-        self._results = []
+        self._results.clear()
 
     def get_outputs(self) -> list[Any]:
-        return list(self._results)
+        return [self._results[name] for name in self._outputs if name in self._results]
 
-    def get_outputs_as_ortvaluevector(self) -> list[Any]:
-        return [each._get_c_value() for each in self._results]
+    def get_outputs_as_ortvaluevector(self) -> Any:
+        vector = ort.capi.onnxruntime_pybind11_state.OrtValueVector()
+        for each in self.get_outputs():
+            vector.push_back(each._get_c_value())
+        return vector
 
     def copy_outputs_to_cpu(self) -> list[NDArray[Any]]:
-        return [np.array(each.numpy()) for each in self._results]
+        return [np.array(each.numpy()) for each in self.get_outputs()]
 
     def run_shared(self, run: Callable[[list[str], dict[str, Any]], list[Any]]) -> None:
         for bound in (*self._inputs.values(), *self._outputs.values()):
@@ -103,16 +127,25 @@ class IOBinding(RealBinding):  # type: ignore[misc]
             raise
         except Exception as error:
             raise RuntimeError(f"Error in execution: {error}") from None
-        pairs = zip(self._outputs.items(), arrays, strict=True)
-        self._results = [_deliver(name, bound.value, array) for (name, bound), array in pairs]
+        for (name, bound), array in zip(self._outputs.items(), arrays, strict=True):
+            target, last = bound.value, self._results.get(name)
+            if target is None and last is not None and last.shape() == list(array.shape):
+                target = last  # onnxruntime writes over the output that it made last time.
+            self._results[name] = _deliver(name, target, array)
 
-    def run_in_process(self, session: Any, run: Callable[[Any], None]) -> None:
-        """For a session that has moved into this process since the binding was made."""
-        real = RealBinding(session)
-        for name, bound in (*self._inputs.items(), *self._outputs.items()):
-            getattr(real, bound.method)(name, *bound.arguments)
-        run(real)
-        self._results = real.get_outputs()
+    def move_in_process(self) -> None:
+        """Become onnxruntime's own binding, with the same things bound."""
+        session, bindings = self.session, [*self._inputs.items(), *self._outputs.items()]
+        self.__class__ = RealBinding
+        RealBinding.__init__(self, session)
+        for name, bound in bindings:
+            getattr(self, bound.method)(name, *bound.arguments)
+
+    def _bind_input(self, name: str, bound: _Bound) -> None:
+        taken = *self.session.get_inputs(), *self.session.get_overridable_initializers()
+        if name not in [each.name for each in taken]:
+            raise RuntimeError(f"Failed to bind input: the model has no input {name!r}")
+        self._inputs[name] = bound
 
 
 def _of_value(method: str, ortvalue: Any) -> _Bound:

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -127,6 +128,11 @@ def _start(address: UnixAddress) -> None:
     with on_demand.starting():
         if not address.probe():
             return
+        if limit := _lasting_limit():
+            raise Unavailable(
+                f"no daemon answers, and one that this process started would keep its {limit} "
+                "for other programs too; start one with `inferd`"
+            )
         with no_fork:  # A child's copy of the far end would hide the daemon's death.
             ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
             with theirs, (log := on_demand.folder() / "inferd.log").open("w") as file:
@@ -146,6 +152,19 @@ def _start(address: UnixAddress) -> None:
             outcome, _, detail = ours.recv(1 << 16).decode().partition(" ")
     if outcome != "ready" and address.probe():
         raise Unavailable(f"no daemon answers, and one did not start: {detail or f'see {log}'}")
+
+
+def _lasting_limit() -> str:
+    """One that a daemon could not lift. What holds for the whole login session is no objection."""
+    resource = late_import("resource")
+    for name, what in on_demand.LIMITS.items():
+        with suppress(OSError):  # The session's leader has gone, or is another user's.
+            own, usual = (
+                resource.prlimit(p, getattr(resource, name))[1] for p in (0, os.getsid(0))
+            )
+            if own not in (usual, resource.RLIM_INFINITY):
+                return f"limit on {what}"
+    return ""
 
 
 def _command() -> tuple[list[str], dict[str, str]]:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from inferd import errors, sources
 from inferd.dropin import daemon, options, recording, values
-from inferd.dropin.binding import IOBinding
+from inferd.dropin.binding import IOBinding, is_for_shared
 from inferd.dropin.recording import Snapshot
 from inferd.dropin.runtime import RealSession, Unshareable, ort
 from inferd.dropin.shared import SharedModel
@@ -31,7 +31,8 @@ _OWN_ATTRIBUTES = _ONLY_IN_PROCESS | {
     *("_inputs_meta", "_outputs_meta", "_overridable_initializers", "_model_meta"),
     *("_providers", "_provider_options", "_fallback_providers", "_enable_fallback"),
     *("_profiling_start_time_ns", "_read_config_from_model", "_from_model_package"),
-    *("_captured_graph_bindings", "_arguments", "_shared_model", "_tally", "_moving"),
+    "_captured_graph_bindings",
+    *(f"_InferenceSession__{name}" for name in ("arguments", "shared_model", "tally", "moving")),
 }
 """All others are a subclass's or the program's, and are pickled."""
 _said: set[str] = set()
@@ -57,8 +58,8 @@ class InferenceSession(RealSession):  # type: ignore[misc]
     One that cannot runs in this process, and a line on standard error says why.
     """
 
-    _shared_model: SharedModel | None = None
-    _tally = Tally("", "")
+    __shared_model: SharedModel | None = None
+    __tally = Tally("", "")
 
     def __init__(
         self,
@@ -74,22 +75,22 @@ class InferenceSession(RealSession):  # type: ignore[misc]
         self._model_bytes = path_or_bytes if is_bytes else None
         self._model_path = None if is_bytes else os.fspath(path_or_bytes)
         self._enable_fallback = int(kwargs.get("enable_fallback", 1)) == 1
-        self._from_model_package, self._moving = False, threading.RLock()
+        self._from_model_package, self.__moving = False, threading.RLock()
         source = path_or_bytes if isinstance(path_or_bytes, bytes) else _absolute(path_or_bytes)
         snapshot = recording.snapshot(sess_options)
-        self._arguments = _Arguments(source, snapshot, providers, provider_options, kwargs)
-        self._shared_model = None
+        self.__arguments = _Arguments(source, snapshot, providers, provider_options, kwargs)
+        self.__shared_model = None
         try:
-            self._share()
+            self.__share()
             return
         except Unshareable as reason:
             why = str(reason)
-        self._open_in_process(why, path_or_bytes, sess_options)
+        self.__open_in_process(why, path_or_bytes, sess_options)
 
     @property
     def shared_name(self) -> str | None:
         """The model's name in the daemon, or None if it runs in this process."""
-        return shared.model.name if (shared := self._shared_model) else None
+        return shared.model.name if (shared := self.__shared_model) else None
 
     def get_inputs(self) -> list[NodeArg]:
         return self._inputs_meta
@@ -119,21 +120,21 @@ class InferenceSession(RealSession):  # type: ignore[misc]
         self._enable_fallback = True
 
     def end_profiling(self) -> str:
-        return "" if self._shared_model else str(super().end_profiling())
+        return "" if self.__shared_model else str(super().end_profiling())
 
     def get_profiling_start_time_ns(self) -> int:
-        return 0 if self._shared_model else int(super().get_profiling_start_time_ns())
+        return 0 if self.__shared_model else int(super().get_profiling_start_time_ns())
 
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
-        given = self._arguments._replace(providers=providers, provider_options=provider_options)
-        self._arguments = given
-        if not self._shared_model:
+        given = self.__arguments._replace(providers=providers, provider_options=provider_options)
+        self.__arguments = given
+        if not self.__shared_model:
             super().set_providers(providers, provider_options)
             return
         try:
-            self._share(self._shared_model)
+            self.__share(self.__shared_model)
         except Unshareable as reason:
-            self._move_in_process(str(reason))
+            self.__move_in_process(str(reason))
 
     def run(
         self,
@@ -141,7 +142,7 @@ class InferenceSession(RealSession):  # type: ignore[misc]
         input_feed: Mapping[str, Any],
         run_options: Any = None,
     ) -> list[Any]:
-        return self._either(
+        return self.__either(
             lambda shared: _run(shared, run_options, output_names, input_feed),
             lambda: RealSession.run(self, output_names, input_feed, run_options),
         )
@@ -153,7 +154,7 @@ class InferenceSession(RealSession):  # type: ignore[misc]
         run_options: Any = None,
     ) -> list[Any]:
         arguments = output_names, input_dict_ort_values
-        return self._either(
+        return self.__either(
             lambda shared: [*map(values.to_ortvalue, _run_plain(shared, run_options, *arguments))],
             lambda: RealSession.run_with_ort_values(self, *arguments, run_options),
         )
@@ -162,19 +163,17 @@ class InferenceSession(RealSession):  # type: ignore[misc]
         return IOBinding(self)
 
     def run_with_iobinding(self, iobinding: Any, run_options: Any = None) -> None:
-        def in_process(binding: Any) -> None:
-            RealSession.run_with_iobinding(self, binding, run_options)
+        def in_daemon(shared: SharedModel) -> None:
+            if not (is_for_shared(iobinding) and iobinding.session is self):
+                raise ValueError("IOBinding must be used with the session that created it.")
+            iobinding.run_shared(partial(_run_plain, shared, run_options))
 
-        def refuse(_: SharedModel) -> None:
-            raise ValueError("IOBinding must be used with the session that created it.")
+        def in_process() -> None:
+            if is_for_shared(iobinding):
+                iobinding.move_in_process()
+            RealSession.run_with_iobinding(self, iobinding, run_options)
 
-        if isinstance(iobinding, IOBinding):
-            self._either(
-                lambda shared: iobinding.run_shared(partial(_run_plain, shared, run_options)),
-                lambda: iobinding.run_in_process(self, in_process),
-            )
-        else:
-            self._either(refuse, lambda: in_process(iobinding))
+        self.__either(in_daemon, in_process)
 
     def run_async(
         self,
@@ -191,38 +190,39 @@ class InferenceSession(RealSession):  # type: ignore[misc]
                 outputs, error = [], str(failure)
             callback(outputs, user_data, error)
 
-        if shared := self._shared_model:
+        if shared := self.__shared_model:
             values.check_required(shared.inputs, feed := dict(input_feed))
             threading.Thread(target=run, daemon=True).start()
         else:
             super().run_async(output_names, input_feed, callback, user_data, run_options)
 
     def __getattr__(self, name: str) -> Any:
-        if name in _ONLY_IN_PROCESS and self._shared_model and ort:
-            self._move_in_process("the program uses a part of onnxruntime that needs it there")
+        if name in _ONLY_IN_PROCESS and self.__shared_model and ort:
+            self.__move_in_process("the program uses a part of onnxruntime that needs it there")
         return object.__getattribute__(self, name)
 
     def __getstate__(self) -> dict[str, Any]:
-        arguments, shared = self._arguments, self._shared_model
+        arguments, shared = self.__arguments, self.__shared_model
         if arguments.options is None:
             raise pickle.PicklingError("this session's options were not recorded")
-        is_gone = (
-            shared and isinstance(arguments.source, str) and not shared.is_at(arguments.source)
-        )
-        if shared and is_gone and len(shared.files) == 1:
+        if shared and isinstance(arguments.source, str) and not shared.is_at(arguments.source):
+            if len(shared.files) > 1:
+                raise pickle.PicklingError(f"{arguments.source} has changed since it was opened")
             with shared.copied() as path:
                 arguments = arguments._replace(source=Path(path).read_bytes())
         kept = {name: value for name, value in vars(self).items() if name not in _OWN_ATTRIBUTES}
-        return kept | {"_arguments": arguments}
+        return kept | {"_InferenceSession__arguments": arguments}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        source, snapshot, providers, provider_options, keywords = state["_arguments"]
+        source, snapshot, providers, provider_options, keywords = state[
+            "_InferenceSession__arguments"
+        ]
         given = snapshot.restore() if ort else None
         InferenceSession.__init__(self, source, given, providers, provider_options, **keywords)
         self.__dict__.update(state)
 
-    def _share(self, before: SharedModel | None = None) -> None:
-        source, snapshot, providers, provider_options, keywords = self._arguments
+    def __share(self, before: SharedModel | None = None) -> None:
+        source, snapshot, providers, provider_options, keywords = self.__arguments
         wanted = options.from_session_options(snapshot, keywords)
         try:
             choice = options.choose_provider(wanted, providers, provider_options, daemon.devices)
@@ -239,33 +239,35 @@ class InferenceSession(RealSession):  # type: ignore[misc]
         self._model_meta = ModelMetadata.of(model)
         self._providers, self._provider_options = list(choice.providers), choice.providers
         self._sess_options = snapshot.restore() if ort and snapshot else None
-        self._tally = Tally(self._arguments.label, f"{model.name} on {model.device}")
-        self._shared_model = shared
+        self.__tally = Tally(self.__arguments.label, f"{model.name} on {model.device}")
+        self.__shared_model = shared
+        if model.version > 1 and not model.programs:
+            _say(f"{self.__arguments.label} runs as {model.source}, which an operator chose")
 
-    def _either(self, shared: Callable[[SharedModel], T], in_process: Callable[[], T]) -> T:
+    def __either(self, shared: Callable[[SharedModel], T], in_process: Callable[[], T]) -> T:
         start = time.perf_counter()
         try:
-            if model := self._shared_model:
+            if model := self.__shared_model:
                 try:
                     return shared(model)
                 except Unshareable as reason:
                     why = str(reason)
-                self._move_in_process(why)
+                self.__move_in_process(why)
             return in_process()
         finally:
-            self._tally.add(time.perf_counter() - start)
+            self.__tally.add(time.perf_counter() - start)
 
-    def _move_in_process(self, why: str) -> None:
-        with no_fork, self._moving, ExitStack() as stack:
-            if shared := self._shared_model:
-                source, path = self._arguments.source, self._model_path
+    def __move_in_process(self, why: str) -> None:
+        with no_fork, self.__moving, ExitStack() as stack:
+            if shared := self.__shared_model:
+                source, path = self.__arguments.source, self._model_path
                 if isinstance(source, str) and not shared.is_at(source):
                     source = stack.enter_context(shared.copied())
-                self._open_in_process(why, source, self._sess_options)
-                self._model_path, self._shared_model = path, None
+                self.__open_in_process(why, source, self._sess_options)
+                self._model_path, self.__shared_model = path, None
 
-    def _open_in_process(self, why: str, source: Any, sess_options: Any) -> None:
-        given = self._arguments
+    def __open_in_process(self, why: str, source: Any, sess_options: Any) -> None:
+        given = self.__arguments
         if not ort:
             raise errors.FailedPrecondition(
                 f"{given.label} cannot be shared: {why}. To run it in this process, "
@@ -273,11 +275,15 @@ class InferenceSession(RealSession):  # type: ignore[misc]
             )
         providers = given.providers, given.provider_options
         RealSession.__init__(self, source, sess_options, *providers, **given.keywords)
-        self._tally = Tally(given.label, "in process", why)
-        if (line := printable(f"inferd: {given.label} runs in process: {why}")) not in _said:
-            _said.add(line)
-            if sys.stderr:
-                sys.stderr.write(line + "\n")
+        self.__tally = Tally(given.label, "in process", why)
+        _say(f"{given.label} runs in process: {why}")
+
+
+def _say(text: str) -> None:
+    if text not in _said:
+        _said.add(text)
+        if sys.stderr:
+            sys.stderr.write(printable(f"inferd: {text}") + "\n")
 
 
 def _absolute(path: Any) -> str:

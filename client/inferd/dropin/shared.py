@@ -1,5 +1,6 @@
 """This process's hold on a model in the daemon. Sessions of one model have one between them."""
 
+import copy
 import os
 import shutil
 import sys
@@ -34,6 +35,8 @@ _ATTEMPTS = 5
 _CALLERS_FAULT = (errors.RunFailed, errors.InvalidArgument, errors.Cancelled, errors.EngineCrashed)
 
 _held = weakref.WeakValueDictionary[bytes, "SharedModel"]()
+_lingering: dict[int, tuple[float, "SharedModel"]] = {}
+"""Each with the moment until which it is kept."""
 
 
 class SharedModel:
@@ -56,7 +59,6 @@ class SharedModel:
         )
         self._key, self._leasing = object(), threading.RLock()
         self._daemon: Daemon | None = None
-        self._linger_until = 0.0
         self._attach()
 
     @classmethod
@@ -65,7 +67,7 @@ class SharedModel:
         key = msgspec.json.encode([identity, os.environ.get("INFERD_ADDRESS")], order="sorted")
         if not (shared := _held.get(key)):
             shared = _held[key] = cls(source, options, is_bytes=is_bytes)
-        shared._linger()
+        _linger(shared)
         return shared
 
     def run(self, names: list[str], feed: dict[str, Any], run_options: Any) -> list[Any]:
@@ -82,6 +84,8 @@ class SharedModel:
             raise as_onnxruntime_raises(error) from None
         finally:
             daemon.waiter.current.run_options = None
+        if len(outputs) < len(names):  # One that is named twice comes as two values.
+            return [copy.deepcopy(outputs[name]) for name in names]
         return [outputs[name] for name in names]
 
     def is_at(self, path: str) -> bool:
@@ -97,8 +101,8 @@ class SharedModel:
         with late_import("tempfile").TemporaryDirectory(prefix="inferd-model-") as folder:
             for local in self.files:
                 (path := Path(folder, local.file.name)).parent.mkdir(parents=True, exist_ok=True)
-                with local.open() as original, path.open("wb") as copy:
-                    shutil.copyfileobj(original, copy)
+                with local.open() as original, path.open("wb") as file:
+                    shutil.copyfileobj(original, file)
             if not self.is_at(main := str(Path(folder, self.files[0].file.name))):
                 raise errors.FailedPrecondition(
                     f"{self._request.source} has been overwritten since its session was made"
@@ -148,26 +152,39 @@ class SharedModel:
             weakref.finalize(self, channel.drop, key).atexit = False
         return reached
 
-    def _linger(self) -> None:
-        async def let_go() -> None:
-            while (left := self._linger_until - time.monotonic()) > 0:
-                time.sleep(left)
 
-        now = time.monotonic()
-        is_lingering, self._linger_until = now < self._linger_until, now + _LINGER_SECONDS
-        if not is_lingering:
-            daemon.waiter.later(_LINGER_SECONDS, let_go)
+def _linger(shared: SharedModel) -> None:
+    async def let_go() -> None:
+        while (left := _lingering.get(key, (0, None))[0] - time.monotonic()) > 0:
+            time.sleep(left)
+        _lingering.pop(key, None)
+
+    is_new = (key := id(shared)) not in _lingering
+    _lingering[key] = time.monotonic() + _LINGER_SECONDS, shared
+    if is_new:
+        daemon.waiter.later(_LINGER_SECONDS, let_go)
 
 
 def _kept_open(local: LocalFile) -> LocalFile:
     if not isinstance(local.content, Path):
         return local
 
-    def reopen() -> BinaryIO:
-        return Path(f"/proc/self/fd/{descriptor}").open("rb")
+    def is_ours() -> bool:
+        """A program that turns itself into a daemon closes every descriptor, and reuses them."""
+        with suppress(OSError):
+            return os.path.samestat(os.fstat(descriptor), opened)
+        return False
 
-    descriptor = os.open(local.content, os.O_RDONLY)
-    weakref.finalize(reopen, os.close, descriptor).atexit = False
+    def reopen() -> BinaryIO:
+        return (Path(f"/proc/self/fd/{descriptor}") if is_ours() else path).open("rb")
+
+    def close() -> None:
+        if is_ours():
+            os.close(descriptor)
+
+    descriptor = os.open(path := local.content, os.O_RDONLY)
+    opened = os.fstat(descriptor)
+    weakref.finalize(reopen, close).atexit = False
     return local._replace(content=reopen)
 
 
@@ -175,6 +192,7 @@ def _forget_leases() -> None:
     """A child takes its own at its first call, so that it can outlive its parent."""
     for shared in _held.values():
         shared._daemon, shared._leasing = None, threading.RLock()
+    _lingering.clear()
 
 
 os.register_at_fork(after_in_child=_forget_leases)

@@ -23,6 +23,11 @@ class NodeArg:
         if "sequence" in spec.type or "map" in spec.type:
             self._shape = None
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """So that `isinstance` takes it for onnxruntime's."""
+        return ort.NodeArg if ort else NodeArg
+
     @property
     def shape(self) -> list[int | str | None]:
         return list(self._shape or ())

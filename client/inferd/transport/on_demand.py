@@ -9,6 +9,14 @@ from pathlib import Path
 from inferd.errors import FailedPrecondition
 from inferd.transport import addresses
 
+LIMITS = {
+    "RLIMIT_CPU": "CPU time",
+    "RLIMIT_AS": "memory",
+    "RLIMIT_DATA": "memory",
+    "RLIMIT_FSIZE": "the size of files",
+}
+"""A daemon must not inherit these from the program that starts it."""
+
 
 def folder() -> Path:
     """That of the user's socket."""

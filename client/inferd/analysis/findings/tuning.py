@@ -65,7 +65,8 @@ def unfused_attention(evidence: Evidence) -> Iterator[Finding]:
 def precision(evidence: Evidence) -> Iterator[Finding]:
     nodes = [n for n in evidence.nodes if n.op_type in _HEAVY and n.inputs.startswith("float32")]
     is_lossy = evidence.tuning and evidence.tuning.accuracy
-    if is_lossy or sum(node.macs for node in nodes) < _LEAST_MACS:
+    is_quantized = any(node.op_type == "DequantizeLinear" for node in evidence.nodes)
+    if is_lossy or is_quantized or sum(node.macs for node in nodes) < _LEAST_MACS:
         return
     lower = "INT8" if evidence.provider == timings.CPU else "float16"
     found = evidence.finding(

@@ -4,9 +4,11 @@ import ctypes
 import os
 import resource
 import signal
+import socket
 import sys
 import tempfile
-from contextlib import redirect_stdout
+from collections.abc import Callable
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -21,8 +23,10 @@ app = typer.Typer()
 
 _NOT_FOUND, _NOT_RUNNABLE = 127, 126
 _PR_SET_PDEATHSIG = 1
-_LEFT_ALONE = {signal.SIGKILL, signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
+_LEFT_ALONE = {signal.SIGKILL, signal.SIGSTOP, signal.SIGTSTP}
 """So that a shell's job control sees this process stop with the program."""
+_TERMINAL_STOPS = signal.SIGTTIN, signal.SIGTTOU
+_GROUP_SECONDS = 0.02
 
 
 @app.command(
@@ -49,6 +53,8 @@ def execute(
 ) -> None:
     """Run a program with its onnxruntime models in the daemon, which is started if need be."""
     variables = os.environ | installing.variables()
+    if b"\0LC_CTYPE=" not in b"\0" + Path("/proc/self/environ").read_bytes():
+        variables.pop("LC_CTYPE", None)  # Python sets it where there is no locale.
     variables[PROGRAM] = name or os.environ.get(PROGRAM) or program_name(words)
     if address or os.environ.get("INFERD_ADDRESS"):
         variables["INFERD_ADDRESS"] = str(addresses.find(address))
@@ -75,19 +81,52 @@ def _supervise(words: list[str], variables: dict[str, str]) -> int:
     taken = signal.valid_signals() - _LEFT_ALONE
     on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, taken)
-    if not (child := os.fork()):
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if not (child := _fork()):
         signal.signal(signal.SIGCHLD, on_child)
         signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
         _become(words, variables)
+    reached_group = _witness()
     while True:
-        arrived = signal.sigwaitinfo(taken)
-        if arrived.si_signo == signal.SIGCHLD:
+        number = (arrived := signal.sigwaitinfo(taken)).si_signo
+        if number == signal.SIGCHLD:
             ended, status = os.waitpid(child, os.WNOHANG)
             if ended:
                 return os.waitstatus_to_exitcode(status)
-        elif arrived.si_code <= 0 and arrived.si_pid != child:  # A terminal's reach it anyway.
-            os.kill(child, arrived.si_signo)
+            continue
+        has_it = reached_group(number) and os.getpgid(child) == os.getpgrp()
+        if arrived.si_code > 0 and number in _TERMINAL_STOPS:
+            signal.raise_signal(signal.SIGSTOP)
+        elif arrived.si_code <= 0 and arrived.si_pid != child and not has_it:
+            os.kill(child, number)
+
+
+def _fork() -> int:
+    """The child dies with this process."""
+    if not (child := os.fork()):
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    return child
+
+
+def _witness() -> Callable[[int], bool]:
+    """Gives a test of whether a signal went to the whole process group, and so to the program.
+
+    A signal does not say so itself, so a second child is asked whether it has had one too.
+    """
+    ours, theirs = socket.socketpair()
+    if not _fork():
+        ours.close()
+        while asked := theirs.recv(1):
+            theirs.send(bytes([bool(signal.sigtimedwait(asked, _GROUP_SECONDS))]))
+        os._exit(0)
+    theirs.close()
+
+    def ask(number: int) -> bool:
+        with suppress(OSError):
+            ours.send(bytes([number]))
+            return ours.recv(1) == b"\1"
+        return False
+
+    return ask
 
 
 def _print_report(folder: Path) -> None:
