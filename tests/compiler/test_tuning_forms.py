@@ -29,6 +29,8 @@ if "inferd_daemon.compiler" in sys.orig_argv:
     from inferd_daemon.compiler.tuning.contender import Contender
 
     def speed(self, mix):
+        if self.artifact.recipe.provider.library:
+            return 1.0
         size = max(map(os.path.getsize, self.artifact.seals))
         return (2 if b'"op_type":"Attention"' in gzip.decompress(self.artifact.graph) else 1) / size
 
@@ -231,6 +233,23 @@ def test_the_findings_on_minilm_lead_to_fusions_that_are_exact_for_any_mask(
     assert (after.producer, after.outputs) == (before.producer, before.outputs)
     assert after.batching.enabled
     assert [f.kind for f in client.profile(name, feed)[1].report().findings] == ["precision"]
+
+
+def test_a_plugin_that_lists_the_cpu_is_tried_and_served(daemon, start_daemon, optional, quantized):
+    """QNN's emulator stands in for OpenVINO, which lists only Intel's CPUs."""
+    backend = optional("onnxruntime_qnn").get_qnn_htp_path()
+    config = f"""[providers.openvino]
+    package = "onnxruntime_qnn"
+    options = {{ backend_path = "{backend}" }}"""
+    own = start_daemon(config=config, env={"PYTHONPATH": daemon.env["PYTHONPATH"]}, cores=1)
+    (client := own.connect()).load(quantized["conv_qdq_fused"], "m")
+    feeds = [quantized_models.feed("conv", seed) for seed in range(20)]
+    report = client.tune("m", feeds, min_cosine=0.99, **QUICK)
+    hints = [t.options.provider_options["load_config"] for t in report.trials if t.options.provider]
+    assert ["f32" in hints[0], "bf16" in hints[1]] == [True, True]
+    own.restart()
+    client.infer("m", feeds[0])
+    assert client.model("m").provider == report.best.options.provider == "openvino"
 
 
 ANSWERING = """

@@ -295,3 +295,22 @@ def test_the_budget_evicts_the_least_recently_used_model(start_daemon, load):
     for name in "cba":  # With no compiler, which also has models evicted.
         assert_close(client.infer(name, {"x": x})["y"], expected[name])
     wait_until(lambda: [client.model(name).state for name in "ac"] == ["warm", "cold"])
+
+
+@pytest.mark.only("cuda", "webgpu")
+def test_tuning_tries_float16_and_the_devices_other_ways(part, client, real_provider):
+    client.load(
+        models.convolutional(), "m", device=part.device, options={"dimensions": {"batch": 1}}
+    )
+    feeds = [models.images(seed=seed) for seed in range(20)]
+    trials = client.tune("m", feeds, min_cosine=0.99, duration="50ms", budget="40s").trials
+    (half,) = (
+        trial for trial in trials if trial.form == "float16" and not trial.options.cuda_graph
+    )
+    assert half.accuracy.cosine > 0.999
+    assert [trial for trial in trials if trial.reason] == []
+    assert part.provider != "cuda" or any(trial.options.cuda_graph for trial in trials)
+    found, expected = client.infer("m", feeds[0]), on_cpu(models.convolutional())(feeds[0])
+    np.testing.assert_allclose(
+        *(next(iter(each.values())) for each in (found, expected)), atol=0.05
+    )
