@@ -85,7 +85,7 @@ bench-gpu:
 	$(GPU_KIT) bench --wheels $(WHEELS) $(FLAGS)
 
 soak: $(VENV)/.installed
-	PYTHONPATH=tests/support $(BIN)/python -m soak
+	PYTHONPATH=tests/support $(BIN)/python -m soak $(KILLS:%=--kills %)
 
 # So short a life is mostly warm-up, so only a gross leak shows.
 soak-short: $(VENV)/.installed

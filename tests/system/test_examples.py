@@ -1,15 +1,20 @@
 """The programs in examples/, run as a user would."""
 
 import asyncio
+import os
 import re
+import socket
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
+from huggingface_hub import constants
 
 import small_models
-from harness import environment
+from harness import BIN, environment, wait_until
+from programs import User, finish
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -72,9 +77,39 @@ def test_whisper_hears_what_piper_says_and_what_onnxruntime_hears(optional):
     assert "Time in 1 session" in said
 
 
-def test_the_readmes_first_commands_run(start_daemon, minilm, tmp_path):
-    block = (EXAMPLES.parent / "README.md").read_text().split("```")[1]
-    daemon, commands = start_daemon(), re.findall("^infer-ctl (.*)", block, re.M)
-    *_, report = (daemon.ctl(*command.split(), cwd=tmp_path).stdout for command in commands)
-    assert "1 run of minilm" in report
+APP = """
+import numpy as np, onnxruntime
+session, ids = onnxruntime.InferenceSession({!r}), np.ones((1, 8), np.int64)
+def app(environ, respond):
+    session.run(None, dict.fromkeys(["input_ids", "attention_mask", "token_type_ids"], ids))
+    respond("200 OK", [])
+    return [session.shared_name.encode()]
+"""
+
+
+def test_the_readmes_first_commands_run(minilm, optional):
+    def ctl(command):
+        return finish(user.start(BIN / "infer-ctl", *command.split()))[0]
+
+    optional("gunicorn")
+    text = (EXAMPLES.parent / "README.md").read_text().partition("\n## ")[0]
+    serve, start, stop, show, load, call = re.findall("^infer-ctl ([^#\n]*)", text, re.M)
+    path = f"{BIN}:{os.environ['PATH']}"
+    with closing(User(PATH=path, GUNICORN_CMD_ARGS="--bind=unix:web.sock")) as user:
+        user.env["HF_HUB_CACHE"] = constants.HF_HUB_CACHE
+        (user.home / "app.py").write_text(APP.format(str(minilm)))
+        server = user.start(BIN / "infer-ctl", *serve.replace("-w 8", "-w 2").split())
+        wait_until(lambda: user.daemon_pid)
+        ctl(start)
+        with socket.socket(socket.AF_UNIX) as web:
+            web.connect(str(user.home / "web.sock"))
+            web.sendall(b"GET / HTTP/1.0\r\n\r\n")
+            name = web.makefile().read().split()[-1]
+        ctl(stop)
+        report = ctl(show)
+        assert f"1 run of {name}" in report
+        ctl(load)
+        assert "last_hidden_state" in ctl(call)
+        server.terminate()
+        finish(server)
     assert "MatMul" in report
