@@ -177,6 +177,7 @@ class TuneReport(Struct, frozen=True, kw_only=True):
     memory: int = 0
     notes: tuple[str, ...] = ()
     file: File | None = None
+    cut_short: bool = False
 
 
 class ModelVersion(Struct, frozen=True):

@@ -62,6 +62,21 @@ def mlp(seed=0, outlier=0.0, last=SIZE, operator="MatMul"):
     )
 
 
+WEIGHTS = {"w": RANDOM.standard_normal((SIZE, SIZE), np.float32), "one": [1]}
+SCORES = small_models.model(
+    f"""(float[N,{SIZE}] x) => (float[N] y) {{
+        h = MatMul(x, w)  y = ReduceMax<keepdims = 0>(h, one)
+    }}""",
+    WEIGHTS,
+)
+LABELS = small_models.model(
+    f"""(float[N,{SIZE}] x) => (float[N,{SIZE}] y, int64[N,1] label) {{
+        y = MatMul(x, w)  label = ArgMax<axis = 1>(y)
+    }}""",
+    WEIGHTS,
+)
+
+
 def cosine(a, b):
     return float(a.ravel() @ b.ravel() / np.linalg.norm(a) / np.linalg.norm(b))
 
@@ -70,11 +85,12 @@ def answer(client, name):
     return client.infer(name, FEEDS[0])["y"]
 
 
+@pytest.mark.parametrize("source", [SCORES, LABELS], ids=["scores", "labels"])
 def test_with_no_tolerance_nothing_moves_and_the_report_says_what_one_would_buy(
-    daemon, client, name, tmp_path, capsys
+    daemon, client, name, tmp_path, capsys, source
 ):
     ctl = InProcess(capsys, "--address", daemon.address)
-    client.load(mlp(), name)
+    client.load(source, name)
     before = answer(client, name)
     for number, feed in enumerate(FEEDS):
         np.savez(tmp_path / f"{number}.npz", **feed)
@@ -86,7 +102,9 @@ def test_with_no_tolerance_nothing_moves_and_the_report_says_what_one_would_buy(
     np.testing.assert_array_equal(answer(client, name), before)
     offer = printed.splitlines()[-1].partition(",")[0].split()[1:]
     assert "Stored, and in use: 4-bit weights" in ctl(*words, *offer).out
-    assert "as 4-bit weights, at cosine 0.9" in ctl("model", "show", name).out
+    assert "as 4-bit weights, at " in ctl("model", "show", name).out
+    assert "The earlier tuning stays" in ctl(*words, "--budget", "1ms").out
+    assert client.model(name).tuning
 
 
 def test_the_winner_is_swapped_in_saved_kept_traced_and_undone(daemon, name, tmp_path):
@@ -158,6 +176,7 @@ def test_agreement_counts_top_classes_and_the_rows_of_one_call_count_singly(clie
         (mlp(), {"min_cosine": 98}, "at most 1, such as 0.98"),
         (mlp(), {"max_error": float("nan")}, "a number from 0"),
         (mlp(last=1), {}, "one value for each item.*--max-error"),
+        (SCORES, {"inputs": [{"x": np.tile(f["x"], (3, 1))} for f in FEEDS]}, "one value for each"),
     ],
     ids=lambda each: each[:20] if isinstance(each, str) else "",
 )
@@ -277,6 +296,8 @@ def test_only_the_named_programs_get_a_lossy_form_or_trimming(daemon, client, ca
         assert "only for rough" in ctl("model", "show", name).out
         with pytest.raises(inferd.FailedPrecondition, match="only for rough"):
             client.rollback(name, 2)
+        with pytest.raises(inferd.FailedPrecondition, match="one at a time"):
+            client.tune(name, FEEDS, programs=["rough", "program1.py"])
         daemon.restart()
         assert ask(user.start_python(ANSWERING, "--name", "rough"), line) == lossy
         assert (ask(named, line), ask(other, line)) == (lossy, exact)
@@ -294,3 +315,21 @@ def test_only_the_named_programs_get_a_lossy_form_or_trimming(daemon, client, ca
         assert ask(named, line) == exact
         ctl(*words, "--program", "rough")
         assert ask(named, line) != exact == ask(other, line)
+        ctl(*words[:-1], "")
+        assert ask(named, line) == exact
+
+
+def test_a_programs_workers_have_its_name_and_its_other_children_their_own(daemon, client):
+    code = """
+        import multiprocessing, subprocess, onnxruntime
+        if __name__ == "__main__":
+            (worker := multiprocessing.get_context("spawn").Process()).start()
+            worker.join()
+            subprocess.run([sys.executable, "child.py"], check=True)
+        else:
+            print(onnxruntime.InferenceSession("m.onnx").shared_name)
+    """
+    with closing(User(daemon.address)) as user:
+        (user.home / "m.onnx").write_bytes(mlp(4))
+        (user.home / "child.py").write_text("import onnxruntime as o; o.InferenceSession('m.onnx')")
+        assert client.model(user.python(code)[0].strip()).used_by == ("child.py", "program0.py")

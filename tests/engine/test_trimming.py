@@ -7,9 +7,10 @@ import pytest
 
 import inferd
 from command_line import InProcess
-from small_models import encoder, in_process, padded, relu
+from small_models import encoder, in_process, model, padded, relu
 
 TRIM = {"trim_padding": "mask"}
+MEAN = "m = ReduceMean<keepdims = 0>(kept, one)"
 
 
 def run_lengths(client, name, *feeds):
@@ -43,7 +44,7 @@ def test_any_other_mask_runs_whole(client, name, mask):
 
 
 @pytest.mark.parametrize(
-    "model",
+    "source",
     [
         encoder(pooled="ReduceMean<keepdims = 0>(kept, one)"),
         # Padding's id is 0, so only a made-up input shows that this one ignores the mask.
@@ -51,15 +52,20 @@ def test_any_other_mask_runs_whole(client, name, mask):
             "f = Cast<to = 1>(ids)  g = Unsqueeze(f, two)  all = Mul(h, g)",
             "ReduceSum<keepdims = 0>(all, one)",
         ),
+        encoder(
+            f"{MEAN}  ban = Constant<value = float[8] {{-1e9, 0, 0, 0, 0, 0, 0, 0}}>()",
+            "Add(m, ban)",
+        ),
+        encoder(MEAN, "Sign(m)"),
     ],
-    ids=["divides by the length", "ignores the mask"],
+    ids=["divides by the length", "ignores the mask", "has a huge constant", "gives labels"],
 )
-def test_a_model_that_padding_affects_is_never_trimmed(client, name, model):
-    client.load(model, name, options=TRIM)
+def test_a_model_that_padding_affects_is_never_trimmed(client, name, source):
+    client.load(source, name, options=TRIM)
     outputs, lengths = run_lengths(client, name, padded(5), padded(5))
     assert {*lengths} == {32}
     for each in outputs:
-        np.testing.assert_array_equal(each["h"], in_process(model, padded(5))["h"])
+        np.testing.assert_array_equal(each["h"], in_process(source, padded(5))["h"])
 
 
 def test_one_length_proves_nothing_of_another(client, name):
@@ -69,8 +75,8 @@ def test_one_length_proves_nothing_of_another(client, name):
 
 
 def test_calls_of_different_lengths_share_a_batch_if_they_are_padded(client, name):
-    model = client.load(encoder(), name, options=TRIM | {"pad_batches": True, "parallel_runs": 1})
-    assert model.batching.any_shape  # In spite of its Range.
+    loaded = client.load(encoder(), name, options=TRIM | {"pad_batches": True, "parallel_runs": 1})
+    assert loaded.batching.any_shape  # In spite of its Range.
     feeds = [padded(n, whole=whole, seed=n) for n, whole in [(3, 40), (9, 9), (12, 64), (16, 20)]]
     alone, _ = run_lengths(client, name, *feeds)
     assert run_lengths(client, name, *feeds)[1] == [16] * 4
@@ -110,6 +116,9 @@ def test_an_input_that_is_no_mask_is_refused_and_changes_nothing(client, name):
     assert client.model(name).version == 1
     with pytest.raises(inferd.InvalidArgument, match="the model has none"):
         client.load(relu(), name, options={"trim_padding": "x"})
+    labels = model("(int64[N,M] mask) => (int64[N,1] y) { y = ArgMin<axis = 1>(mask) }")
+    with pytest.raises(inferd.InvalidArgument, match="could agree by chance"):
+        client.load(labels, name, options=TRIM)
     with pytest.raises(inferd.InvalidArgument, match="works with trim_padding"):
         client.load(encoder(), name, options={"pad_batches": True})
     with pytest.raises(inferd.InvalidArgument, match="no programs share"):

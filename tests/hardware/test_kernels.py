@@ -71,7 +71,9 @@ def test_each_of_two_captures_gives_the_operators_gpu_time(client, load):
         assert max(each.gpu_us or 0 for each in operators if "MatMul" in each.op_type) > 0
 
 
-def test_a_graphs_replay_has_kernels_and_the_same_answer_once_cupti_has_left(part, client, load):
+def test_a_graphs_replay_has_kernels_and_the_same_answer_once_cupti_has_left(
+    client, load, real_provider
+):
     load(client, models.convolutional(), cuda_graph=True, dimensions={"batch": 1})
     before = client.infer("m", feed := models.images())["y"]
     traced(client, feed)

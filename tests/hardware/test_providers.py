@@ -174,10 +174,11 @@ def test_large_inputs_of_changing_sizes_reach_the_device_whole(client, load):
 
 @pytest.mark.only("cuda")
 def test_a_call_too_large_for_the_device_evicts_fails_and_leaves_the_engine_up(
-    daemon, client, load
+    part, daemon, client, load
 ):
     load(client, NEGATE, "idle")
-    load(client, SPREAD)
+    # The stand-in allocates on the host, where the refusal would count as max_run_memory's.
+    load(client, SPREAD, provider_options={"gpu_mem_limit": str(MIB)} if part.is_fake else {})
     pid = daemon.engine_pid
     with pytest.raises(inferd.ResourceExhausted):
         spread(client, 1 << 40)

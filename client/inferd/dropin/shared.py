@@ -3,7 +3,6 @@
 import copy
 import os
 import shutil
-import sys
 import threading
 import time
 import weakref
@@ -55,7 +54,7 @@ class SharedModel:
             options=options,
             temporary=is_bytes,
             has_seed=recording.has_seed,
-            program=printable(os.environ.get(hook.PROGRAM) or hook.program_name(sys.orig_argv)),
+            program=printable(hook.program_name()),
         )
         self._key, self._leasing = object(), threading.RLock()
         self._daemon: Daemon | None = None

@@ -1,7 +1,7 @@
 """Making onnxruntime's programs use inferd, and the variables that tell their processes how."""
 
-import re
-from collections.abc import Sequence
+import os
+import sys
 from pathlib import PurePath
 
 PREFIX = "INFERD_EXEC_"
@@ -12,13 +12,7 @@ PROGRAM = "INFERD_PROGRAM"
 """The name by which an operator can give this program a version of a model to itself."""
 
 
-def program_name(command: Sequence[str]) -> str:
-    """The command's own name or, if that is Python, the name of its script or module."""
-    first, *words = command or [""]
-    if re.fullmatch(r"python[\d.]*", name := PurePath(first).name):
-        for before, word in zip(command, words, strict=False):
-            if before == "-c":
-                break
-            if not word.startswith("-") and before not in ("-W", "-X"):
-                return PurePath(word).name
-    return name
+def program_name() -> str:
+    """That of this process's script or module, which multiprocessing's children share."""
+    script = PurePath(sys.argv[0] if sys.argv and sys.argv[0] not in ("", "-", "-c") else "python")
+    return os.environ.get(PROGRAM) or (script.parent if script.stem == "__main__" else script).name

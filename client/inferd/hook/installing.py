@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from inferd.hook import DAEMON_PYTHON, PROGRAM, program_name
+from inferd.hook import DAEMON_PYTHON
 from inferd.hook.site import sitecustomize
 
 
@@ -15,7 +15,6 @@ def install() -> None:
     Call it before anything runs `from onnxruntime import InferenceSession`.
     """
     os.environ.update(variables())
-    os.environ.setdefault(PROGRAM, program_name(sys.orig_argv))
     sitecustomize.watch()
 
 

@@ -28,15 +28,15 @@ from inferd.v1 import inference_pb2 as inferd_dot_v1_dot_inference__pb2
 from inferd.v1 import models_pb2 as inferd_dot_v1_dot_models__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16inferd/v1/tuning.proto\x12\tinferd.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x15inferd/v1/blobs.proto\x1a\x19inferd/v1/inference.proto\x1a\x16inferd/v1/models.proto\"P\n\x10TuneModelRequest\x12#\n\x04head\x18\x01 \x01(\x0b\x32\x13.inferd.v1.TuneHeadH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04part\"\x87\x01\n\x08TuneHead\x12%\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x17.inferd.v1.InferRequest\x12\'\n\x07options\x18\x02 \x01(\x0b\x32\x16.inferd.v1.TuneOptions\x12+\n\nmore_calls\x18\x03 \x03(\x0b\x32\x17.inferd.v1.InferRequest\"\x92\x02\n\x0bTuneOptions\x12\"\n\x04goal\x18\x01 \x01(\x0e\x32\x0f.inferd.v1.GoalH\x00\x88\x01\x01\x12\x13\n\x0b\x63oncurrency\x18\x02 \x01(\r\x12+\n\x08\x64uration\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0f\n\x07\x64ry_run\x18\x04 \x01(\x08\x12&\n\ttolerance\x18\x05 \x01(\x0b\x32\x13.inferd.v1.Accuracy\x12)\n\x06\x62udget\x18\x06 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x10\n\x08programs\x18\x07 \x03(\t\x12\x0e\n\x06\x65xport\x18\x08 \x01(\x08\x12\x0e\n\x06random\x18\t \x01(\x08\x42\x07\n\x05_goal\"\x7f\n\x11TuneModelResponse\x12\'\n\x08progress\x18\x01 \x01(\x0b\x32\x13.inferd.v1.ProgressH\x00\x12\'\n\x06report\x18\x02 \x01(\x0b\x32\x15.inferd.v1.TuneReportH\x00\x12\x0f\n\x05\x63hunk\x18\x03 \x01(\x0cH\x00\x42\x07\n\x05\x65vent\"\xb2\x01\n\nTuneReport\x12 \n\x06trials\x18\x01 \x03(\x0b\x32\x10.inferd.v1.Trial\x12\x1f\n\x04\x62\x65st\x18\x02 \x01(\x0b\x32\x11.inferd.v1.Tuning\x12\x13\n\x0b\x63oncurrency\x18\x03 \x01(\r\x12\x0e\n\x06inputs\x18\x04 \x01(\r\x12\x0e\n\x06memory\x18\x05 \x01(\x04\x12\r\n\x05notes\x18\x06 \x03(\t\x12\x1d\n\x04\x66ile\x18\x07 \x01(\x0b\x32\x0f.inferd.v1.File\"\xf0\x01\n\x05Trial\x12(\n\x07options\x18\x01 \x01(\x0b\x32\x17.inferd.v1.ModelOptions\x12(\n\x07verdict\x18\x02 \x01(\x0e\x32\x17.inferd.v1.TrialVerdict\x12\x12\n\x05speed\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06reason\x18\x04 \x01(\t\x12\x0c\n\x04\x66orm\x18\x05 \x01(\t\x12\x14\n\x07speedup\x18\x06 \x01(\x01H\x01\x88\x01\x01\x12%\n\x08\x61\x63\x63uracy\x18\x07 \x01(\x0b\x32\x13.inferd.v1.Accuracy\x12\x0e\n\x06memory\x18\x08 \x01(\x04\x42\x08\n\x06_speedB\n\n\x08_speedup\"4\n\x12ResetTuningRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08programs\x18\x02 \x03(\t\"6\n\x13ResetTuningResponse\x12\x1f\n\x05model\x18\x01 \x01(\x0b\x32\x10.inferd.v1.Model*~\n\x0cTrialVerdict\x12\x1d\n\x19TRIAL_VERDICT_UNSPECIFIED\x10\x00\x12\x18\n\x14TRIAL_VERDICT_FASTER\x10\x01\x12\x19\n\x15TRIAL_VERDICT_DROPPED\x10\x02\x12\x1a\n\x16TRIAL_VERDICT_REJECTED\x10\x03\x32\xa9\x01\n\rTuningService\x12J\n\tTuneModel\x12\x1b.inferd.v1.TuneModelRequest\x1a\x1c.inferd.v1.TuneModelResponse(\x01\x30\x01\x12L\n\x0bResetTuning\x12\x1d.inferd.v1.ResetTuningRequest\x1a\x1e.inferd.v1.ResetTuningResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16inferd/v1/tuning.proto\x12\tinferd.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x15inferd/v1/blobs.proto\x1a\x19inferd/v1/inference.proto\x1a\x16inferd/v1/models.proto\"P\n\x10TuneModelRequest\x12#\n\x04head\x18\x01 \x01(\x0b\x32\x13.inferd.v1.TuneHeadH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04part\"\x87\x01\n\x08TuneHead\x12%\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x17.inferd.v1.InferRequest\x12\'\n\x07options\x18\x02 \x01(\x0b\x32\x16.inferd.v1.TuneOptions\x12+\n\nmore_calls\x18\x03 \x03(\x0b\x32\x17.inferd.v1.InferRequest\"\x92\x02\n\x0bTuneOptions\x12\"\n\x04goal\x18\x01 \x01(\x0e\x32\x0f.inferd.v1.GoalH\x00\x88\x01\x01\x12\x13\n\x0b\x63oncurrency\x18\x02 \x01(\r\x12+\n\x08\x64uration\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0f\n\x07\x64ry_run\x18\x04 \x01(\x08\x12&\n\ttolerance\x18\x05 \x01(\x0b\x32\x13.inferd.v1.Accuracy\x12)\n\x06\x62udget\x18\x06 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x10\n\x08programs\x18\x07 \x03(\t\x12\x0e\n\x06\x65xport\x18\x08 \x01(\x08\x12\x0e\n\x06random\x18\t \x01(\x08\x42\x07\n\x05_goal\"\x7f\n\x11TuneModelResponse\x12\'\n\x08progress\x18\x01 \x01(\x0b\x32\x13.inferd.v1.ProgressH\x00\x12\'\n\x06report\x18\x02 \x01(\x0b\x32\x15.inferd.v1.TuneReportH\x00\x12\x0f\n\x05\x63hunk\x18\x03 \x01(\x0cH\x00\x42\x07\n\x05\x65vent\"\xc5\x01\n\nTuneReport\x12 \n\x06trials\x18\x01 \x03(\x0b\x32\x10.inferd.v1.Trial\x12\x1f\n\x04\x62\x65st\x18\x02 \x01(\x0b\x32\x11.inferd.v1.Tuning\x12\x13\n\x0b\x63oncurrency\x18\x03 \x01(\r\x12\x0e\n\x06inputs\x18\x04 \x01(\r\x12\x0e\n\x06memory\x18\x05 \x01(\x04\x12\r\n\x05notes\x18\x06 \x03(\t\x12\x1d\n\x04\x66ile\x18\x07 \x01(\x0b\x32\x0f.inferd.v1.File\x12\x11\n\tcut_short\x18\x08 \x01(\x08\"\xf0\x01\n\x05Trial\x12(\n\x07options\x18\x01 \x01(\x0b\x32\x17.inferd.v1.ModelOptions\x12(\n\x07verdict\x18\x02 \x01(\x0e\x32\x17.inferd.v1.TrialVerdict\x12\x12\n\x05speed\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06reason\x18\x04 \x01(\t\x12\x0c\n\x04\x66orm\x18\x05 \x01(\t\x12\x14\n\x07speedup\x18\x06 \x01(\x01H\x01\x88\x01\x01\x12%\n\x08\x61\x63\x63uracy\x18\x07 \x01(\x0b\x32\x13.inferd.v1.Accuracy\x12\x0e\n\x06memory\x18\x08 \x01(\x04\x42\x08\n\x06_speedB\n\n\x08_speedup\"4\n\x12ResetTuningRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08programs\x18\x02 \x03(\t\"6\n\x13ResetTuningResponse\x12\x1f\n\x05model\x18\x01 \x01(\x0b\x32\x10.inferd.v1.Model*~\n\x0cTrialVerdict\x12\x1d\n\x19TRIAL_VERDICT_UNSPECIFIED\x10\x00\x12\x18\n\x14TRIAL_VERDICT_FASTER\x10\x01\x12\x19\n\x15TRIAL_VERDICT_DROPPED\x10\x02\x12\x1a\n\x16TRIAL_VERDICT_REJECTED\x10\x03\x32\xa9\x01\n\rTuningService\x12J\n\tTuneModel\x12\x1b.inferd.v1.TuneModelRequest\x1a\x1c.inferd.v1.TuneModelResponse(\x01\x30\x01\x12L\n\x0bResetTuning\x12\x1d.inferd.v1.ResetTuningRequest\x1a\x1e.inferd.v1.ResetTuningResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'inferd.v1.tuning_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_TRIALVERDICT']._serialized_start=1303
-  _globals['_TRIALVERDICT']._serialized_end=1429
+  _globals['_TRIALVERDICT']._serialized_start=1322
+  _globals['_TRIALVERDICT']._serialized_end=1448
   _globals['_TUNEMODELREQUEST']._serialized_start=143
   _globals['_TUNEMODELREQUEST']._serialized_end=223
   _globals['_TUNEHEAD']._serialized_start=226
@@ -46,13 +46,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TUNEMODELRESPONSE']._serialized_start=640
   _globals['_TUNEMODELRESPONSE']._serialized_end=767
   _globals['_TUNEREPORT']._serialized_start=770
-  _globals['_TUNEREPORT']._serialized_end=948
-  _globals['_TRIAL']._serialized_start=951
-  _globals['_TRIAL']._serialized_end=1191
-  _globals['_RESETTUNINGREQUEST']._serialized_start=1193
-  _globals['_RESETTUNINGREQUEST']._serialized_end=1245
-  _globals['_RESETTUNINGRESPONSE']._serialized_start=1247
-  _globals['_RESETTUNINGRESPONSE']._serialized_end=1301
-  _globals['_TUNINGSERVICE']._serialized_start=1432
-  _globals['_TUNINGSERVICE']._serialized_end=1601
+  _globals['_TUNEREPORT']._serialized_end=967
+  _globals['_TRIAL']._serialized_start=970
+  _globals['_TRIAL']._serialized_end=1210
+  _globals['_RESETTUNINGREQUEST']._serialized_start=1212
+  _globals['_RESETTUNINGREQUEST']._serialized_end=1264
+  _globals['_RESETTUNINGRESPONSE']._serialized_start=1266
+  _globals['_RESETTUNINGRESPONSE']._serialized_end=1320
+  _globals['_TUNINGSERVICE']._serialized_start=1451
+  _globals['_TUNINGSERVICE']._serialized_end=1620
 # @@protoc_insertion_point(module_scope)

@@ -75,7 +75,7 @@ class TuneModelResponse(_message.Message):
     def __init__(self, progress: _Optional[_Union[_models_pb2.Progress, _Mapping]] = ..., report: _Optional[_Union[TuneReport, _Mapping]] = ..., chunk: _Optional[bytes] = ...) -> None: ...
 
 class TuneReport(_message.Message):
-    __slots__ = ("trials", "best", "concurrency", "inputs", "memory", "notes", "file")
+    __slots__ = ("trials", "best", "concurrency", "inputs", "memory", "notes", "file", "cut_short")
     TRIALS_FIELD_NUMBER: _ClassVar[int]
     BEST_FIELD_NUMBER: _ClassVar[int]
     CONCURRENCY_FIELD_NUMBER: _ClassVar[int]
@@ -83,6 +83,7 @@ class TuneReport(_message.Message):
     MEMORY_FIELD_NUMBER: _ClassVar[int]
     NOTES_FIELD_NUMBER: _ClassVar[int]
     FILE_FIELD_NUMBER: _ClassVar[int]
+    CUT_SHORT_FIELD_NUMBER: _ClassVar[int]
     trials: _containers.RepeatedCompositeFieldContainer[Trial]
     best: _models_pb2.Tuning
     concurrency: int
@@ -90,7 +91,8 @@ class TuneReport(_message.Message):
     memory: int
     notes: _containers.RepeatedScalarFieldContainer[str]
     file: _blobs_pb2.File
-    def __init__(self, trials: _Optional[_Iterable[_Union[Trial, _Mapping]]] = ..., best: _Optional[_Union[_models_pb2.Tuning, _Mapping]] = ..., concurrency: _Optional[int] = ..., inputs: _Optional[int] = ..., memory: _Optional[int] = ..., notes: _Optional[_Iterable[str]] = ..., file: _Optional[_Union[_blobs_pb2.File, _Mapping]] = ...) -> None: ...
+    cut_short: bool
+    def __init__(self, trials: _Optional[_Iterable[_Union[Trial, _Mapping]]] = ..., best: _Optional[_Union[_models_pb2.Tuning, _Mapping]] = ..., concurrency: _Optional[int] = ..., inputs: _Optional[int] = ..., memory: _Optional[int] = ..., notes: _Optional[_Iterable[str]] = ..., file: _Optional[_Union[_blobs_pb2.File, _Mapping]] = ..., cut_short: bool = ...) -> None: ...
 
 class Trial(_message.Message):
     __slots__ = ("options", "verdict", "speed", "reason", "form", "speedup", "accuracy", "memory")

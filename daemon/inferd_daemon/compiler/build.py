@@ -183,8 +183,6 @@ def _describe(
         raise _NotSaved(difference)
     inputs = original.declared.inputs(ort_session)
     check_warmup_shapes(recipe.options, inputs)
-    if recipe.options.trim_padding:
-        trimming.check_mask(recipe.options.trim_padding, inputs, original.is_random)
     if run:
         with suppress(Exception):  # As in any warm-up, the model may not like made-up inputs.
             ort_session.run(None, random_inputs(inputs, shapes=recipe.options.warmup_shapes))
@@ -199,6 +197,8 @@ def _describe(
         session_memory=max(added, _MIN_MODEL_MEMORY),
         cpu_nodes=saving.nodes_left_on_cpu(ort_session, recipe.provider),
     )
+    if recipe.options.trim_padding:
+        trimming.check_model(recipe.options.trim_padding, description, original.is_random)
     if recipe.options.cuda_graph:
         _check_values_for_cuda_graph(description)
     return description

@@ -211,7 +211,8 @@ class Catalog:
             raise InvalidArgument("of these changes, only trim_padding can be for some programs")
         async with self._locks[name]:
             if change.trim_padding is not None:
-                await self._trim(self.registration(name), change.programs, change.trim_padding)
+                for group in self.registration(name).grouped(change.programs):
+                    await self._trim(self.registration(name), group, change.trim_padding)
             before = self.registration(name)
             after = _with_residency(before, change.pinned, change.keep_alive)
             if change.reinstate:
@@ -221,7 +222,7 @@ class Catalog:
                 await self._change(after, after.version())
             else:
                 self._commit(after)
-            return self.get(name, after.version_for(*change.programs).number)
+            return self.get(name, after.version_for(*change.programs[:1]).number)
 
     async def quarantine(self, name: str, number: int, reason: str) -> None:
         """Take a version out of service, even if the disk is too full to record that."""

@@ -1,6 +1,8 @@
 """The names that the daemon serves, as it stores them."""
 
-from collections.abc import Set
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence, Set
 from datetime import datetime
 
 from msgspec import Struct
@@ -78,9 +80,23 @@ class Registration(Struct, frozen=True, kw_only=True):
         raise NotFound(f"model {self.name!r} has no version {number}; it has {numbers}")
 
     def version_for(self, *programs: str) -> Version:
-        """The version that the first of these programs gets. With none, the current one."""
-        own = (each for each in self.versions if each.stands_for == self.current)
-        return next((each for each in own if {*programs[:1]} & {*each.programs}), self.version())
+        """The version that these programs get. With none, the current one."""
+        own = [each for each in self.versions if each.stands_for == self.current]
+        numbers = {next((v.number for v in own if name in v.programs), 0) for name in programs}
+        if len(numbers) > 1:
+            raise FailedPrecondition(
+                f"{' and '.join(programs)} get different versions of model {self.name!r}; "
+                "name them one at a time"
+            )
+        return self.version(*numbers)
+
+    def grouped(self, programs: Sequence[str]) -> list[list[str]]:
+        """The programs, by the version that they get. None means all, with [] for the current."""
+        own = (v.programs for v in self.versions if v.stands_for == self.current)
+        groups = defaultdict[int, list[str]](list)
+        for name in programs or itertools.chain(*own):
+            groups[self.version_for(name).number].append(name)
+        return [*groups.values(), *([] if programs else [[]])]
 
     def without(self, programs: Set[str]) -> "Registration":
         """A copy in which these programs get the current version."""

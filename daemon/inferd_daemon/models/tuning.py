@@ -92,7 +92,12 @@ class Tuner:
             report = replace(report, file=file if options.export else None)
             if report.best and report.best.form:
                 report = replace(report, best=replace(report.best, file=file))
-        if not options.dry_run:
+        earlier, stays = version.tunings.get(plan.engine.hello.fingerprint), options.dry_run
+        stays |= report.cut_short and not report.best
+        if earlier:
+            note = f"The earlier tuning {'stays' if stays else 'is gone'}: {earlier.describe()}."
+            report = replace(report, notes=(*report.notes, note))
+        if not stays:
             tunings = {**version.tunings, plan.engine.hello.fingerprint: report.best}
             kept = {key: tuning for key, tuning in tunings.items() if tuning}
             async with self._storing(replace(version, tunings=kept), report.best, folder):
@@ -101,16 +106,11 @@ class Tuner:
 
     async def reset(self, name: str, programs: Sequence[str]) -> Model:
         """With no programs named, it is for them all."""
-        versions = self._catalog.registration(name).versions
         self._catalog.check_programs(name, programs, changes_answers=False)
-        named = [[each for each in version.programs if each in programs] for version in versions]
-        groups = named if programs else [list(version.programs) for version in versions]
-        for group in [*filter(None, groups), *([] if programs else [[]])]:
+        for group in self._catalog.registration(name).grouped(programs):
             version = self._catalog.registration(name).version_for(*group)
-            await self._catalog.retune(name, version, {}, lambda _: None, group)
-        return self._catalog.get(
-            name, self._catalog.registration(name).version_for(*programs).number
-        )
+            model = await self._catalog.retune(name, version, {}, lambda _: None, group)
+        return model
 
     @asynccontextmanager
     async def _storing(

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from inferd_daemon.ipc.artifacts import Recipe
 from inferd_daemon.runtime.loading import provider_options
@@ -14,6 +15,7 @@ _ROUNDING = {2: 4e-3, 4: 2e-5, 8: 1e-11}
 _TF32 = _ROUNDING[2]
 """TF32 multiplies with the ten bits that a float16 has."""
 _BFLOAT16 = 8 * _TF32
+_HUGE, _APART = 9000, 30
 
 
 def first_difference(
@@ -50,7 +52,17 @@ def _difference(rounding: float, expected: Any, found: Any) -> str:
     finite = np.isfinite(expected)
     if not np.array_equal(expected[~finite], found[~finite], equal_nan=True):
         return "changes"
-    gap = np.abs(expected[finite].astype(float) - found[finite]).max(initial=0)
+    values = expected[finite].astype(float)
+    gaps = np.abs(values - found[finite])
     share = max(_ROUNDING[expected.itemsize], rounding if expected.itemsize <= 4 else 0)
-    allowed = share * np.abs(expected[finite]).max(initial=0)
-    return "" if gap <= allowed else f"changes by {gap:.2g}"
+    is_close = (gaps <= share * _scales(np.abs(values))).all()
+    return "" if is_close else f"changes by {gaps.max():.2g}"
+
+
+def _scales(sizes: NDArray[Any]) -> Any:
+    """The largest value, but for a mask's constant such as -1e9, which would hide any change."""
+    is_huge = sizes > _HUGE
+    usual = sizes[~is_huge].max(initial=0)
+    if sizes[is_huge].min(initial=np.inf) > _APART * usual > 0:
+        return np.maximum(sizes, usual)
+    return sizes.max(initial=0)

@@ -4,7 +4,7 @@ The first call of each length runs whole. That length is trimmed from then on on
 gives the same outputs, on that call's inputs and on made-up ones.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -14,7 +14,7 @@ from inferd.analysis.trace.format import Padding
 from inferd.errors import InvalidArgument
 from inferd.inputs.random import random_inputs
 from inferd.types import ValueSpec
-from inferd_daemon.ipc.artifacts import Artifact
+from inferd_daemon.ipc.artifacts import Artifact, Description
 from inferd_daemon.runtime.differences import first_difference
 
 Feed: TypeAlias = dict[str, Any]
@@ -87,9 +87,11 @@ class Trimmer:
             shapes[spec.name] = (1, *shape[1:]) if has_rows else shape
         made_up = random_inputs(self._specs, shapes=shapes, seed=cut.kept)
         made_up[self._mask][:] = np.arange(cut.whole) < cut.kept
-        proof = self._compare(cut, whole, run(names, self.trim(feed, cut))) and self._compare(
-            cut, run(names, made_up), run(names, self.trim(made_up, cut))
-        )
+        proof, expected = None, run(names, made_up)
+        if all(_tells_much(each) for each in expected):
+            proof = self._compare(cut, expected, run(names, self.trim(made_up, cut)))
+        if proof:
+            proof = self._compare(cut, whole, run(names, self.trim(feed, cut)))
         self.proofs[cut] = proof
         return proof
 
@@ -102,7 +104,13 @@ class Trimmer:
         return None if first_difference(self._recipe, cut.outputs, *restored) else proof
 
 
-def check_mask(name: str, inputs: Sequence[ValueSpec], is_random: bool) -> None:
+def check_model(name: str, description: Description, is_random: bool) -> None:
+    inputs = description.inputs
+    if coarse := [each for each in description.outputs if not each.type.startswith("float")]:
+        raise InvalidArgument(
+            f"trim_padding cannot be proved for output {coarse[0].name!r}, of {coarse[0].type}, "
+            "which could agree by chance; export the model with floats as its only outputs"
+        )
     if is_random:
         raise InvalidArgument("trim_padding cannot be proved for a model that draws random numbers")
     if name not in (masks := [spec.name for spec in inputs if _may_be_mask(spec)]):
@@ -124,6 +132,11 @@ def padding_of(feed: Feed, artifact: Artifact) -> Padding | None:
             kept = (not named and _used_length(mask)) or mask.shape[1]
             return Padding(spec.name, round(masked, 3), round(1 - kept / mask.shape[1], 3))
     return None
+
+
+def _tells_much(output: NDArray[Any]) -> bool:
+    """Labels and saturated values could agree by chance."""
+    return bool((np.abs(output - np.round(output)) > 0).any())
 
 
 def _may_be_mask(spec: ValueSpec) -> bool:

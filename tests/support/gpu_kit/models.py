@@ -111,11 +111,14 @@ def decoder() -> bytes:
 
 
 def quantized(width: int = 256) -> bytes:
-    """Two layers in the QDQ form, in symmetric int8, which is the kind that TensorRT takes."""
-    w = _Weights(step=np.float32(1 / 32), fine=np.float32(width**-0.5 / 73), zero=np.int8(0))
+    """Two layers in the QDQ form, in symmetric int8, which is the kind that TensorRT takes.
+
+    The weights have 7 bits, since a CPU without VNNI can overflow on more.
+    """
+    w = _Weights(step=np.float32(1 / 32), fine=np.float32(width**-0.5 / 36), zero=np.int8(0))
     body = "h0 = Identity(x)"
     for n, result in enumerate(["h1", "y"]):
-        w[f"w{n}"] = np.random.default_rng(n).integers(-127, 128, (width, width), np.int8)
+        w[f"w{n}"] = np.random.default_rng(n).integers(-63, 64, (width, width), np.int8)
         body += f"""
             q{n} = QuantizeLinear(h{n}, step, zero)  d{n} = DequantizeLinear(q{n}, step, zero)
             v{n} = DequantizeLinear(w{n}, fine, zero)  m{n} = MatMul(d{n}, v{n})

@@ -1,5 +1,6 @@
 """What a rule may look at."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
@@ -58,8 +59,13 @@ def check_outputs(arguments: str = "ORIGINAL.onnx NEW.onnx") -> str:
     )
 
 
+def program_flag(model: str) -> str:
+    """A model that programs share has a hash in its name, and changes only for those named."""
+    return " --program NAME" if re.search(r"-[0-9a-f]{12}(-[0-9a-f]{6})?$", model) else ""
+
+
 def tune_command(model: str, *, lossy: bool) -> str:
-    tolerance = " --min-cosine 0.99" if lossy else ""
+    tolerance = f" --min-cosine 0.99{program_flag(model)}" if lossy else ""
     return (
         f"`infer-ctl model tune {model} --inputs TRACE{tolerance}`, where TRACE is the file of a "
         "trace that was started with `--keep-inputs`"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from inferd.analysis.findings.evidence import Evidence, naming, tune_command
+from inferd.analysis.findings.evidence import Evidence, naming, program_flag, tune_command
 from inferd.analysis.graph.structure import Edges, Node
 from inferd.analysis.trace import timings
 from inferd.analysis.trace.report import Finding
@@ -27,7 +27,8 @@ def padding(evidence: Evidence) -> Iterator[Finding]:
     advice = "Put texts of about the same length in one call, and pad them only to the longest."
     if trimmable >= _LEAST_PADDING / 2:
         advice = (
-            f"`infer-ctl model update {evidence.model} --trim-padding {mask}` leaves out the "
+            f"`infer-ctl model update {evidence.model} --trim-padding {mask}"
+            f"{program_flag(evidence.model)}` leaves out the "
             f"{trimmable:.0%} that is masked in every row of its call."
         )
     yield Finding(

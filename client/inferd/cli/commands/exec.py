@@ -15,7 +15,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from inferd.cli import flags, output
-from inferd.hook import PROGRAM, REPORT_FOLDER, installing, program_name
+from inferd.hook import PROGRAM, REPORT_FOLDER, installing
 from inferd.transport import addresses
 from inferd.units import format_duration
 
@@ -46,7 +46,7 @@ def execute(
     name: Annotated[
         str | None,
         typer.Option(
-            "--name", metavar="NAME", help="Its name for `--program`; by default its script's."
+            "--name", metavar="NAME", help="One name for all its scripts, for `--program`."
         ),
     ] = None,
     address: flags.Address = None,
@@ -55,7 +55,8 @@ def execute(
     variables = os.environ | installing.variables()
     if b"\0LC_CTYPE=" not in b"\0" + Path("/proc/self/environ").read_bytes():
         variables.pop("LC_CTYPE", None)  # Python sets it where there is no locale.
-    variables[PROGRAM] = name or os.environ.get(PROGRAM) or program_name(words)
+    if name:
+        variables[PROGRAM] = name
     if address or os.environ.get("INFERD_ADDRESS"):
         variables["INFERD_ADDRESS"] = str(addresses.find(address))
     if not report:

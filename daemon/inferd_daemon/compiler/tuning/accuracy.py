@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from inferd.analysis.comparison import output_differences
 from inferd.errors import InvalidArgument
-from inferd.types import Accuracy
+from inferd.types import Accuracy, ValueSpec
 from inferd_daemon.ipc.artifacts import Recipe
 from inferd_daemon.runtime.differences import first_difference
 
@@ -30,6 +30,9 @@ class Score(NamedTuple):
     error: float = math.nan
     agreeing: int = 0
     items: int = 0
+    is_label: bool = False
+    is_single: bool = False
+    """Whether each item is one float, which has no direction."""
 
 
 class Verdict(NamedTuple):
@@ -47,9 +50,12 @@ class Reference:
     """The untuned model's outputs. They are kept on disk, since they may be large."""
 
     def __init__(
-        self, folder: Path, recipe: Recipe, names: Sequence[str], tolerance: Accuracy
+        self, folder: Path, recipe: Recipe, outputs: Sequence[ValueSpec], tolerance: Accuracy
     ) -> None:
-        self._folder, self._recipe, self._names, self._wanted = folder, recipe, names, tolerance
+        self._folder, self._recipe, self._wanted = folder, recipe, tolerance
+        self._names = [each.name for each in outputs]
+        self._vectors = {each.name for each in outputs if [*map(type, each.shape or ())] == [int]}
+        """An output with one free dimension has a value for each item. These are one item."""
         folder.mkdir()
 
     def keep(self, sample: int, outputs: list[Any]) -> None:
@@ -62,9 +68,9 @@ class Reference:
         is_single = dict.fromkeys(self._names, True)
         for sample in samples:
             for name, array in zip(self._names, self._expected(sample), strict=True):
-                is_single[name] &= _has_floats(array) and not (
-                    (self._wanted.cosine is not None and np.atleast_2d(array)[:1].size > 1)
-                    or (self._wanted.agreement is not None and _has_classes(array))
+                is_single[name] &= _has_floats(array) and (
+                    self._is_single(name, array)
+                    or (self._wanted.cosine is None and not _has_classes(array))
                 )
         if single := [name for name in self._names if is_single[name]]:
             raise InvalidArgument(
@@ -87,9 +93,14 @@ class Reference:
         found = Accuracy(
             min(cosines, default=None), min(shares, default=None), max(errors, default=None)
         )
-        if self._wanted.agreement is None and found.cosine is not None:
-            found = replace(found, agreement=None)  # Most outputs have no classes.
         wanted, misses = self._wanted, [(0.0, "")]
+        relabelled = next((each.change for each in scores if each.is_label and each.change), "")
+        if wanted.agreement is None and relabelled:
+            misses.append((math.inf, f"its {relabelled}"))
+        elif wanted.agreement is None and found.error is not None:
+            found = replace(found, agreement=None)  # Most outputs have no classes.
+        if wanted.cosine is None and any(each.is_single for each in scores):
+            found = replace(found, cosine=None)  # It would not say how good the form is.
         if wanted.cosine is not None and found.cosine is not None:
             words = f"its cosine is under {wanted.cosine}"
             misses.append((_over(1 - found.cosine, 1 - wanted.cosine), words))
@@ -118,17 +129,25 @@ class Reference:
         if is_array and expected.shape != found.shape:
             return score._replace(problem=change)
         if is_array and not _has_floats(expected):  # Labels.
-            problem = change if self._wanted.agreement is None else ""
             same = int(np.count_nonzero(expected == found))
-            return score._replace(problem=problem, agreeing=same, items=expected.size)
-        if is_array and _has_classes(expected):
+            return score._replace(agreeing=same, items=expected.size, is_label=True)
+        is_single = is_array and self._is_single(name, expected)
+        if is_array and not is_single and _has_classes(expected):
             same = expected.argmax(-1) == found.argmax(-1)
             score = score._replace(agreeing=int(np.count_nonzero(same)), items=np.size(same))
         (difference,) = output_differences({name: expected}, {name: found})
         problem = change and difference.problem and f"output {name!r}: {difference.problem}"
-        if not is_array and self._wanted.cosine is None and self._wanted.error is None:
+        if (
+            not is_array
+            and self._wanted.agreement
+            and self._wanted.cosine is self._wanted.error is None
+        ):
             problem = problem or change  # No top class is taken of a sequence or a map.
-        return score._replace(problem=problem, cosine=difference.cosine, error=difference.max_abs)
+        score = score._replace(problem=problem, error=difference.max_abs, is_single=is_single)
+        return score if is_single else score._replace(cosine=difference.cosine)
+
+    def _is_single(self, name: str, array: Any) -> bool:
+        return bool(array.size < 2 if name in self._vectors else math.prod(array.shape[1:]) < 2)
 
     def _expected(self, sample: int) -> list[Any]:
         outputs: list[Any] = pickle.loads((self._folder / str(sample)).read_bytes())

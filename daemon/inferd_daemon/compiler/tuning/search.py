@@ -45,13 +45,16 @@ class _Search:
         on_stage("running the untuned model")
         self._trials = Trials(task)
         self._notes: list[str] = []
+        outputs = task.artifact.description.outputs
+        self._is_blind = not any(each.dtype.startswith("float") for each in outputs)
+        """Labels alone cannot show that other arithmetic is exact."""
         self._planned, self._has_skipped = 0, False
 
     def run(self) -> TuneReport:
         task, trials = self._task, self._trials
         self._planned = len(self._settings())
         for given, is_lossy in options.compilations(task):
-            self._hold(Candidate(given, is_lossy=is_lossy))
+            self._hold(Candidate(given, is_lossy=is_lossy or self._is_blind))
         if objection := self._objection_to_forms():
             self._notes.append(f"Its graph was not rewritten, since {objection}.")
         elif not self._is_late():
@@ -76,6 +79,7 @@ class _Search:
             inputs=len(task.calls),
             memory=task.artifact.description.memory,
             notes=tuple(self._notes),
+            cut_short=self._has_skipped,
         )
 
     def _is_late(self) -> bool:
@@ -141,7 +145,7 @@ class _Search:
             return
         on_cpu = recipe.provider.name == "cpu"
         for name, model in cured if on_cpu else ():
-            self._hold_form(name, partial(forms.copy_of, model), is_lossy=False)
+            self._hold_form(name, partial(forms.copy_of, model), self._is_blind)
         bases = {"": plain}
         if fused := forms.fused(plain):
             fused = forms.finished(fused, self._original)

@@ -77,7 +77,9 @@ class Trials:
         own = self._contender(task.artifact, task.source)
         self.own = self.leader = Entry(Candidate(), own, task.source)
         folder, recipe = Path(task.folder, "outputs"), task.artifact.recipe
-        self._reference = Reference(folder, recipe, own.names, task.options.tolerance)
+        self._reference = Reference(
+            folder, recipe, task.artifact.description.outputs, task.options.tolerance
+        )
         own.answer(samples.judged, self._reference.keep, together=False)
         if change := self._judge(own, samples.judged[:_ROUNDS]).change:
             raise FailedPrecondition(

@@ -117,12 +117,17 @@ def tune(
         columns = ["~TRIAL", ">SPEED-UP", "~ACCURACY", ">MEMORY", "~VERDICT"]
         table(columns, [own, *map(_row, report.trials)])
         output.line()
-    for text in (*report.notes, _conclusion(report, dry_run, programs), *_offer(report, model)):
+    for text in (
+        *report.notes,
+        _conclusion(report, dry_run, programs),
+        *_offer(report, model, programs),
+    ):
         output.line(text)
     if path:
         added = " ".join(as_flags(report.best.options)) if report.best else ""
         output.note(
-            f"Saved the model to {path}" + (f"; the file does not hold {added}" * bool(added))
+            f"Saved the {'model' if report.best else 'untuned model'} to {path}"
+            + (f"; the file does not hold {added}" * bool(added))
         )
     return None
 
@@ -148,7 +153,7 @@ def _conclusion(report: TuneReport, dry_run: bool, programs: list[str] | None) -
     if not report.trials:
         return "Nothing was tried."
     if not (best := report.best):
-        stored = "" if dry_run else ", so it runs with those"
+        stored = "" if dry_run or report.cut_short else ", so it runs with those"
         if any(trial.verdict == "faster" for trial in report.trials):
             return (
                 f"The best of these lost its lead in a last trial against its own options{stored}."
@@ -159,17 +164,22 @@ def _conclusion(report: TuneReport, dry_run: bool, programs: list[str] | None) -
     return f"{fate}: {_label(best)}, {best.speed:.2f} times as fast."
 
 
-def _offer(report: TuneReport, model: Model) -> list[str]:
+def _offer(report: TuneReport, model: Model, programs: list[str] | None) -> list[str]:
     """What a tolerance, or a looser one, would buy."""
     least = _WORTH_A_WORD * (report.best.speed if report.best else 1)
     refused = (each for each in report.trials if each.verdict == "rejected" and each.accuracy)
     faster = [each for each in refused if (each.speedup or 0) >= least]
     if not faster or not (trial := max(faster, key=lambda t: t.speedup or 0)).accuracy:
         return []
-    needs, program = trial.accuracy.rounded(), next(iter(model.used_by), "NAME")
-    has_direction = needs.cosine is not None and 0 < needs.cosine < 1
-    flag = f"--min-cosine {needs.cosine}" if has_direction else f"--max-error {needs.error}"
-    if needs.error is None:
-        flag = f"--min-agreement {needs.agreement}"
-    flag += f" --program {shlex.quote(program)}" * model.shared
-    return [f"With {flag}, {_label(trial)} would be {trial.speedup:.2f} times as fast."]
+    needs, words = trial.accuracy.rounded(), []
+    if needs.cosine is not None and 0 < needs.cosine < 1:
+        words += ["--min-cosine", str(needs.cosine)]
+    elif needs.error is not None:
+        words += ["--max-error", str(needs.error)]
+    if needs.agreement:
+        words += ["--min-agreement", str(needs.agreement)]
+    only = model.used_by if len(model.used_by) == 1 else ["NAME"] * model.shared
+    words += [word for name in programs or only for word in ("--program", name)]
+    return [
+        f"With {shlex.join(words)}, {_label(trial)} would be {trial.speedup:.2f} times as fast."
+    ]
