@@ -20,17 +20,18 @@ from scorecard import Figure, Section, announce, at_least, score
 from turns import PAUSE_S
 
 _FOLDER = Path(__file__).parents[1] / "build/tuning"
-_CASES = {
-    "minilm": ("MiniLM", {"min_cosine": 0.98}, 2),
-    "resnet": ("ResNet-50", {"min_agreement": 0.98}, 2),
-    "whisper": ("Whisper's encoder", {"min_cosine": 0.98}, None),
-    "piper": ("A Piper voice", {"min_cosine": 0.98}, None),
-}
+_CASES = [
+    ("minilm", "MiniLM", {"min_cosine": 0.98}, 2),
+    ("resnet", "ResNet-50", {"min_agreement": 0.98}, 2),
+    ("resnet", "ResNet-50", {"min_cosine": 0.98}, None),
+    ("whisper", "Whisper's encoder", {"min_cosine": 0.98}, None),
+    ("piper", "A Piper voice", {"min_cosine": 0.98}, None),
+]
 _ROUNDS, _SHORTEST_TURN = 8, 1.0
 
 
 def measure(quick: bool) -> Iterator[Section]:
-    for name, (title, tolerance, target) in _CASES.items():
+    for name, title, tolerance, target in _CASES:
         announce(title)
         yield _tuned(_FOLDER / name, title, tolerance, target, "1s" if quick else "10m")
     with tempfile.TemporaryDirectory(prefix="inferd-bench-") as folder:
@@ -57,10 +58,11 @@ def _tuned(folder: Path, title: str, tolerance: dict, target: float | None, budg
     alone, tuned = np.mean(times, axis=0)
     ratio = float(np.median([theirs / own for theirs, own in times]))
     ((kind, least),) = tolerance.items()
-    if kind == "min_cosine":
-        found = min(each.cosine for pair in pairs for each in output_differences(*pair))
-    else:
-        found = float(np.mean([a["logits"].argmax() == b["logits"].argmax() for a, b in pairs]))
+    found = {"cosine": min(each.cosine for pair in pairs for each in output_differences(*pair))}
+    if "logits" in pairs[0][0]:
+        found["agreement"] = np.mean(
+            [a["logits"].argmax() == b["logits"].argmax() for a, b in pairs]
+        )
     form = (report.best.form or "options only") if report.best else "untuned"
     return Section(
         f"{title}, with {kind}={least}",
@@ -70,7 +72,7 @@ def _tuned(folder: Path, title: str, tolerance: dict, target: float | None, budg
             at_least("Speed-up", ratio, target)
             if target
             else Figure("Speed-up", ratio, f"{ratio:.2f}x"),
-            Figure(f"{kind[4:].capitalize()} on other inputs", found, f"{found:.4f}"),
+            *(Figure(f"Its {name} there", float(n), f"{n:.4f}") for name, n in found.items()),
         ],
     )
 

@@ -1,5 +1,6 @@
 """Quantizing a float model, and finding the nodes in which that does most harm."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -26,6 +27,7 @@ _OPERATORS = {
     "8-bit weights": ("MatMul",),
     "4-bit weights": ("MatMul",),
 }
+_HEAD = ("GlobalAveragePool", "Flatten", "Reshape", "Gemm", "MatMul", "Softmax", "Sigmoid")
 _FEWEST_WEIGHTS = 1024
 _PER_CHANNEL_OPSET = 13
 _HARM_SAMPLES = 4
@@ -106,7 +108,7 @@ class Quantizer:
             onnx.save(model, source)
             # Between convolutions all stays in integers, which would ruin a transformer.
             kinds = Counter(node.op_type for node in self._nodes(way))
-            reach: dict[str, Any] = {"nodes_to_exclude": list(way.in_float)}
+            reach: dict[str, Any] = {"nodes_to_exclude": [*way.in_float, *self._head()]}
             if 2 * kinds["Conv"] < kinds.total():
                 reach = {"nodes_to_quantize": names, "op_types_to_quantize": list(kinds)}
                 extra["OpTypesToExcludeOutputQuantization"] = ["MatMul"]
@@ -184,6 +186,14 @@ class Quantizer:
     def _nodes(self, way: Quantization) -> list[NodeProto]:
         nodes = (node for node in self._model.graph.node if node.op_type in _OPERATORS[way.kind])
         return [node for node in nodes if node.input[1] in self._weights]
+
+    def _head(self) -> list[str]:
+        """The last layer and its pooling. They cost little, and rounded scores would tie."""
+        weighted = [node.name for node in self._nodes(Quantization("static INT8"))][-2:-1]
+        late = itertools.takewhile(
+            lambda n: n.name not in weighted, reversed(self._model.graph.node)
+        )
+        return [node.name for node in late if node.op_type in _HEAD]
 
     def _count(self, way: Quantization) -> int:
         return sum(int(np.prod(self._weights[node.input[1]].dims)) for node in self._nodes(way))

@@ -28,8 +28,9 @@ from inferd_daemon.ipc.artifacts import Artifact, Seal, stamp, tuned
 from inferd_daemon.ipc.tasks import MODEL_FILE, Build, Probe, Prove, Source, Tune
 from inferd_daemon.runtime import loading, providers
 
-_ROUNDS, _WINS_NEEDED = 8, 7
-"""Of two equally fast contenders, a given one wins this many by chance once in 28 times."""
+_ROUNDS = 8
+_MOST_LOSSES = {_ROUNDS: 1, 2 * _ROUNDS: 3, 3 * _ROUNDS: 6}
+"""By the rounds so far. A contender that is no faster does so well about once in 20 times."""
 _LEAST_GAIN = 1.03
 _FEWEST_CALLERS = 8
 _MOST_PROOFS = 8
@@ -113,13 +114,15 @@ class Trials:
         least = 2 * self.callers
         rate = min(each.contender.speed(self.samples.round(0, least)) for each in order)
         calls, ratios = min(max(int(rate * seconds), least), _MOST_CALLS), []
-        for number in range(_ROUNDS):
-            mix = self.samples.round(number, calls)
+        while True:
+            mix = self.samples.round(len(ratios), calls)
             first, second = (each.contender.speed(mix) for each in order)
             ratios.append(second / first if order[0] is leader else first / second)
             order.reverse()
-        ratio = statistics.median(ratios)
-        return ratio, ratio >= _LEAST_GAIN and sum(each > 1 for each in ratios) >= _WINS_NEEDED
+            if (allowed := _MOST_LOSSES.get(len(ratios))) is not None:
+                ratio, losses = statistics.median(ratios), sum(each <= 1 for each in ratios)
+                if ratio < _LEAST_GAIN or losses <= allowed or len(ratios) == max(_MOST_LOSSES):
+                    return ratio, ratio >= _LEAST_GAIN and losses <= allowed
 
     def _race(self, entry: Entry, trial: Trial) -> tuple[Trial, float]:
         is_rewrite = entry.candidate.make and not entry.candidate.is_lossy
