@@ -75,7 +75,7 @@ def precision(evidence: Evidence) -> Iterator[Finding]:
         nodes,
         f"Most of the time goes to {naming(nodes)} in float32, and {lower} may be faster.",
         "That changes the outputs. To see what it gains, and take it if they stay close, run "
-        f"{tune_command(evidence.model, lossy=True)}.",
+        f"{tune_command(evidence.model, lossy=True)}. For a classifier, add `--min-agreement`.",
     )
     if found.share >= _LEAST_FLOAT:
         yield found

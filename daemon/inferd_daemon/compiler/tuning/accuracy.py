@@ -54,6 +54,7 @@ class Reference:
     ) -> None:
         self._folder, self._recipe, self._wanted = folder, recipe, tolerance
         self._names = [each.name for each in outputs]
+        self._may_classify = any(len(each.shape or ()) in (1, 2) for each in outputs)
         self._vectors = {each.name for each in outputs if [*map(type, each.shape or ())] == [int]}
         """An output with one free dimension has a value for each item. These are one item."""
         folder.mkdir()
@@ -97,8 +98,8 @@ class Reference:
         relabelled = next((each.change for each in scores if each.is_label and each.change), "")
         if wanted.agreement is None and relabelled:
             misses.append((math.inf, f"its {relabelled}"))
-        elif wanted.agreement is None and found.error is not None:
-            found = replace(found, agreement=None)  # Most outputs have no classes.
+        elif wanted.agreement is None and not self._may_classify:
+            found = replace(found, agreement=None)
         if wanted.cosine is None and any(each.is_single for each in scores):
             found = replace(found, cosine=None)  # It would not say how good the form is.
         if wanted.cosine is not None and found.cosine is not None:

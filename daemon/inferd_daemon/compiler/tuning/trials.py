@@ -113,7 +113,7 @@ class Trials:
         order, seconds = [leader, challenger], self._task.options.duration / (2 * _ROUNDS + 2)
         least = 2 * self.callers
         rate = min(each.contender.speed(self.samples.round(0, least)) for each in order)
-        calls, ratios = min(max(int(rate * seconds), least), _MOST_CALLS), []
+        calls, ratios = min(max(int(rate * seconds), least), _MOST_CALLS), list[float]()
         while True:
             mix = self.samples.round(len(ratios), calls)
             first, second = (each.contender.speed(mix) for each in order)
