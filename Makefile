@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-PIP := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 # The stubs come from a protoc that targets protobuf 6, so that they load beside packages that pin
 # protobuf below 7. That protoc needs an environment of its own.
 PROTOC_VENV := .venv-protoc
@@ -167,7 +167,7 @@ $(VENV)/.dev: $(VENV)/.installed
 
 $(WHEEL_VENV)/.installed: pyproject.toml daemon/inferd_daemon/install_cuda.py
 	$(PYTHON) -m venv $(WHEEL_VENV)
-	$(WHEEL_VENV)/bin/pip install --quiet --disable-pip-version-check --no-compile --editable .
+	$(WHEEL_VENV)/bin/pip install --quiet --disable-pip-version-check --editable .
 	PIP_QUIET=1 $(WHEEL_VENV)/bin/inferd-install-cuda --no-libraries
 	touch $@
 
