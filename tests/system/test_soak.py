@@ -60,7 +60,7 @@ FAULTS = {
         after(0, ledger, 'add', relabel)
         """,
     ),
-    "crash": ("after(4000, Runner, 'run', lambda *_: os._exit(1))", "pass"),
+    "crash": ("after(500, Runner, 'run', lambda *_: os._exit(1))", "pass"),
     "failed call": ("after(300, Signature, 'feed', lambda *_: 1 / 0)", "pass"),
     "leaked session": (
         """

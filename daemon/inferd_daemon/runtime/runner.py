@@ -124,7 +124,7 @@ class Runner(exclusion.DeviceObject):
         """With `keep`, inputs may be stored tensors, and those outputs may stay on the device."""
         if self.arena.needs_check and not is_checked:
             with self.arena.checking(self.name):
-                return self.run(names, feed, options, keep, is_checked=True)
+                return self.run(names, feed, options, keep, True)
         if self.artifact.description.is_seeded:  # It gets no second try, so leave it all the room.
             self.arena.shrink()
         try:
