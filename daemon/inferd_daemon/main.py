@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from inferd import Error, InvalidArgument, __version__
-from inferd_daemon import logs, memory, on_demand
+from inferd_daemon import logs, memory
 from inferd_daemon.config import loading, settings
 
 _EXAMPLES = """\
@@ -50,6 +50,8 @@ def main() -> None:
             raise InvalidArgument(f"unrecognized argument {unknown[0]}; see `inferd --help`")
         source = loading.Source(vars(arguments), arguments.config)
         if arguments.on_demand:
+            from inferd_daemon import on_demand
+
             on_demand.lift_limits()
             source = on_demand.source(source.flags, source.config)
         chosen = loading.load(*source)

@@ -98,7 +98,7 @@ class Trimmer:
     def _compare(self, cut: Cut, whole: list[Any], trimmed: list[Any]) -> Proof | None:
         proof = Proof([])
         for long, short in zip(whole, trimmed, strict=True):
-            sizes = zip(getattr(long, "shape", ()), getattr(short, "shape", ()), strict=False)
+            sizes = zip(long.shape, short.shape, strict=False)
             proof.axes.append(tuple(n for n, p in enumerate(sizes) if p == (cut.whole, cut.run)))
         restored = proof.restore(whole, cut), proof.restore(trimmed, cut)
         return None if first_difference(self._recipe, cut.outputs, *restored) else proof

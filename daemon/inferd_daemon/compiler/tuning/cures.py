@@ -25,11 +25,7 @@ def cured(model: ModelProto) -> Iterator[tuple[str, ModelProto]]:
         "float convolutions": _convolve_in_float,
         "uint8 activations": _unsign_activations,
     }.items():
-        is_quantized = any(
-            node.op_type in _ZERO_POINTS or node.op_type == "ConvInteger"
-            for node in model.graph.node
-        )
-        if is_quantized and cure(copy := copy_of(model)):
+        if cure(copy := copy_of(model)):
             del copy.graph.value_info[:]
             yield name, copy
 

@@ -9,6 +9,7 @@ import statistics
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -89,7 +90,6 @@ class Trials:
             )
         if task.options.allows_loss:
             self._reference.check_tolerance([each.number for each in samples.judged])
-        self._probes: list[Sample] | None = None
         self.done: list[Trial] = []
 
     def hold(self, candidate: Candidate, *, like_leader: bool = False) -> Outcome:
@@ -126,7 +126,7 @@ class Trials:
 
     def _race(self, entry: Entry, trial: Trial) -> tuple[Trial, float]:
         is_rewrite = entry.candidate.make and not entry.candidate.is_lossy
-        samples = [*self.samples.judged, *(self._made_up() if is_rewrite else ())]
+        samples = [*self.samples.judged, *(self._made_up if is_rewrite else ())]
         change = (verdict := self._judge(entry.contender, samples)).change
         is_lossy, reason = bool(change) or entry.candidate.is_lossy, ""
         if is_lossy:
@@ -138,11 +138,11 @@ class Trials:
             elif verdict.miss > 1:
                 reason = verdict.shortfall
         ratio, won = self.compare(self.leader, entry)
-        trial = replace(trial, speed=ratio, speedup=ratio * self.leader.speedup, reason=reason)
+        speedup = ratio * self.leader.speedup
+        trial = replace(trial, speed=ratio, speedup=speedup, reason=reason)
         if not reason:
             trial = replace(trial, verdict="faster" if won else "dropped")
             if won:
-                speedup = ratio * self.leader.speedup
                 self.leader = entry._replace(speedup=speedup, accuracy=trial.accuracy)
         return trial, verdict.miss if is_lossy else 0
 
@@ -154,15 +154,15 @@ class Trials:
             scores += contender.answer(repeated, self._reference.score, together=True)
         return self._reference.judge([*itertools.chain(*scores)], self.samples.unseen)
 
+    @cached_property
     def _made_up(self) -> list[Sample]:
-        if self._probes is None:
-            self._probes = []
-            for probe in self.samples.probes():
-                with suppress(Error):  # The model need not like them, nor give one answer.
-                    self.own.contender.answer([probe], self._reference.keep, together=False)
-                    if not self._judge(self.own.contender, [probe]).change:
-                        self._probes.append(probe)
-        return self._probes
+        probes = []
+        for probe in self.samples.probes():
+            with suppress(Error):  # The model need not like them, nor give one answer.
+                self.own.contender.answer([probe], self._reference.keep, together=False)
+                if not self._judge(self.own.contender, [probe]).change:
+                    probes.append(probe)
+        return probes
 
     def _reopen(self, candidate: Candidate) -> Entry:
         artifact = self.leader.contender.artifact
