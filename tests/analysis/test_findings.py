@@ -107,6 +107,13 @@ def test_signed_activations_are_blamed_only_where_they_are_slow(
     assert kinds(written(request(0, ops), device=device)) == expected
 
 
+def test_one_stalled_run_does_not_hide_that_the_time_goes_to_float32():
+    square = "float32[512,512]"
+    product = op("mm", "MatMul", 900, inputs=f"{square} {square}", outputs=square)
+    runs = [request(n, [product, op("r", "Relu", us)]) for n, us in enumerate((20, 8000, 20))]
+    assert kinds(written(*runs)) == ["precision"]
+
+
 def test_nodes_left_on_the_cpu_and_their_copies_are_named():
     ops = [
         op("mm", "MatMul", 50, CUDA, inputs="float32[4,4] float32[4,4]", outputs="float32[4,4]"),

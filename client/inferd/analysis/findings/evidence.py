@@ -33,9 +33,9 @@ class Evidence(Struct, frozen=True):
     calls: Sequence[Call]
     tuning: Tuning | None = None
 
-    def matters(self, nodes: Sequence[NodeTime]) -> bool:
+    def matters(self, nodes: Sequence[NodeTime], least_share: float = _LEAST_SHARE) -> bool:
         """Judged by each node's fastest call, which a busy machine disturbs least."""
-        return bool(nodes) and _undisturbed(nodes) >= _LEAST_SHARE * _undisturbed(self.nodes)
+        return bool(nodes) and _undisturbed(nodes) >= least_share * _undisturbed(self.nodes)
 
     def finding(self, kind: str, nodes: Sequence[NodeTime], message: str, advice: str) -> Finding:
         at_stake_us = sum(node.self_us for node in nodes)

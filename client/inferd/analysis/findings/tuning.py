@@ -70,15 +70,14 @@ def precision(evidence: Evidence) -> Iterator[Finding]:
     if is_lossy or is_quantized or sum(node.macs for node in nodes) < _LEAST_MACS:
         return
     lower = "INT8" if evidence.provider == timings.CPU else "float16"
-    found = evidence.finding(
-        "precision",
-        nodes,
-        f"Most of the time goes to {naming(nodes)} in float32, and {lower} may be faster.",
-        "That changes the outputs. To see what it gains, and take it if they stay close, run "
-        f"{tune_command(evidence.model, lossy=True)}. For a classifier, add `--min-agreement`.",
-    )
-    if found.share >= _LEAST_FLOAT:
-        yield found
+    if evidence.matters(nodes, _LEAST_FLOAT):
+        yield evidence.finding(
+            "precision",
+            nodes,
+            f"Most of the time goes to {naming(nodes)} in float32, and {lower} may be faster.",
+            "That changes the outputs. To see what it gains, and take it if they stay close, run "
+            f"{tune_command(evidence.model, lossy=True)}. For a classifier, add `--min-agreement`.",
+        )
 
 
 def _multiplies_activations(node: Node, edges: Edges) -> bool:
