@@ -25,7 +25,7 @@ $(LIBRARIES_VENV)/.installed: PACKAGES = fastembed chromadb
 $(MORE_LIBRARIES_VENV)/.installed: PACKAGES = piper-tts magika rapidocr faster-whisper scikit-image \
 	--requirement examples/whisper/export-requirements.txt
 
-USUAL_TESTS := $(BIN)/pytest -m "not (slow or providers or libraries or packaging or systemd)" \
+USUAL_TESTS := $(BIN)/pytest -m "not (slow or providers or libraries or packaging or systemd or staged)" \
 	--numprocesses 2 --dist loadfile
 LENGTHY := $(foreach name,balancer changes crashes dask disks doctor examples fake_gpus kernel_times\
 	on_demand session_lives shared_models tuning tuning_forms webgpu,\
@@ -34,7 +34,7 @@ LENGTHY := $(foreach name,balancer changes crashes dask disks doctor examples fa
 export ORT_DISABLE_TELEMETRY := 1
 
 .DEFAULT_GOAL := demo
-.PHONY: test-libraries test-more-libraries bench-exec bench-tuning
+.PHONY: test-explain bench-history test-libraries test-more-libraries bench-exec bench-tuning
 .PHONY: test-lowest soak soak-short fuzz whisper bench-growth bench-isolation bench-sessions bench-scaling
 .PHONY: demo install-cuda test test-lengthy test-slow test-providers test-packaging test-systemd lavapipe
 .PHONY: lint protos check-protos bench bench-caches bench-jobs bench-overhead bench-tracing clean
@@ -63,6 +63,10 @@ test-slow: $(VENV)/.dev
 
 test-providers: $(VENV)/.dev $(WHEEL_VENV)/.installed
 	$(BIN)/pytest -m providers
+
+# Each kind of slowdown, alone and in pairs. It needs the machine to itself.
+test-explain: $(VENV)/.dev
+	$(BIN)/pytest -m staged tests/analysis/test_staged_incidents.py
 
 test-libraries: $(VENV)/.dev $(LIBRARIES_VENV)/.installed
 	$(BIN)/pytest -m "libraries and not slow" tests/dropin/test_libraries.py
@@ -137,6 +141,9 @@ bench-exec: $(VENV)/.installed $(LIBRARIES_VENV)/.installed
 
 bench-tuning: $(VENV)/.installed $(LIBRARIES_VENV)/.installed build/tuning/.prepared
 	PYTHONPATH=tests/support $(BIN)/python benchmarks/tuning.py
+
+bench-history: $(VENV)/.installed
+	$(BIN)/python benchmarks/history.py
 
 bench-jobs: $(VENV)/.installed
 	$(BIN)/python benchmarks/jobs.py

@@ -65,7 +65,8 @@ def add_history(state_dir: Path, models: int, minutes: int) -> None:
     rows = [(now - 60 * back, f"m{n}") for back in range(minutes, 0, -1) for n in range(models)]
     with closing(sqlite3.connect(state_dir / "inferd.db")) as database, database:
         database.executemany(
-            "INSERT INTO periods VALUES (?, ?, 1, 60, 0, ?)", [(*row, latency) for row in rows]
+            "INSERT INTO periods VALUES (?, ?, 1, 60, 0, ?, 60, x'')",
+            [(*row, latency) for row in rows],
         )
         database.executemany(
             "INSERT INTO incidents VALUES (?, 'eviction', ?, 1, 'idle', 1)",

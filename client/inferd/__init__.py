@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from inferd import aio
     from inferd.analysis.comparison import Comparison
+    from inferd.analysis.history.explanation import Explanation
     from inferd.analysis.intermediates import Intermediates
     from inferd.analysis.trace.file import Trace
     from inferd.client.blocking import Client, connect
@@ -71,6 +72,7 @@ __all__ = [
     "Device",
     "EngineCrashed",
     "Error",
+    "Explanation",
     "FailedPrecondition",
     "Handle",
     "History",
@@ -117,6 +119,7 @@ _HOMES = (
     "analysis.trace.file",
     "analysis.intermediates",
     "analysis.comparison",
+    "analysis.history.explanation",
 )
 """The modules that define those names, the quickest to import first."""
 _APART = {

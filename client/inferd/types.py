@@ -20,6 +20,7 @@ Optimization: TypeAlias = Literal["none", "basic", "extended", "all"]
 BatchingMode: TypeAlias = Literal["auto", "on", "off"]
 Priority: TypeAlias = Literal["high", "normal", "low"]
 JobState: TypeAlias = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+HistoryBy: TypeAlias = Literal["caller", "shape", "operator"]
 Goal: TypeAlias = Literal["latency", "throughput"]
 
 AUTO = "auto"
@@ -318,6 +319,10 @@ class Period(Struct, frozen=True):
     p90_us: float | None = None
     p99_us: float | None = None
     max_us: float | None = None
+    load_us: float | None = None
+    queue_us: float | None = None
+    run_us: float | None = None
+    batch_size: float | None = None
 
 
 class Incident(Struct, frozen=True):
@@ -331,9 +336,29 @@ class Incident(Struct, frozen=True):
     count: int
 
 
+class Total(Struct, frozen=True, kw_only=True):
+    """What one caller, one shape or one type of operator came to in a history. Times are means."""
+
+    start_time: datetime
+    model: str
+    name: str
+    calls: int
+    """For an operator, the runs that were sampled."""
+    share: float
+    """Of the model's time in that step."""
+    mean_us: float
+    """The latency of a call, or an operator's time in a run."""
+    errors: int = 0
+    queue_us: float | None = None
+    run_us: float | None = None
+    input_size: int | None = None
+
+
 class History(Struct, frozen=True):
     periods: tuple[Period, ...]
     incidents: tuple[Incident, ...]
+    totals: tuple[Total, ...] = ()
+    """Only if it was asked for by caller, shape or operator."""
 
 
 class JobInfo(Struct, frozen=True, kw_only=True):
@@ -428,6 +453,7 @@ class Status(Struct, frozen=True, kw_only=True):
     models: int
     warm_models: int
     capture: Capture | None = None
+    captures: tuple[Capture, ...] = ()
     jobs: JobTotals = JobTotals()
     metrics_address: str = ""
     state_dir: str = ""

@@ -222,7 +222,7 @@ async def _drain(services: Services, server: "Server", notifier: Notifier) -> No
         await finishing
     services.inference.close()
     services.journal.note("stop")
-    services.journal.flush()
+    await services.journal.flush()
     await asyncio.gather(services.recorder.close(), services.profiles.close())
     with suppress(TimeoutError):  # The engine may hang, and the next start does the rest.
         await asyncio.wait_for(services.leases.close(), _ANSWER_SECONDS)

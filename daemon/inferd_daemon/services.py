@@ -16,6 +16,7 @@ from inferd_daemon.calls.inference import Inference, Sessions
 from inferd_daemon.config.settings import Settings
 from inferd_daemon.devices.cpu import usable_memory
 from inferd_daemon.history.journal import Journal
+from inferd_daemon.history.store import HistoryStore
 from inferd_daemon.ipc.commands import EngineSettings
 from inferd_daemon.ipc.counters import Counters
 from inferd_daemon.ipc.limits import affordable_lanes
@@ -71,8 +72,8 @@ class Services:
         self._counters = counters
 
         self.storage = StorageMonitor(state, settings.cache_dir, sockets)
-        self.database = state.database
-        self.journal = Journal(state.database, settings.history_retention)
+        history = HistoryStore(state.database, settings.history_retention, settings.history_size)
+        self.journal = Journal(history, engines, float(settings.history_step))
         engines.observers.append(self.journal)
 
         self._recordings = recordings = Recordings(engines, writers, int(settings.max_trace_size))
@@ -172,7 +173,8 @@ class Services:
         self.settings = self.sharing.settings = settings
         self.sharing.changed.set()
         self.engines.reconfigure(partial(_engine_settings, settings, self._counters))
-        self.journal.retention = settings.history_retention
+        self.journal.store.retention = settings.history_retention
+        self.journal.store.max_size = settings.history_size
         self._recordings.max_size = int(settings.max_trace_size)
         self.traces.retention = settings.trace_retention
         self.traces.max_size = settings.trace_store_size
@@ -214,7 +216,8 @@ class Services:
             engines=tuple(_describe(engine, self._counters) for engine in self.engines),
             models=len(self.catalog),
             warm_models=len(self.routes.warm_names()),
-            capture=self.recorder.running(),
+            capture=captures[-1] if (captures := self.recorder.running()) else None,
+            captures=captures,
             jobs=self.jobs.store.totals(),
             metrics_address=self.metrics_address,
             state_dir=bytes(self.settings.state_dir).decode(errors="replace"),
@@ -284,6 +287,7 @@ def _engine_settings(
         session_timeout=float(settings.session_timeout),
         log_level=settings.log_level,
         profiler=settings.profiler,
+        operator_sample=settings.operator_sample,
         providers=settings.providers,
         sinks=settings.sinks,
     )

@@ -185,6 +185,16 @@ def test_the_gate_fails_only_beyond_the_limit_and_the_noise(diff, factor, status
     assert ("slower by more than 10%: m by" in printed.err) == bool(status)
 
 
+def test_the_tail_has_a_gate_of_its_own(diff):
+    before = noisy(LAYERS, runs=600)
+    after = [run(each[2], queue_us=0 if n % 25 else 90_000) for n, each in enumerate(before)]
+    assert "but the latency p99 is +" in diff(before, after, "--fail-above", "10%").out
+    failed = diff(before, after, "--fail-tail-above", "10%", status=1)
+    assert "the tail got slower by more than 10%: m's latency p99 by" in failed.err
+    diff(before, noisy(LAYERS, runs=600, seed=1), "--fail-tail-above", "10%")
+    assert "needs 50 requests" in diff(before, after[:30], "--fail-tail-above", "1%", status=1).err
+
+
 def test_too_few_runs_get_no_verdict_and_do_not_pass_the_gate(diff):
     before, after = noisy(LAYERS), noisy(scaled(3), runs=4)
     assert "Too few runs to tell change from noise: 30 and 4" in diff(before, after).out

@@ -13,6 +13,7 @@ import small_models
 from command_line import InProcess
 from inferd.analysis.graph.structure import Node, TensorType
 from reports import CPU, op, record, request, written
+from traffic import traffic
 
 CUDA = "CUDAExecutionProvider"
 FALLBACK, SLOW = "dequantize_fallback", "slow_integer_kernel"
@@ -164,3 +165,16 @@ def test_more_callers_than_the_engine_runs_at_once_lose_time_in_the_queue(client
     (finding,) = (each for each in report.findings if each.kind == "queueing")
     assert f"infer-ctl model tune {name} --goal throughput" in finding.advice
     assert finding.at_stake_us == pytest.approx(report.queue.total_us, rel=0.05)
+    assert "Its own runs held the cores" in finding.message
+
+
+def test_queueing_names_the_model_that_held_the_cores_though_it_was_not_traced(client, name):
+    client.load(small_models.add(1), name)
+    client.load(small_models.counter(), "holder")
+    hold = [lambda: client.infer("holder", {"n": 20_000})] * 3 * len(os.sched_getaffinity(0))
+    with traffic(*hold), client.trace(name) as capture:
+        for _ in range(8):
+            client.infer(name, {"x": [1]})
+    (finding,) = client.pull_trace(capture.id).report().findings
+    assert "The model holder held the cores" in finding.message
+    assert "calls to holder the priority low" in finding.advice

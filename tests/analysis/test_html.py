@@ -5,7 +5,10 @@ import pytest
 
 import quantized_models
 from command_line import InProcess
+from inferd.analysis.history.explanation import explain
+from inferd.analysis.page import history
 from inferd.analysis.trace.merging import merge
+from made_history import Writer, calls
 from made_traces import run, saved, trace
 
 NODES = {"/encoder/a/MatMul": 9000, "/encoder/b/Softmax": 800, "/head/Add": 70}
@@ -23,7 +26,7 @@ def browser(optional):
 
 @pytest.fixture
 def show(browser, tmp_path):
-    """Opens a trace's page. The test fails if it logs anything, fails, or asks for another file."""
+    """Opens a page. The test fails if it logs anything, fails, or asks for another file."""
     page, path, noticed = browser.new_page(offline=True), tmp_path / "report.html", []
     page.set_default_timeout(20_000)
     page.on("console", lambda message: noticed.append(message.text))
@@ -31,7 +34,7 @@ def show(browser, tmp_path):
     page.on("request", lambda sent: sent.url == path.as_uri() or noticed.append(sent.url))
 
     def opened(made):
-        made.to_html(path)
+        path.write_text(made if isinstance(made, str) else made.to_html())
         page.goto(path.as_uri())
         return page
 
@@ -106,7 +109,7 @@ def test_a_trace_with_little_in_it_still_makes_a_page(show):
     assert "incomplete: a crash" in page.inner_text("main")
     assert page.is_visible("#latency")
     assert page.is_hidden("#timeline")
-    assert page.is_hidden("#tables")
+    assert page.locator("#tables .choices button").first.inner_text() == "Slowest requests"
 
 
 def test_a_real_model_shows_its_finding(show, client, name, quantized):
@@ -153,3 +156,49 @@ def test_a_fleets_hosts_and_the_steps_of_sessions_have_tables(show):
     ):
         press(page, label)
         assert first_column(page) == rows
+
+
+def test_the_slowest_requests_are_listed_with_the_slowest_first(show):
+    page = show(trace([run({"/a/Add": us}) for us in (300, 9000, 70)]))
+    press(page, "Slowest requests")
+    assert [text[:4] for text in page.locator("td:nth-child(5)").all_inner_texts()] == [
+        "9.00",
+        "300 ",
+        "70 µ",
+    ]
+
+
+def history_page(*writers):
+    histories = {f"host{n}": each.history() for n, each in enumerate(writers)}
+    return history.render(histories, explain(histories, 86400), 86400)
+
+
+def test_the_history_marks_incidents_and_swaps_and_totals_the_chosen_period(show):
+    odd = "</script><img src=x onerror=alert(1)>"
+    writer = Writer().add(20, operators={"MatMul": 2800}).note("swap", "from version 1").add(20)
+    writer.add(8, calls(40, 512, 90_000, odd), operators={"MatMul": 80_000}).add(12)
+    page = show(history_page(writer, Writer().add(8)))
+
+    assert [page.locator(each).count() for each in (".incident", ".event")] == [1, 1]
+    assert f"larger inputs: {odd} began" in page.locator(".finding").inner_text()
+    assert first_column(page) == [odd]
+    press(page, "Operators")
+    assert page.locator("td").all_inner_texts() == ["MatMul", "100.0%", "80.0 ms", "2.80 ms"]
+    press(page, "Shapes")
+    press(page, "Show all")
+    assert first_column(page) == ["ids=int64[1,16]", "ids=int64[1,512]"]
+
+    box = page.locator("#chart").bounding_box()
+    page.mouse.move(box["x"] + box["width"] * 0.1, box["y"] + 100)
+    page.mouse.down()
+    page.mouse.move(box["x"] + box["width"] * 0.3, box["y"] + 100)
+    page.mouse.up()
+    assert first_column(page) == ["ids=int64[1,16]"]
+    press(page, "Zoom in")
+    assert page.locator(".incident").count() == 0
+    press(page, "m on host1")
+    assert "never much slower" in page.locator("#incidents").inner_text()
+
+
+def test_a_history_with_no_calls_says_so(show):
+    assert "There were no calls" in show(history_page()).locator("main").inner_text()

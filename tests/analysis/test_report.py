@@ -14,9 +14,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import inferd
+import made_traces
 import small_models
 from command_line import InProcess, on_terminal
-from harness import BIN
+from harness import BIN, infer_ctl
 from inferd.analysis.graph.modules import module_of, node_modules
 from inferd.analysis.graph.structure import Graph, Node
 from inferd.analysis.trace.format import Event
@@ -278,3 +279,24 @@ def test_modules_come_from_pytorchs_scopes_and_add_up_to_a_depth(client, name, t
     (whole,) = InProcess(capsys).json("trace", "report", path, "--depth", 1)["modules"]
     assert (whole["module"], whole["share"]) == ("/net", 1)
     assert trace.report().slowest[0].inputs == "x=float32[1,8,4,4]"
+
+
+def test_a_report_goes_by_caller_or_by_shape_and_narrows_to_a_model(tmp_path):
+    run = made_traces.run
+    short = run({"/a/Add": 100}, caller="web.py (1)", inputs="x=float32[1,16]")
+    long = run({"/a/Add": 600}, caller="=indexer (2)", inputs="x=float32[1,512]", queue_us=100)
+    other = run({"/b/Relu": 9000}, model="other", caller="web.py (1)")
+    path = made_traces.saved(made_traces.trace([short] * 3 + [long, other]), tmp_path / "t.json")
+
+    report = inferd.Trace.open(path).of_model("m").report()
+
+    assert (report.runs, report.models, len(report.operators)) == (4, ["m"], 1)
+    assert [(each.caller, each.calls, each.share, each.queue_us) for each in report.callers] == [
+        ("=indexer (2)", 1, 0.7, 100),
+        ("web.py (1)", 3, 0.3, 0),
+    ]
+    printed = infer_ctl("trace", "report", path, "--model", "m", "--by", "shape").stdout
+    assert "x=float32[1,512] m 1 70.0% 700 µs" in " ".join(printed.split())
+    assert "'=indexer (2)" in infer_ctl("trace", "report", path, "--by", "caller", "--csv").stdout
+    wrong = infer_ctl("trace", "report", path, "--model", "n", status=1)
+    assert "has no model 'n'; it has m, other" in wrong.stderr

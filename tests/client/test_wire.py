@@ -64,7 +64,7 @@ def test_any_value_survives_a_lane_and_grpc(value):
 
     protos.fill_request(sent := inference_pb2.InferRequest(), request)
     message = inference_pb2.InferRequest.FromString(sent.SerializeToString())
-    for arrived in REQUESTS.decode(msgpack.encode(request)), protos.request_from_proto(message, ""):
+    for arrived in REQUESTS.decode(msgpack.encode(request)), protos.request_from_proto(message):
         assert comparable(codec.decode(arrived.inputs["x"], shared)) == comparable(value)
 
 

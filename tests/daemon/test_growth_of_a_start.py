@@ -11,7 +11,7 @@ from msgspec import msgpack
 from inferd.errors import InvalidArgument, ResourceExhausted
 from inferd.types import File, ModelOptions
 from inferd_daemon.config import loading
-from inferd_daemon.history import queries
+from inferd_daemon.history import queries, store
 from inferd_daemon.history.journal import Journal
 from inferd_daemon.ipc.artifacts import Description
 from inferd_daemon.ipc.tasks import Built
@@ -120,19 +120,23 @@ def test_a_version_of_every_model_is_released_in_linear_work(
     assert_linear(prepare, 20)
 
 
-def test_a_history_is_read_in_pages_and_refused_at_its_limit(tmp_path, monkeypatch):
+def test_a_history_is_read_in_pages_and_gets_longer_steps_at_its_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(queries, "_MAX_ROWS", 10)
-    monkeypatch.setattr(queries, "_PAGE_ROWS", 4)
-    rows = [(int(time.time()), f"m{i % 11}", msgpack.encode({100: 1})) for i in range(33)]
+    monkeypatch.setattr(store, "_PAGE_ROWS", 4)
+    hour, latency = int(time.time()) // 3600 * 3600 - 3600, msgpack.encode({100: 1})
+    rows = [(hour + 60 * (i // 3), f"m{i % 3}", latency) for i in range(33)]
     with closing(SCHEMA.open(tmp_path)) as database:
-        database.executemany("INSERT INTO periods VALUES (?, ?, 1, 1, 0, ?)", rows)
-        statements, journal = [], Journal(database, 3600)
+        database.executemany("INSERT INTO periods VALUES (?, ?, 1, 1, 0, ?, 60, x'')", rows)
+        statements, journal = [], Journal(store.HistoryStore(database, 7200, 10**9), [], 5)
         database.set_trace_callback(statements.append)
 
-        history = asyncio.run(queries.read(database, journal, queries.Query("m3")))
-        assert [(period.model, period.calls) for period in history.periods] == [("m3", 3)]
+        history = asyncio.run(queries.read(journal, queries.Query("m2")))
+        assert [(period.model, period.calls) for period in history.periods] == [
+            ("m2", 10),
+            ("m2", 1),
+        ]
         statements.clear()
         with pytest.raises(ResourceExhausted, match="more than 10 rows"):
-            asyncio.run(queries.read(database, journal, queries.Query()))
+            asyncio.run(queries.read(journal, queries.Query(step=60)))
 
     assert sum(each.startswith("SELECT") for each in statements) == 3

@@ -1,8 +1,12 @@
 """`history`: latency and incidents, with no capture."""
 
 import os
+import pwd
+import shutil
 import signal
 import sqlite3
+import subprocess
+import sys
 import time
 from contextlib import closing
 
@@ -91,26 +95,170 @@ def test_evictions_and_restarts_are_kept_through_a_restart(start_daemon, shared_
     assert "restart: the cpu engine was killed by signal 9" in printed
 
 
-def test_it_goes_back_a_day_minute_by_minute(start_daemon, shared_cache):
+def test_old_steps_are_merged_into_minutes_and_kept_for_a_week(start_daemon, shared_cache):
     daemon = start_daemon(cache_dir=shared_cache)
     client = daemon.connect()
     client.load(small_models.add(1), "m")
     client.infer("m", ONE)
     daemon.stop()
-    now = int(time.time() // 60 * 60)
+    now, hour = int(time.time() // 60 * 60), 3600
     with closing(sqlite3.connect(daemon.state_dir / "inferd.db")) as database, database:
         (row,) = database.execute("SELECT * FROM periods")
-        ago = [(now - 60 * minutes, *row[1:]) for minutes in (10, 11, 23 * 60, 25 * 60)]
-        database.executemany("INSERT INTO periods VALUES (?,?,?,?,?,?)", ago)
+        ago = [600, 595, 7 * hour, 7 * hour - 5, 7 * hour - 55, 6 * 24 * hour, 8 * 24 * hour]
+        rows = [(now - seconds, *row[1:]) for seconds in ago]
+        database.executemany("INSERT INTO periods VALUES (?,?,?,?,?,?,?,?)", rows)
     daemon.start()
 
-    assert len(client.history("m").periods) == 4
-    assert len(client.history("m", since="1h").periods) == 3
-    assert len(client.history("m", since="2d").periods) == 4
+    wait_until(lambda: len(client.pull_history("m").steps) == 5)
+    steps = client.pull_history("m").steps
+    assert [(each.seconds, each.calls) for each in steps] == [(60, 1), (60, 3), *[(5, 1)] * 3]
+    assert [(each.count, each.inputs) for each in steps[1].detail.calls] == [(3, "x=float32[1]")]
+    assert [each.calls for each in client.history("m").periods] == [1, 3, 2, 1]
+    assert [each.calls for each in client.history("m", since="1h", step="5s").periods] == [1] * 3
+
+
+def test_the_oldest_steps_make_way_when_the_history_is_too_large(start_daemon, shared_cache):
+    daemon = start_daemon(cache_dir=shared_cache, history_size="300kB")
+    daemon.stop()
+    now = int(time.time() // 60 * 60)
+    rows = [(now - 60 * ago, bytes(10_000)) for ago in range(2, 200)]
+    with closing(sqlite3.connect(daemon.state_dir / "inferd.db")) as database, database:
+        database.executemany("INSERT INTO periods VALUES (?, 'm', 1, 1, 0, x'80', 60, ?)", rows)
+    client = daemon.start().connect()
+
+    wait_until(lambda: len(client.pull_history().steps) < 30)
+
+    assert client.pull_history().steps[-1].start == now - 120
+
+
+def stored_calls(state_dir, folder):
+    """Read from a copy, since the daemon locks the file, and to ask it would make it write."""
+    for name in ("inferd.db", "inferd.db-wal"):
+        shutil.copy(state_dir / name, folder)
+    with closing(sqlite3.connect(folder / "inferd.db")) as database:
+        query = "SELECT sum(calls) > 0 AND sum(length(detail)) > 0 FROM periods"
+        return database.execute(query).fetchone()[0]
+
+
+def test_a_killed_daemon_loses_only_its_last_step(start_daemon, shared_cache, tmp_path):
+    daemon = start_daemon(cache_dir=shared_cache, history_step="100ms")
+    client = daemon.connect()
+    client.load(small_models.add(1), "m")
+    client.infer("m", ONE)
+    wait_until(lambda: stored_calls(daemon.state_dir, tmp_path))
+    daemon.restart(signal.SIGKILL)
+
+    assert [each.calls for each in client.history("m", by="shape").totals] == [1]
+
+
+def test_time_is_split_by_caller_and_by_shape(daemon, client, name, tmp_path):
+    client.load(small_models.relu(), name)
+    (script := tmp_path / "indexer.py").write_text(
+        "import inferd, numpy, sys\n"
+        "with inferd.connect(sys.argv[1]) as client:\n"
+        "    for _ in range(3): client.infer(sys.argv[2], {'x': numpy.ones((512, 4), 'float32')})"
+    )
+    subprocess.run([sys.executable, "-u", script, daemon.address, name], check=True)
+    client.infer(name, {"x": [[7, 7, 7, 7]]})
+    remote = daemon.connect("grpc")
+    remote.infer(name, {"x": np.ones((1, 4), np.float32)})
+    with pytest.raises(inferd.InvalidArgument):
+        remote.infer(name, {"x": np.ones((1, 5), np.float32)})
+
+    callers = {each.name: each for each in client.history(name, by="caller").totals}
+    shapes = {each.name: each for each in client.history(name, by="shape").totals}
+
+    (indexer,) = (each for who, each in callers.items() if who.startswith("indexer.py ("))
+    assert pwd.getpwuid(os.getuid()).pw_name in indexer.name
+    assert (indexer.calls, indexer.input_size) == (3, 512 * 4 * 4)
+    assert 0 < indexer.run_us < indexer.mean_us
+    assert (len(callers), callers["127.0.0.1"].calls, callers["127.0.0.1"].errors) == (3, 2, 1)
+    assert sum(each.share for each in callers.values()) == pytest.approx(1)
+    assert {shape: each.calls for shape, each in shapes.items()} == {
+        "x=float32[512,4]": 3,
+        "x=float32[1,4]": 2,
+        "x=float32[1,5]": 1,
+    }
+    (period,) = client.history(name, step="1000d").periods
+    assert (period.batch_size, period.load_us) == (1, 0)
+    assert "x=float32[512,4]" in daemon.ctl("history", name, "--by", "shape").stdout
+
+
+def test_a_token_names_its_caller(start_daemon, shared_cache, tmp_path):
+    (token := tmp_path / "token").write_text("x" * 20)
+    daemon = start_daemon(
+        config=f'[tokens.web]\nfile = "{token}"', cache_dir=shared_cache, anonymous_admin=False
+    )
+    client = daemon.connect()
+    client.load(small_models.add(1), "m")
+    with inferd.connect(daemon.tcp_address, token="x" * 20) as remote:
+        remote.infer("m", ONE)
+        with pytest.raises(inferd.PermissionDenied):
+            remote.explain()
+    assert [each.name for each in client.history(by="caller").totals] == ["token:web"]
+
+
+def test_a_step_keeps_few_shapes_and_all_the_calls(client, name):
+    client.load(small_models.add(1), name)
+    for length in range(1, 300):
+        client.infer(name, {"x": np.ones(length, np.float32)})
+
+    steps = client.pull_history(name).steps
+
+    assert all(len(each.detail.calls) <= 24 and len(each.detail.slowest) <= 5 for each in steps)
+    groups = [calls for step in steps for calls in step.detail.calls]
+    assert sum(each.count for each in groups) == 299
+    assert sum(each.size for each in groups) == 4 * sum(range(300))
+
+
+def test_a_wait_for_a_load_is_told_from_the_run(client, name):
+    client.load(small_models.add(1), name)
+    client.unload(name)
+    client.infer(name, ONE)
+    (period,) = client.history(name).periods
+    assert 0 < period.load_us < period.max_us * 1.03
+
+
+def test_operators_are_sampled_from_few_calls_and_never_from_urgent_ones(
+    start_daemon, shared_cache
+):
+    client = start_daemon(cache_dir=shared_cache, operator_sample=50).connect()
+    client.load(small_models.counter(), "loop")
+    for name in ("plain", "urgent"):
+        client.load(small_models.add(1), name)
+    calls = 0
+
+    def sampled():
+        nonlocal calls
+        for _ in range(20):
+            assert client.infer("plain", ONE)["y"] == 2
+            client.infer("urgent", ONE, priority="high"), client.infer("urgent", ONE, timeout=60)
+            client.infer("loop", {"n": 1})
+        calls += 20
+        return [each for each in client.history(by="operator").totals if each.calls >= 2]
+
+    (total,) = wait_until(sampled, 60)
+
+    assert (total.model, total.name, total.share) == ("plain", "Add", 1)
+    assert total.calls <= calls / 50
+    assert {each.model for each in client.history(by="operator").totals} == {"plain"}
+
+
+@pytest.mark.parametrize("settings", [{"operator_sample": 0}, {"profiler": "session"}])
+def test_sampling_can_be_off(start_daemon, shared_cache, settings):
+    client = start_daemon(cache_dir=shared_cache, **{"operator_sample": 1} | settings).connect()
+    client.load(small_models.add(1), "m")
+    for _ in range(10):
+        client.infer("m", ONE)
+        assert not client.history(by="operator").totals
 
 
 def test_wrong_questions_get_clear_errors(client):
     with pytest.raises(inferd.NotFound, match="there is no model 'nobody'"):
         client.history("nobody")
     with pytest.raises(inferd.InvalidArgument, match="a whole number of minutes"):
-        client.history(step="90s")
+        client.history(step="7s")
+    with pytest.raises(inferd.NotFound, match="there is no model 'nobody'"):
+        client.explain("nobody")
+    with pytest.raises(inferd.InvalidArgument, match="by caller, shape or operator"):
+        client.history(by="colour")

@@ -189,6 +189,23 @@ def test_a_second_start_names_the_first_and_leaves_it_running(client):
     assert client.pull_trace(first.id).report().runs == 0
 
 
+def test_a_capture_of_slow_calls_lets_a_short_one_run_beside_it(client, daemon):
+    standing = client.start_trace(slower_than=0)
+    call(client, "relu")
+    short = client.start_trace(runs=2)
+    with pytest.raises(inferd.FailedPrecondition, match="only one runs at a time, beside"):
+        client.start_trace(slower_than=1)
+    assert [each.id for each in client.status().captures] == [standing.id, short.id]
+    assert daemon.ctl("trace", "status").stdout.count("Recording trace") == 2
+    call(client, "relu", times=3)
+    wait_until(lambda: client.status().capture.id == standing.id)
+
+    assert (stopped := client.stop_trace()).id == short.id  # Though it has ended by itself.
+    last = client.start_trace()
+    assert daemon.ctl_json("trace", "stop", standing.id)["runs"] == 4
+    assert (stopped.runs, client.stop_trace().id) == (2, last.id)
+
+
 def test_a_model_that_is_not_there_cannot_be_traced(client):
     with pytest.raises(inferd.NotFound, match="there is no model 'absent'"):
         client.start_trace("absent")

@@ -25,7 +25,7 @@ def unstarted(request, shared_cache):
         yield daemon
 
 
-@pytest.mark.parametrize("unstarted", ["1", "2"], indirect=True)
+@pytest.mark.parametrize("unstarted", ["1", "2", "3"], indirect=True)
 def test_a_state_folder_of_each_format_opens_whole(unstarted):
     client = unstarted.start().connect()
 
@@ -42,6 +42,7 @@ def test_a_state_folder_of_each_format_opens_whole(unstarted):
     history = client.history("m")
     then = [each for each in history.periods if each.start_time <= capture.end_time]
     assert sum(period.calls for period in then) >= 3
+    assert client.explain("m", since="11000d").models[0].calls >= 3
     assert "swap" in [each.kind for each in history.incidents]
 
     jobs = {job.key: job for job in client.jobs()}

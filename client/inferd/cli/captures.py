@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from inferd.cli import output
 from inferd.client.blocking import Client
 from inferd.errors import Error, Internal
-from inferd.types import Capture
+from inferd.types import Capture, Status
 
 
 def scope(capture: Capture) -> str:
@@ -18,13 +18,15 @@ def runs(capture: Capture) -> str:
     return output.count(capture.runs, "run") + dropped
 
 
-def recording(capture: Capture) -> str:
-    age = output.since(capture.start_time)
-    return f"{capture.id} of {scope(capture)}: {runs(capture)} in {age}"
+def recordings(daemon: Status) -> list[str]:
+    return [
+        f"{each.id} of {scope(each)}: {runs(each)} in {output.since(each.start_time)}"
+        for each in daemon.captures or filter(None, [daemon.capture])
+    ]
 
 
-def stop(client: Client) -> Capture:
-    if (capture := client.stop_trace()).state == "failed":
+def stop(client: Client, id: str | None) -> Capture:
+    if (capture := client.stop_trace(id)).state == "failed":
         raise Internal(f"trace {capture.id} stopped, but was not stored: {capture.problem}")
     return capture
 

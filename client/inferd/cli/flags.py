@@ -159,6 +159,10 @@ Force = Annotated[bool, typer.Option("--force", help="Replace a file that exists
 ModelName = Annotated[
     str, typer.Argument(metavar="NAME", help="The model's name.", autocompletion=model_names)
 ]
+AnyModel = Annotated[
+    str | None,
+    typer.Argument(metavar="NAME", help="One model; by default all.", autocompletion=model_names),
+]
 Source = Annotated[
     str, typer.Argument(metavar="SOURCE", help="An ONNX file, a folder or hf://OWNER/REPO/FILE.")
 ]

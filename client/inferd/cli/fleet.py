@@ -66,8 +66,10 @@ def start_trace(addresses: Sequence[str], as_json: bool, **options: Any) -> None
     _check(answers)
 
 
-def stop_trace(addresses: Sequence[str], destination: Path | None, as_json: bool) -> None:
-    answers = _ask(addresses, captures.stop)
+def stop_trace(
+    addresses: Sequence[str], id: str | None, destination: Path | None, as_json: bool
+) -> None:
+    answers = _ask(addresses, lambda client: captures.stop(client, id))
     _show(answers, "TRACE STATE ~RUNS", lambda c: [c.id, c.state, captures.runs(c)], as_json)
     if destination and (ids := {each.address: each.result.id for each in answers if each.result}):
         pulled = _ask(list(ids), lambda client: client.pull_trace(ids[client.address]))
@@ -84,6 +86,16 @@ def pull_trace(addresses: Sequence[str], id: str, destination: Path) -> None:
 def open_trace(addresses: Sequence[str], id: str) -> Trace:
     """Merge the daemons' traces. The result's header names the hosts that are missing."""
     return _merged(_ask(addresses, lambda client: client.pull_trace(id)))
+
+
+def gather(
+    addresses: Sequence[str], work: Callable[[Client], T], show: Callable[[dict[str, T]], None]
+) -> None:
+    """Show the results of the daemons that answered, by address, and then fail if any did not."""
+    answers = _ask(addresses, work)
+    if results := {each.address: each.result for each in answers if each.result is not None}:
+        show(results)
+    _check(answers)
 
 
 def _ask(addresses: Sequence[str], work: Callable[[Client], T]) -> list[Answer[T]]:

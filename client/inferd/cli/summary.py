@@ -37,7 +37,7 @@ def describe(daemon: Status) -> dict[str, str | list[str]]:
         "not loaded": [f"{name}: {why}" for name, why in daemon.failed_models.items()],
         "sessions": _sessions(daemon.engines),
         "jobs": _jobs(daemon.jobs),
-        "tracing": captures.recording(daemon.capture) if daemon.capture else "off",
+        "tracing": captures.recordings(daemon) or "off",
     }
 
 

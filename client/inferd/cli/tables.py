@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias
 
@@ -20,6 +21,7 @@ MODEL_STATE_STYLES = {"warm": "green", "loading": "yellow", "cold": "blue"}
 
 _UNLIMITED = 1_000_000
 _NARROWEST_FOLD = 20
+_WIDEST_TEXT = 100
 _WIDEST_COLUMN = 200
 """A longer cell lengthens only its own line, or one long name would be paid for in every row."""
 
@@ -52,6 +54,12 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
 def room() -> int:
     """The number of columns that a line may take."""
     return shutil.get_terminal_size().columns if sys.stdout.isatty() else _UNLIMITED
+
+
+def wrapped(text: str, margin: int) -> list[str]:
+    """Wrap text for a terminal. In a pipe it stays on one line, so that it can be searched."""
+    width = max(min(room(), _WIDEST_TEXT) - margin, 20) if sys.stdout.isatty() else room()
+    return textwrap.wrap(printable(text), width, break_on_hyphens=False)
 
 
 def _aligned(columns: Sequence[str], cells: list[list[Cell]], widths: list[int]) -> Iterator[str]:

@@ -105,7 +105,10 @@ class Client:
     traces = blocking(Calls.traces)
     pull_trace = blocking(Calls.pull_trace)
     remove_trace = blocking(Calls.remove_trace)
+
     history = blocking(Calls.history)
+    explain = blocking(Calls.explain)
+    pull_history = blocking(Calls.pull_history)
 
 
 def connect(

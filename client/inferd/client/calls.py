@@ -2,6 +2,7 @@
 
 from inferd.client.comparison import ComparisonCalls
 from inferd.client.compiler import CompilerCalls
+from inferd.client.history import HistoryCalls
 from inferd.client.inference import InferenceCalls
 from inferd.client.jobs import JobCalls
 from inferd.client.models import ModelCalls
@@ -15,6 +16,7 @@ from inferd.wire.messages import read
 
 class Calls(
     ComparisonCalls,
+    HistoryCalls,
     ModelCalls,
     InferenceCalls,
     JobCalls,

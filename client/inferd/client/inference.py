@@ -52,12 +52,14 @@ class InferenceCalls(Base):
         deadline = None if timeout is None else deadline_after(timeout)
         arguments: object = None
         if type(model) is str and type(inputs) is dict and type(outputs) in _LISTS:
-            arguments = [*inputs], [*outputs] if outputs else None, version, type(version), priority
+            wanted = [*outputs] if outputs else None
+            arguments = [*inputs], wanted, version, type(version), priority, timeout is None
             planned, plan = self._plans.get(model, _NO_PLAN)
             if plan and planned == arguments and (frame := plan.inputs.pack([*inputs.values()])):
                 router = self._routers[plan.request.priority]
                 return await router.call_prepared(plan, frame, deadline)
         request, payload = build_request(model, inputs, outputs, version, priority)
+        request.has_deadline = timeout is not None
         if arguments and not payload.size and self._channel.is_local:
             self._plans.consider(request, arguments)
         return await self._routers[request.priority].call(request, payload, deadline)
@@ -85,6 +87,7 @@ class InferenceCalls(Base):
                     if isinstance(each, Exception):
                         failure = each
                         break
+                    each[0].has_deadline = timeout is not None
                     router = self._routers[each[0].priority]
                     while calls and not _fits(len(calls), each[1]):
                         yield await calls.popleft().finish(deadline_after(timeout))

@@ -10,8 +10,8 @@ from inferd.client.arguments import Duration, Size
 from inferd.client.base import Base
 from inferd.errors import Internal
 from inferd.transport.waiting import deadline_after
-from inferd.types import Capture, CaptureOptions, History
-from inferd.v1 import history_pb2, traces_pb2
+from inferd.types import Capture, CaptureOptions
+from inferd.v1 import traces_pb2
 from inferd.wire.messages import build, read
 
 
@@ -31,8 +31,9 @@ class TraceCalls(Base):
         temporary: bool = False,
         timeout: float | None = None,
     ) -> Capture:
-        """Start tracing one model, several, or by default all. One capture runs at a time.
+        """Start tracing one model, several, or by default all.
 
+        One capture runs at a time, but a second may run beside one that has `slower_than`.
         It ends after `duration` or `runs`, if given, and keeps the newest requests that fit in
         `max_size`. `sample=N` records one request in N. `slower_than` records every request that
         took so long, and times the operators of only one in `sample`, by default 100. `id` names
@@ -57,7 +58,7 @@ class TraceCalls(Base):
         return read(response.capture, Capture)
 
     async def stop_trace(self, id: str | None = None, *, timeout: float | None = None) -> Capture:
-        """End the running capture, or the one with that id, and return once it is stored."""
+        """End the newest capture, or the one with that id, and return once it is stored."""
         request = build(traces_pb2.StopTraceRequest, id=id)
         try:
             capture = read((await self._call_once(request, timeout)).capture, Capture)
@@ -94,20 +95,6 @@ class TraceCalls(Base):
         """Delete a stored trace."""
         request = build(traces_pb2.RemoveTraceRequest, id=id)
         await self._call_once(request, timeout)
-
-    async def history(
-        self,
-        model: str | None = None,
-        *,
-        since: Duration | None = None,
-        step: Duration | None = None,
-        timeout: float | None = None,
-    ) -> History:
-        """A day of latency for each model and version, by the minute, and what happened to them."""
-        times = {"since": arguments.seconds(since), "step": arguments.seconds(step)}
-        request = build(history_pb2.GetHistoryRequest, model=model, **times)
-        response = await self._call(request, timeout)
-        return read(response.history, History)
 
 
 async def _started(responses: AsyncGenerator[traces_pb2.LeaseTraceResponse]) -> Capture:

@@ -26,7 +26,7 @@ from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17inferd/v1/history.proto\x12\tinferd.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"U\n\x07History\x12\"\n\x07periods\x18\x01 \x03(\x0b\x32\x11.inferd.v1.Period\x12&\n\tincidents\x18\x02 \x03(\x0b\x32\x13.inferd.v1.Incident\"\xf7\x01\n\x06Period\x12.\n\nstart_time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\r\x12\r\n\x05\x63\x61lls\x18\x04 \x01(\x04\x12\x0e\n\x06\x65rrors\x18\x05 \x01(\x04\x12\x13\n\x06p50_us\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12\x13\n\x06p90_us\x18\x07 \x01(\x01H\x01\x88\x01\x01\x12\x13\n\x06p99_us\x18\x08 \x01(\x01H\x02\x88\x01\x01\x12\x13\n\x06max_us\x18\t \x01(\x01H\x03\x88\x01\x01\x42\t\n\x07_p50_usB\t\n\x07_p90_usB\t\n\x07_p99_usB\t\n\x07_max_us\"\x81\x01\n\x08Incident\x12(\n\x04time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\x0f\n\x07version\x18\x04 \x01(\r\x12\x0e\n\x06\x64\x65tail\x18\x05 \x01(\t\x12\r\n\x05\x63ount\x18\x06 \x01(\r\"u\n\x11GetHistoryRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12(\n\x05since\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\'\n\x04step\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\"9\n\x12GetHistoryResponse\x12#\n\x07history\x18\x01 \x01(\x0b\x32\x12.inferd.v1.History2[\n\x0eHistoryService\x12I\n\nGetHistory\x12\x1c.inferd.v1.GetHistoryRequest\x1a\x1d.inferd.v1.GetHistoryResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17inferd/v1/history.proto\x12\tinferd.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"U\n\x07History\x12\"\n\x07periods\x18\x01 \x03(\x0b\x32\x11.inferd.v1.Period\x12&\n\tincidents\x18\x02 \x03(\x0b\x32\x13.inferd.v1.Incident\"\x85\x03\n\x06Period\x12.\n\nstart_time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\r\x12\r\n\x05\x63\x61lls\x18\x04 \x01(\x04\x12\x0e\n\x06\x65rrors\x18\x05 \x01(\x04\x12\x13\n\x06p50_us\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12\x13\n\x06p90_us\x18\x07 \x01(\x01H\x01\x88\x01\x01\x12\x13\n\x06p99_us\x18\x08 \x01(\x01H\x02\x88\x01\x01\x12\x13\n\x06max_us\x18\t \x01(\x01H\x03\x88\x01\x01\x12\x14\n\x07load_us\x18\n \x01(\x01H\x04\x88\x01\x01\x12\x15\n\x08queue_us\x18\x0b \x01(\x01H\x05\x88\x01\x01\x12\x13\n\x06run_us\x18\x0c \x01(\x01H\x06\x88\x01\x01\x12\x17\n\nbatch_size\x18\r \x01(\x01H\x07\x88\x01\x01\x42\t\n\x07_p50_usB\t\n\x07_p90_usB\t\n\x07_p99_usB\t\n\x07_max_usB\n\n\x08_load_usB\x0b\n\t_queue_usB\t\n\x07_run_usB\r\n\x0b_batch_size\"\x81\x01\n\x08Incident\x12(\n\x04time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\x0f\n\x07version\x18\x04 \x01(\r\x12\x0e\n\x06\x64\x65tail\x18\x05 \x01(\t\x12\r\n\x05\x63ount\x18\x06 \x01(\r\"u\n\x11GetHistoryRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12(\n\x05since\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\'\n\x04step\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\"9\n\x12GetHistoryResponse\x12#\n\x07history\x18\x01 \x01(\x0b\x32\x12.inferd.v1.History\"M\n\x12PullHistoryRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12(\n\x05since\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\"\x8e\x01\n\x13PullHistoryResponse\x12(\n\x04time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12%\n\x05steps\x18\x02 \x03(\x0b\x32\x16.inferd.v1.HistoryStep\x12&\n\tincidents\x18\x03 \x03(\x0b\x32\x13.inferd.v1.Incident\"\x9f\x01\n\x0bHistoryStep\x12\r\n\x05start\x18\x01 \x01(\x01\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\x12\r\n\x05model\x18\x03 \x01(\t\x12\x0f\n\x07version\x18\x04 \x01(\r\x12\r\n\x05\x63\x61lls\x18\x05 \x01(\x04\x12\x0e\n\x06\x65rrors\x18\x06 \x01(\x04\x12\x19\n\x11\x65ncoded_latencies\x18\x07 \x01(\x0c\x12\x16\n\x0e\x65ncoded_detail\x18\x08 \x01(\x0c\x32\xab\x01\n\x0eHistoryService\x12I\n\nGetHistory\x12\x1c.inferd.v1.GetHistoryRequest\x1a\x1d.inferd.v1.GetHistoryResponse\x12N\n\x0bPullHistory\x12\x1d.inferd.v1.PullHistoryRequest\x1a\x1e.inferd.v1.PullHistoryResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,13 +36,19 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_HISTORY']._serialized_start=103
   _globals['_HISTORY']._serialized_end=188
   _globals['_PERIOD']._serialized_start=191
-  _globals['_PERIOD']._serialized_end=438
-  _globals['_INCIDENT']._serialized_start=441
-  _globals['_INCIDENT']._serialized_end=570
-  _globals['_GETHISTORYREQUEST']._serialized_start=572
-  _globals['_GETHISTORYREQUEST']._serialized_end=689
-  _globals['_GETHISTORYRESPONSE']._serialized_start=691
-  _globals['_GETHISTORYRESPONSE']._serialized_end=748
-  _globals['_HISTORYSERVICE']._serialized_start=750
-  _globals['_HISTORYSERVICE']._serialized_end=841
+  _globals['_PERIOD']._serialized_end=580
+  _globals['_INCIDENT']._serialized_start=583
+  _globals['_INCIDENT']._serialized_end=712
+  _globals['_GETHISTORYREQUEST']._serialized_start=714
+  _globals['_GETHISTORYREQUEST']._serialized_end=831
+  _globals['_GETHISTORYRESPONSE']._serialized_start=833
+  _globals['_GETHISTORYRESPONSE']._serialized_end=890
+  _globals['_PULLHISTORYREQUEST']._serialized_start=892
+  _globals['_PULLHISTORYREQUEST']._serialized_end=969
+  _globals['_PULLHISTORYRESPONSE']._serialized_start=972
+  _globals['_PULLHISTORYRESPONSE']._serialized_end=1114
+  _globals['_HISTORYSTEP']._serialized_start=1117
+  _globals['_HISTORYSTEP']._serialized_end=1276
+  _globals['_HISTORYSERVICE']._serialized_start=1279
+  _globals['_HISTORYSERVICE']._serialized_end=1450
 # @@protoc_insertion_point(module_scope)

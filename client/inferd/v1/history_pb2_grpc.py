@@ -39,6 +39,11 @@ class HistoryServiceStub(object):
                 request_serializer=inferd_dot_v1_dot_history__pb2.GetHistoryRequest.SerializeToString,
                 response_deserializer=inferd_dot_v1_dot_history__pb2.GetHistoryResponse.FromString,
                 _registered_method=True)
+        self.PullHistory = channel.unary_stream(
+                '/inferd.v1.HistoryService/PullHistory',
+                request_serializer=inferd_dot_v1_dot_history__pb2.PullHistoryRequest.SerializeToString,
+                response_deserializer=inferd_dot_v1_dot_history__pb2.PullHistoryResponse.FromString,
+                _registered_method=True)
 
 
 class HistoryServiceServicer(object):
@@ -50,6 +55,14 @@ class HistoryServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PullHistory(self, request, context):
+        """The steps as they are stored, with callers, shapes, operators and the machine's state. The
+        library works out `explain` from them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_HistoryServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -57,6 +70,11 @@ def add_HistoryServiceServicer_to_server(servicer, server):
                     servicer.GetHistory,
                     request_deserializer=inferd_dot_v1_dot_history__pb2.GetHistoryRequest.FromString,
                     response_serializer=inferd_dot_v1_dot_history__pb2.GetHistoryResponse.SerializeToString,
+            ),
+            'PullHistory': grpc.unary_stream_rpc_method_handler(
+                    servicer.PullHistory,
+                    request_deserializer=inferd_dot_v1_dot_history__pb2.PullHistoryRequest.FromString,
+                    response_serializer=inferd_dot_v1_dot_history__pb2.PullHistoryResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -86,6 +104,33 @@ class HistoryService(object):
             '/inferd.v1.HistoryService/GetHistory',
             inferd_dot_v1_dot_history__pb2.GetHistoryRequest.SerializeToString,
             inferd_dot_v1_dot_history__pb2.GetHistoryResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PullHistory(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/inferd.v1.HistoryService/PullHistory',
+            inferd_dot_v1_dot_history__pb2.PullHistoryRequest.SerializeToString,
+            inferd_dot_v1_dot_history__pb2.PullHistoryResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 PROTOCOL_VERSION = 1
 
 PRIORITIES: Final = ("high", "normal", "low")
-NORMAL, LOW = PRIORITIES.index("normal"), PRIORITIES.index("low")
+HIGH, NORMAL, LOW = range(len(PRIORITIES))
 
 MAX_FRAME = 1 << 16
 """The most bytes that go through the socket at once."""
@@ -80,6 +80,11 @@ class Request(_Frame, tag=10):
     """The connection of a call that came by gRPC."""
     plan: Annotated[int, Meta(ge=0, lt=MAX_PLANS)] | None = None
     """Offers the call as a plan, under this number."""
+    has_deadline: bool = False
+    caller: str = ""
+    """Who made a call that came through the daemon, as the history and traces name it."""
+    held_ns: Count = 0
+    """How long the daemon kept it, until an engine was up and had the model's files."""
 
 
 class Reply(_Frame, tag=11):

@@ -28,15 +28,14 @@ def fill_request(message: inference_pb2.InferRequest, request: Request) -> None:
     message.model, message.version = request.model, request.version
     message.payload_size, message.suspect = request.payload_size, request.suspect
     message.priority = request.priority + 1  # type: ignore[assignment]
+    message.has_deadline = request.has_deadline
     if request.outputs:
         message.outputs.extend(request.outputs)
     for name, value in request.inputs.items():
         _fill(message.inputs[name], value, None)
 
 
-def request_from_proto(
-    message: inference_pb2.InferRequest, request_id: str = "", peer: str = ""
-) -> Request:
+def request_from_proto(message: inference_pb2.InferRequest, request_id: str = "") -> Request:
     if not 0 <= message.priority <= len(PRIORITIES):
         raise InvalidArgument(f"{message.priority} is not a priority")
     return Request(
@@ -48,7 +47,7 @@ def request_from_proto(
         message.suspect,
         request_id,
         priority=message.priority - 1 if message.priority else NORMAL,
-        peer=peer,
+        has_deadline=message.has_deadline,
     )
 
 
@@ -61,12 +60,12 @@ def fill_step(message: sessions_pb2.Step, step: Step) -> None:
     message.carry.update(step.carry)
 
 
-def step_from_proto(message: sessions_pb2.Step, request_id: str, peer: str) -> Step:
+def step_from_proto(message: sessions_pb2.Step, request_id: str) -> Step:
     if not 0 <= message.action <= len(_ACTIONS):
         raise InvalidArgument(f"{message.action} is not an action")
     return Step(
         _ACTIONS[max(message.action - 1, 0)],
-        request_from_proto(message.call, request_id, peer),
+        request_from_proto(message.call, request_id),
         list(message.keep),
         list(message.release),
         message.session_id,

@@ -7,6 +7,7 @@ sessions, so for them this only finds the way.
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from time import monotonic_ns
 
 from inferd import errors
 from inferd.transport.connections import LaneBroke
@@ -77,13 +78,18 @@ class Inference:
 
     async def _deliver(self, lane: DaemonLane, request: Request) -> tuple[Reply, memoryview]:
         engine, kills = self._routes.home(request.model, request.version), 0
+        received_ns, is_held = monotonic_ns(), not engine
 
         async def attempt() -> tuple[Reply, memoryview]:
-            nonlocal engine, kills
+            nonlocal engine, kills, is_held
             if not (engine := engine or await self.place(request.model, request.version)):
                 raise Retry
             lane.may_spin = engine.hello.cpu.cores > 1 and self.lanes.has_one_call()
             try:
+                if lane.engine is not engine:
+                    is_held |= not engine.pid
+                    await lane.move_to(engine)
+                request.held_ns, is_held = monotonic_ns() - received_ns if is_held else 0, True
                 answer, payload = await lane.deliver(engine, request)
             except LaneBroke as broken:
                 if broken.ran_alone:

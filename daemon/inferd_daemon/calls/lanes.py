@@ -33,21 +33,30 @@ class DaemonLane(LaneConnection):
     engine: Engine | None = None
     is_in_flight = False
 
+    async def move_to(self, engine: Engine) -> None:
+        with self._in_flight():
+            ticket = await issue_ticket(engine, for_daemon=True)
+            await self.connect(engine.socket_path, ticket, None)
+            self.engine = engine
+
     async def deliver(self, engine: Engine, frame: Request | Step) -> tuple[Answer, memoryview]:
-        self.is_in_flight = True
-        try:
-            if self.engine is not engine:
-                ticket = await issue_ticket(engine, for_daemon=True)
-                await self.connect(engine.socket_path, ticket, None)
-                self.engine = engine
+        if self.engine is not engine:
+            await self.move_to(engine)
+        with self._in_flight():
             request = frame.request if isinstance(frame, Step) else frame
             self.send_now(frame, request.payload_size)
-            answer = await self.receive(None)
+            return await self.receive(None)
+
+    @contextmanager
+    def _in_flight(self) -> Iterator[None]:
+        """A lane whose exchange is cancelled stays in flight, and so is not used again."""
+        self.is_in_flight = True
+        try:
+            yield
         except (LaneBroke, EngineCrashed) as failure:
             self.engine, self.is_in_flight = None, False
             raise failure if isinstance(failure, LaneBroke) else LaneBroke(was_sent=False) from None
         self.is_in_flight = False
-        return answer
 
 
 class Lanes:

@@ -58,6 +58,11 @@ def check(settings: Settings, config: Path | None, *, sources: bool = False) -> 
                 f"max_run_memory is {settings.max_run_memory} bytes, which no run fits in; "
                 'write a size with its unit, such as "4GB"'
             )
+    with at("history_step"):
+        if not 0.1 <= settings.history_step <= 30 or 60_000 % round(settings.history_step * 1000):
+            raise InvalidArgument(
+                "history_step must be from 100ms to 30s, and divide a minute, as 2s and 10s do"
+            )
     with at("device"):
         list(map(device_name, settings.device))
     for name, preload in settings.models.items() if sources else ():

@@ -149,7 +149,14 @@ class Settings(Struct, frozen=True, kw_only=True):
         30 * 86400
     )
     trace_store_size: Annotated[Size, _help("the most disk for stored traces")] = Size(5 * 10**9)
-    history_retention: Annotated[Seconds, _help("how far back the history goes")] = Seconds(86400)
+    history_retention: Annotated[Seconds, _help("how far back the history goes")] = Seconds(
+        7 * 86400
+    )
+    history_size: Annotated[Size, _help("the most disk for the history")] = Size(500 * 10**6)
+    history_step: Annotated[Seconds, _help("the length of the history's finest steps")] = Seconds(5)
+    operator_sample: Annotated[
+        int, _help("time the operators of at most one call in so many; 0 is never", ge=0)
+    ] = 1000
     drain_timeout: Annotated[Seconds, _help("how long a stop waits for running work")] = Seconds(30)
     idle_timeout: Annotated[Seconds, _help("exit after so long with no work; 0 is never")] = (
         Seconds(0)
@@ -176,7 +183,7 @@ DESCRIPTIONS = {
 FIXED = (
     *("listen", "metrics", "insecure", "tls_cert", "tls_key", "tls_client_ca"),
     *("state_dir", "cache_dir", "device", "max_request_size", "max_run_memory"),
-    *("profiler", "profile_dir", "providers", "sinks"),
+    *("profiler", "profile_dir", "history_step", "providers", "sinks"),
 )
 """The settings that take a restart to change. A reload changes the others."""
 

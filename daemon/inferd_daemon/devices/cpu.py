@@ -3,7 +3,8 @@
 import math
 import os
 import platform
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -58,9 +59,32 @@ def usable_memory() -> int:
     return min([machine, *(int(limit) for limit in limits if limit.isdecimal())])
 
 
-def _cgroup_values(controller: str, name: str) -> Iterator[str]:
-    """Read a file of this process's cgroup and its parents. In v2 the controller is empty."""
-    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
+def time_throttled(pid: int) -> float:
+    """The seconds for which quotas have held back a process's cgroup and its parents."""
+    new = _field("throttled_usec ", _cgroup_values("", "cpu.stat", pid))
+    old = _field("throttled_time ", _cgroup_values("cpu", "cpu.stat", pid))
+    return sum(new) / 1e6 + sum(old) / 1e9
+
+
+def time_under_pressure(pid: int) -> float:
+    """The seconds for which a task of a process's cgroup, or else of any, has waited for a core."""
+    texts = list(_cgroup_values("", "cpu.pressure", pid))
+    with suppress(OSError):
+        texts.append(Path("/proc/pressure/cpu").read_text())
+    return next(_field("total=", texts), 0) / 1e6
+
+
+def _field(label: str, texts: Iterable[str]) -> Iterator[int]:
+    return (int(found[1]) for text in texts if (found := re.search(rf"{label}(\d+)", text)))
+
+
+def _cgroup_values(controller: str, name: str, pid: int = 0) -> Iterator[str]:
+    """Read a file of a process's cgroup and its parents. In v2 the controller is empty."""
+    try:
+        lines = (Path(f"/proc/{pid}/cgroup") if pid else _MEMBERSHIP).read_text().splitlines()
+    except OSError:
+        return
+    for line in lines:
         _, controllers, group = line.split(":", 2)
         if controller in controllers.split(","):
             relative = Path(group.lstrip("/"))

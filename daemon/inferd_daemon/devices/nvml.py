@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Container
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from inferd.types import GpuProcess, GpuReading
+from inferd_daemon import procfs
 
 # The bits of nvmlClocksEventReasons that mean a GPU is slower than it was set up to be.
 _THROTTLING = {
@@ -67,7 +67,7 @@ def _read(nvml: Any, handle: Any, own_pids: Container[int]) -> GpuReading:
         power_limit_watts=limit and limit / 1000,
         throttling=tuple(name for bit, name in _THROTTLING.items() if reasons & bit),
         other_processes=tuple(
-            GpuProcess(process.pid, _process_name(process.pid), process.usedGpuMemory)
+            GpuProcess(process.pid, procfs.program_name(process.pid), process.usedGpuMemory)
             for process in ask(nvml.nvmlDeviceGetComputeRunningProcesses) or ()
             if process.pid not in own_pids
         ),
@@ -79,13 +79,6 @@ def _handle(nvml: Any, uuid: str) -> Any:
         return nvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
     except nvml.NVMLError_NotFound:
         return nvml.nvmlDeviceGetHandleByUUID(f"MIG-{uuid}")
-
-
-def _process_name(pid: int) -> str:
-    try:
-        return Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()
-    except OSError:
-        return ""
 
 
 def _nvml() -> Any:

@@ -8,11 +8,11 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 
 from inferd.errors import Error, InvalidArgument, ResourceExhausted
 from inferd.wire.frames import Failure, Welcome
 from inferd.wire.lane import Arena, Lane, refuse
+from inferd_daemon import procfs
 from inferd_daemon.engine.sessions.state import Session
 from inferd_daemon.ipc.limits import MESSAGE_ALLOWANCE
 from inferd_daemon.logs import log
@@ -28,8 +28,8 @@ class LaneCaller(Caller):
 
     __slots__ = ("lane", "session")
 
-    def __init__(self, name: str, lane: Lane) -> None:
-        super().__init__(name)
+    def __init__(self, name: str, program: str, lane: Lane) -> None:
+        super().__init__(name, program)
         self.lane = lane
         self.session: Session | None = None
 
@@ -97,7 +97,7 @@ class Admission:
             except Error as error:
                 return refuse(sock, Failure(error.reason, str(error)))
             lane = Lane(sock, arena, self._max_frame)
-            caller = LaneCaller("" if for_daemon else _peer(sock), lane)
+            caller = LaneCaller(*("", "") if for_daemon else _peer(sock), lane)
             try:
                 with self._lock:
                     self._callers[sock.fileno()] = caller
@@ -133,10 +133,9 @@ class Admission:
             raise ResourceExhausted(f"all {self.max_lanes} lanes are taken; raise max_lanes")
 
 
-def _peer(sock: socket.socket) -> str:
+def _peer(sock: socket.socket) -> tuple[str, str]:
+    """The process and the program. A process in another namespace has no pid here."""
     credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    pid = _CREDENTIALS.unpack(credentials)[0]
-    try:
-        return f"{Path(f'/proc/{pid}/comm').read_text(errors='replace').strip()} ({pid})"
-    except OSError:
-        return f"unknown ({pid})" if pid else ""  # A process in another namespace has no pid here.
+    pid, uid, _ = _CREDENTIALS.unpack(credentials)
+    process = f"{procfs.program_name(pid) or 'unknown'} ({pid})" if pid else ""
+    return process, procfs.describe(pid, uid)

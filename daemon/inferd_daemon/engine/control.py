@@ -17,6 +17,8 @@ from inferd_daemon.devices.cuda import ProfilerRange
 from inferd_daemon.engine import threads
 from inferd_daemon.engine.admission import Admission, LaneCaller
 from inferd_daemon.engine.device import Recovery, open_device
+from inferd_daemon.engine.history.call_log import CallLog
+from inferd_daemon.engine.history.sampling import OperatorSampler
 from inferd_daemon.engine.residency.cache import Absent, WarmCache
 from inferd_daemon.engine.residency.loading import Loader
 from inferd_daemon.engine.residency.shrinking import Shrinker
@@ -48,6 +50,7 @@ _IN_ORDER = (
     commands.ListSessions,
     commands.StartCapture,
     commands.Note,
+    commands.Summarize,
 )
 """These are quick, and take effect in the order sent. Each of the others gets a thread."""
 _STUCK_STATUS = 75
@@ -88,6 +91,10 @@ class Engine:
         self._shrinker: Shrinker = Shrinker(self._models, device)
         totals = counters.sessions(settings.device_row)
         self._sessions = Sessions(settings, self._models, totals)
+        self._sampler = OperatorSampler(
+            self._tracer, self._models.warm_runners, settings.operator_sample
+        )
+        self._history = CallLog(self._sampler, scheduler.under_way)
         self._service = Service(
             self._models,
             self._sessions,
@@ -95,6 +102,8 @@ class Engine:
                 scheduler, recovery.is_worth_retrying, self._tracer.profiler.sweep, recorder.probe
             ),
             self._tracer,
+            self._sampler,
+            self._history,
             settings.max_request_size,
             device.cpu.cores,
         )
@@ -120,6 +129,7 @@ class Engine:
             self._ask_for_proofs,
             self._shrinker.tidy,
         )
+        threads.repeat("history", _TIDY_SECONDS, self._history.sum_up)
         if gpu := self._device.gpu:
             threads.repeat("nvml", _TIDY_SECONDS, partial(self._tracer.sample_gpu, gpu.uuid))
         with suppress(EOFError):
@@ -161,6 +171,8 @@ class Engine:
                 self._tracer.flush(id, detach=stop)
             case commands.Note(event):
                 self._tracer.note(event)
+            case commands.Summarize():
+                self._send(self._history.take())
             case commands.Reconfigure(settings):
                 self._reconfigure(settings)
             case commands.Drain(timeout):
@@ -180,6 +192,7 @@ class Engine:
             settings.max_queue,
             settings.max_lanes,
         )
+        self._sampler.one_in = settings.operator_sample
         budget = settings.memory_budget or self._device.usual_budget
         self._models.reconfigure(budget, settings.keep_alive)
         logs.configure(settings.log_level, "engine")

@@ -15,6 +15,9 @@ from inferd.wire.mailbox import NO_TOKEN, Mailbox
 from inferd.wire.prepared import Layout, Plan
 from inferd.wire.sizes import align
 from inferd_daemon.engine.admission import LaneCaller
+from inferd_daemon.engine.history import call_log
+from inferd_daemon.engine.history.call_log import FAILED, PLAIN, SAMPLED, TRACED, CallLog, Kind
+from inferd_daemon.engine.history.sampling import OperatorSampler
 from inferd_daemon.engine.residency.cache import Absent, Resident, WarmCache
 from inferd_daemon.engine.sessions.state import Session, Sessions
 from inferd_daemon.engine.sessions.steps import StepCall, transfer
@@ -37,6 +40,8 @@ class _Accepted(NamedTuple):
     """The one that it was checked against."""
     names: list[str]
     outputs: Layout | None
+    size: int
+    kind: Kind
 
 
 class Service:
@@ -46,11 +51,14 @@ class Service:
         sessions: Sessions,
         dispatcher: Dispatcher,
         tracer: Tracer,
+        sampler: OperatorSampler,
+        history: CallLog,
         max_request_size: int,
         cores: int,
     ) -> None:
         self._models, self._dispatcher, self._tracer = models, dispatcher, tracer
         self._sessions, self._max_request_size = sessions, max_request_size
+        self._sampler, self._history = sampler, history
         self._has_spare_core = cores > 1
         self._busy: set[Lane] = set()
         self._latest: Lane | None = None
@@ -142,6 +150,8 @@ class Service:
         resident = self._models.acquire(request.model, request.version)
         assert resident.runner
         call = Call(request, caller, resident.runner, arrival_ns)
+        if not caller.program:  # Only the daemon's word is taken for it.
+            call.held_ns = request.held_ns
         try:
             self._answer(lane, call, resident, payload, plans)
         finally:
@@ -161,8 +171,9 @@ class Service:
         accepted = plans.get(frame[1]) if len(frame) > 1 else None
         if not accepted or len(frame) != accepted.plan.inputs.size:
             raise InvalidArgument("the request is malformed: it fits no plan of this lane")
-        plan, signature, names, layout = accepted
-        if self._closed or self._tracer.sinks:
+        plan, signature, names, layout, size, kind = accepted
+        due = self._sampler.due
+        if self._closed or self._tracer.sinks or (due and kind[1] and kind[0] in due):
             return self._serve_request(lane, caller, plans, replace(plan.expand(frame), plan=None))
         request = plan.request
         resident = self._models.acquire(request.model, request.version)
@@ -173,6 +184,7 @@ class Service:
             return self._serve_request(lane, caller, plans, plan.expand(frame))
         call = Call(request, caller, runner, arrival_ns)
         call.feed, call.names, call.row = plan.inputs.view(frame), names, resident.row
+        call.size = size
         answer: Reply | Failure | NotHere | bytes | None
         failed, used = False, 0
         try:
@@ -190,8 +202,9 @@ class Service:
                 del error  # Its traceback keeps the tensors alive.
             if runner.files and not self._is_intact(resident, runner):
                 answer = NotHere()
-            self._models.release(resident, arrival_ns, failed)
-            return mailbox.answer(answer) if type(answer) is bytes else lane.send(answer, used)
+            answer_ns = self._models.release(resident, arrival_ns, failed)
+            mailbox.answer(answer) if type(answer) is bytes else lane.send(answer, used)
+            return self._history.note(call, kind, resident, answer_ns, FAILED if failed else PLAIN)
         finally:
             self._dispatcher.release(call)
 
@@ -231,8 +244,12 @@ class Service:
         plans: dict[int, _Accepted],
     ) -> None:
         request, runner, tracer = call.request, call.runner, self._tracer
-        call.row = resident.row
-        recorder = call.recorder = tracer.recorder_for(call) if tracer.sinks else None
+        call.row, kind, outcome = resident.row, call_log.kind_of(call), PLAIN
+        recorder = tracer.recorder_for(call) if tracer.sinks else None
+        if self._sampler.due and kind[1] and not recorder:
+            recorder = self._sampler.recorder_for(call, kind[0])
+            outcome = SAMPLED if recorder else PLAIN
+        call.recorder = recorder
         outputs: dict[str, Value] = {}
         error, used = None, request.payload_size
         answer: Reply | Failure | NotHere
@@ -252,8 +269,11 @@ class Service:
         if runner.files and not self._is_intact(resident, runner):
             answer = call.answer_if_damaged()
         if request.plan is not None and type(answer) is Reply and type(call) is Call:
-            _accept(plans, request.plan, call, answer)
-        self._models.release(resident, call.arrival_ns, error is not None)
+            _accept(plans, request.plan, call, kind, answer)
+        answer_ns = self._models.release(resident, call.arrival_ns - call.held_ns, bool(error))
+        if recorder and recorder.run and outcome != SAMPLED:
+            outcome = TRACED
+        self._history.note(call, kind, resident, answer_ns, FAILED if error else outcome)
 
         if recorder is None:
             return lane.send(answer, used)
@@ -275,14 +295,15 @@ class Service:
         return True
 
 
-def _accept(plans: dict[int, _Accepted], number: int, call: Call, reply: Reply) -> None:
+def _accept(plans: dict[int, _Accepted], number: int, call: Call, kind: Kind, reply: Reply) -> None:
     """Keep a call that has passed every check as a plan, if it is plain enough."""
     request = call.request
     if request.payload_size or request.suspect or request.capture or request.request_id:
         return
     if inputs := Layout.of(number, request.inputs, call.feed):
         plan, outputs = Plan(number, request, inputs), Layout.of(number, reply.outputs)
-        plans[number] = _Accepted(plan, call.runner.signature, call.names, outputs)
+        size = 0 if call.runner.trimmer else call.input_size()
+        plans[number] = _Accepted(plan, call.runner.signature, call.names, outputs, size, kind)
         reply.is_prepared = True
 
 

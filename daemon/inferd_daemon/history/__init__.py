@@ -1,1 +1,1 @@
-"""A day of every model's latency, minute by minute, beside what happened to it."""
+"""The always-on record of every model's calls, step by step, beside what happened to it."""

@@ -1,103 +1,101 @@
-"""Reading the history."""
+"""The history's latencies and events, in periods of the length that a caller asks for."""
 
 import asyncio
-import bisect
-import itertools
-import math
-import sqlite3
 import time
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import aclosing
 from datetime import UTC, datetime
-from typing import Any
 
-from msgspec import Struct, msgpack
+from msgspec import Struct
 from msgspec.structs import replace
 
+from inferd.analysis.history.record import Calls, Step, percentiles, total
 from inferd.errors import InvalidArgument, ResourceExhausted
 from inferd.types import History, Incident, Period
-from inferd_daemon.history.journal import MINUTE, Journal
-from inferd_daemon.ipc.counters import microseconds
+from inferd.units import format_duration
+from inferd_daemon.history.journal import Journal
+from inferd_daemon.history.store import MINUTE, Event
 
 _MAX_ROWS = 30_000
-_PAGE_ROWS = 2_000
-_decode = msgpack.Decoder(dict[int, int]).decode
+_USUAL_STEPS = MINUTE, 10 * MINUTE, 60 * MINUTE
+"""With no step given, it is the first of these at which the answer is not too long."""
 
 
 class Query(Struct, frozen=True):
     model: str = ""
     since: float | None = None
-    step: float = MINUTE
+    step: float | None = None
+
+    @property
+    def start(self) -> float:
+        return 0 if self.since is None else time.time() - self.since
 
 
-async def read(database: sqlite3.Connection, journal: Journal, query: Query) -> History:
-    if query.step < MINUTE or query.step % MINUTE:
-        raise InvalidArgument("a history's step is a whole number of minutes, such as 1m or 1h")
-    journal.flush()
-    start = time.time() - (journal.retention if query.since is None else query.since)
-    loop = asyncio.get_running_loop()
+class _Sums:
+    def __init__(self) -> None:
+        self.calls = self.errors = 0
+        self.latencies, self.times = Counter[int](), Calls()
 
-    async def page(statement: str, after: tuple[float, int]) -> list[Any]:
-        return database.execute(statement, after).fetchall()
+    def add(self, step: Step) -> None:
+        self.calls, self.errors = self.calls + step.calls, self.errors + step.errors
+        self.latencies.update(step.latencies)
+        self.times = total([self.times, *step.detail.calls])
 
-    def rows(table: str, column: str, since: float) -> Iterator[Any]:
-        """Only the event loop may use the connection, so it is asked for a page at a time."""
-        key, after = f"{column}, rowid", (since, 0)
-        statement = (
-            f"SELECT rowid, * FROM {table} WHERE ({key}) > (?, ?) ORDER BY {key} LIMIT {_PAGE_ROWS}"
-        )
-        while found := asyncio.run_coroutine_threadsafe(page(statement, after), loop).result():
-            after = found[-1][1], found[-1][0]
-            yield from (row[1:] for row in found)
-
-    def summarize() -> History:
-        minutes = rows("periods", "minute", start - MINUTE)
-        periods = _periods((row for row in minutes if query.model in ("", row[1])), query.step)
-        events = rows("incidents", "time", start)
-        wanted = (row for row in events if not row[2] or query.model in ("", row[2]))
-        incidents = _incidents(wanted, query.step)
-        _check_count(len(periods) + len(incidents))
-        return History(periods, incidents)
-
-    return await asyncio.to_thread(summarize)
-
-
-def _check_count(rows: int) -> None:
-    if rows > _MAX_ROWS:
-        raise ResourceExhausted(
-            f"that history has more than {_MAX_ROWS:,} rows; name a model, go less far back, "
-            "or take a longer step"
-        )
-
-
-def _periods(rows: Iterable[Any], step: float) -> tuple[Period, ...]:
-    groups = defaultdict(list)
-    for minute, model, version, *counts in rows:
-        groups[minute // step * step, model, version].append(counts)
-        _check_count(len(groups))
-    periods = []
-    for (start, model, version), parts in sorted(groups.items()):
-        histogram: Counter[int] = Counter()
-        for _, _, cells in parts:
-            histogram.update(_decode(cells))
-        calls, errors = sum(part[0] for part in parts), sum(part[1] for part in parts)
+    def period(self, start: float, model: str, version: int) -> Period:
+        times, spread = self.times, percentiles(self.latencies, 0.5, 0.9, 0.99, 1)
+        sums = times.held_us + times.load_us, times.queue_us, times.run_us, times.batch_size
+        means = [round(times.mean(each), 1) for each in sums] if times.count and spread else []
         moment = datetime.fromtimestamp(start, UTC)
-        periods.append(Period(moment, model, version, calls, errors, *_percentiles(histogram)))
-    return tuple(periods)
+        return Period(moment, model, version, self.calls, self.errors, *spread, *means)
 
 
-def _percentiles(histogram: Counter[int]) -> list[float]:
-    buckets = sorted(histogram)
-    up_to = list(itertools.accumulate(histogram[bucket] for bucket in buckets))
-    ranks = [math.ceil(up_to[-1] * share) for share in (0.5, 0.9, 0.99, 1)] if up_to else []
-    return [round(microseconds(buckets[bisect.bisect_left(up_to, rank)]), 1) for rank in ranks]
+async def read(journal: Journal, query: Query) -> History:
+    if (step := query.step) is not None:
+        multiple = step / journal.step
+        if not (step > 0 and (step % MINUTE == 0 or abs(multiple - round(multiple)) < 1e-6)):
+            raise InvalidArgument(
+                "a history's step is a whole number of minutes, such as 1m or 1h, or of the "
+                f"daemon's own steps of {format_duration(journal.step)}"
+            )
+    await journal.flush()
+    for each in [step] if step else _USUAL_STEPS:
+        if history := await _read(journal, query, each):
+            return history
+    raise ResourceExhausted(
+        f"that history has more than {_MAX_ROWS:,} rows; name a model, go less far back, "
+        "or take a longer step"
+    )
 
 
-def _incidents(rows: Iterable[Any], step: float) -> tuple[Incident, ...]:
-    merged: dict[tuple[Any, ...], Incident] = {}
-    for when, kind, model, version, detail, count in rows:
-        first = Incident(datetime.fromtimestamp(when, UTC), kind, model, version, detail, 0)
-        first = merged.setdefault(key := (when // step, kind, model, version, detail), first)
-        merged[key] = replace(first, count=first.count + count)
-        _check_count(len(merged))
-    return tuple(merged.values())
+def incident(event: Event) -> Incident:
+    return Incident(datetime.fromtimestamp(event.time, UTC), *event[1:])
+
+
+async def _read(journal: Journal, query: Query, length: float) -> History | None:
+    """None if there are too many rows."""
+    sums: dict[tuple[float, str, int], _Sums] = {}
+    incidents: dict[object, Incident] = {}
+
+    def add(steps: Iterable[Step]) -> None:
+        for step in steps:
+            start = (step.start + 1e-3) // length * length
+            sums.setdefault((start, step.model, step.version), _Sums()).add(step)
+
+    def periods() -> tuple[Period, ...]:
+        return tuple(sums[key].period(*key) for key in sorted(sums) if sums[key].calls)
+
+    async with aclosing(journal.store.steps(query.model, query.start)) as pages:
+        async for steps in pages:
+            await asyncio.to_thread(add, steps)
+            if len(sums) > _MAX_ROWS:
+                return None
+    async for events in journal.store.events(query.model, query.start):
+        for event in events:
+            first = incidents.get(key := (event.time // length, *event[1:-1]))
+            incidents[key] = (
+                replace(first, count=first.count + event.times) if first else incident(event)
+            )
+        if len(sums) + len(incidents) > _MAX_ROWS:
+            return None
+    return History(await asyncio.to_thread(periods), tuple(incidents.values()))

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 from msgspec import Struct, field, json
 from msgspec.structs import replace
 
+from inferd.analysis.history.record import Detail
 from inferd.types import CaptureOptions, CpuFacts, GpuFacts, ModelState
 from inferd_daemon.ipc.artifacts import Artifact, Provider, RowShapes
 from inferd_daemon.ipc.records import ModelEvent
@@ -52,6 +53,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     session_timeout: float
     log_level: str
     profiler: str
+    operator_sample: int
     providers: dict[str, PluginSettings]
     sinks: dict[str, SinkSettings]
 
@@ -174,6 +176,10 @@ class Note(_Message, frozen=True):
     event: ModelEvent
 
 
+class Summarize(_Message, frozen=True):
+    """Answered after a `Summary`, which is a notice so that it counts even if it comes late."""
+
+
 class Drain(_Message, frozen=True):
     """Refuse new calls, and wait for the running ones."""
 
@@ -211,6 +217,7 @@ Command: TypeAlias = (
     | StartCapture
     | FlushCapture
     | Note
+    | Summarize
     | Drain
     | Isolate
     | Retire
@@ -257,4 +264,10 @@ class ProofWanted(_Message, frozen=True):
     shapes: RowShapes
 
 
-Notice: TypeAlias = StateChanged | CaptureFull | Stuck | ProofWanted
+class Summary(_Message, frozen=True):
+    """For the history: each model's and version's calls since the last summary."""
+
+    versions: list[tuple[str, int, Detail]]
+
+
+Notice: TypeAlias = StateChanged | CaptureFull | Stuck | ProofWanted | Summary

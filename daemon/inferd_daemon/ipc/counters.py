@@ -11,11 +11,11 @@ from typing import NamedTuple, Self
 
 import xxhash
 
+from inferd.analysis.history.record import BUCKETS_PER_DOUBLING
 from inferd.errors import ResourceExhausted
 from inferd.types import Histogram
 from inferd_daemon.ipc.artifacts import Artifact
 
-BUCKETS_PER_DOUBLING = 16
 _BUCKETS = 32 * BUCKETS_PER_DOUBLING  # From a microsecond to an hour.
 _DOUBLINGS = 64
 _CALLS, _ERRORS, _LAST_USE, _LATENCY_NS, _QUEUE_NS, _RUN_NS, _BATCHED, _HISTOGRAM = range(8)
@@ -87,7 +87,7 @@ class Row:
         return Counts(*self._cells[:_LATENCY_NS])
 
     def latency_buckets(self) -> dict[int, int]:
-        """How many calls succeeded in each range of latency. See `microseconds`."""
+        """How many calls succeeded in each range of latency."""
         return self._nonzero(_HISTOGRAM, _BUCKETS)
 
     def clear(self) -> None:
@@ -136,11 +136,6 @@ class WorkInProgress:
         found = [(cell & ~7, Work(cell & 7)) for cell in self.cells if cell]
         self.cells.cast("B")[:] = bytes(self.cells.nbytes)
         return found
-
-
-def microseconds(bucket: int) -> float:
-    """The middle of a bucket's range of latency."""
-    return math.pow(2, (bucket + 0.5) / BUCKETS_PER_DOUBLING) - 1
 
 
 class Counters:

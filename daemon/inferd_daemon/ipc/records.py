@@ -77,7 +77,7 @@ class RequestEvent(_Record, frozen=True, kw_only=True):
     version: int
     request_id: str
     caller: str
-    """The calling process as `NAME (PID)`; empty for a call that came by gRPC."""
+    """The calling process as `NAME (PID)`; for a call through the daemon, its token or its host."""
     thread: int
     arrival_ns: int
     queue_ns: tuple[int, int] | None
@@ -101,6 +101,8 @@ class RequestEvent(_Record, frozen=True, kw_only=True):
     gpu: GpuActivity | None = None
     """Only captures get it. Like the profile, it comes with one request of a batch."""
     padding: Padding | None = None
+    behind: str = ""
+    """If it had to wait, the model whose run ended to give it its slot."""
 
 
 class ModelEvent(_Record, frozen=True, kw_only=True):

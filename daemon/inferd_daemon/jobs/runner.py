@@ -121,6 +121,7 @@ class Runner:
         request = Request(job.model, head.values, head.payload_size, head.outputs, job.version)
         request.request_id, request.priority = job.id, queue.priority
         request.peer, request.suspect = f"jobs of {job.owner}", claim.interruptions > 1
+        request.caller = request.peer if job.owner else "jobs"
         async with self._inference.run(request, chunks, profile=False) as (reply, payload):
             if len(payload) > self._store.max_size:
                 raise ResourceExhausted(

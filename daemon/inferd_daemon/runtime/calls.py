@@ -39,19 +39,25 @@ class Call:
     """The counters that the call is added to."""
     recorder: object = None
     """Set if the call is traced. The dispatcher only passes it on to its `probe`."""
+    held_ns = 0
+    """How long the daemon kept it before it arrived."""
     queued_ns = slot_ns = 0
     """When the call began to wait, and when it got its slot."""
+    behind = ""
+    """If it had to wait, the model whose run ended to give it its slot."""
     run_ns: tuple[int, int] | None = None
     slot: "Slot | None" = None
     refusal: Error | None = None
     """Why the call was taken out of the queue, if it was."""
 
+    may_batch = True
     batch_key: object = None
     """Calls with equal keys may be batched. It is None for a call that must run alone."""
     rows = 0
     _size_class = -1
-    trimmed_size = 0
-    """The bytes in its feed, if that has been trimmed."""
+    size = 0
+    """Its `input_size`, once that is known. Trimming lowers it."""
+    is_trimmed = False
     batch: Batch | None = None
     results: list[Any] | None = None
     """The call's rows of a batch's outputs."""
@@ -86,11 +92,11 @@ class Call:
 
     def input_size(self) -> int:
         """The bytes in its tensors: a cheap stand-in for their shapes."""
-        if size := self.trimmed_size:
-            return size
-        for value in self.request.inputs.values():
-            if type(value) is Tensor:
-                size += value.data.size if isinstance(value.data, Span) else len(value.data)
+        if not (size := self.size):
+            for value in self.request.inputs.values():
+                if type(value) is Tensor:
+                    size += value.data.size if isinstance(value.data, Span) else len(value.data)
+            self.size = size
         return size
 
     def size_class(self) -> int:
@@ -103,10 +109,11 @@ class Call:
 class Caller:
     """A source of calls, which makes one at a time on a thread of its own."""
 
-    __slots__ = ("call", "gone", "name", "options", "unswept_ns", "wake")
+    __slots__ = ("call", "gone", "name", "options", "program", "unswept_ns", "wake")
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, program: str = "") -> None:
+        self.name, self.program = name, program
+        """Its process, and the name that the history gives to all processes like it."""
         self.gone = False
         self.call: Call | None = None
         """The call that is waiting or running."""

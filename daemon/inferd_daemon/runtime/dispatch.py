@@ -51,7 +51,7 @@ class Dispatcher:
         call.queued_ns = monotonic_ns()
         if call.runner.trimmer and (values := self._run_trimmed(call)) is not None:
             return values
-        slot = self._scheduler.enter(call, True)
+        slot = self._scheduler.enter(call, call.may_batch)
         if slot is None or len(slot.calls) > 1:
             if slot:
                 self._run_batch(slot)
@@ -83,13 +83,13 @@ class Dispatcher:
     def _run_trimmed(self, call: Call) -> list[Any] | None:
         """None if the call is to run as it is. The first of each length makes the proof."""
         trimmer, feed = call.runner.trimmer, call.feed
-        if call.session or call.trimmed_size or not trimmer:
+        if call.session or call.is_trimmed or not trimmer:
             return None
         if not (cut := trimmer.cut_for(feed, call.names)):
             return None
         if proof := trimmer.proofs.get(cut):
-            call.feed = trimmer.trim(feed, cut)
-            call.trimmed_size = sum(getattr(each, "nbytes", 0) for each in call.feed.values())
+            call.feed, call.is_trimmed = trimmer.trim(feed, cut), True
+            call.size = sum(getattr(each, "nbytes", 0) for each in call.feed.values())
             return proof.restore(self.run(call), cut)
         slot = self._scheduler.enter(call, False)
         assert slot

@@ -89,6 +89,8 @@ class RunPolicy:
         )
         """Whether the limit on parallel runs holds for each size of call, and not for them all."""
         self._on_cpu = on_cpu
+        self.demand = min(options.threads / self._cores, 1.0) if on_cpu and options.threads else 1.0
+        """The share of the device that one run could use."""
         self.wants_single_threaded = self._has_single_threaded = False
         self.calls = 0
         """How many calls are waiting or running."""

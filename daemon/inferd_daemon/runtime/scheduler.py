@@ -11,7 +11,7 @@ from itertools import zip_longest
 from time import monotonic, monotonic_ns
 
 from inferd.errors import Cancelled, Error
-from inferd.wire.frames import PRIORITIES
+from inferd.wire.frames import HIGH, PRIORITIES
 from inferd_daemon.ipc.counters import Work, WorkInProgress
 from inferd_daemon.ipc.limits import overloaded
 from inferd_daemon.runtime import batches
@@ -98,7 +98,7 @@ class Scheduler:
                 self._changed.notify_all()
             if self.queues.size or self._suspects:
                 gathering = self.queues.in_batch_window(first.runner)
-                self._dispatch()
+                self._dispatch(first.runner.name)
                 for call in gathering:
                     if call.slot is None:
                         call.caller.wake.put(False)  # It has to wake when the window closes.
@@ -116,6 +116,11 @@ class Scheduler:
                 self._dispatch()
             elif all(each.caller.gone for each in call.slot.calls):
                 call.slot.stop(Cancelled(_GONE))
+
+    def under_way(self) -> list[Call]:
+        """The calls that are running or waiting."""
+        with self._lock:
+            return [*(call for slot in self._running for call in slot.calls), *self.queues]
 
     def isolate(self, suspects: Iterable[int], seconds: float) -> None:
         with self._lock:
@@ -193,12 +198,15 @@ class Scheduler:
         call.runner.policy.calls -= 1
         call.caller.wake.put(True)
 
-    def _dispatch(self) -> None:
+    def _dispatch(self, ended: str = "") -> None:
+        """Grant the free slots. `ended` is the model whose run has just left one."""
         is_quiet = self._suspects and not (self._running or self._loads)
         if is_quiet and isinstance(suspect := self._suspects[0], Call):
             self._begin([suspect])
             suspect.caller.wake.put(True)
         while self._is_free() and (calls := self.queues.take()):
+            for call in calls:
+                call.behind = ended
             self._begin(calls)
             calls[0].caller.wake.put(True)
 
@@ -227,6 +235,10 @@ class Queues:
         self.size = 0
         self._by_priority: list[dict[Runner, ModelQueue]] = [{} for _ in PRIORITIES]
         self._served_at = [0] * len(PRIORITIES)
+
+    def __iter__(self) -> Iterator[Call]:
+        queues = (queue for each in self._by_priority for queue in each.values())
+        return (call for queue in queues for call in queue.in_order())
 
     def add(self, call: Call) -> "ModelQueue":
         queues = self._by_priority[priority := call.request.priority]
@@ -275,7 +287,7 @@ class ModelQueue:
     """The waiting calls of one priority to one model. Callers are served round-robin."""
 
     def __init__(self, runner: Runner, priority: int) -> None:
-        self.policy, self._urgent = runner.policy, priority == 0
+        self.policy, self._urgent = runner.policy, priority == HIGH
         self.size = 0
         self._by_caller: dict[str, list[Call]] = {}
 
@@ -306,7 +318,7 @@ class ModelQueue:
     def next_call(self) -> Call | None:
         """The first call that may run now. One that has to wait holds up only those of its size."""
         is_gathering, waiting = bool(self.batch_window_ns()), set[int]()
-        for call in self._in_order():
+        for call in self.in_order():
             if call.size_class() not in waiting:
                 if self.policy.may_run(call, is_gathering):
                     return call
@@ -321,7 +333,7 @@ class ModelQueue:
             if policy.running and self.size <= max_calls * 3 // 2:
                 max_calls = self.size  # The few left behind would wait out a whole run.
             room = policy.max_rows(first.input_size() // first.rows) - first.rows
-            for call in self._in_order():
+            for call in self.in_order():
                 if room <= 0 or len(calls) == max_calls:
                     break
                 fits = call.batch_key == first.batch_key and call.rows <= room
@@ -330,7 +342,7 @@ class ModelQueue:
                     room -= call.rows
         return calls
 
-    def _in_order(self) -> Iterator[Call]:
+    def in_order(self) -> Iterator[Call]:
         return (call for rank in zip_longest(*self._by_caller.values()) for call in rank if call)
 
 

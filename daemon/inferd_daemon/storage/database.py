@@ -120,6 +120,16 @@ class Database(sqlite3.Connection):
             if self._migration:
                 self._begin()
 
+    def transact_lightly(self, step: Callable[[sqlite3.Connection], T]) -> T:
+        """Do not wait for the disk. The changes outlive a kill, but perhaps not a power cut."""
+        if self._migration:
+            return self.transact(step)
+        self.execute("PRAGMA synchronous = NORMAL")
+        try:
+            return self.transact(step)
+        finally:
+            self.execute("PRAGMA synchronous = FULL")
+
     def shrink(self) -> None:
         """Give the pages of deleted rows back to the file system, as far as SQLite can just now."""
         if self._migration:  # A script would commit it.

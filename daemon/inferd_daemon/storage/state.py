@@ -32,7 +32,13 @@ CREATE TABLE repository_loads (key TEXT PRIMARY KEY, record TEXT NOT NULL);
 INSERT INTO config_loads SELECT key, '[]' FROM models;
 INSERT INTO repository_loads SELECT key, '[]' FROM models;
 """
-SCHEMA = Schema("inferd.db", [_FORMAT_1, _FORMAT_2])
+_FORMAT_3 = """
+ALTER TABLE periods RENAME COLUMN minute TO start;
+ALTER TABLE periods ADD COLUMN seconds REAL NOT NULL DEFAULT 60;
+ALTER TABLE periods ADD COLUMN detail BLOB NOT NULL DEFAULT x'';
+CREATE INDEX fine_periods ON periods (start) WHERE seconds < 60;
+"""
+SCHEMA = Schema("inferd.db", [_FORMAT_1, _FORMAT_2, _FORMAT_3])
 
 _WHEN_LOST = (
     ", so the daemon can store nothing, though its warm models still answer; "

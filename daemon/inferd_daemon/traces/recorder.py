@@ -1,4 +1,7 @@
-"""`trace start` and `stop`: one capture at a time, which ends as a stored trace."""
+"""`trace start` and `stop`: captures, each of which ends as a stored trace.
+
+One runs at a time, but one with `slower_than` is meant to be left on, so another may run beside it.
+"""
 
 import asyncio
 import re
@@ -30,10 +33,10 @@ class CaptureControl:
             scratch,
             group,
         )
-        self._running: Recording | None = None
-        self._timer: asyncio.TimerHandle | None = None
-        self._unclaimed = ""
-        """A capture that ended by itself, for the `stop` that its owner may still send."""
+        self._running: dict[str, Recording] = {}
+        self._timers: dict[str, asyncio.TimerHandle] = {}
+        self._unstopped: list[str] = []
+        """For a `stop` that names none: those running or ended by themselves, oldest first."""
         self._finishing: dict[str, asyncio.Task[tuple[Capture, Exception | None]]] = {}
 
     def recover(self) -> None:
@@ -45,8 +48,8 @@ class CaptureControl:
                 self._store.update(capture, recording)
                 self._begin_finishing(recording)
 
-    def running(self) -> Capture | None:
-        return self._describe(self._store.get(self._running.id)) if self._running else None
+    def running(self) -> tuple[Capture, ...]:
+        return tuple(self._describe(self._store.get(id)) for id in self._running)
 
     def list(self) -> list[Capture]:
         return [self._describe(capture) for capture in self._store.captures()]
@@ -57,10 +60,11 @@ class CaptureControl:
             raise InvalidArgument(
                 f"a capture's id is up to 64 letters, digits and dashes: {id!r:.80}"
             )
-        if self._running:
+        running = [each.header for each in self._running.values()]
+        if running and (len(running) > 1 or running[0].slower_than is None):
             raise FailedPrecondition(
-                f"capture {self._running.id} is running, and only one runs at a time; "
-                "end it with `infer-ctl trace stop`"
+                f"capture {running[-1].id} is running, and only one runs at a time, beside one "
+                "that was started with --slower-than; end it with `infer-ctl trace stop`"
             )
         if any(capture.id == id for capture in self._store.captures()):
             raise FailedPrecondition(f"there is a trace {id} already")
@@ -76,48 +80,52 @@ class CaptureControl:
             start_time=recording.header.start_time,
         )
         self._store.add(capture, recording)
-        self._running, self._unclaimed = recording, ""
-        recording.on_full = lambda: self._end(recording, claimed=False)
+        self._running[recording.id] = recording
+        self._unstopped = list(self._running)
+        recording.on_full = lambda: self._end(recording)
         try:
             await self._recordings.start(recording, options)
         except BaseException:
-            if self._running is recording:
-                self._running = None
+            if self._is_running(recording):
+                del self._running[recording.id]
+                self._claim(recording.id)
                 self._store.remove(recording.id)
             raise
-        if options.duration and self._running is recording:
-            self._timer = asyncio.get_running_loop().call_later(options.duration, recording.on_full)
+        if options.duration and self._is_running(recording):
+            loop = asyncio.get_running_loop()
+            self._timers[recording.id] = loop.call_later(options.duration, recording.on_full)
         log.info("trace started", trace=capture.id, models=list(options.models))
         return capture
 
     async def stop(self, id: str = "") -> Capture:
-        id = id or (self._running.id if self._running else self._unclaimed)
+        id = id or next(reversed(self._unstopped), "")
         if not id:
             raise FailedPrecondition(
                 "no capture is running; start one with `infer-ctl trace start`"
             )
-        if self._running and self._running.id == id:
-            self._end(self._running, claimed=True)
-        if self._unclaimed == id:
-            self._unclaimed = ""
+        if recording := self._running.get(id):
+            self._end(recording)
+        self._claim(id)
         return await self._settled(id)
 
     def release(self, capture: Capture) -> None:
         """End a capture whose lease has ended, unless it is over already."""
-        if (running := self._running) and running.header.start_time == capture.start_time:
-            self._end(running, claimed=True)
+        running = self._running.get(capture.id)
+        if running and running.header.start_time == capture.start_time:
+            self._end(running)
+            self._claim(capture.id)
 
     async def open(self, id: str) -> BinaryIO:
         """Open a trace's file, or for the running capture a snapshot of it."""
-        if (recording := self._running) and recording.id == id:
+        if recording := self._running.get(id):
             snapshot = self._scratch / f"{secrets.token_hex(8)}.json"
             try:
                 await self._recordings.flush(recording, stop=False)
                 await self._recordings.write(recording, snapshot)
-                if self._running is recording:  # If not, its spool may have gone meanwhile.
+                if self._is_running(recording):  # If not, its spool may have gone meanwhile.
                     return snapshot.open("rb")
             except Error:
-                if self._running is recording:
+                if self._is_running(recording):
                     raise
             finally:
                 snapshot.unlink(missing_ok=True)
@@ -133,25 +141,30 @@ class CaptureControl:
             raise NotFound(f"the file of trace {id} is gone from the daemon's state_dir") from None
 
     async def remove(self, id: str) -> None:
-        if self._running and self._running.id == id:
+        if id in self._running:
             raise FailedPrecondition(f"capture {id} is running; end it with `infer-ctl trace stop`")
         await self._settled(id)
         self._store.remove(id)
-        if self._unclaimed == id:
-            self._unclaimed = ""
+        self._claim(id)
 
     async def close(self) -> None:
-        """Store the running capture, and wait for every trace that is being written."""
-        if self._running:
-            self._end(self._running, claimed=True)
+        """Store the running captures, and wait for every trace that is being written."""
+        for recording in list(self._running.values()):
+            self._end(recording)
         if self._finishing:
             await asyncio.wait(self._finishing.values())
 
-    def _end(self, recording: Recording, *, claimed: bool) -> None:
-        if self._running is recording:
-            self._running, self._unclaimed = None, "" if claimed else recording.id
-            if self._timer:
-                self._timer.cancel()
+    def _is_running(self, recording: Recording) -> bool:
+        return self._running.get(recording.id) is recording
+
+    def _claim(self, id: str) -> None:
+        self._unstopped = [each for each in self._unstopped if each != id]
+
+    def _end(self, recording: Recording) -> None:
+        if self._is_running(recording):
+            del self._running[recording.id]
+            if timer := self._timers.pop(recording.id, None):
+                timer.cancel()
             self._begin_finishing(recording)
 
     def _begin_finishing(self, recording: Recording) -> None:

@@ -3,16 +3,11 @@
 from bisect import bisect
 from collections import defaultdict
 from collections.abc import Generator, Iterator, Mapping
-from functools import lru_cache
-from typing import NamedTuple
 
-import msgspec
-from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from inferd.analysis.trace.format import Args, Event
 from inferd.analysis.trace.timings import CPU
-from inferd.types import format_shape
 from inferd_daemon.ipc.records import (
     CounterEvent,
     GpuActivity,
@@ -22,9 +17,7 @@ from inferd_daemon.ipc.records import (
     RequestEvent,
 )
 from inferd_daemon.traces import launches
-
-_KERNEL = "_kernel_time"
-_RENAMED = {"float": "float32", "double": "float64"}
+from inferd_daemon.traces.profiles import Run, parse, profiled_runs, tensors
 
 
 class Timeline:
@@ -131,10 +124,11 @@ class Timeline:
             "request", record.model, tid, (record.arrival_ns, record.answer_ns), details
         )
         if record.queue_ns:
-            yield self._span("queue", "queue", tid, record.queue_ns, about)
+            behind = replace(about, behind=record.behind)
+            yield self._span("queue", "queue", tid, record.queue_ns, behind)
 
     def _run(
-        self, requests: list[RequestEvent], run: "Run | None", *, own_profile: bool
+        self, requests: list[RequestEvent], run: Run | None, *, own_profile: bool
     ) -> Iterator[Event]:
         """Each request has the run on its track, and the first has the operators too."""
         record = requests[0]
@@ -165,7 +159,7 @@ class Timeline:
             yield from self._gpu_work(record, gpu, operators)
 
     def _operators(
-        self, record: RequestEvent, run: "Run", whole: Event, zero: int
+        self, record: RequestEvent, run: Run, whole: Event, zero: int
     ) -> Iterator[Event]:
         nest, offset = _Nest(whole), (whole.ts or 0) - zero
         for span in run.operators:
@@ -238,10 +232,10 @@ class _Nest:
         return ts, ends[-1] - ts
 
 
-def _nearest(runs: "list[Run]", start: float, end: float) -> "Run | None":
+def _nearest(runs: list[Run], start: float, end: float) -> Run | None:
     """The run inside a span, or else closest to it. A wait for the GIL can put it far inside."""
 
-    def middle(run: "Run") -> float:
+    def middle(run: Run) -> float:
         return run.whole.ts + run.whole.dur / 2
 
     after = bisect(runs, start, key=middle)
@@ -249,7 +243,7 @@ def _nearest(runs: "list[Run]", start: float, end: float) -> "Run | None":
     return min(neighbours, key=lambda r: max(start - middle(r), middle(r) - end), default=None)
 
 
-def _delay(record: RequestEvent, run: "Run", zero: int, gpu: GpuActivity) -> float:
+def _delay(record: RequestEvent, run: Run, zero: int, gpu: GpuActivity) -> float:
     """How much later than `zero` has them the operators ran, to judge by their launches."""
     start_ns, end_ns = record.run_ns or (0, 0)
     calls = [
@@ -290,73 +284,3 @@ def _about(record: RequestEvent) -> Args:
     if record.batch:
         about.batch_id, about.batch_size = record.batch.id, record.batch.size
     return about
-
-
-class _Args(Struct, gc=False):
-    op_name: str = ""
-    provider: str = ""
-    input_type_shape: Raw = Raw(b"[]")
-    output_type_shape: Raw = Raw(b"[]")
-    mem_bytes_in_use: int = 0
-
-
-class Span(Struct, gc=False):
-    """An event of the profiler's, in microseconds from its start."""
-
-    cat: str
-    name: str
-    tid: int
-    ts: int
-    dur: int
-    args: _Args = msgspec.field(default_factory=_Args)
-
-    @property
-    def node(self) -> str:
-        return self.name.removesuffix(_KERNEL)
-
-
-class Run(NamedTuple):
-    whole: Span
-    operators: list[Span]
-    """In order of start, each before those inside it."""
-
-
-_decode = msgspec.json.Decoder(list[Span], strict=False).decode
-
-
-def parse(data: bytes) -> list[Span]:
-    """Parse a profile. One that a full disk cut short has no spans."""
-    try:
-        return _decode(data)
-    except (msgspec.DecodeError, UnicodeError):
-        return []
-
-
-def profiled_runs(spans: list[Span]) -> list[Run]:
-    """Group the operators by run. The profiler writes each event when it ends."""
-    found, pending = [], defaultdict[int, list[Span]](list)
-    for span in spans:
-        if span.cat == "Node" and span.name.endswith(_KERNEL):
-            pending[span.tid].append(span)
-        elif span.name == "model_run":
-            operators = pending.pop(span.tid, [])[::-1]  # Of two equal spans, the outer ends last.
-            found.append(Run(span, sorted(operators, key=lambda each: (each.ts, -each.dur))))
-    return found
-
-
-def tensors(raw: Raw) -> str:
-    """`[{"float":[1,16]}]` as `float32[1,16]`."""
-    return _tensors(bytes(raw))
-
-
-@lru_cache(maxsize=1 << 16)
-def _tensors(data: bytes) -> str:
-    try:
-        described = msgspec.json.decode(data, type=list[dict[str, tuple[int, ...]]])
-    except msgspec.DecodeError:
-        return ""
-    return " ".join(
-        _RENAMED.get(dtype, dtype.lower()) + format_shape(shape)
-        for tensor in described
-        for dtype, shape in tensor.items()
-    )

@@ -1,5 +1,6 @@
 """Findings on where and when work ran: fallback to the CPU, device copies and queueing."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from inferd.analysis.findings.evidence import Evidence, check_outputs, naming
@@ -71,7 +72,21 @@ def queueing(evidence: Evidence) -> Iterator[Finding]:
         f"`infer-ctl model tune {evidence.model} --goal throughput` looks for the options that "
         "serve the most calls; they include batching, max_batch and parallel_runs."
     )
-    if not any(call.batch_id for call in calls):
+    behind = Counter[str]()
+    for call in calls:
+        behind[call.behind] += call.queue_us * bool(call.behind)
+    ((holder, held_us),) = behind.most_common(1)
+    held = ""
+    if held_us:
+        device = "cores" if evidence.provider == timings.CPU else "device"
+        who = "Its own runs" if holder == evidence.model else f"The model {holder}"
+        held = f" {who} held the {device} for {min(held_us / sum(waits), 1):.0%} of that time."
+    if held_us and holder != evidence.model:
+        advice = (
+            f"Give the calls to {holder} the priority low, or these high. To leave room beside "
+            "it, load it again with `--threads 1 --parallel-runs 1`."
+        )
+    elif not any(call.batch_id for call in calls):
         advice += (
             f" No call was batched: `infer-ctl model show {evidence.model}` says if any can be."
         )
@@ -86,7 +101,7 @@ def queueing(evidence: Evidence) -> Iterator[Finding]:
         share=share,
         message=(
             f"{len(waits):,} of {len(calls):,} requests waited for others to finish, for up to "
-            f"{format_duration(max(waits) / 1e6)}."
+            f"{format_duration(max(waits) / 1e6)}.{held}"
         ),
         advice=advice,
     )

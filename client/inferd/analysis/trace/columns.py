@@ -39,6 +39,7 @@ class Call(Struct, gc=False):
     start_us: int = 0
     latency_us: int | None = None
     queue_us: int = 0
+    behind: str = ""
     run_us: int | None = None
     profiled: bool = False
     usual_us: int = 0
@@ -152,7 +153,7 @@ def _fill(call: Call, event: Event, duration: int) -> None:
             call.session_id, call.step, call.host = args.session_id, args.step, args.host
             call.padding = args.padding
         case "queue":
-            call.queue_us = duration
+            call.queue_us, call.behind = duration, args.behind
         case "run":
             call.run_us, call.profiled, call.usual_us = duration, args.profiled, args.usual_us
             call.writing_us, call.peak_bytes = args.writing_us, args.peak_bytes

@@ -73,6 +73,8 @@ class ModelDiff(Struct, frozen=True, kw_only=True):
     """The largest change first, whichever its direction."""
     operators: list[Change]
     caveats: list[str]
+    tail: Change | None = None
+    """The highest percentile among `requests`: p99 with 500 on each side, or p90 with 50."""
 
 
 class Diff(Struct, frozen=True, kw_only=True):
@@ -84,10 +86,15 @@ class Diff(Struct, frozen=True, kw_only=True):
     caveats: list[str]
     """Differences between the captures that could pass for a change in a model."""
 
-    def slower_than(self, fraction: float) -> list[ModelDiff]:
-        """The models whose run is slower by more than that, even at the low end of the interval."""
-        slower = (model for model in self.models if model.run.verdict == "slower")
-        return [each for each in slower if each.run.interval and each.run.interval[0] > fraction]
+    def slower_than(self, fraction: float, *, tail: bool = False) -> list[ModelDiff]:
+        """The models whose run, or `tail`, is slower by more than that, beyond the noise."""
+
+        def is_slower(change: Change | None) -> bool:
+            if not (change and change.interval):
+                return False
+            return change.verdict == "slower" and change.interval[0] > fraction
+
+        return [each for each in self.models if is_slower(each.tail if tail else each.run)]
 
 
 class _Nodes(Struct, frozen=True):
@@ -254,7 +261,8 @@ def _model(before: Measured, after: Measured, old: str, new: str, judge: Judge) 
         after=new,
         runs=(len(runs[0]), len(runs[1])),
         run=run,
-        requests=_requests(a, b, whole),
+        requests=(requests := _requests(a, b, whole)),
+        tail=requests[-2] if len(requests) > 2 else None,
         modules=modules,
         operators=operators,
         caveats=caveats,

@@ -73,6 +73,21 @@ class Trace:
         with self._reading():
             yield from map(_decode_event, self._outline[1])
 
+    def of_model(self, name: str) -> "Trace":
+        """The part of the trace that is about one model."""
+        header, raw = self._outline
+        pairs = zip(self.iter_events(), raw, strict=True)
+        own = [(event.cat, data) for event, data in pairs if event.args.model in ("", name)]
+        models = tuple(each for each in header.models if each.name == name)
+        runs = sum(cat == "request" for cat, _ in own)
+        if not (models or runs):
+            known = ", ".join(sorted({each.name for each in header.models})) or "none"
+            raise NotFound(f"{self._name} has no model {name!r}; it has {known}")
+        narrowed = Raw(
+            msgspec.json.encode(msgspec.structs.replace(header, models=models, runs=runs))
+        )
+        return Trace(msgspec.json.encode(_Outline([data for _, data in own], narrowed)))
+
     def report(self, depth: int | None = None) -> Report:
         """Where the time went. With `depth`, modules of so many levels take in those below them."""
         from inferd.analysis.trace.reporting import build_report  # Most programs never need it.
@@ -87,7 +102,7 @@ class Trace:
     def to_dataframe(
         self, by: tabular.By = "node", *, depth: int | None = None
     ) -> "pandas.DataFrame":
-        """A table of the report, with a row for each node, operator type, module or step."""
+        """A table of the report, by node, operator, module, step, caller or shape."""
         return tabular.to_dataframe(self.report(depth), by)
 
     def diff(self, other: "Trace", *, drift: float = 0.05) -> "Diff":
@@ -104,7 +119,7 @@ class Trace:
         self, path: str | os.PathLike[str] | None = None, *, depth: int | None = None
     ) -> str:
         """The report as one page that needs no network, which is also saved if there is a path."""
-        from inferd.analysis.page import render
+        from inferd.analysis.page.trace import render
 
         page = render(self.header, self.report(depth), self.iter_events)
         if path is not None:

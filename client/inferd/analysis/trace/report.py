@@ -75,6 +75,25 @@ class ModuleTime(Timed, frozen=True):
     nodes: int
 
 
+class CallerTime(Timed, frozen=True):
+    """One caller's requests to a model. Times are latencies, and the share is of all of those."""
+
+    caller: str
+    model: str
+    queue_us: float
+    """The mean wait, and the mean run."""
+    run_us: float
+
+
+class ShapeTime(Timed, frozen=True):
+    """As `CallerTime`, for the requests to a model that had the same shapes."""
+
+    inputs: str
+    model: str
+    queue_us: float
+    run_us: float
+
+
 class StepTime(Timed, frozen=True):
     """The calls that were the same step of their sessions. The share is of the sessions' time."""
 
@@ -237,6 +256,8 @@ class Report(Struct, frozen=True, kw_only=True):
     operators: list[OperatorTime]
     modules: list[ModuleTime]
     nodes: list[NodeTime]
+    callers: list[CallerTime]
+    shapes: list[ShapeTime]
     slowest: list[Request]
     latencies_us: list[int]
     """The values behind `latency`, in order of arrival."""

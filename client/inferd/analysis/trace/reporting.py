@@ -1,10 +1,10 @@
 """Building a trace's report from its events."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from heapq import nlargest
 from itertools import pairwise
-from statistics import median
+from statistics import fmean, median
 from typing import TypeVar
 
 import msgspec
@@ -18,6 +18,7 @@ from inferd.analysis.trace.columns import Call, Version, one_per_run, read_colum
 from inferd.analysis.trace.format import Event, Header
 from inferd.analysis.trace.hosts import compare_hosts
 from inferd.analysis.trace.report import (
+    CallerTime,
     GpuTime,
     ModelTime,
     NodeTime,
@@ -26,6 +27,7 @@ from inferd.analysis.trace.report import (
     Request,
     SessionModelTime,
     Sessions,
+    ShapeTime,
     StepTime,
     timed,
 )
@@ -33,6 +35,7 @@ from inferd.analysis.trace.timings import percentiles
 from inferd.units import format_duration
 
 _Item = TypeVar("_Item", Call, NodeTime)
+_Row = TypeVar("_Row", CallerTime, ShapeTime)
 
 _SLOWEST = 10
 
@@ -107,9 +110,28 @@ def build_report(header: Header, events: Iterable[Event], depth: int | None = No
         operators=breakdown.operators(),
         modules=breakdown.modules(depth),
         nodes=nodes,
+        callers=_groups(CallerTime, answered, lambda call: call.caller),
+        shapes=_groups(ShapeTime, answered, lambda call: call.inputs),
         slowest=[*map(_request, nlargest(_SLOWEST, requests, lambda call: call.latency_us or 0))],
         latencies_us=latencies,
     )
+
+
+def _groups(row: type[_Row], calls: Sequence[Call], key: Callable[[Call], str]) -> list[_Row]:
+    groups = defaultdict[tuple[str, str], list[Call]](list)
+    for call in calls:
+        groups[key(call), call.model].append(call)
+    whole_us = sum(call.latency_us or 0 for call in calls)
+    rows = [
+        row(
+            *names,
+            round(fmean(call.queue_us for call in own), 1),
+            round(fmean(call.run_us or 0 for call in own), 1),
+            **timed(percentiles([call.latency_us or 0 for call in own]), whole_us),
+        )
+        for names, own in groups.items()
+    ]
+    return sorted(rows, key=lambda each: -each.self_us)
 
 
 def _by_version(items: Iterable[_Item]) -> dict[Version, list[_Item]]:

@@ -6,14 +6,23 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal, TypeAlias, get_args
 
-from inferd.analysis.trace.report import ModuleTime, NodeTime, OperatorTime, Report, StepTime, Timed
+from inferd.analysis.trace.report import (
+    CallerTime,
+    ModuleTime,
+    NodeTime,
+    OperatorTime,
+    Report,
+    ShapeTime,
+    StepTime,
+    Timed,
+)
 from inferd.errors import FailedPrecondition, InvalidArgument
 from inferd.names import printable
 
 if TYPE_CHECKING:
     import pandas
 
-By: TypeAlias = Literal["operator", "node", "module", "step"]
+By: TypeAlias = Literal["operator", "node", "module", "step", "caller", "shape"]
 
 _MONTH = (
     "jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?|oct(ober)?"
@@ -49,6 +58,8 @@ def _table(report: Report, by: By) -> tuple[list[str], list[list[object]]]:
         "node": (NodeTime, report.nodes),
         "module": (ModuleTime, report.modules),
         "step": (StepTime, report.sessions.steps if report.sessions else []),
+        "caller": (CallerTime, report.callers),
+        "shape": (ShapeTime, report.shapes),
     }
     if by not in tables:
         raise InvalidArgument(f"a report has no table by {by!r}; use {', '.join(get_args(By))}")

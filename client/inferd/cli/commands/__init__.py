@@ -20,6 +20,7 @@ FIRST_WORDS = (
     "bench",
     "job",
     "trace",
+    "explain",
     "history",
     "profile",
     "compile",

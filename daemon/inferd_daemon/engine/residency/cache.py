@@ -47,7 +47,7 @@ class Resident:
         self.pending_drain = ""
         """Why the version will drain when its last session ends, or empty if it will not."""
         self.is_damaged = False
-        self.last_use_ns = 0
+        self.warm_since_ns = self.last_use_ns = 0
         self.evictions = 0
 
     @property
@@ -170,8 +170,8 @@ class WarmCache:
                 self._drain(resident, resident.pending_drain)
         self.release(resident)
 
-    def release(self, resident: Resident, arrival_ns: int = 0, failed: bool = False) -> None:
-        """Undo an `acquire`. With `arrival_ns`, also count the call that arrived then."""
+    def release(self, resident: Resident, arrival_ns: int = 0, failed: bool = False) -> int:
+        """Undo an `acquire`, and give the time. With `arrival_ns`, count a call that came then."""
         now = time.monotonic_ns()
         with self._lock:
             resident.users -= 1
@@ -180,6 +180,7 @@ class WarmCache:
                 resident.row.count(arrival_ns, now, failed)
             if resident.draining and not resident.users:
                 self._evict(resident)
+        return now
 
     def unload(self, name: str, keep_current: bool) -> None:
         """Free a name's versions, and wait until their calls are over, but not their sessions."""
@@ -283,6 +284,7 @@ class WarmCache:
             finally:
                 self._lock.acquire()
             resident.runner, resident.last_use_ns = runner, time.monotonic_ns()
+            resident.warm_since_ns = resident.last_use_ns
             self._report(resident, "warm")
         except Exception as error:
             resident.failure = error if isinstance(error, Absent | Error) else explain(error)

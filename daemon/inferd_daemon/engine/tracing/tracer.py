@@ -63,7 +63,12 @@ class Tracer:
         if (named := self.sinks.get(call.request.capture)) and named.private:
             sinks = [*sinks, named]
         interests = [(each, interest) for each in sinks if (interest := _sample(each, call))]
-        return RequestRecorder(call, interests, self.profiler, self._kernels) if interests else None
+        return self.recorder(call, interests) if interests else None
+
+    def recorder(
+        self, call: Call, interests: list[tuple[AttachedSink, Interest]]
+    ) -> RequestRecorder:
+        return RequestRecorder(call, interests, self.profiler, self._kernels)
 
     def read_memory(self, model: str) -> None:
         if (now := time.monotonic_ns()) - self._last_reading_ns > _READING_INTERVAL_NS:

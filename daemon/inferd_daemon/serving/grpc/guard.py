@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from inferd.errors import FailedPrecondition, PermissionDenied, Unavailable
+from inferd.wire.frames import Request
 from inferd_daemon.models.catalog import Catalog
 from inferd_daemon.serving.access import TRUSTED, Access, Principal
 
@@ -67,10 +68,10 @@ class Guard:
         )
 
 
-def caller_name(context: Any) -> str:
-    """The name by which the scheduler shares time fairly among callers, and traces show them."""
-    who = caller.get()
-    return who.name if who.name and not who.is_anonymous else str(context.peer())
+def stamp(request: Request, context: Any) -> None:
+    """Say in a request who makes it, and whether the RPC has a deadline."""
+    caller.get().sign(request, context.peer())
+    request.has_deadline |= context.time_remaining() is not None
 
 
 def require_admin(action: str) -> None:

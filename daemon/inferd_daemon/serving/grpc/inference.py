@@ -18,10 +18,10 @@ from inferd_daemon.ipc.limits import idle_error
 from inferd_daemon.models.catalog import Catalog
 from inferd_daemon.serving.grpc.guard import (
     caller,
-    caller_name,
     check_offered,
     check_version,
     require_admin,
+    stamp,
 )
 from inferd_daemon.serving.grpc.interceptor import request_id
 from inferd_daemon.serving.grpc.streams import MAX_INLINE, CallStreams, chunks_in
@@ -83,7 +83,7 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
             require_admin("trace a call")
         check_version(message.version)
         check_offered(self._catalog, message.model)
-        call = protos.request_from_proto(message, request_id.get(), caller_name(context))
+        stamp(call := protos.request_from_proto(message, request_id.get()), context)
         call.suspect &= caller.get().is_admin  # A suspect holds up every other call.
         return self._inference.run(call, chunks, profile=message.profile)
 
@@ -99,11 +99,11 @@ class SessionService(sessions_pb2_grpc.SessionServiceServicer):
         with closing(RemoteSession(self._sessions)) as session:
             while part := await self._next(heads):
                 chunks = chunks_in(parts, part.head.call.payload_size)
-                peer = caller_name(context)
                 try:
                     check_version(part.head.call.version)
                     check_offered(self._catalog, part.head.call.model)
-                    step = protos.step_from_proto(part.head, request_id.get(), peer)
+                    step = protos.step_from_proto(part.head, request_id.get())
+                    stamp(step.request, context)
                     async with session.step(step, chunks) as (reply, payload):
                         protos.fill_reply(
                             (response := sessions_pb2.RunSessionResponse()).head, reply

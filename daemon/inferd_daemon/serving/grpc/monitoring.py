@@ -1,8 +1,10 @@
 """The gRPC services that report on the daemon: status, devices, usage, history and traces."""
 
 import asyncio
-import sqlite3
 from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing
+from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -39,9 +41,9 @@ class StatusService(status_pb2_grpc.StatusServiceServicer):
         self, request: status_pb2.GetStatusRequest, context: Any
     ) -> status_pb2.GetStatusResponse:
         status = replace(self._status(), balanced=caller.get().is_balanced)
-        if status.capture and not caller.get().is_admin:  # It may name a program's shared model.
-            options = replace(status.capture.options, models=())
-            status = replace(status, capture=replace(status.capture, options=options))
+        if status.captures and not caller.get().is_admin:  # One may name a program's shared model.
+            bare = [replace(c, options=replace(c.options, models=())) for c in status.captures]
+            status = replace(status, capture=bare[-1], captures=tuple(bare))
         return build(status_pb2.GetStatusResponse, status=status)
 
 
@@ -66,16 +68,33 @@ class UsageService(usage_pb2_grpc.UsageServiceServicer):
 
 
 class HistoryService(history_pb2_grpc.HistoryServiceServicer):
-    def __init__(self, database: sqlite3.Connection, journal: Journal, catalog: Catalog) -> None:
-        self._database, self._journal, self._catalog = database, journal, catalog
+    def __init__(self, journal: Journal, catalog: Catalog) -> None:
+        self._journal, self._catalog = journal, catalog
 
     async def GetHistory(
         self, request: history_pb2.GetHistoryRequest, context: Any
     ) -> history_pb2.GetHistoryResponse:
-        history = await queries.read(self._database, self._journal, read(request, queries.Query))
+        history = await queries.read(self._journal, read(request, queries.Query))
         if request.model and not history.periods and not any(i.model for i in history.incidents):
             self._catalog.registration(request.model)  # A removed model still has its history.
         return await asyncio.to_thread(build, history_pb2.GetHistoryResponse, history=history)
+
+    async def PullHistory(
+        self, request: history_pb2.PullHistoryRequest, context: Any
+    ) -> AsyncIterator[history_pb2.PullHistoryResponse]:
+        query, store = read(request, queries.Query), self._journal.store
+        part, is_known = partial(build, history_pb2.PullHistoryResponse), not query.model
+        await self._journal.flush()
+        yield part(time=datetime.now(UTC))
+        async with aclosing(store.steps(query.model, query.start)) as pages:
+            async for steps in pages:
+                is_known |= bool(steps)
+                yield await asyncio.to_thread(part, steps=steps)
+        async for events in store.events(query.model, query.start):
+            is_known |= any(event.model for event in events)
+            yield await asyncio.to_thread(part, incidents=list(map(queries.incident, events)))
+        if not is_known:
+            self._catalog.registration(query.model)
 
 
 class TraceService(traces_pb2_grpc.TraceServiceServicer):

@@ -98,7 +98,7 @@ class Server:
             (devices_pb2_grpc, DeviceService(services.engines)),
             (
                 history_pb2_grpc,
-                HistoryService(services.database, services.journal, services.catalog),
+                HistoryService(services.journal, services.catalog),
             ),
             (
                 inference_pb2_grpc,

@@ -14,10 +14,10 @@ from inferd_daemon.repository.config import TritonConfig
 from inferd_daemon.services import Services
 from inferd_daemon.serving.grpc.guard import (
     caller,
-    caller_name,
     check_offered,
     check_version,
     is_offered,
+    stamp,
 )
 from inferd_daemon.serving.grpc.interceptor import request_id
 from inferd_daemon.serving.grpc.streams import CallStreams
@@ -179,7 +179,7 @@ class GRPCInferenceService(protocol_pb2_grpc.GRPCInferenceServiceServicer):
 
         request, payload = tensors.to_request(message, config)
         request.request_id = message.id[:MAX_ID] or request_id.get()
-        request.peer = caller_name(context)
+        stamp(request, context)
         has_rows = False
         if parameters.class_counts(message):  # Only a classification needs to know.
             model = self._services.catalog.get(request.model, request.version)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from inferd.errors import InvalidArgument
 from inferd.wire import codec, dtypes
 from inferd.wire.codec import Payload
-from inferd.wire.frames import NORMAL, Reply, Request, Span, Tensor, Value
+from inferd.wire.frames import HIGH, NORMAL, Reply, Request, Span, Tensor, Value
 from inferd_daemon.repository.config import DATATYPES, TYPES, Dims, TritonConfig, fits, reshaped
 from inferd_daemon.serving.kserve import protocol_pb2 as pb
 from inferd_daemon.serving.kserve.parameters import (
@@ -20,8 +20,6 @@ from inferd_daemon.serving.kserve.parameters import (
     refuse_shared_memory,
     version_number,
 )
-
-_HIGH = 0
 
 
 def to_request(message: pb.ModelInferRequest, config: TritonConfig) -> tuple[Request, Payload]:
@@ -45,7 +43,8 @@ def to_request(message: pb.ModelInferRequest, config: TritonConfig) -> tuple[Req
     outputs = [each.name for each in message.outputs] or list(config.outputs)
     version = version_number(message.model_version)
     request = Request(message.model_name, inputs, payload.size, outputs, version)
-    request.priority = _HIGH if number(message.parameters, "priority") == 1 else NORMAL
+    request.priority = HIGH if number(message.parameters, "priority") == 1 else NORMAL
+    request.has_deadline = number(message.parameters, "timeout") > 0
     return request, payload
 
 

@@ -94,7 +94,7 @@ def start(
     address: flags.Addresses = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Start a capture. One runs at a time."""
+    """Start a capture. One runs at a time, beside one with --slower-than."""
     # Its usual forms skip typer: see `inferd.cli.trace_start`.
     trace_start.start(
         address,
@@ -117,6 +117,9 @@ def start(
 
 @app.command(epilog=flags.examples("infer-ctl trace stop -o trace.json"))
 def stop(
+    id: Annotated[
+        str | None, typer.Argument(metavar="ID", help="Which capture; by default the newest.")
+    ] = None,
     destination: Annotated[
         Path | None, typer.Option("-o", metavar="FILE", help="Save the trace here too.")
     ] = None,
@@ -127,10 +130,10 @@ def stop(
     """End the capture, and store its trace. A fleet's is saved as one file."""
     flags.check_destination(destination, force)
     if several := addresses.fleet(address):
-        fleet.stop_trace(several, destination, as_json)
+        fleet.stop_trace(several, id, destination, as_json)
         return
     with connect(address) as client:
-        capture = captures.stop(client)
+        capture = captures.stop(client, id)
         if destination:
             with captures.saving(capture.id):
                 client.pull_trace(capture.id, destination)
@@ -143,11 +146,14 @@ def stop(
 
 @app.command(epilog=flags.examples("infer-ctl trace status"))
 def status(address: flags.Address = None, as_json: flags.Json = False) -> None:
-    """Show the running capture, if there is one."""
+    """Show the running captures."""
     with connect(address) as client:
-        capture = client.status().capture
-    summary = f"Recording trace {captures.recording(capture)}" if capture else "Not recording"
-    output.result(capture, summary, as_json)
+        daemon = client.status()
+    if as_json:
+        return output.json(daemon.capture)
+    for text in captures.recordings(daemon):
+        output.line(f"Recording trace {text}")
+    return None if daemon.capture else output.line("Not recording")
 
 
 @app.command("list", epilog=flags.examples("infer-ctl trace list"))
@@ -196,6 +202,9 @@ def report(
         typer.Argument(metavar="ID|FILE", help="A stored trace, or a file: that needs no daemon."),
     ],
     view: View,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Report on this model alone.")
+    ] = None,
     html: Html = None,
     force: flags.Force = False,
     address: flags.Addresses = None,
@@ -203,6 +212,8 @@ def report(
     """Show where the time went, and what to try."""
     flags.check_destination(html, force)
     opened = open_trace(trace, address)
+    if model is not None:
+        opened = opened.of_model(model)
     print_report(opened.report(view.depth), view)
     save_page(opened, html, view.depth)
 

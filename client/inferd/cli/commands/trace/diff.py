@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
-from inferd.analysis.trace.diff import Change, Diff, ModelDiff
+from inferd.analysis.trace.diff import Change, Diff, ModelDiff, runs_needed
 from inferd.cli import flags, output
 from inferd.cli.commands.trace.files import open_trace
 from inferd.cli.tables import Cell, table
@@ -48,6 +48,14 @@ def diff(
             help="Exit with 1 if a run got slower by more than this, beyond the noise.",
         ),
     ] = None,
+    fail_tail_above: Annotated[
+        float | None,
+        typer.Option(
+            metavar="N%",
+            parser=_percentage,
+            help="The same for the p99 of the latency, or for its p90 with under 500 requests.",
+        ),
+    ] = None,
     drift: Annotated[
         float,
         typer.Option(
@@ -70,6 +78,8 @@ def diff(
         print_diff(result, top)
     if fail_above is not None:
         _fail_if_slower(result, fail_above)
+    if fail_tail_above is not None:
+        _fail_if_tail_is_slower(result, fail_tail_above)
 
 
 def print_diff(diff: Diff, top: int) -> None:
@@ -94,6 +104,9 @@ def _headline(model: ModelDiff) -> str:
     if run.verdict == "unknown":
         return f"{name}: too few runs to tell"
     if run.verdict == "same" or run.fraction is None:
+        tail = model.tail
+        if tail and tail.verdict in ("slower", "faster") and tail.fraction is not None:
+            return f"{name}: a median run is as before, but the {tail.name} is {tail.fraction:+.0%}"
         return f"{name}: a run's change is within the noise"
     if run.fraction >= 1:
         return f"{name}: a run takes {run.fraction + 1:.1f} times as long"
@@ -151,4 +164,15 @@ def _fail_if_slower(result: Diff, limit: float) -> None:
     if unjudged := [model.after for model in result.models if model.run.verdict == "unknown"]:
         raise FailedPrecondition(
             f"--fail-above cannot judge {', '.join(unjudged)} on so few runs; record more"
+        )
+
+
+def _fail_if_tail_is_slower(result: Diff, limit: float) -> None:
+    if slower := [(m.after, m.tail) for m in result.slower_than(limit, tail=True) if m.tail]:
+        found = ", ".join(f"{name}'s {tail.name} by {tail.fraction:.0%}" for name, tail in slower)
+        raise FailedPrecondition(f"the tail got slower by more than {limit * 100:g}%: {found}")
+    if unjudged := [model.after for model in result.models if not model.tail]:
+        raise FailedPrecondition(
+            f"--fail-tail-above cannot judge {', '.join(unjudged)}: each trace needs "
+            f"{runs_needed(90)} requests for a p90, and {runs_needed(99)} for a p99"
         )

@@ -1,7 +1,6 @@
 """Printing a trace's report, for `trace report` and `profile`."""
 
 import sys
-import textwrap
 from typing import Annotated
 
 import typer
@@ -12,13 +11,11 @@ from inferd.analysis.trace.report import Finding, Overhead, Report
 from inferd.cli import flags, output
 from inferd.cli.commands.trace import tables
 from inferd.cli.commands.trace.tables import si, title
-from inferd.cli.tables import room
-from inferd.names import printable
+from inferd.cli.tables import wrapped
 from inferd.units import format_microseconds, format_size
 
 _TOP, _TOP_OF_ONE_TABLE = 10, 25
 _NAMED_NODES = 3
-_WIDEST = 100
 
 
 class View(Struct, frozen=True):
@@ -69,6 +66,8 @@ def print_report(report: Report, view: View) -> None:
             _in_brief(report, view.top)
         elif view.by == "step":
             tables.steps(report.sessions, view.top)
+        elif view.by in ("caller", "shape"):
+            tables.groups(report, view.by, view.top)
         elif report.nodes:
             tables.in_full(report, view.by, view.top)
 
@@ -113,7 +112,7 @@ def _summary(report: Report) -> None:
     if not report.complete:
         lines.append(f"Incomplete: {report.problem or 'it was still being recorded'}.")
     for text in (*lines, *report.notes):
-        for line in _wrapped(text, 0):
+        for line in wrapped(text, 0):
             output.line(line)
 
 
@@ -136,7 +135,7 @@ def _facts(report: Report) -> dict[str, str | list[str]]:
     peaks["resident in the engine"] = int(report.counter_peaks.get("engine memory", 0))
     if any(peaks.values()):
         facts["Peak memory"] = ", ".join(f"{format_size(n)} {of}" for of, n in peaks.items() if n)
-    wrapped: dict[str, str | list[str]] = {key: _wrapped(text, 13) for key, text in facts.items()}
+    lines: dict[str, str | list[str]] = {key: wrapped(text, 13) for key, text in facts.items()}
     work = [
         (f"{title(each)}: " if len(report.versions) > 1 else "")
         + f"{si(each.macs)} multiply-adds a run, "
@@ -146,7 +145,7 @@ def _facts(report: Report) -> dict[str, str | list[str]]:
         for each in report.versions
         if each.macs
     ]
-    return wrapped | ({"Work": work} if work else {})
+    return lines | ({"Work": work} if work else {})
 
 
 def _measuring(overhead: Overhead) -> str:
@@ -173,10 +172,4 @@ def _finding(finding: Finding, report: Report) -> None:
         f"{format_microseconds(finding.at_stake_us)} at stake ({finding.share:.0%} of {whole})"
     )
     parts = {"  What": finding.message, "  Nodes": ", ".join(nodes), "  Try": finding.advice}
-    output.fields({label: _wrapped(text, 9) for label, text in parts.items()})
-
-
-def _wrapped(text: str, margin: int) -> list[str]:
-    """Wrap text for a terminal. In a pipe it stays on one line, so that it can be searched."""
-    width = max(min(room(), _WIDEST) - margin, 20) if sys.stdout.isatty() else room()
-    return textwrap.wrap(printable(text), width, break_on_hyphens=False)
+    output.fields({label: wrapped(text, 9) for label, text in parts.items()})

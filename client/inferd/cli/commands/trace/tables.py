@@ -8,6 +8,7 @@ from rich.text import Text
 
 from inferd.analysis.graph.modules import module_of
 from inferd.analysis.trace.report import (
+    CallerTime,
     HostTime,
     ModuleTime,
     NodeTime,
@@ -15,6 +16,7 @@ from inferd.analysis.trace.report import (
     Report,
     Request,
     Sessions,
+    ShapeTime,
     Timed,
 )
 from inferd.analysis.trace.tabular import By
@@ -122,6 +124,26 @@ def sessions(summary: Sessions) -> None:
     table(
         ["~MODEL", ">STEPS", ">TOTAL", ">SHARE", ">FIRST", ">MEDIAN", ">LAST", ""],
         [*rows, ["between steps", "", *between, "", "", "", ""]],
+    )
+
+
+def groups(report: Report, by: By, top: int) -> None:
+    named: list[tuple[str, CallerTime | ShapeTime]] = [(r.caller or "-", r) for r in report.callers]
+    if by == "shape":
+        named = [(_inputs(row.inputs) or "-", row) for row in report.shapes]
+    _heading(f"Latency by {by}", len(named[:top]), len(named))
+    table(
+        [f"~{by.upper()}", "MODEL", ">CALLS", ">SHARE", ">P50", ">P99", ">MAX", ">QUEUE", ">RUN"],
+        (
+            [
+                name,
+                r.model,
+                f"{r.calls:,}",
+                f"{r.share:.1%}",
+                *map(format_microseconds, (r.p50_us, r.p99_us, r.max_us, r.queue_us, r.run_us)),
+            ]
+            for name, r in named[:top]
+        ),
     )
 
 

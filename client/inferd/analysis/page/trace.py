@@ -1,4 +1,4 @@
-"""The content of the HTML report, which page.js draws.
+"""The page of a trace's report, whose content trace.js draws.
 
 A table's cells are bare values, which page.js sorts and formats by the kind of their column.
 """
@@ -10,7 +10,7 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
-from inferd.analysis.page import charts
+from inferd.analysis.page import assemble, charts
 from inferd.analysis.page.charts import Latency, Run, clipped
 from inferd.analysis.trace import report as reports
 from inferd.analysis.trace.columns import Call, read_columns
@@ -83,6 +83,10 @@ _COLUMNS = {
     "calls": Column("Calls", "count"),
     "nodes": Column("Nodes", "count"),
     **{f"{at}_us": Column(at, "time") for at in ("min", "p10", "p50", "p90", "p99", "max")},
+    "caller": Column("Caller", "name"),
+    "inputs": Column("Inputs", "name"),
+    "queue_us": Column("Queue", "time"),
+    "run_us": Column("Run", "time"),
     "step": Column("Step", "count"),
     "first_us": Column("First step", "time"),
     "last_us": Column("Last step", "time"),
@@ -91,6 +95,12 @@ _COLUMNS = {
     "bytes_moved": Column("Moved", "bytes"),
     "gflops": Column("GFLOP/s", "rate"),
 }
+
+
+def render(header: Header, report: Report, events: Callable[[], Iterable[Event]]) -> str:
+    """`events` is called for each pass over the trace, which is never held in memory as a whole."""
+    page = build_page(header, report, events)
+    return assemble("trace", page.title, page)
 
 
 def build_page(header: Header, report: Report, events: Callable[[], Iterable[Event]]) -> Page:
@@ -111,8 +121,9 @@ def build_page(header: Header, report: Report, events: Callable[[], Iterable[Eve
 
 
 def tables(report: Report) -> list[Table]:
+    others = [*_of_hosts(report.hosts), *_of_sessions(report.sessions), *_of_requests(report)]
     if not report.nodes:
-        return [*_of_hosts(report.hosts), *_of_sessions(report.sessions)]
+        return others
     owner = "model version " if len(report.versions) > 1 else ""
     spread = "min_us p10_us p50_us p90_us p99_us max_us"
     of_calls = "Percentiles are of single calls."
@@ -131,8 +142,31 @@ def tables(report: Report) -> list[Table]:
             report.nodes,
             f"{owner}node op_type {times} p50_us p99_us macs parameters bytes_moved gflops",
         ),
-        *_of_hosts(report.hosts),
-        *_of_sessions(report.sessions),
+        *others,
+    ]
+
+
+def _of_requests(report: Report) -> list[Table]:
+    if not report.slowest:
+        return []
+    columns = [Column("Request", "text"), Column("Model", "text")]
+    columns += [Column(label, "time") for label in ("Latency", "Queue", "Run")]
+    columns += [Column("Batch", "count"), Column("Caller", "text"), Column("Inputs", "name")]
+    fields = ["request_id", "model", "latency_us", "queue_us", "run_us", "batch_size"]
+    rows = [
+        [
+            *(_cell(getattr(each, field)) for field in fields),
+            _cell(each.host or each.caller),
+            _cell(each.inputs + (each.error and f" failed: {each.error}")),
+        ]
+        for each in report.slowest
+    ]
+    caption = "Times are latencies, but those of the queue and the run are means."
+    figures = "model share calls p50_us p99_us max_us queue_us run_us"
+    return [
+        Table("Slowest requests", f"Of {report.runs:,} requests.", columns, rows),
+        _table("Callers", caption, report.callers, f"caller {figures}"),
+        _table("Shapes", caption, report.shapes, f"inputs {figures}"),
     ]
 
 

@@ -1,0 +1,1 @@
+"""The daemon's always-on record of its calls, and the slow periods that it shows."""
