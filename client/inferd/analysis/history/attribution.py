@@ -41,7 +41,7 @@ _BROAD_RISE = 1.5
 """If the mean has risen less, the slowest calls are compared, and not all."""
 _NOTABLE = 1.25
 """A smaller factor is no evidence."""
-_FEWEST_CALLS = 5
+_FEWEST_CALLS, _ONE_MORE_CALLER = 5, 2.0
 _FEW_OF_A_RUN, _MOSTLY_WAITING = 0.05, 0.5
 _OFTENER = 0.25
 """By how much of the time a state must have become more common, to be evidence."""
@@ -179,7 +179,9 @@ class Attribution:
         now, then = (_in_engine(each.whole) / 1e6 / each.seconds for each in stretches)
         # Callers that were nearly always waiting cannot have more calls under way when those slow.
         busy = min(then, 1) if then >= _MOSTLY_WAITING else 0
-        return max(rate, _factor(now, then) * (busy + (1 - busy) / max(slowing, 1)))
+        at_once = _factor(now, then) * (busy + (1 - busy) / max(slowing, 1))
+        # One more caller, whose calls are the slow ones, is hardly more traffic.
+        return max(rate, at_once / (_ONE_MORE_CALLER if slowing > _BROAD_RISE else 1))
 
 
 class _TimeBySize:
