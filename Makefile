@@ -23,6 +23,7 @@ LIBRARIES_VENV := .venv-libraries
 MORE_LIBRARIES_VENV := .venv-more-libraries
 $(LIBRARIES_VENV)/.installed: PACKAGES = fastembed chromadb
 $(MORE_LIBRARIES_VENV)/.installed: PACKAGES = piper-tts magika rapidocr faster-whisper scikit-image \
+	sentence-transformers \
 	--requirement examples/whisper/export-requirements.txt
 
 USUAL_TESTS := $(BIN)/pytest -m "not (slow or providers or libraries or packaging or systemd or staged)" \
@@ -34,7 +35,7 @@ LENGTHY := $(foreach name,balancer changes crashes dask disks doctor examples fa
 export ORT_DISABLE_TELEMETRY := 1
 
 .DEFAULT_GOAL := demo
-.PHONY: test-explain bench-history test-libraries test-more-libraries bench-exec bench-tuning
+.PHONY: bench-text test-explain bench-history test-libraries test-more-libraries bench-exec bench-tuning
 .PHONY: test-lowest soak soak-short fuzz whisper bench-growth bench-isolation bench-sessions bench-scaling
 .PHONY: demo install-cuda test test-lengthy test-slow test-providers test-packaging test-systemd lavapipe
 .PHONY: lint protos check-protos bench bench-caches bench-jobs bench-overhead bench-tracing clean
@@ -72,7 +73,7 @@ test-libraries: $(VENV)/.dev $(LIBRARIES_VENV)/.installed
 	$(BIN)/pytest -m "libraries and not slow" tests/dropin/test_libraries.py
 
 test-more-libraries: $(VENV)/.dev $(MORE_LIBRARIES_VENV)/.installed
-	$(BIN)/pytest -m slow tests/dropin
+	$(BIN)/pytest -m slow tests/dropin tests/serving
 
 # These make environments of their own, and only the first needs a network: see docs/gpu-testing.md.
 .PHONY: gpu-wheels test-gpu bench-gpu
@@ -144,6 +145,9 @@ bench-tuning: $(VENV)/.installed $(LIBRARIES_VENV)/.installed build/tuning/.prep
 
 bench-history: $(VENV)/.installed
 	$(BIN)/python benchmarks/history.py
+
+bench-text: $(VENV)/.dev
+	$(BIN)/python benchmarks/text.py
 
 bench-jobs: $(VENV)/.installed
 	$(BIN)/python benchmarks/jobs.py

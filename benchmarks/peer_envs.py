@@ -29,6 +29,10 @@ def triton_python() -> Path:
     return _environment("triton", _find_python)
 
 
+def infinity_python() -> Path:
+    return _environment("infinity", lambda: sys.executable)
+
+
 def kserve_python() -> Path:
     return _environment("kserve", lambda: sys.executable)
 

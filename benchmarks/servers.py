@@ -11,14 +11,15 @@ from pathlib import Path
 import inferd
 from contenders import MODEL
 from failures import BenchmarkError
-from peer_envs import kserve_python, triton_python
+from peer_envs import infinity_python, kserve_python, triton_python
 
 
 @dataclass(frozen=True)
 class Server:
     pid: int
-    tcp: str
+    tcp: str = ""
     local: str = ""
+    http: str = ""
 
 
 @dataclass(frozen=True)
@@ -34,19 +35,24 @@ class TritonSettings:
 
 
 @contextmanager
-def inferd_server(model: Path) -> Iterator[Server]:
+def inferd_server(model: Path, *, with_http: bool = False) -> Iterator[Server]:
     """With its default settings."""
+    http = {"http": "127.0.0.1:0"} if with_http else {}
     with (
         tempfile.TemporaryDirectory(prefix="inferd-bench-") as folder,
-        inferd.embedded(listen=[f"unix:{folder}/i.sock", "127.0.0.1:0"]) as client,
+        inferd.embedded(listen=[f"unix:{folder}/i.sock", "127.0.0.1:0"], **http) as client,
     ):
         client.load(model, name=MODEL)
         status = client.status()
-        yield Server(status.pid, tcp=status.addresses[1], local=status.addresses[0])
+        yield Server(status.pid, *status.addresses[::-1], status.http_url.removeprefix("http://"))
 
 
 def triton_server(model: Path, settings: TritonSettings) -> AbstractContextManager[Server]:
     return _peer(triton_python(), "triton_server.py", model, json.dumps(asdict(settings)))
+
+
+def infinity_server(folder: Path, flags: list[str]) -> AbstractContextManager[Server]:
+    return _peer(infinity_python(), "infinity_server.py", folder, *flags)
 
 
 def kserve_server(model: Path) -> AbstractContextManager[Server]:

@@ -36,20 +36,21 @@ RENAMED_TYPES = {"float": "fp32", "double": "fp64", "float16": "fp16"}
 
 
 @contextmanager
-def serve(model: Path, settings: dict[str, int]) -> Iterator[tuple[int, str]]:
-    """Yield the pid and the gRPC address of a Triton that is ready, and listens nowhere else."""
+def serve(model: Path, settings: dict[str, int]) -> Iterator[tuple[int, str, str]]:
+    """Yield the pid and the gRPC and HTTP addresses of a Triton that is ready, on loopback alone."""
     with tempfile.TemporaryDirectory(prefix="inferd-bench-") as folder:
         models, backends = Path(folder, "models"), Path(folder, "backends")
         _write_model(models / MODEL, model, settings)
         _link_backend(backends / "python")
-        port = _free_port()
+        port, http_port = _free_port(), _free_port()
         command = [
             TRITON_HOME / "bin" / "tritonserver",
             f"--model-repository={models}",
             f"--backend-directory={backends}",
             f"--grpc-address={HOST}",
             f"--grpc-port={port}",
-            "--allow-http=false",
+            f"--http-address={HOST}",
+            f"--http-port={http_port}",
             "--allow-metrics=false",
             "--allow-sagemaker=false",
             "--allow-vertex-ai=false",
@@ -64,7 +65,7 @@ def serve(model: Path, settings: dict[str, int]) -> Iterator[tuple[int, str]]:
         ):
             try:
                 _wait_until_ready(server, f"{HOST}:{port}")
-                yield server.pid, f"{HOST}:{port}"
+                yield server.pid, f"{HOST}:{port}", f"{HOST}:{http_port}"
             except Exception:  # Only now is the log worth reading: a healthy one laments the GPU.
                 log.seek(0)
                 sys.stderr.write(log.read())
@@ -148,6 +149,6 @@ def _wait_until_ready(server: subprocess.Popen[bytes], address: str) -> None:
 
 
 if __name__ == "__main__":
-    with serve(Path(sys.argv[1]), json.loads(sys.argv[2])) as (pid, address):
-        print(json.dumps({"pid": pid, "tcp": address}), flush=True)
+    with serve(Path(sys.argv[1]), json.loads(sys.argv[2])) as (pid, address, http):
+        print(json.dumps({"pid": pid, "tcp": address, "http": http}), flush=True)
         sys.stdin.read()

@@ -59,7 +59,7 @@ def _own_digest_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def daemon():
     """A daemon that tests share. A test that kills, restarts or counts needs `start_daemon`."""
-    with closing(Daemon()) as shared:
+    with closing(Daemon(http="127.0.0.1:0")) as shared:
         yield shared.start()
 
 

@@ -21,6 +21,8 @@ BatchingMode: TypeAlias = Literal["auto", "on", "off"]
 Priority: TypeAlias = Literal["high", "normal", "low"]
 JobState: TypeAlias = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 HistoryBy: TypeAlias = Literal["caller", "shape", "operator"]
+Pooling: TypeAlias = Literal["mean", "cls", "last", "max"]
+TextTask: TypeAlias = Literal["embed", "rerank"]
 Goal: TypeAlias = Literal["latency", "throughput"]
 
 AUTO = "auto"
@@ -99,6 +101,22 @@ class File(Struct, frozen=True):
     name: str
     digest: str
     size: int
+
+
+class TextModel(Struct, frozen=True, kw_only=True):
+    """How a model takes text, and what is made of its output."""
+
+    task: TextTask
+    tokenizer: File | None = None
+    max_tokens: int = 0
+    pooling: Pooling | None = None
+    normalize: bool = False
+    lowercase: bool = False
+    prompt: str = ""
+    keeps_end: bool = False
+    pad_id: int = 0
+    problem: str = ""
+    """Why it takes only tensors after all."""
 
 
 class Accuracy(Struct, frozen=True):
@@ -231,6 +249,7 @@ class Model(Struct, frozen=True, kw_only=True):
     graph_description: str = ""
     model_version: int | None = None
     used_by: tuple[str, ...] = ()
+    text: TextModel | None = None
 
     @property
     def programs(self) -> tuple[str, ...]:
@@ -456,6 +475,7 @@ class Status(Struct, frozen=True, kw_only=True):
     captures: tuple[Capture, ...] = ()
     jobs: JobTotals = JobTotals()
     metrics_address: str = ""
+    http_url: str = ""
     state_dir: str = ""
     cache_dir: str = ""
     host: str = ""

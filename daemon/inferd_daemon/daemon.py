@@ -77,6 +77,11 @@ async def serve(
                 await stack.enter_async_context(serving(wanted, services))
             )
         server: Server = grpc_server.Server(services, access)
+        if wanted := checking.http_address(settings):
+            from inferd_daemon.serving.http import server as http
+
+            bound_to = await stack.enter_async_context(http.serving(wanted, services, server))
+            services.http_url = f"http{'s' * bool(settings.tls_cert)}://{bound_to}"
         memory.finish_starting()
         services.recorder.recover()
         await services.leases.recover()

@@ -24,14 +24,15 @@ A flag beats a variable, which beats the file."""
 _PLACEHOLDERS = {
     "listen": "ADDRESS",
     "device": "DEVICE",
-    "metrics": "HOST:PORT",
+    **dict.fromkeys(["metrics", "http"], "HOST:PORT"),
+    "endpoint": "URL",
     **dict.fromkeys(["insecure", "admin"], "BOOL"),
     "profiler": "KIND",
     "level": "LEVEL",
-    "admins": "NAME",
+    **dict.fromkeys(["admins", "hosts"], "NAME"),
     **dict.fromkeys(["dir", "repository"], "DIR"),
     **dict.fromkeys(["size", "budget", "memory"], "SIZE"),
-    **dict.fromkeys(["alive", "time", "timeout", "retention"], "TIME"),
+    **dict.fromkeys(["alive", "time", "timeout", "retention", "step"], "TIME"),
     **dict.fromkeys(["file", "cert", "key", "ca"], "FILE"),
 }
 """A flag's placeholder in the help, by the last word of its name. Any other flag takes a count."""

@@ -46,6 +46,7 @@ from inferd_daemon.storage.state import State, Table
 from inferd_daemon.supervisor.engine import Engine
 from inferd_daemon.supervisor.engines import Engines, Listen
 from inferd_daemon.supervisor.processes import ChildSettings, Workers
+from inferd_daemon.text.service import Texts
 from inferd_daemon.traces.profile_dir import ProfileDir
 from inferd_daemon.traces.recorder import CaptureControl
 from inferd_daemon.traces.recordings import CallProfiles, Recordings
@@ -67,7 +68,7 @@ class Services:
         self.settings, self.engines, self.scratch = settings, engines, state.scratch
         self.start_time = datetime.now(UTC)
         self.addresses: list[Address] = []
-        self.metrics_address = ""
+        self.metrics_address = self.http_url = ""
         self.preloaded = False
         self._counters = counters
 
@@ -154,6 +155,9 @@ class Services:
             settings.max_request_size,
             settings.max_queue,
         )
+        self.texts = Texts(
+            self.catalog, self.routes, self.blobs, self.inference, settings.max_request_size
+        )
         self.sessions = Sessions(engines, self.inference, settings.max_request_size)
         self.jobs = JobQueue(jobs, self.catalog, settings.max_request_size, settings.job_retention)
         jobs.on_end.append(lambda job: self.journal.totals.update([("job", job.state)]))
@@ -220,6 +224,7 @@ class Services:
             captures=captures,
             jobs=self.jobs.store.totals(),
             metrics_address=self.metrics_address,
+            http_url=self.http_url,
             state_dir=bytes(self.settings.state_dir).decode(errors="replace"),
             cache_dir=bytes(self.settings.cache_dir).decode(errors="replace"),
         )
@@ -288,6 +293,7 @@ def _engine_settings(
         log_level=settings.log_level,
         profiler=settings.profiler,
         operator_sample=settings.operator_sample,
+        otlp_endpoint=settings.otlp_endpoint or "",
         providers=settings.providers,
         sinks=settings.sinks,
     )

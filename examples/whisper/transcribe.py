@@ -109,7 +109,7 @@ def main() -> None:
         sys.exit(str(error))
     except (OSError, EOFError, wave.Error) as error:
         sys.exit(f"cannot read the speech or the model: {error}")
-    print(Tokenizer.from_file(str(folder / "tokenizer.json")).compile().decode(tokens).strip())
+    print(Tokenizer.from_file(str(folder / "tokenizer.json")).decode(tokens).strip())
     if tokens != (expected := transcribe(carrying(in_process(folder)), features, folder)):
         sys.exit(f"onnxruntime in process gives {expected}, and the daemon {tokens}")
     print(f"onnxruntime in process gives the same {len(tokens)} tokens.\n", flush=True)

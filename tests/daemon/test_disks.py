@@ -18,7 +18,7 @@ import inferd
 import small_models
 from disks import kept_full
 from harness import Daemon, environment, wait_until
-from inferd_daemon.serving.grpc.guard import BALANCER_HEADER
+from inferd_daemon.serving.guard import BALANCER_HEADER
 from inferd_daemon.storage.database import Schema
 from inferd_daemon.systemd import Notifier
 

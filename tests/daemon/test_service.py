@@ -172,7 +172,7 @@ def test_checking_a_bad_config_names_the_line_and_the_key(tmp_path):
         ('[models.a]\nsource = "c.toml"\nthreads = -1', "line 3: threads must"),
         ('[models.a]\nsource = "c.toml"\ndevice = "gpu"', "line 3: 'gpu' is not a device"),
         ('[models.a]\nsource = "c.toml"\ncustom_ops = ["z"]', "line 3: .*no library 'z'"),
-        ('[models.a]\nsource = "hf://x"', "line 2: .*does not name a file"),
+        ('[models.a]\nsource = "hf://x"', "line 2: .*does not name a model"),
         ('\ntoken_file = "absent"', "line 2: cannot read"),
         ('tls_cert = "c.toml"\ntls_key = "absent"', "line 2: cannot read"),
         ('\ntls_key = "c.toml"', "line 2: TLS needs both"),

@@ -171,6 +171,10 @@ class Daemon:
         return next(each for each in self.status().addresses if not each.startswith("unix:"))
 
     @property
+    def http_url(self):
+        return self.status().http_url
+
+    @property
     def engine_pid(self):
         return wait_until(lambda: self.status().engines[0].pid)
 

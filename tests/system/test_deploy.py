@@ -1,18 +1,25 @@
 """The units and the sample config, as far as they can be checked without running systemd."""
 
+import json
 import re
 import shutil
+import ssl
 import subprocess
+import sys
 import tomllib
+from functools import partial
 from pathlib import Path
 
 import pytest
 import trustme
+import yaml
 
 import inferd
-from harness import BIN, environment
+import text_models
+import web
+from harness import BIN, environment, wait_until
 from inferd.transport import grpc_connections
-from inferd_daemon.config import loading, settings
+from inferd_daemon.config import checking, loading, settings
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 SAMPLE = (DEPLOY / "inferd.toml").read_text()
@@ -63,3 +70,41 @@ def test_a_missing_system_daemon_is_to_be_started_by_systemctl(tmp_path, monkeyp
     monkeypatch.setattr(grpc_connections, "SYSTEM_SOCKET", tmp_path / "s")
     with pytest.raises(inferd.Unavailable, match="with `systemctl start inferd` or `inferd`"):
         inferd.connect(f"unix:{tmp_path}/s")
+
+
+def test_the_kubernetes_manifest_starts_a_daemon_that_passes_its_probes(
+    start_daemon, tmp_path, optional
+):
+    """Its config, secrets and probes are real. The addresses and the model are this test's."""
+    settings, deployment, _ = yaml.safe_load_all((DEPLOY / "kubernetes.yaml").read_text())
+    (container,) = deployment["spec"]["template"]["spec"]["containers"]
+    made = (authority := optional("trustme").CA()).issue_cert("127.0.0.1")
+    made.cert_chain_pems[0].write_to_path(tmp_path / "tls.crt")
+    made.private_key_pem.write_to_path(tmp_path / "tls.key")
+    (tmp_path / "token").write_text(token := "t" * 64)
+    authority.configure_trust(context := ssl.create_default_context())
+    text = settings["data"]["inferd.toml"].replace('"tls/', f'"{tmp_path}/')
+    text = text.replace('"token"', f'"{tmp_path}/token"')
+    (config := tmp_path / "as-it-is.toml").write_text(text)
+    checking.check(read := loading.load({}, config), config)
+    ports = {each["name"]: each["containerPort"] for each in container["ports"]}
+    assert (read.listen[1], read.http) == tuple(f"0.0.0.0:{ports[n]}" for n in ("grpc", "https"))
+
+    text = text.replace("hf://Xenova/all-MiniLM-L6-v2", str(text_models.folder(tmp_path / "m")))
+    daemon = start_daemon(config=text, http="127.0.0.1:0")
+
+    for probe in ("startupProbe", "livenessProbe", "readinessProbe"):
+        path = container[probe]["httpGet"]["path"]
+        assert web.request(daemon.http_url + path, context=context).status == 200
+    ask = partial(
+        web.request, f"{daemon.http_url}/v1/embeddings", {"model": "minilm", "input": "a"}
+    )
+    shown = {"Authorization": f"Bearer {token}"}
+    assert [ask(headers, context).status for headers in ({}, shown)] == [401, 200]
+
+    (check,) = re.findall(r"CMD (\[.*\])", (DEPLOY / "Containerfile").read_text())
+    command = [sys.executable, *json.loads(check)[1:]]
+    health = partial(subprocess.call, command, env=environment(INFERD_ADDRESS=daemon.address))
+    assert health() == 0
+    shutil.rmtree(daemon.state_dir)
+    wait_until(health)

@@ -25,7 +25,6 @@ def run(example, *words):
 
 
 def test_embeddings_put_the_text_with_the_same_meaning_first(minilm, optional):
-    optional("tokenizers")
     best, second, *_ = run("embeddings.py", "Where is my cat?").splitlines()
     assert "kitten" in best
     assert 1 > float(best.split()[0]) > float(second.split()[0]) + 0.1
@@ -68,7 +67,6 @@ def test_the_web_service_answers_many_callers_from_the_daemon(daemon, client, na
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_whisper_hears_what_piper_says_and_what_onnxruntime_hears(optional):
-    optional("tokenizers")
     if not (folder := EXAMPLES.parent / "build/whisper").exists():
         pytest.skip("needs the model that `make whisper` exports")
     said = run("whisper/transcribe.py", folder)

@@ -164,7 +164,7 @@ AnyModel = Annotated[
     typer.Argument(metavar="NAME", help="One model; by default all.", autocompletion=model_names),
 ]
 Source = Annotated[
-    str, typer.Argument(metavar="SOURCE", help="An ONNX file, a folder or hf://OWNER/REPO/FILE.")
+    str, typer.Argument(metavar="SOURCE", help="An ONNX file, a folder or hf://OWNER/REPO[/FILE].")
 ]
 Outputs = Annotated[
     list[str] | None,

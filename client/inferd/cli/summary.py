@@ -30,6 +30,7 @@ def describe(daemon: Status) -> dict[str, str | list[str]]:
         "warning": [disk.warning for disk in daemon.disks if disk.warning],
         "balancer": f"this is one of its daemons, on {daemon.host}" if daemon.balanced else "",
         "address": list(daemon.addresses),
+        "http": daemon.http_url,
         "metrics": daemon.metrics_address and f"http://{daemon.metrics_address}/metrics",
         "engine": [_engine(engine) for engine in daemon.engines],
         "memory": [_memory(engine) for engine in daemon.engines],

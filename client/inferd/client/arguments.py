@@ -1,5 +1,6 @@
 """Checking a call's arguments, and turning them into what is sent."""
 
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -17,6 +18,7 @@ Duration: TypeAlias = float | str
 
 Size: TypeAlias = int | str
 """Bytes, or text such as `512MB`."""
+OPENTELEMETRY = "opentelemetry.trace"
 
 
 def seconds(duration: Duration | None) -> float | None:
@@ -76,10 +78,23 @@ def build_request(
             raise errors.InvalidArgument(f"a version is a number from 1, not {version!r}")
         request.version = version
     if priority != "normal":
-        if priority not in PRIORITIES:
-            raise errors.InvalidArgument(f"a priority is high, normal or low, not {priority!r:.40}")
-        request.priority = PRIORITIES.index(priority)
+        request.priority = PRIORITIES.index(checked_priority(priority))
+    request.traceparent = traceparent()
     return request, payload
+
+
+def checked_priority(priority: Priority) -> Priority:
+    if priority not in PRIORITIES:
+        raise errors.InvalidArgument(f"a priority is high, normal or low, not {priority!r:.40}")
+    return priority
+
+
+def traceparent() -> str:
+    """That of the current span, in a program that has imported OpenTelemetry."""
+    current = getattr(sys.modules.get(OPENTELEMETRY), "get_current_span", None)
+    if not (current and (span := current().get_span_context()).is_valid):
+        return ""
+    return f"00-{span.trace_id:032x}-{span.span_id:016x}-{span.trace_flags:02x}"
 
 
 def names(given: Iterable[str], argument: str) -> list[str]:

@@ -72,6 +72,8 @@ class Client:
     usage = blocking(Calls.usage)
     infer = blocking(Calls.infer)
     infer_many = _iterating(Calls.infer_many)
+    embed = blocking(Calls.embed)
+    rerank = blocking(Calls.rerank)
     profile = blocking(Calls.profile)
     sessions = blocking(Calls.sessions)
 

@@ -5,7 +5,6 @@ from inferd.client.compiler import CompilerCalls
 from inferd.client.history import HistoryCalls
 from inferd.client.inference import InferenceCalls
 from inferd.client.jobs import JobCalls
-from inferd.client.models import ModelCalls
 from inferd.client.sessions import SessionCalls
 from inferd.client.traces import TraceCalls
 from inferd.client.tuning import TuningCalls
@@ -15,15 +14,14 @@ from inferd.wire.messages import read
 
 
 class Calls(
+    TuningCalls,
     ComparisonCalls,
     HistoryCalls,
-    ModelCalls,
     InferenceCalls,
     JobCalls,
     CompilerCalls,
     TraceCalls,
     SessionCalls,
-    TuningCalls,
 ):
     """Every call takes `timeout`, in seconds, and within it waits for a daemon that restarts."""
 

@@ -1,5 +1,6 @@
 """The calls that run a model."""
 
+import sys
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping, Sequence
 from contextlib import aclosing
@@ -8,7 +9,7 @@ from typing import Any, TypeAlias
 from msgspec.structs import replace
 
 from inferd.analysis.trace.file import Trace
-from inferd.client.arguments import build_request
+from inferd.client.arguments import OPENTELEMETRY, build_request, traceparent
 from inferd.client.base import Base
 from inferd.errors import InvalidArgument
 from inferd.transport.channel import Channel
@@ -51,7 +52,8 @@ class InferenceCalls(Base):
         """
         deadline = None if timeout is None else deadline_after(timeout)
         arguments: object = None
-        if type(model) is str and type(inputs) is dict and type(outputs) in _LISTS:
+        is_plain = type(model) is str and type(inputs) is dict and type(outputs) in _LISTS
+        if is_plain and not (OPENTELEMETRY in sys.modules and traceparent()):
             wanted = [*outputs] if outputs else None
             arguments = [*inputs], wanted, version, type(version), priority, timeout is None
             planned, plan = self._plans.get(model, _NO_PLAN)

@@ -9,9 +9,10 @@ from inferd import errors, names, sources
 from inferd.client import arguments
 from inferd.client.arguments import Duration
 from inferd.client.base import Base, OnProgress, follow, ignore, upload_missing
+from inferd.forks import no_fork
 from inferd.sources import LocalFile
-from inferd.transport.waiting import Deadline
-from inferd.types import Model, ModelOptions
+from inferd.transport.waiting import Deadline, deadline_after
+from inferd.types import Model, ModelOptions, Pooling, TextModel
 from inferd.v1 import models_pb2
 from inferd.wire.messages import build, read
 
@@ -24,6 +25,7 @@ class ModelCalls(Base):
         *,
         device: str | None = None,
         options: ModelOptions | Mapping[str, Any] | None = None,
+        pooling: Pooling | None = None,
         pin: bool | None = None,
         keep_alive: Duration | None = None,
         if_absent: bool = False,
@@ -31,7 +33,10 @@ class ModelCalls(Base):
         progress: OnProgress | None = None,
         timeout: float | None = None,
     ) -> Model:
-        """Serve a file, a folder, `hf://OWNER/REPO/FILE` or bytes, and return once it is warm.
+        """Serve a file, a folder, `hf://OWNER/REPO[/FILE]` or bytes, and return once it is warm.
+
+        A folder or a whole repository brings its tokenizer, for `embed` and `rerank`. Give
+        `pooling` if its files do not say how to pool.
 
         The name defaults to the file's. New content or options under a name in use become its next
         version. `device` is short for that option. The timeout starts once the files are here.
@@ -51,7 +56,16 @@ class ModelCalls(Base):
             with suppress(errors.NotFound):  # This only saves the files' trip: the daemon decides.
                 if not (present := await self.model(name, timeout=timeout)).temporary:
                     return present
-        found, deadline = await self._upload_model(source, report, timeout)
+
+        def find() -> tuple[sources.Source, TextModel | None, list[LocalFile]]:
+            with no_fork:
+                from inferd.sources.text import describe
+
+            return (found := sources.resolve(source)), *describe(found, pooling)
+
+        found, text, more = await self._channel.waiter.offload(find)
+        files, deadline = [*found.files, *more], deadline_after(timeout)
+        await upload_missing(self._channel, files, report, deadline)
         request = build(
             models_pb2.LoadModelRequest,
             name=name or found.default_name,
@@ -59,9 +73,10 @@ class ModelCalls(Base):
             source=found.description,
             keep_alive=keep_seconds,
             if_absent=if_absent,
+            text=text,
             **settings,
         )
-        return await self._load(request, found.files, report, deadline, temporary=temporary)
+        return await self._load(request, files, report, deadline, temporary=temporary)
 
     async def model(
         self, name: str, *, version: int | None = None, timeout: float | None = None

@@ -10,8 +10,9 @@ from typing import Any, TypeAlias
 from inferd.analysis.trace.file import Trace, every_kept_input
 from inferd.client import arguments
 from inferd.client.arguments import Duration, build_request
-from inferd.client.base import Base, OnProgress, follow, ignore
+from inferd.client.base import OnProgress, follow, ignore
 from inferd.client.compiler import receive_files
+from inferd.client.text import TextCalls
 from inferd.errors import InvalidArgument
 from inferd.files import saving
 from inferd.transport.grpc_connections import with_chunks
@@ -26,11 +27,11 @@ from inferd.wire.messages import build, read
 Feed: TypeAlias = Mapping[str, object]
 
 
-class TuningCalls(Base):
+class TuningCalls(TextCalls):
     async def tune(
         self,
         name: str,
-        inputs: Feed | Iterable[Feed] | Trace,
+        inputs: Feed | Iterable[Feed] | Iterable[str | tuple[str, str]] | Trace,
         *,
         min_cosine: float | None = None,
         min_agreement: float | None = None,
@@ -48,7 +49,8 @@ class TuningCalls(Base):
     ) -> TuneReport:
         """Time a model in other forms and under other options, and serve it with the best.
 
-        `inputs` are those of one call or of many, or a trace that kept them. With no tolerance,
+        `inputs` are those of one call or of many, or a trace that kept them. A text model also
+        takes texts, and a reranker pairs of a query and a document. With no tolerance,
         outputs move by float rounding at most. `duration` is for each trial, and `budget` for all.
         The winner is also saved at `path`. The options that the model was loaded with stay.
         Set `random` if inputs are made up, since those say nothing of a lossy form.
@@ -67,7 +69,10 @@ class TuningCalls(Base):
             random=random,
         )
         head, payload = build(pb.TuneHead, options=options), Payload()
-        for number, feed in enumerate(_feeds(name, inputs)):
+        feeds = _feeds(name, inputs)
+        if all(isinstance(each, str | tuple) and each != () for each in feeds):
+            feeds = await self._feeds_of_texts(name, feeds, timeout)
+        for number, feed in enumerate(feeds):
             request, _ = build_request(name, feed, None, None, payload=payload)
             protos.fill_request(head.more_calls.add() if number else head.call, request)
         head.call.payload_size = payload.size

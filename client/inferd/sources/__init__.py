@@ -5,6 +5,7 @@ import mmap
 import os
 import re
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO, NamedTuple, TypeAlias
 
@@ -65,10 +66,14 @@ class Source(NamedTuple):
     default_name: str
     files: list[LocalFile]
     """The model's own file first."""
+    find: Callable[[str], Path | None] | None = None
+    """Gives another file of its folder or repository, if there is one."""
+    is_whole: bool = False
+    """Whether that folder or repository was named, and not one file in it."""
 
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | Source
-"""A file, a folder, `hf://OWNER/REPO/FILE`, the bytes of an ONNX file, or what `resolve` found."""
+"""A file, a folder, `hf://OWNER/REPO[/FILE]`, the bytes of an ONNX file, or what `resolve` found."""
 
 
 def resolve(source: ModelSource) -> Source:
@@ -83,18 +88,41 @@ def resolve(source: ModelSource) -> Source:
         )
     text = os.fspath(source)
     if text.startswith(hub.SCHEME):
-        remote = hub.locate(text)
-        _refuse_by_suffix(text)  # Before gigabytes are downloaded.
-        main = remote.download()
-        files = _collect(main, lambda name: remote.beside(main, name).download())
-        return Source(text, default_name(text), files)
+        return _from_hub(text)
     if "://" in text or "\0" in text or not text:
         raise InvalidArgument(f"{text!r} is not a file, a folder or hf://OWNER/REPO/FILE")
     path = _absolute(text)
-    if os.path.isdir(path):  # noqa: PTH112 - false, not an error, where it may not be read
-        path = _model_in(path)
+    # A lone file's tokenizer is beside it or, as for `onnx/model.onnx`, a level up.
+    folders = [path.parent, *([path.parent.parent] if path.parent.name == "onnx" else [])]
+    if is_whole := os.path.isdir(path):  # noqa: PTH112
+        folders, path = [path], _model_in(path)
+        folders.append(path.parent)
+
+    def find(name: str) -> Path | None:
+        return next((each / name for each in folders if os.path.isfile(each / name)), None)  # noqa: PTH113
+
     files = _collect(path, lambda name: _beside(path, name))
-    return Source(_readable(str(path)), default_name(text), files)
+    return Source(_readable(str(path)), default_name(text), files, find, is_whole)
+
+
+def local_file(name: str, path: Path) -> LocalFile:
+    digest = _digest(name, path, as_model=False)
+    return LocalFile(File(name, digest.sha256, digest.size), path)
+
+
+def _from_hub(url: str) -> Source:
+    _refuse_by_suffix(url)  # Before gigabytes are downloaded.
+    if is_whole := not (remote := hub.locate(url)).file:
+        remote = remote._replace(file=_choose(url, remote.files()))
+    remote = remote.at_commit_of(main := remote.download())
+    listing = cache(remote.files)
+
+    def find(name: str) -> Path | None:
+        places = (each for each in (name, remote.beside(name).file) if each in listing())
+        return next((remote._replace(file=place).download() for place in places), None)
+
+    files = _collect(main, lambda name: remote.beside(name).download())
+    return Source(url, default_name(url), files, find, is_whole)
 
 
 def default_name(source: ModelSource) -> str:
@@ -104,7 +132,11 @@ def default_name(source: ModelSource) -> str:
     if (text := os.fspath(source)).startswith(hub.SCHEME):
         remote = hub.locate(text)
         stem, repository = PurePosixPath(remote.file).stem, remote.repository.partition("/")[2]
-        name = repository + stem.removeprefix("model") if stem.startswith("model") else stem
+        name = (
+            repository + stem.removeprefix("model")
+            if stem.startswith("model") or not stem
+            else stem
+        )
     else:
         path = _absolute(text)
         name = path.name if os.path.isdir(path) else path.stem  # noqa: PTH112
@@ -122,27 +154,32 @@ def _readable(path: str) -> str:
 
 
 def _model_in(folder: Path) -> Path:
-    found = _files_in(folder, ".onnx") or _files_in(folder, ".ort")
-    preferred = [path for path in found if path.name == MAIN_FILE]
-    for candidates in (found, preferred):
+    found = (*folder.glob("*"), *folder.glob("*/*"))
+    return folder / _choose(str(folder), [str(path.relative_to(folder)) for path in found])
+
+
+def _choose(place: str, files: list[str]) -> str:
+    """The model among the files of a folder or a repository."""
+
+    def ending_in(suffix: str) -> list[str]:
+        """Those at the top, or else one level down."""
+        # Hidden files are not models: macOS puts a `._model.onnx` beside each one that it copies.
+        seen = sorted(name for name in files if name.endswith(suffix) and "/." not in f"/{name}")
+        return [n for n in seen if "/" not in n] or [n for n in seen if n.count("/") == 1]
+
+    found = ending_in(".onnx") or ending_in(".ort")
+    for candidates in (found, [name for name in found if PurePosixPath(name).name == MAIN_FILE]):
         if len(candidates) == 1:
             return candidates[0]
-    if not found:
-        for foreign in _FOREIGN:
-            if other := [path for end in foreign.suffixes for path in _files_in(folder, end)]:
-                raise NotFound(
-                    f"there is no .onnx file in {folder}, and {other[0].name} looks like "
-                    f"{foreign.what}; {foreign.advice}"
-                )
-        raise NotFound(f"there is no .onnx file in {folder}")
-    choices = ", ".join(str(path.relative_to(folder)) for path in found)
-    raise InvalidArgument(f"{folder} holds several models; name one of {choices}")
-
-
-def _files_in(folder: Path, suffix: str) -> list[Path]:
-    """List the files with a suffix at the top of a folder, or else one level down."""
-    # Hidden files are not models: macOS puts a `._model.onnx` beside each one that it copies.
-    return sorted(folder.glob(f"[!.]*{suffix}")) or sorted(folder.glob(f"[!.]*/[!.]*{suffix}"))
+    if found:
+        raise InvalidArgument(f"{place} holds several models; name one of {', '.join(found)}")
+    for foreign in _FOREIGN:
+        if other := [name for suffix in foreign.suffixes for name in ending_in(suffix)]:
+            raise NotFound(
+                f"there is no .onnx file in {place}, and {PurePosixPath(other[0]).name} looks like "
+                f"{foreign.what}; {foreign.advice}"
+            )
+    raise NotFound(f"there is no .onnx file in {place}")
 
 
 def _refuse_by_suffix(name: str) -> None:
@@ -173,15 +210,10 @@ def _no_side_files(name: str) -> Path:
 
 def _collect(main: Path | bytes, find: Callable[[str], Path]) -> list[LocalFile]:
     """Hash a model's own file, and each side file that it refers to."""
-
-    def side_file(name: str) -> LocalFile:
-        digest = _digest(name, path := find(name), as_model=False)
-        return LocalFile(File(name, digest.sha256, digest.size), path)
-
     name = _readable(main.name) if isinstance(main, Path) else MAIN_FILE
     digest = _digest(name, main, as_model=True)
     first = LocalFile(File(name, digest.sha256, digest.size), main)
-    return [first, *map(side_file, digest.side_files or ())]
+    return [first, *(local_file(each, find(each)) for each in digest.side_files or ())]
 
 
 def _digest(name: str, content: Path | bytes, *, as_model: bool) -> digests.Digest:

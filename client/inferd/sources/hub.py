@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -12,13 +12,14 @@ from inferd.errors import InvalidArgument, NotFound, Unavailable
 from inferd.forks import no_fork
 
 SCHEME = "hf://"
-_ADDRESS = r"([^/@]+/[^/@]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?/(.*[^/])"
+_ADDRESS = r"([^/@]+/[^/@]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/(.*[^/]))?/?"
 
 
 class HubFile(NamedTuple):
     repository: str
     revision: str | None
     file: str
+    """Empty for the whole repository."""
 
     def download(self) -> Path:
         """Fetch the file, unless it is cached."""
@@ -28,22 +29,43 @@ class HubFile(NamedTuple):
         with _translated(f"{SCHEME}{self.repository}/{self.file}"):
             return Path(hf_hub_download(self.repository, self.file, revision=self.revision))
 
-    def beside(self, downloaded: Path, name: str) -> "HubFile":
-        """A neighbour of this file in the commit that `downloaded` came from: a branch may move."""
-        file = PurePosixPath(self.file)
-        commit = downloaded.parents[len(file.parts) - 1].name  # The cache has a folder for each.
-        return HubFile(self.repository, commit, str(file.parent / name))
+    def files(self) -> list[str]:
+        """All those of its repository. With no network, those in the cache."""
+        with no_fork:
+            from huggingface_hub import list_repo_files, snapshot_download
+
+        try:
+            with _translated(f"{SCHEME}{self.repository}"):
+                return list_repo_files(self.repository, revision=self.revision)
+        except Unavailable:
+            with suppress(Exception):
+                cached = snapshot_download(
+                    self.repository,
+                    revision=self.revision,
+                    local_files_only=True,
+                    allow_patterns=[],
+                )
+                return [str(path.relative_to(cached)) for path in Path(cached).rglob("*")]
+            raise
+
+    def at_commit_of(self, downloaded: Path) -> "HubFile":
+        """This file in the commit that `downloaded` came from, since a branch may move."""
+        depth = len(PurePosixPath(self.file).parts) - 1
+        return self._replace(revision=downloaded.parents[depth].name)  # A folder of the cache.
+
+    def beside(self, name: str) -> "HubFile":
+        return self._replace(file=str(PurePosixPath(self.file).parent / name))
 
 
 def locate(url: str) -> HubFile:
-    """Read `hf://OWNER/REPO[@REVISION]/FILE`, with revisions as the hub's library writes them."""
+    """Read `hf://OWNER/REPO[@REVISION][/FILE]`, with revisions as the hub's library writes them."""
     match = re.fullmatch(_ADDRESS, url.removeprefix(SCHEME))
     if not match:
         raise InvalidArgument(
-            f"{url!r} does not name a file; write hf://OWNER/REPO/FILE, "
+            f"{url!r} does not name a model; write hf://OWNER/REPO or hf://OWNER/REPO/FILE, "
             "such as hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
         )
-    return HubFile(match[1], match[2] and unquote(match[2]), match[3])
+    return HubFile(match[1], match[2] and unquote(match[2]), match[3] or "")
 
 
 @contextmanager

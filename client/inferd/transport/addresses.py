@@ -120,8 +120,8 @@ def find(address: str | None) -> Address:
         first, *others = split(chosen) if isinstance(chosen, str) else [chosen]
         if others:
             raise InvalidArgument(
-                f"give one address, not {1 + len(others)}; only infer-ctl's status, model load and "
-                "trace start, stop, pull and report take a fleet"
+                f"give one address, not {1 + len(others)}; only infer-ctl's status, explain, "
+                "model load and trace start, stop, pull and report take a fleet"
             )
         return parse(first)
     user = UnixAddress(user_socket())

@@ -24,13 +24,14 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15inferd/v1/blobs.proto\x12\tinferd.v1\"2\n\x04\x46ile\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\x0c\n\x04size\x18\x03 \x01(\x04\"*\n\x17\x46indMissingBlobsRequest\x12\x0f\n\x07\x64igests\x18\x01 \x03(\t\"+\n\x18\x46indMissingBlobsResponse\x12\x0f\n\x07\x64igests\x18\x01 \x03(\t\"@\n\x11UploadBlobRequest\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\r\n\x05\x63hunk\x18\x03 \x01(\x0c\"\x14\n\x12UploadBlobResponse2\xb7\x01\n\x0b\x42lobService\x12[\n\x10\x46indMissingBlobs\x12\".inferd.v1.FindMissingBlobsRequest\x1a#.inferd.v1.FindMissingBlobsResponse\x12K\n\nUploadBlob\x12\x1c.inferd.v1.UploadBlobRequest\x1a\x1d.inferd.v1.UploadBlobResponse(\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15inferd/v1/blobs.proto\x12\tinferd.v1\"2\n\x04\x46ile\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\x0c\n\x04size\x18\x03 \x01(\x04\"*\n\x17\x46indMissingBlobsRequest\x12\x0f\n\x07\x64igests\x18\x01 \x03(\t\"+\n\x18\x46indMissingBlobsResponse\x12\x0f\n\x07\x64igests\x18\x01 \x03(\t\"@\n\x11UploadBlobRequest\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\r\n\x05\x63hunk\x18\x03 \x01(\x0c\"\x14\n\x12UploadBlobResponse2\xb7\x01\n\x0b\x42lobService\x12[\n\x10\x46indMissingBlobs\x12\".inferd.v1.FindMissingBlobsRequest\x1a#.inferd.v1.FindMissingBlobsResponse\x12K\n\nUploadBlob\x12\x1c.inferd.v1.UploadBlobRequest\x1a\x1d.inferd.v1.UploadBlobResponse(\x01\x42\x14Z\x12inferd/v1;inferdv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'inferd.v1.blobs_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
-  DESCRIPTOR._loaded_options = None
+  _globals['DESCRIPTOR']._loaded_options = None
+  _globals['DESCRIPTOR']._serialized_options = b'Z\022inferd/v1;inferdv1'
   _globals['_FILE']._serialized_start=36
   _globals['_FILE']._serialized_end=86
   _globals['_FINDMISSINGBLOBSREQUEST']._serialized_start=88

@@ -25,35 +25,36 @@ _sym_db = _symbol_database.Default()
 from inferd.v1 import values_pb2 as inferd_dot_v1_dot_values__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19inferd/v1/inference.proto\x12\tinferd.v1\x1a\x16inferd/v1/values.proto\"\xaa\x02\n\x0cInferRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x33\n\x06inputs\x18\x02 \x03(\x0b\x32#.inferd.v1.InferRequest.InputsEntry\x12\x0f\n\x07outputs\x18\x03 \x03(\t\x12\x0f\n\x07version\x18\x04 \x01(\r\x12\x14\n\x0cpayload_size\x18\x05 \x01(\x04\x12\x0f\n\x07suspect\x18\x06 \x01(\x08\x12\x0f\n\x07profile\x18\x07 \x01(\x08\x12%\n\x08priority\x18\x08 \x01(\x0e\x32\x13.inferd.v1.Priority\x12\x14\n\x0chas_deadline\x18\t \x01(\x08\x1a?\n\x0bInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1f\n\x05value\x18\x02 \x01(\x0b\x32\x10.inferd.v1.Value:\x02\x38\x01\"\xea\x01\n\rInferResponse\x12\x36\n\x07outputs\x18\x01 \x03(\x0b\x32%.inferd.v1.InferResponse.OutputsEntry\x12\x14\n\x0coutput_names\x18\x02 \x03(\t\x12\x0f\n\x07version\x18\x03 \x01(\r\x12\x14\n\x0cpayload_size\x18\x04 \x01(\x04\x12\r\n\x05trace\x18\x05 \x01(\x0c\x12\x13\n\x0blane_device\x18\x06 \x01(\t\x1a@\n\x0cOutputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1f\n\x05value\x18\x02 \x01(\x0b\x32\x10.inferd.v1.Value:\x02\x38\x01\"V\n\x12StreamInferRequest\x12\'\n\x04head\x18\x01 \x01(\x0b\x32\x17.inferd.v1.InferRequestH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04part\"X\n\x13StreamInferResponse\x12(\n\x04head\x18\x01 \x01(\x0b\x32\x18.inferd.v1.InferResponseH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04part\"<\n\x0fOpenLaneRequest\x12\x19\n\x11protocol_versions\x18\x01 \x03(\r\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\"Q\n\x10OpenLaneResponse\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x13\n\x0bsocket_path\x18\x02 \x01(\t\x12\x0e\n\x06ticket\x18\x03 \x01(\x0c*^\n\x08Priority\x12\x18\n\x14PRIORITY_UNSPECIFIED\x10\x00\x12\x11\n\rPRIORITY_HIGH\x10\x01\x12\x13\n\x0fPRIORITY_NORMAL\x10\x02\x12\x10\n\x0cPRIORITY_LOW\x10\x03\x32\xe5\x01\n\x10InferenceService\x12:\n\x05Infer\x12\x17.inferd.v1.InferRequest\x1a\x18.inferd.v1.InferResponse\x12P\n\x0bStreamInfer\x12\x1d.inferd.v1.StreamInferRequest\x1a\x1e.inferd.v1.StreamInferResponse(\x01\x30\x01\x12\x43\n\x08OpenLane\x12\x1a.inferd.v1.OpenLaneRequest\x1a\x1b.inferd.v1.OpenLaneResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19inferd/v1/inference.proto\x12\tinferd.v1\x1a\x16inferd/v1/values.proto\"\xbf\x02\n\x0cInferRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x33\n\x06inputs\x18\x02 \x03(\x0b\x32#.inferd.v1.InferRequest.InputsEntry\x12\x0f\n\x07outputs\x18\x03 \x03(\t\x12\x0f\n\x07version\x18\x04 \x01(\r\x12\x14\n\x0cpayload_size\x18\x05 \x01(\x04\x12\x0f\n\x07suspect\x18\x06 \x01(\x08\x12\x0f\n\x07profile\x18\x07 \x01(\x08\x12%\n\x08priority\x18\x08 \x01(\x0e\x32\x13.inferd.v1.Priority\x12\x14\n\x0chas_deadline\x18\t \x01(\x08\x12\x13\n\x0btraceparent\x18\n \x01(\t\x1a?\n\x0bInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1f\n\x05value\x18\x02 \x01(\x0b\x32\x10.inferd.v1.Value:\x02\x38\x01\"\xea\x01\n\rInferResponse\x12\x36\n\x07outputs\x18\x01 \x03(\x0b\x32%.inferd.v1.InferResponse.OutputsEntry\x12\x14\n\x0coutput_names\x18\x02 \x03(\t\x12\x0f\n\x07version\x18\x03 \x01(\r\x12\x14\n\x0cpayload_size\x18\x04 \x01(\x04\x12\r\n\x05trace\x18\x05 \x01(\x0c\x12\x13\n\x0blane_device\x18\x06 \x01(\t\x1a@\n\x0cOutputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1f\n\x05value\x18\x02 \x01(\x0b\x32\x10.inferd.v1.Value:\x02\x38\x01\"V\n\x12StreamInferRequest\x12\'\n\x04head\x18\x01 \x01(\x0b\x32\x17.inferd.v1.InferRequestH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04part\"X\n\x13StreamInferResponse\x12(\n\x04head\x18\x01 \x01(\x0b\x32\x18.inferd.v1.InferResponseH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04part\"<\n\x0fOpenLaneRequest\x12\x19\n\x11protocol_versions\x18\x01 \x03(\r\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\"Q\n\x10OpenLaneResponse\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x13\n\x0bsocket_path\x18\x02 \x01(\t\x12\x0e\n\x06ticket\x18\x03 \x01(\x0c*^\n\x08Priority\x12\x18\n\x14PRIORITY_UNSPECIFIED\x10\x00\x12\x11\n\rPRIORITY_HIGH\x10\x01\x12\x13\n\x0fPRIORITY_NORMAL\x10\x02\x12\x10\n\x0cPRIORITY_LOW\x10\x03\x32\xe5\x01\n\x10InferenceService\x12:\n\x05Infer\x12\x17.inferd.v1.InferRequest\x1a\x18.inferd.v1.InferResponse\x12P\n\x0bStreamInfer\x12\x1d.inferd.v1.StreamInferRequest\x1a\x1e.inferd.v1.StreamInferResponse(\x01\x30\x01\x12\x43\n\x08OpenLane\x12\x1a.inferd.v1.OpenLaneRequest\x1a\x1b.inferd.v1.OpenLaneResponseB\x14Z\x12inferd/v1;inferdv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'inferd.v1.inference_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
-  DESCRIPTOR._loaded_options = None
+  _globals['DESCRIPTOR']._loaded_options = None
+  _globals['DESCRIPTOR']._serialized_options = b'Z\022inferd/v1;inferdv1'
   _globals['_INFERREQUEST_INPUTSENTRY']._loaded_options = None
   _globals['_INFERREQUEST_INPUTSENTRY']._serialized_options = b'8\001'
   _globals['_INFERRESPONSE_OUTPUTSENTRY']._loaded_options = None
   _globals['_INFERRESPONSE_OUTPUTSENTRY']._serialized_options = b'8\001'
-  _globals['_PRIORITY']._serialized_start=925
-  _globals['_PRIORITY']._serialized_end=1019
+  _globals['_PRIORITY']._serialized_start=946
+  _globals['_PRIORITY']._serialized_end=1040
   _globals['_INFERREQUEST']._serialized_start=65
-  _globals['_INFERREQUEST']._serialized_end=363
-  _globals['_INFERREQUEST_INPUTSENTRY']._serialized_start=300
-  _globals['_INFERREQUEST_INPUTSENTRY']._serialized_end=363
-  _globals['_INFERRESPONSE']._serialized_start=366
-  _globals['_INFERRESPONSE']._serialized_end=600
-  _globals['_INFERRESPONSE_OUTPUTSENTRY']._serialized_start=536
-  _globals['_INFERRESPONSE_OUTPUTSENTRY']._serialized_end=600
-  _globals['_STREAMINFERREQUEST']._serialized_start=602
-  _globals['_STREAMINFERREQUEST']._serialized_end=688
-  _globals['_STREAMINFERRESPONSE']._serialized_start=690
-  _globals['_STREAMINFERRESPONSE']._serialized_end=778
-  _globals['_OPENLANEREQUEST']._serialized_start=780
-  _globals['_OPENLANEREQUEST']._serialized_end=840
-  _globals['_OPENLANERESPONSE']._serialized_start=842
-  _globals['_OPENLANERESPONSE']._serialized_end=923
-  _globals['_INFERENCESERVICE']._serialized_start=1022
-  _globals['_INFERENCESERVICE']._serialized_end=1251
+  _globals['_INFERREQUEST']._serialized_end=384
+  _globals['_INFERREQUEST_INPUTSENTRY']._serialized_start=321
+  _globals['_INFERREQUEST_INPUTSENTRY']._serialized_end=384
+  _globals['_INFERRESPONSE']._serialized_start=387
+  _globals['_INFERRESPONSE']._serialized_end=621
+  _globals['_INFERRESPONSE_OUTPUTSENTRY']._serialized_start=557
+  _globals['_INFERRESPONSE_OUTPUTSENTRY']._serialized_end=621
+  _globals['_STREAMINFERREQUEST']._serialized_start=623
+  _globals['_STREAMINFERREQUEST']._serialized_end=709
+  _globals['_STREAMINFERRESPONSE']._serialized_start=711
+  _globals['_STREAMINFERRESPONSE']._serialized_end=799
+  _globals['_OPENLANEREQUEST']._serialized_start=801
+  _globals['_OPENLANEREQUEST']._serialized_end=861
+  _globals['_OPENLANERESPONSE']._serialized_start=863
+  _globals['_OPENLANERESPONSE']._serialized_end=944
+  _globals['_INFERENCESERVICE']._serialized_start=1043
+  _globals['_INFERENCESERVICE']._serialized_end=1272
 # @@protoc_insertion_point(module_scope)

@@ -20,7 +20,7 @@ PRIORITY_NORMAL: Priority
 PRIORITY_LOW: Priority
 
 class InferRequest(_message.Message):
-    __slots__ = ("model", "inputs", "outputs", "version", "payload_size", "suspect", "profile", "priority", "has_deadline")
+    __slots__ = ("model", "inputs", "outputs", "version", "payload_size", "suspect", "profile", "priority", "has_deadline", "traceparent")
     class InputsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -37,6 +37,7 @@ class InferRequest(_message.Message):
     PROFILE_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     HAS_DEADLINE_FIELD_NUMBER: _ClassVar[int]
+    TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     model: str
     inputs: _containers.MessageMap[str, _values_pb2.Value]
     outputs: _containers.RepeatedScalarFieldContainer[str]
@@ -46,7 +47,8 @@ class InferRequest(_message.Message):
     profile: bool
     priority: Priority
     has_deadline: bool
-    def __init__(self, model: _Optional[str] = ..., inputs: _Optional[_Mapping[str, _values_pb2.Value]] = ..., outputs: _Optional[_Iterable[str]] = ..., version: _Optional[int] = ..., payload_size: _Optional[int] = ..., suspect: bool = ..., profile: bool = ..., priority: _Optional[_Union[Priority, str]] = ..., has_deadline: bool = ...) -> None: ...
+    traceparent: str
+    def __init__(self, model: _Optional[str] = ..., inputs: _Optional[_Mapping[str, _values_pb2.Value]] = ..., outputs: _Optional[_Iterable[str]] = ..., version: _Optional[int] = ..., payload_size: _Optional[int] = ..., suspect: bool = ..., profile: bool = ..., priority: _Optional[_Union[Priority, str]] = ..., has_deadline: bool = ..., traceparent: _Optional[str] = ...) -> None: ...
 
 class InferResponse(_message.Message):
     __slots__ = ("outputs", "output_names", "version", "payload_size", "trace", "lane_device")

@@ -58,7 +58,7 @@ OPTIMIZATION_EXTENDED: Optimization
 OPTIMIZATION_ALL: Optimization
 
 class Model(_message.Message):
-    __slots__ = ("name", "version", "state", "device", "inputs", "outputs", "cache_hit", "source", "digest", "size", "memory", "calls", "errors", "last_use_time", "pinned", "keep_alive", "options", "uncompiled_reason", "versions", "placement", "provider", "cpu_nodes", "batching", "precompiled", "tuning", "set_aside", "metadata", "producer", "graph_name", "domain", "description", "temporary", "shared", "graph_description", "model_version", "used_by")
+    __slots__ = ("name", "version", "state", "device", "inputs", "outputs", "cache_hit", "source", "digest", "size", "memory", "calls", "errors", "last_use_time", "pinned", "keep_alive", "options", "uncompiled_reason", "versions", "placement", "provider", "cpu_nodes", "batching", "precompiled", "tuning", "set_aside", "metadata", "producer", "graph_name", "domain", "description", "temporary", "shared", "graph_description", "model_version", "used_by", "text")
     class MetadataEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -102,6 +102,7 @@ class Model(_message.Message):
     GRAPH_DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
     MODEL_VERSION_FIELD_NUMBER: _ClassVar[int]
     USED_BY_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: int
     state: ModelState
@@ -138,7 +139,32 @@ class Model(_message.Message):
     graph_description: str
     model_version: int
     used_by: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., state: _Optional[_Union[ModelState, str]] = ..., device: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[_values_pb2.ValueSpec, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[_values_pb2.ValueSpec, _Mapping]]] = ..., cache_hit: bool = ..., source: _Optional[str] = ..., digest: _Optional[str] = ..., size: _Optional[int] = ..., memory: _Optional[int] = ..., calls: _Optional[int] = ..., errors: _Optional[int] = ..., last_use_time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., pinned: bool = ..., keep_alive: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., options: _Optional[_Union[ModelOptions, _Mapping]] = ..., uncompiled_reason: _Optional[str] = ..., versions: _Optional[_Iterable[_Union[ModelVersion, _Mapping]]] = ..., placement: _Optional[str] = ..., provider: _Optional[str] = ..., cpu_nodes: _Optional[_Iterable[str]] = ..., batching: _Optional[_Union[Batching, _Mapping]] = ..., precompiled: bool = ..., tuning: _Optional[_Union[Tuning, _Mapping]] = ..., set_aside: _Optional[str] = ..., metadata: _Optional[_Mapping[str, str]] = ..., producer: _Optional[str] = ..., graph_name: _Optional[str] = ..., domain: _Optional[str] = ..., description: _Optional[str] = ..., temporary: bool = ..., shared: bool = ..., graph_description: _Optional[str] = ..., model_version: _Optional[int] = ..., used_by: _Optional[_Iterable[str]] = ...) -> None: ...
+    text: TextModel
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., state: _Optional[_Union[ModelState, str]] = ..., device: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[_values_pb2.ValueSpec, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[_values_pb2.ValueSpec, _Mapping]]] = ..., cache_hit: bool = ..., source: _Optional[str] = ..., digest: _Optional[str] = ..., size: _Optional[int] = ..., memory: _Optional[int] = ..., calls: _Optional[int] = ..., errors: _Optional[int] = ..., last_use_time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., pinned: bool = ..., keep_alive: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., options: _Optional[_Union[ModelOptions, _Mapping]] = ..., uncompiled_reason: _Optional[str] = ..., versions: _Optional[_Iterable[_Union[ModelVersion, _Mapping]]] = ..., placement: _Optional[str] = ..., provider: _Optional[str] = ..., cpu_nodes: _Optional[_Iterable[str]] = ..., batching: _Optional[_Union[Batching, _Mapping]] = ..., precompiled: bool = ..., tuning: _Optional[_Union[Tuning, _Mapping]] = ..., set_aside: _Optional[str] = ..., metadata: _Optional[_Mapping[str, str]] = ..., producer: _Optional[str] = ..., graph_name: _Optional[str] = ..., domain: _Optional[str] = ..., description: _Optional[str] = ..., temporary: bool = ..., shared: bool = ..., graph_description: _Optional[str] = ..., model_version: _Optional[int] = ..., used_by: _Optional[_Iterable[str]] = ..., text: _Optional[_Union[TextModel, _Mapping]] = ...) -> None: ...
+
+class TextModel(_message.Message):
+    __slots__ = ("task", "tokenizer", "max_tokens", "pooling", "normalize", "lowercase", "prompt", "keeps_end", "pad_id", "problem")
+    TASK_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    POOLING_FIELD_NUMBER: _ClassVar[int]
+    NORMALIZE_FIELD_NUMBER: _ClassVar[int]
+    LOWERCASE_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    KEEPS_END_FIELD_NUMBER: _ClassVar[int]
+    PAD_ID_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    task: str
+    tokenizer: _blobs_pb2.File
+    max_tokens: int
+    pooling: str
+    normalize: bool
+    lowercase: bool
+    prompt: str
+    keeps_end: bool
+    pad_id: int
+    problem: str
+    def __init__(self, task: _Optional[str] = ..., tokenizer: _Optional[_Union[_blobs_pb2.File, _Mapping]] = ..., max_tokens: _Optional[int] = ..., pooling: _Optional[str] = ..., normalize: bool = ..., lowercase: bool = ..., prompt: _Optional[str] = ..., keeps_end: bool = ..., pad_id: _Optional[int] = ..., problem: _Optional[str] = ...) -> None: ...
 
 class Tuning(_message.Message):
     __slots__ = ("goal", "options", "speed", "form", "file", "accuracy")
@@ -265,7 +291,7 @@ class Progress(_message.Message):
     def __init__(self, stage: _Optional[str] = ..., done: _Optional[int] = ..., total: _Optional[int] = ..., unit: _Optional[str] = ...) -> None: ...
 
 class LoadModelRequest(_message.Message):
-    __slots__ = ("name", "files", "source", "options", "pinned", "keep_alive", "if_absent")
+    __slots__ = ("name", "files", "source", "options", "pinned", "keep_alive", "if_absent", "text")
     NAME_FIELD_NUMBER: _ClassVar[int]
     FILES_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
@@ -273,6 +299,7 @@ class LoadModelRequest(_message.Message):
     PINNED_FIELD_NUMBER: _ClassVar[int]
     KEEP_ALIVE_FIELD_NUMBER: _ClassVar[int]
     IF_ABSENT_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
     name: str
     files: _containers.RepeatedCompositeFieldContainer[_blobs_pb2.File]
     source: str
@@ -280,7 +307,8 @@ class LoadModelRequest(_message.Message):
     pinned: bool
     keep_alive: _duration_pb2.Duration
     if_absent: bool
-    def __init__(self, name: _Optional[str] = ..., files: _Optional[_Iterable[_Union[_blobs_pb2.File, _Mapping]]] = ..., source: _Optional[str] = ..., options: _Optional[_Union[ModelOptions, _Mapping]] = ..., pinned: bool = ..., keep_alive: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., if_absent: bool = ...) -> None: ...
+    text: TextModel
+    def __init__(self, name: _Optional[str] = ..., files: _Optional[_Iterable[_Union[_blobs_pb2.File, _Mapping]]] = ..., source: _Optional[str] = ..., options: _Optional[_Union[ModelOptions, _Mapping]] = ..., pinned: bool = ..., keep_alive: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., if_absent: bool = ..., text: _Optional[_Union[TextModel, _Mapping]] = ...) -> None: ...
 
 class LoadModelResponse(_message.Message):
     __slots__ = ("progress", "model")

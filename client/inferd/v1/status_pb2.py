@@ -27,27 +27,28 @@ from inferd.v1 import jobs_pb2 as inferd_dot_v1_dot_jobs__pb2
 from inferd.v1 import traces_pb2 as inferd_dot_v1_dot_traces__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16inferd/v1/status.proto\x12\tinferd.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x14inferd/v1/jobs.proto\x1a\x16inferd/v1/traces.proto\"\xc3\x04\n\x06Status\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12.\n\nstart_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x11\n\taddresses\x18\x04 \x03(\t\x12\r\n\x05ready\x18\x05 \x01(\x08\x12\"\n\x07\x65ngines\x18\x06 \x03(\x0b\x32\x11.inferd.v1.Engine\x12\x0e\n\x06models\x18\x07 \x01(\r\x12\x13\n\x0bwarm_models\x18\x08 \x01(\r\x12#\n\x07\x63\x61pture\x18\t \x01(\x0b\x32\x12.inferd.v1.Capture\x12\x11\n\tstate_dir\x18\n \x01(\t\x12\x11\n\tcache_dir\x18\x0b \x01(\t\x12\"\n\x04jobs\x18\x0c \x01(\x0b\x32\x14.inferd.v1.JobTotals\x12\x17\n\x0fmetrics_address\x18\r \x01(\t\x12\x0c\n\x04host\x18\x0e \x01(\t\x12\x0f\n\x07\x62oot_id\x18\x0f \x01(\t\x12\x10\n\x08\x62\x61lanced\x18\x10 \x01(\x08\x12:\n\rfailed_models\x18\x11 \x03(\x0b\x32#.inferd.v1.Status.FailedModelsEntry\x12\x10\n\x08problems\x18\x12 \x03(\t\x12\x1e\n\x05\x64isks\x18\x13 \x03(\x0b\x32\x0f.inferd.v1.Disk\x12$\n\x08\x63\x61ptures\x18\x14 \x03(\x0b\x32\x12.inferd.v1.Capture\x1a\x33\n\x11\x46\x61iledModelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"3\n\x04\x44isk\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x66ree\x18\x02 \x01(\x04\x12\x0f\n\x07warning\x18\x03 \x01(\t\"\xfe\x01\n\x06\x45ngine\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x10\n\x03pid\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x10\n\x08restarts\x18\x03 \x01(\r\x12\x17\n\x0fruntime_version\x18\x04 \x01(\t\x12\x10\n\x08profiler\x18\x05 \x01(\t\x12\x13\n\x0bmemory_used\x18\x06 \x01(\x04\x12\x15\n\rmemory_budget\x18\x07 \x01(\x04\x12\x10\n\x08sessions\x18\x08 \x01(\r\x12\x14\n\x0csession_size\x18\t \x01(\x04\x12\x1a\n\x12total_session_size\x18\n \x01(\x04\x12\x0f\n\x07problem\x18\x0b \x01(\t\x12\x0c\n\x04idle\x18\x0c \x01(\x08\x42\x06\n\x04_pid\"\x12\n\x10GetStatusRequest\"6\n\x11GetStatusResponse\x12!\n\x06status\x18\x01 \x01(\x0b\x32\x11.inferd.v1.Status2W\n\rStatusService\x12\x46\n\tGetStatus\x12\x1b.inferd.v1.GetStatusRequest\x1a\x1c.inferd.v1.GetStatusResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16inferd/v1/status.proto\x12\tinferd.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x14inferd/v1/jobs.proto\x1a\x16inferd/v1/traces.proto\"\xd5\x04\n\x06Status\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12.\n\nstart_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x11\n\taddresses\x18\x04 \x03(\t\x12\r\n\x05ready\x18\x05 \x01(\x08\x12\"\n\x07\x65ngines\x18\x06 \x03(\x0b\x32\x11.inferd.v1.Engine\x12\x0e\n\x06models\x18\x07 \x01(\r\x12\x13\n\x0bwarm_models\x18\x08 \x01(\r\x12#\n\x07\x63\x61pture\x18\t \x01(\x0b\x32\x12.inferd.v1.Capture\x12\x11\n\tstate_dir\x18\n \x01(\t\x12\x11\n\tcache_dir\x18\x0b \x01(\t\x12\"\n\x04jobs\x18\x0c \x01(\x0b\x32\x14.inferd.v1.JobTotals\x12\x17\n\x0fmetrics_address\x18\r \x01(\t\x12\x0c\n\x04host\x18\x0e \x01(\t\x12\x0f\n\x07\x62oot_id\x18\x0f \x01(\t\x12\x10\n\x08\x62\x61lanced\x18\x10 \x01(\x08\x12:\n\rfailed_models\x18\x11 \x03(\x0b\x32#.inferd.v1.Status.FailedModelsEntry\x12\x10\n\x08problems\x18\x12 \x03(\t\x12\x1e\n\x05\x64isks\x18\x13 \x03(\x0b\x32\x0f.inferd.v1.Disk\x12$\n\x08\x63\x61ptures\x18\x14 \x03(\x0b\x32\x12.inferd.v1.Capture\x12\x10\n\x08http_url\x18\x15 \x01(\t\x1a\x33\n\x11\x46\x61iledModelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"3\n\x04\x44isk\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x66ree\x18\x02 \x01(\x04\x12\x0f\n\x07warning\x18\x03 \x01(\t\"\xfe\x01\n\x06\x45ngine\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x10\n\x03pid\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x10\n\x08restarts\x18\x03 \x01(\r\x12\x17\n\x0fruntime_version\x18\x04 \x01(\t\x12\x10\n\x08profiler\x18\x05 \x01(\t\x12\x13\n\x0bmemory_used\x18\x06 \x01(\x04\x12\x15\n\rmemory_budget\x18\x07 \x01(\x04\x12\x10\n\x08sessions\x18\x08 \x01(\r\x12\x14\n\x0csession_size\x18\t \x01(\x04\x12\x1a\n\x12total_session_size\x18\n \x01(\x04\x12\x0f\n\x07problem\x18\x0b \x01(\t\x12\x0c\n\x04idle\x18\x0c \x01(\x08\x42\x06\n\x04_pid\"\x12\n\x10GetStatusRequest\"6\n\x11GetStatusResponse\x12!\n\x06status\x18\x01 \x01(\x0b\x32\x11.inferd.v1.Status2W\n\rStatusService\x12\x46\n\tGetStatus\x12\x1b.inferd.v1.GetStatusRequest\x1a\x1c.inferd.v1.GetStatusResponseB\x14Z\x12inferd/v1;inferdv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'inferd.v1.status_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
-  DESCRIPTOR._loaded_options = None
+  _globals['DESCRIPTOR']._loaded_options = None
+  _globals['DESCRIPTOR']._serialized_options = b'Z\022inferd/v1;inferdv1'
   _globals['_STATUS_FAILEDMODELSENTRY']._loaded_options = None
   _globals['_STATUS_FAILEDMODELSENTRY']._serialized_options = b'8\001'
   _globals['_STATUS']._serialized_start=117
-  _globals['_STATUS']._serialized_end=696
-  _globals['_STATUS_FAILEDMODELSENTRY']._serialized_start=645
-  _globals['_STATUS_FAILEDMODELSENTRY']._serialized_end=696
-  _globals['_DISK']._serialized_start=698
-  _globals['_DISK']._serialized_end=749
-  _globals['_ENGINE']._serialized_start=752
-  _globals['_ENGINE']._serialized_end=1006
-  _globals['_GETSTATUSREQUEST']._serialized_start=1008
-  _globals['_GETSTATUSREQUEST']._serialized_end=1026
-  _globals['_GETSTATUSRESPONSE']._serialized_start=1028
-  _globals['_GETSTATUSRESPONSE']._serialized_end=1082
-  _globals['_STATUSSERVICE']._serialized_start=1084
-  _globals['_STATUSSERVICE']._serialized_end=1171
+  _globals['_STATUS']._serialized_end=714
+  _globals['_STATUS_FAILEDMODELSENTRY']._serialized_start=663
+  _globals['_STATUS_FAILEDMODELSENTRY']._serialized_end=714
+  _globals['_DISK']._serialized_start=716
+  _globals['_DISK']._serialized_end=767
+  _globals['_ENGINE']._serialized_start=770
+  _globals['_ENGINE']._serialized_end=1024
+  _globals['_GETSTATUSREQUEST']._serialized_start=1026
+  _globals['_GETSTATUSREQUEST']._serialized_end=1044
+  _globals['_GETSTATUSRESPONSE']._serialized_start=1046
+  _globals['_GETSTATUSRESPONSE']._serialized_end=1100
+  _globals['_STATUSSERVICE']._serialized_start=1102
+  _globals['_STATUSSERVICE']._serialized_end=1189
 # @@protoc_insertion_point(module_scope)

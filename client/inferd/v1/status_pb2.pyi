@@ -12,7 +12,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Status(_message.Message):
-    __slots__ = ("version", "pid", "start_time", "addresses", "ready", "engines", "models", "warm_models", "capture", "state_dir", "cache_dir", "jobs", "metrics_address", "host", "boot_id", "balanced", "failed_models", "problems", "disks", "captures")
+    __slots__ = ("version", "pid", "start_time", "addresses", "ready", "engines", "models", "warm_models", "capture", "state_dir", "cache_dir", "jobs", "metrics_address", "host", "boot_id", "balanced", "failed_models", "problems", "disks", "captures", "http_url")
     class FailedModelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -40,6 +40,7 @@ class Status(_message.Message):
     PROBLEMS_FIELD_NUMBER: _ClassVar[int]
     DISKS_FIELD_NUMBER: _ClassVar[int]
     CAPTURES_FIELD_NUMBER: _ClassVar[int]
+    HTTP_URL_FIELD_NUMBER: _ClassVar[int]
     version: str
     pid: int
     start_time: _timestamp_pb2.Timestamp
@@ -60,7 +61,8 @@ class Status(_message.Message):
     problems: _containers.RepeatedScalarFieldContainer[str]
     disks: _containers.RepeatedCompositeFieldContainer[Disk]
     captures: _containers.RepeatedCompositeFieldContainer[_traces_pb2.Capture]
-    def __init__(self, version: _Optional[str] = ..., pid: _Optional[int] = ..., start_time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., addresses: _Optional[_Iterable[str]] = ..., ready: bool = ..., engines: _Optional[_Iterable[_Union[Engine, _Mapping]]] = ..., models: _Optional[int] = ..., warm_models: _Optional[int] = ..., capture: _Optional[_Union[_traces_pb2.Capture, _Mapping]] = ..., state_dir: _Optional[str] = ..., cache_dir: _Optional[str] = ..., jobs: _Optional[_Union[_jobs_pb2.JobTotals, _Mapping]] = ..., metrics_address: _Optional[str] = ..., host: _Optional[str] = ..., boot_id: _Optional[str] = ..., balanced: bool = ..., failed_models: _Optional[_Mapping[str, str]] = ..., problems: _Optional[_Iterable[str]] = ..., disks: _Optional[_Iterable[_Union[Disk, _Mapping]]] = ..., captures: _Optional[_Iterable[_Union[_traces_pb2.Capture, _Mapping]]] = ...) -> None: ...
+    http_url: str
+    def __init__(self, version: _Optional[str] = ..., pid: _Optional[int] = ..., start_time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., addresses: _Optional[_Iterable[str]] = ..., ready: bool = ..., engines: _Optional[_Iterable[_Union[Engine, _Mapping]]] = ..., models: _Optional[int] = ..., warm_models: _Optional[int] = ..., capture: _Optional[_Union[_traces_pb2.Capture, _Mapping]] = ..., state_dir: _Optional[str] = ..., cache_dir: _Optional[str] = ..., jobs: _Optional[_Union[_jobs_pb2.JobTotals, _Mapping]] = ..., metrics_address: _Optional[str] = ..., host: _Optional[str] = ..., boot_id: _Optional[str] = ..., balanced: bool = ..., failed_models: _Optional[_Mapping[str, str]] = ..., problems: _Optional[_Iterable[str]] = ..., disks: _Optional[_Iterable[_Union[Disk, _Mapping]]] = ..., captures: _Optional[_Iterable[_Union[_traces_pb2.Capture, _Mapping]]] = ..., http_url: _Optional[str] = ...) -> None: ...
 
 class Disk(_message.Message):
     __slots__ = ("name", "free", "warning")

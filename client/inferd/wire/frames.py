@@ -17,6 +17,8 @@ MAX_FRAME = 1 << 16
 """The most bytes that go through the socket at once."""
 BARE = 0xC1
 """The first byte of a prepared call's frame, which no MessagePack has. See `prepared`."""
+MAX_TEXTS = 2048
+"""In one call to embed or rerank."""
 MAX_PLANS = 16
 """On one lane."""
 
@@ -85,6 +87,8 @@ class Request(_Frame, tag=10):
     """Who made a call that came through the daemon, as the history and traces name it."""
     held_ns: Count = 0
     """How long the daemon kept it, until an engine was up and had the model's files."""
+    traceparent: str = ""
+    """The caller's W3C trace context."""
 
 
 class Reply(_Frame, tag=11):

@@ -28,7 +28,7 @@ def fill_request(message: inference_pb2.InferRequest, request: Request) -> None:
     message.model, message.version = request.model, request.version
     message.payload_size, message.suspect = request.payload_size, request.suspect
     message.priority = request.priority + 1  # type: ignore[assignment]
-    message.has_deadline = request.has_deadline
+    message.has_deadline, message.traceparent = request.has_deadline, request.traceparent
     if request.outputs:
         message.outputs.extend(request.outputs)
     for name, value in request.inputs.items():
@@ -36,8 +36,6 @@ def fill_request(message: inference_pb2.InferRequest, request: Request) -> None:
 
 
 def request_from_proto(message: inference_pb2.InferRequest, request_id: str = "") -> Request:
-    if not 0 <= message.priority <= len(PRIORITIES):
-        raise InvalidArgument(f"{message.priority} is not a priority")
     return Request(
         message.model,
         _values(message.inputs, sorted(message.inputs)),
@@ -46,9 +44,16 @@ def request_from_proto(message: inference_pb2.InferRequest, request_id: str = ""
         message.version,
         message.suspect,
         request_id,
-        priority=message.priority - 1 if message.priority else NORMAL,
+        priority=priority_of(message.priority),
+        traceparent=message.traceparent,
         has_deadline=message.has_deadline,
     )
+
+
+def priority_of(number: int) -> int:
+    if not 0 <= number <= len(PRIORITIES):
+        raise InvalidArgument(f"{number} is not a priority")
+    return number - 1 if number else NORMAL
 
 
 def fill_step(message: sessions_pb2.Step, step: Step) -> None:
@@ -60,12 +65,12 @@ def fill_step(message: sessions_pb2.Step, step: Step) -> None:
     message.carry.update(step.carry)
 
 
-def step_from_proto(message: sessions_pb2.Step, request_id: str) -> Step:
+def step_from_proto(message: sessions_pb2.Step) -> Step:
     if not 0 <= message.action <= len(_ACTIONS):
         raise InvalidArgument(f"{message.action} is not an action")
     return Step(
         _ACTIONS[max(message.action - 1, 0)],
-        request_from_proto(message.call, request_id),
+        request_from_proto(message.call),
         list(message.keep),
         list(message.release),
         message.session_id,

@@ -1,4 +1,4 @@
-"""The daemon's own lanes, by which jobs and calls that came over gRPC reach an engine."""
+"""The daemon's own lanes, by which jobs and calls that came over gRPC or HTTP reach an engine."""
 
 import secrets
 from collections.abc import AsyncIterator, Iterator
@@ -10,15 +10,13 @@ from inferd.transport.connections import LaneBroke, LaneConnection
 from inferd.transport.pool import Pool
 from inferd.wire.frames import PRIORITIES, Answer, Request, Step
 from inferd_daemon.ipc.commands import Admit
-from inferd_daemon.ipc.limits import affordable_lanes
+from inferd_daemon.ipc.limits import Room, affordable_lanes
 from inferd_daemon.supervisor.engine import Engine
 
 _QUEUES, _SPARE_CALLS = 4, 96
 """The calls of one priority may fill so many models' queues, and be so many more."""
 _LARGE = 256 << 10
 """Calls with more input have a pool of their own, or in time every lane would hold that much."""
-_LARGEST_CALLS, _LEAST_ROOM = 4, 1 << 30
-"""The inputs of all the calls under way may take as much as so many calls, or so many bytes."""
 
 
 async def issue_ticket(engine: Engine, *, for_daemon: bool) -> bytes:
@@ -67,7 +65,7 @@ class Lanes:
 
     def __init__(self, max_queue: int, max_request_size: int) -> None:
         self.max_queue, self.waiter = max_queue, AsyncioWaiter()
-        self._room = max(_LARGEST_CALLS * max_request_size, _LEAST_ROOM)
+        self._room = Room(max_request_size)
         self._calls = [0] * len(PRIORITIES)
         size = max(affordable_lanes() // 2, 1)
         self._pools = [Pool[DaemonLane](self.waiter, size) for _ in ("small", "large")]
@@ -80,21 +78,15 @@ class Lanes:
         """Count a call against the limits."""
         if self._calls[priority] >= (limit := _QUEUES * self.max_queue + _SPARE_CALLS):
             raise Overloaded(
-                f"the daemon is overloaded: {limit} gRPC calls of {PRIORITIES[priority]} "
+                f"the daemon is overloaded: {limit} remote calls of {PRIORITIES[priority]} "
                 "priority are under way, which is all that its max_queue allows; try again later"
             )
-        if size > self._room:
-            raise Overloaded(
-                f"the daemon is overloaded: the gRPC calls under way have {_LARGEST_CALLS} times "
-                "its max_request_size of inputs; try again later"
-            )
-        self._room -= size
-        self._calls[priority] += 1
-        try:
-            yield
-        finally:
-            self._room += size
-            self._calls[priority] -= 1
+        with self._room.hold(size):
+            self._calls[priority] += 1
+            try:
+                yield
+            finally:
+                self._calls[priority] -= 1
 
     @asynccontextmanager
     async def borrow(self, priority: int, size: int) -> AsyncIterator[DaemonLane]:

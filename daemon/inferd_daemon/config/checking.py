@@ -19,6 +19,7 @@ from inferd_daemon.models.options import check_config_entries, check_options
 from inferd_daemon.repository import folders
 from inferd_daemon.serving import sockets
 from inferd_daemon.serving.access import Access
+from inferd_daemon.serving.tls import Certificate
 from inferd_daemon.storage.state import SCHEMA
 
 _CREDENTIALS = ("tls_cert", "tls_key", "tls_client_ca", "token_file")
@@ -41,15 +42,17 @@ def check(settings: Settings, config: Path | None, *, sources: bool = False) -> 
 
     try:
         access = Access(settings)
-        if settings.tls_cert:  # Otherwise gRPC is imported later, while the engines start.
-            from inferd_daemon.serving.grpc.tls import server_credentials
-
-            server_credentials(settings)
+        if settings.tls_cert:
+            Certificate(settings)
     except Error as error:
         with at(*_credential_in(str(error), settings)):
             raise
     with at("listen"):
         access.check_addresses(sockets.parse_all(settings.listen))
+    with at("http"):
+        access.check_addresses([*filter(None, [http_address(settings)])])
+    with at("otlp_endpoint"):
+        _check_otlp(settings.otlp_endpoint)
     with at("metrics"):
         metrics_address(settings)
     with at("max_run_memory"):
@@ -112,6 +115,28 @@ def metrics_address(settings: Settings) -> addresses.TcpAddress | None:
             f"metrics have no TLS and need no token, so to serve them on {found} takes --insecure"
         )
     return found
+
+
+def http_address(settings: Settings) -> addresses.TcpAddress | None:
+    found = addresses.parse(settings.http) if settings.http else None
+    if isinstance(found, addresses.UnixAddress):
+        raise InvalidArgument(f"HTTP is served on HOST:PORT, and not on {found}")
+    return found
+
+
+def _check_otlp(endpoint: str | None) -> None:
+    if endpoint is None:
+        return
+    from importlib import metadata  # It takes memory that most daemons save.
+
+    if not re.fullmatch(r"https?://([\w.-]+|\[[\w:.]+\])(:\d{1,5})?(/\S*)?", endpoint):
+        raise InvalidArgument(
+            f"{endpoint!r} is not the URL of a collector; write it like http://localhost:4318"
+        )
+    try:
+        metadata.distribution("opentelemetry-exporter-otlp-proto-http")
+    except metadata.PackageNotFoundError:
+        raise InvalidArgument("spans need the extra `otel`: run `pip install '.[otel]'`") from None
 
 
 def _credential_in(message: str, settings: Settings) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ from inferd_daemon.config.settings import FIELDS, FIXED
 from inferd_daemon.ipc.channel import explain
 from inferd_daemon.logs import log
 from inferd_daemon.services import Services
-from inferd_daemon.serving.grpc.guard import Guard
+from inferd_daemon.serving.guard import Guard
 
 
 async def reload(source: loading.Source, services: Services, guard: Guard) -> str:

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta, Struct, field
 
 from inferd.transport import addresses
-from inferd.types import ModelOptions
+from inferd.types import ModelOptions, Pooling
 from inferd_daemon.ipc.commands import PluginSettings, SinkSettings
 from inferd_daemon.logs import Level
 
@@ -50,6 +50,7 @@ class Preload(ModelOptions, frozen=True, kw_only=True):
     """A `[models.NAME]` table: a model to load at start-up, with its options."""
 
     source: Location
+    pooling: Pooling | None = None
     pin: bool | None = None
     keep_alive: Seconds | None = None
 
@@ -81,6 +82,15 @@ class Settings(Struct, frozen=True, kw_only=True):
     anonymous_admin: Annotated[
         bool, _help("with no tokens or client certificates, make every TCP caller an administrator")
     ] = False
+    http: Annotated[
+        str | None, _help("serve KServe's, OpenAI's and Cohere's APIs on HOST:PORT")
+    ] = None
+    http_hosts: Annotated[
+        tuple[str, ...], _help("a name that a proxy sends as Host to a loopback --http; repeatable")
+    ] = ()
+    otlp_endpoint: Annotated[
+        str | None, _help("send OpenTelemetry spans here, by OTLP over HTTP")
+    ] = None
     metrics: Annotated[str | None, _help("serve Prometheus metrics on HOST:PORT")] = None
     model_repository: Annotated[
         Path | None, _help("serve the models in this folder, laid out as for Triton")
@@ -181,7 +191,16 @@ DESCRIPTIONS = {
 
 
 FIXED = (
-    *("listen", "metrics", "insecure", "tls_cert", "tls_key", "tls_client_ca"),
+    *(
+        "listen",
+        "http",
+        "otlp_endpoint",
+        "metrics",
+        "insecure",
+        "tls_cert",
+        "tls_key",
+        "tls_client_ca",
+    ),
     *("state_dir", "cache_dir", "device", "max_request_size", "max_run_memory"),
     *("profiler", "profile_dir", "history_step", "providers", "sinks"),
 )

@@ -66,6 +66,11 @@ class Engine:
         self._tracer = Tracer(profilers.choose(settings.profiler))
         for sink in sinks.configured_sinks(settings.sinks):
             self._tracer.attach(sink)
+        if settings.otlp_endpoint:
+            from inferd_daemon.engine.tracing.spans import SpanSink  # It is an extra.
+
+            spans = SpanSink(settings.otlp_endpoint, settings.device)
+            self._tracer.spans = AttachedSink("spans", spans)
         self._device = device = open_device(settings)
         self.hello = Hello(
             runtime_version=onnxruntime.__version__,
@@ -177,12 +182,10 @@ class Engine:
                 self._reconfigure(settings)
             case commands.Drain(timeout):
                 self._service.drain(timeout)
-                for name in self._settings.sinks:
-                    self._tracer.flush(name, detach=True)
+                self._tracer.close(self._settings.sinks)
             case commands.Retire():
                 if is_closed := self._service.close_if_unused():
-                    for name in self._tracer.sinks:
-                        self._tracer.flush(name, detach=True)
+                    self._tracer.close(self._tracer.sinks)
                 return is_closed
         return None
 

@@ -245,11 +245,12 @@ class Service:
     ) -> None:
         request, runner, tracer = call.request, call.runner, self._tracer
         call.row, kind, outcome = resident.row, call_log.kind_of(call), PLAIN
-        recorder = tracer.recorder_for(call) if tracer.sinks else None
-        if self._sampler.due and kind[1] and not recorder:
-            recorder = self._sampler.recorder_for(call, kind[0])
-            outcome = SAMPLED if recorder else PLAIN
-        call.recorder = recorder
+        sample = None
+        if self._sampler.due and kind[1] and not tracer.sinks:
+            sample = self._sampler.claim(call, kind[0])
+            outcome = SAMPLED if sample else PLAIN
+        is_watched = tracer.sinks or sample or request.traceparent
+        recorder = call.recorder = tracer.recorder_for(call, sample) if is_watched else None
         outputs: dict[str, Value] = {}
         error, used = None, request.payload_size
         answer: Reply | Failure | NotHere
@@ -299,6 +300,8 @@ def _accept(plans: dict[int, _Accepted], number: int, call: Call, kind: Kind, re
     """Keep a call that has passed every check as a plan, if it is plain enough."""
     request = call.request
     if request.payload_size or request.suspect or request.capture or request.request_id:
+        return
+    if request.traceparent:
         return
     if inputs := Layout.of(number, request.inputs, call.feed):
         plan, outputs = Plan(number, request, inputs), Layout.of(number, reply.outputs)

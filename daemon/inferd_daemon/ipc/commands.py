@@ -54,6 +54,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     log_level: str
     profiler: str
     operator_sample: int
+    otlp_endpoint: str
     providers: dict[str, PluginSettings]
     sinks: dict[str, SinkSettings]
 

@@ -1,6 +1,8 @@
 """Limits that the daemon and the engine both enforce, in the same words."""
 
 import resource
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from inferd.errors import Overloaded, ResourceExhausted, StateLost, state_lost
 from inferd.units import format_duration, format_size
@@ -19,6 +21,28 @@ SESSION_PAUSE_SECONDS = 1.0
 """A stop waits for a session until it has made no step for so long."""
 _OWN_DESCRIPTORS = 32
 """About as many as an idle daemon has open."""
+_LARGEST_CALLS, _LEAST_ROOM = 4, 1 << 30
+"""The inputs of all the calls under way may take as much as so many calls, or so many bytes."""
+
+
+class Room:
+    """The memory for the inputs of the calls that are under way in the daemon."""
+
+    def __init__(self, max_request_size: int) -> None:
+        self._free = max(_LARGEST_CALLS * max_request_size, _LEAST_ROOM)
+
+    @contextmanager
+    def hold(self, size: int) -> Iterator[None]:
+        if size > self._free:
+            raise Overloaded(
+                f"the daemon is overloaded: the remote calls under way have {_LARGEST_CALLS} times "
+                "its max_request_size of inputs; try again later"
+            )
+        self._free -= size
+        try:
+            yield
+        finally:
+            self._free += size
 
 
 def spare_descriptors() -> int:

@@ -1,16 +1,23 @@
 """A call's payload, in chunks."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from pathlib import Path
 
 from inferd.errors import InvalidArgument
 from inferd.wire.sizes import CHUNK_SIZE
 
 
-async def chunks_of(payload: bytes | memoryview) -> AsyncIterator[bytes]:
-    for start in range(0, len(payload), CHUNK_SIZE):
-        yield bytes(payload[start : start + CHUNK_SIZE])
+def chunks_of(payload: bytes | memoryview) -> AsyncIterator[bytes]:
+    return paced(bytes(payload[at : at + CHUNK_SIZE]) for at in range(0, len(payload), CHUNK_SIZE))
+
+
+async def paced(chunks: Iterable[bytes]) -> AsyncIterator[bytes]:
+    """Other tasks run between the chunks, so that copying a large payload stalls none."""
+    for number, chunk in enumerate(chunks):
+        if number:
+            await asyncio.sleep(0)
+        yield chunk
 
 
 async def chunks_of_file(path: Path) -> AsyncIterator[bytes]:

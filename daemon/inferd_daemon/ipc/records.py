@@ -4,12 +4,18 @@ Times are nanoseconds on the machine's monotonic clock, which all processes shar
 outlive an upgrade, so a new field needs a default.
 """
 
+import re
 from typing import TypeAlias
 
 from msgspec import Struct
 
 from inferd.analysis.trace.format import Padding
 from inferd.types import Tuning
+
+TRACEPARENT = re.compile(
+    r"(?!ff)[0-9a-f]{2}-(?!0{32})(?P<id>[0-9a-f]{32})-(?!0{16})[0-9a-f]{16}-(?P<flags>[0-9a-f]{2})"
+)
+"""A W3C trace context. One that does not match is ignored, as that standard asks."""
 
 
 class _Record(Struct, frozen=True, kw_only=True, tag=True, omit_defaults=True):
@@ -101,6 +107,7 @@ class RequestEvent(_Record, frozen=True, kw_only=True):
     gpu: GpuActivity | None = None
     """Only captures get it. Like the profile, it comes with one request of a batch."""
     padding: Padding | None = None
+    traceparent: str = ""
     behind: str = ""
     """If it had to wait, the model whose run ended to give it its slot."""
 

@@ -5,7 +5,7 @@ reaches it. Only then is it stored and published, so a failure at any step leave
 """
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from weakref import WeakValueDictionary
@@ -15,11 +15,11 @@ from msgspec.structs import replace
 
 from inferd import names
 from inferd.errors import Error, FailedPrecondition, InvalidArgument, NotFound
-from inferd.types import File, Model, ModelOptions, Tuning
+from inferd.types import File, Model, ModelOptions, TextModel, Tuning
 from inferd_daemon.ipc.children import OnStage
 from inferd_daemon.logs import log
 from inferd_daemon.models.leftovers import Leftovers
-from inferd_daemon.models.registry import Registration, Version
+from inferd_daemon.models.registry import Registration, Version, tokenizer_of
 from inferd_daemon.models.routes import Placed, Routes
 from inferd_daemon.models.warming import Compiled, Warmer
 from inferd_daemon.repository.config import TritonConfig
@@ -47,6 +47,7 @@ class Load(Struct, frozen=True):
     """Set by a lease. Such a load takes only a free name, and any other load stores the name."""
     shared: str = ""
     """The key of a model that programs share."""
+    text: TextModel | None = None
 
 
 class Update(Struct, frozen=True):
@@ -83,6 +84,8 @@ class Catalog:
         """Each is called with a removed model's name, to forget what it knows about that name."""
         self.on_retune: list[Callable[[Registration], object]] = []
         self.on_commit: list[Callable[[str], object]] = []
+        self.check_text: Callable[[TextModel], Awaitable[object]] | None = None
+        """It raises if a tokenizer cannot be used."""
         self.used_by: dict[str, list[str]] = {}
         """The programs that have lately asked for each shared model."""
         for registration in registry.values():
@@ -115,6 +118,9 @@ class Catalog:
 
     def shared(self) -> Sequence[Registration]:
         return [each for each in self._registry.values() if each.shared]
+
+    def current_texts(self) -> set[TextModel | None]:
+        return {each.version().text for each in self._registry.values()}
 
     def is_shared(self, name: str) -> bool:
         return name in self._registry and bool(self._registry[name].shared)
@@ -156,7 +162,10 @@ class Catalog:
         check_files(load.files)
         self.check_programs(name, (), bool(load.options.trim_padding))
         _check_keep_alive(load.keep_alive)
-        with self._leftovers.protecting(load.files):
+        protecting = self._leftovers.protecting
+        with protecting(load.files), protecting(tokenizer_of(load.text)):
+            if load.text and not load.text.problem and self.check_text:
+                await self.check_text(load.text)
             known = _unchanged(load, self._registry.get(name))
             prepared = await self._warmer.compile(
                 name, load.files, load.options, load.source, on_stage, known
@@ -398,7 +407,8 @@ def _unchanged(load: Load, before: Registration | None) -> Version | None:
 
 
 def _matches(version: Version, load: Load) -> bool:
-    return version.digest == content_digest(load.files) and version.options == load.options
+    own = version.digest, version.options, version.text
+    return own == (content_digest(load.files), load.options, load.text)
 
 
 def _with_triton_config(version: Version, load: Load) -> Version:
@@ -414,6 +424,7 @@ def _next_version(load: Load, before: Registration, prepared: Compiled) -> Versi
         files=load.files,
         options=load.options,
         source=load.source,
+        text=load.text,
         create_time=datetime.now(UTC),
         description=prepared.obtained.artifact.description,
         device=prepared.engine.device,

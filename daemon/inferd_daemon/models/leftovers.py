@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from inferd.types import CacheEntry, File, ModelOptions
 from inferd_daemon.logs import log
-from inferd_daemon.models.registry import Registration, Version
+from inferd_daemon.models.registry import Registration, Version, tokenizer_of
 from inferd_daemon.models.routes import Routes
 from inferd_daemon.storage.blobs import Blobs
 from inferd_daemon.storage.cache import DiskCache, Manifest
@@ -67,7 +67,11 @@ class Leftovers:
             postponed += gone
         elif gone:
             gone = [*gone, *(f for each in gone if isinstance(each, Version) for f in each.forms)]
-            self._blobs.sweep(self._in_use(), {file.digest for each in gone for file in each.files})
+            files = [file for each in gone for file in each.files]
+            files += [
+                f for each in gone if isinstance(each, Version) for f in tokenizer_of(each.text)
+            ]
+            self._blobs.sweep(self._in_use(), {file.digest for file in files})
             served, serves = _serving(gone), _serving(self._versions())
             await asyncio.to_thread(
                 self._cache.discard, lambda entry: served(entry) and not serves(entry)
@@ -99,7 +103,8 @@ class Leftovers:
         return [*versions, *(form for version in versions for form in version.forms)]
 
     def _in_use(self) -> list[Sequence[File]]:
-        return [*self._arriving, *(version.files for version in self._versions())]
+        stored = (files for v in self._versions() for files in (v.files, tokenizer_of(v.text)))
+        return list(filter(None, [*self._arriving, *stored]))
 
 
 def _serving(versions: Iterable[Content]) -> Callable[[Manifest], bool]:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from inferd import sources
 from inferd.errors import Error, ResourceExhausted
 from inferd.sources import LocalFile, Source
+from inferd.sources.text import describe
 from inferd.wire.sizes import CHUNK_SIZE
 from inferd_daemon import repository
 from inferd_daemon.config.settings import Preload, Settings
@@ -127,6 +128,8 @@ class Preloader:
 
     async def _load_configured(self, name: str, preload: Preload) -> None:
         source = await asyncio.to_thread(sources.resolve, preload.source)
+        last = self._from_config.get(name)
+        text, more = await asyncio.to_thread(describe, source, preload.pooling)
         load = Load(
             name,
             tuple(local.file for local in source.files),
@@ -134,7 +137,10 @@ class Preloader:
             pinned=preload.pin,
             keep_alive=None if preload.keep_alive is None else float(preload.keep_alive),
         )
-        last = self._from_config.get(name)
+        # An earlier release loaded such a folder without its tokenizer, and that is no change.
+        is_older = last == () or (last and not last[0].text and _is_same_model(last[0], load))
+        if preload.pooling or not is_older:
+            load, source = replace(load, text=text), source._replace(files=[*source.files, *more])
         if last and last[0] != load and name in self._catalog and _is_same_model(last[0], load):
             await self._catalog.update(Update(name, load.pinned, load.keep_alive))
             self._from_config.put(name, (load,))
@@ -211,7 +217,7 @@ class Preloader:
 
 def _is_same_model(a: Load, b: Load) -> bool:
     """The pin and the keep-alive belong to the name, so to change them undoes no swap."""
-    return (a.files, a.options) == (b.files, b.options)
+    return (a.files, a.options, a.text) == (b.files, b.options, b.text)
 
 
 async def _chunks(local: LocalFile) -> AsyncIterator[bytes]:

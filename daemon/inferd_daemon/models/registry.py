@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from inferd.errors import FailedPrecondition, NotFound
-from inferd.types import File, ModelOptions, Tuning
+from inferd.types import File, ModelOptions, TextModel, Tuning
 from inferd_daemon.ipc.artifacts import Description
 from inferd_daemon.repository.config import TritonConfig
 from inferd_daemon.storage.blobs import content_digest
@@ -38,6 +38,7 @@ class Version(Struct, frozen=True, kw_only=True):
     programs: tuple[str, ...] = ()
     """For a shared model, the programs that get this version while `stands_for` is current."""
     stands_for: int = 0
+    text: TextModel | None = None
 
     @property
     def forms(self) -> list["Version"]:
@@ -55,6 +56,11 @@ class Version(Struct, frozen=True, kw_only=True):
                 f"version {self.number} of model {name!r} is set aside, since {self.set_aside}; "
                 f"load it again, or run `infer-ctl model update {name} --reinstate`"
             )
+
+
+def tokenizer_of(text: TextModel | None) -> list[File]:
+    """It is stored as a model's files are, but is no part of what is compiled."""
+    return [text.tokenizer] if text and text.tokenizer else []
 
 
 class Registration(Struct, frozen=True, kw_only=True):

@@ -26,6 +26,7 @@ from inferd_daemon.ipc.counters import Counters, tag_of
 from inferd_daemon.ipc.records import ModelEvent
 from inferd_daemon.logs import log
 from inferd_daemon.models.registry import Registration, Version
+from inferd_daemon.models.text import problem_of
 from inferd_daemon.storage.cache import DiskCache
 from inferd_daemon.supervisor.engine import Engine, Observer
 from inferd_daemon.supervisor.engines import Engines
@@ -252,6 +253,8 @@ class Routes(Observer):
             keep_alive=registration.keep_alive,
             temporary=registration.temporary,
             shared=bool(registration.shared),
+            text=version.text
+            and replace(version.text, problem=problem_of(version.text, description)),
             options=version.options,
             uncompiled_reason=description.uncompiled_reason,
             precompiled=description.precompiled,

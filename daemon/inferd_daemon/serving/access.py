@@ -5,12 +5,10 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
-from urllib.parse import unquote
 
 from inferd.errors import InvalidArgument, Unauthenticated
 from inferd.transport.addresses import Address, TcpAddress
 from inferd.transport.credentials import read_secret
-from inferd.wire.frames import Request
 from inferd_daemon.config.settings import Settings, Token
 from inferd_daemon.jobs.ledger import ANONYMOUS_OWNER
 
@@ -27,18 +25,6 @@ class Principal(NamedTuple):
     @property
     def is_anonymous(self) -> bool:
         return self.name == ANONYMOUS.name
-
-    def sign(self, request: Request, connection: str) -> None:
-        """Name a request's caller. A connection is written as gRPC does: `ipv4:HOST:PORT`."""
-        if self.name and not self.is_anonymous:
-            request.peer, request.caller = self.name, self.name.removesuffix(":")
-        else:
-            family, _, place = connection.partition(":")
-            host = unquote(place.rpartition(":")[0])
-            request.peer, request.caller = (
-                connection,
-                "gRPC on the socket" if family == "unix" else host,
-            )
 
 
 TRUSTED = Principal("", True)

@@ -112,6 +112,7 @@ class Timeline:
         details = replace(
             about,
             caller=record.caller,
+            trace_id=record.traceparent[3:35],
             session_id=record.session_id,
             inputs=record.inputs,
             outputs=record.outputs,

@@ -81,7 +81,8 @@ def grpc(data, _):
 
 
 def oip(data, _):
-    request, payload = tensors.to_request(message(protocol_pb2.ModelInferRequest, data), CONFIG)
+    asked = message(protocol_pb2.ModelInferRequest, data)
+    request, payload = tensors.to_request(asked, asked.raw_input_contents, CONFIG)
     admit(request, memoryview(b"".join(payload.chunks())))
 
 

@@ -46,6 +46,8 @@ class Args(Struct, omit_defaults=True, gc=False):
     outputs: str = ""
     caller: str = ""
     """The calling process as `NAME (PID)`, or else the caller's token or host."""
+    trace_id: str = ""
+    """Of the distributed trace that a request came from."""
     behind: str = ""
     """For a wait in the queue, the model whose run ended it."""
     host: str = ""

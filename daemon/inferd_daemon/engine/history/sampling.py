@@ -8,7 +8,6 @@ from typing import TypeAlias
 from weakref import WeakKeyDictionary
 
 from inferd.analysis.history.record import Detail
-from inferd_daemon.engine.tracing.recorder import RequestRecorder
 from inferd_daemon.engine.tracing.sinks import AttachedSink
 from inferd_daemon.engine.tracing.tracer import Tracer
 from inferd_daemon.runtime.calls import Call
@@ -41,7 +40,8 @@ class OperatorSampler(Sink):
         self._not_before_ns = 0
         self._has_loops = WeakKeyDictionary[Runner, bool]()
 
-    def recorder_for(self, call: Call, source: Source) -> RequestRecorder | None:
+    def claim(self, call: Call, source: Source) -> tuple[AttachedSink, Interest] | None:
+        """If this is the call to profile, what to tell the tracer."""
         if call.runner.first_profile and call.runner.policy.calls:
             return None  # Its first profiled run would hold up the others.
         try:
@@ -49,7 +49,7 @@ class OperatorSampler(Sink):
         except KeyError:
             return None
         call.may_batch, self._calls_since[source] = False, 0
-        return self._tracer.recorder(call, [(self._sink, Interest(operators=True))])
+        return self._sink, Interest(operators=True)
 
     def record(self, record: Record) -> None:
         if isinstance(record, RequestEvent):

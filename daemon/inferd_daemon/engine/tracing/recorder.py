@@ -17,7 +17,7 @@ from inferd.wire.frames import Value
 from inferd_daemon.engine.tracing.kernels import KernelTimer
 from inferd_daemon.engine.tracing.profilers import Profiler
 from inferd_daemon.engine.tracing.sinks import AttachedSink
-from inferd_daemon.ipc.records import GpuActivity, Profile, RequestEvent
+from inferd_daemon.ipc.records import TRACEPARENT, GpuActivity, Profile, RequestEvent
 from inferd_daemon.logs import log
 from inferd_daemon.runtime.calls import Call, new_id
 from inferd_daemon.runtime.dispatch import Probe
@@ -108,12 +108,14 @@ class RequestRecorder:
         interested = [pair for pair in self._interests if elapsed >= pair[1].slower_than_ns]
         if not interested:
             return False
+        context = call.request.traceparent
         event = RequestEvent(
             model=runner.name,
             version=runner.version,
             request_id=self._id,
             caller=call.caller.name or call.request.caller,
             behind=call.behind,
+            traceparent=context if TRACEPARENT.fullmatch(context) else "",
             thread=threading.get_native_id(),
             arrival_ns=call.arrival_ns,
             queue_ns=call.run_ns and (call.queued_ns, call.slot_ns),

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Iterable
 
 from inferd_daemon import memory
 from inferd_daemon.devices import nvml
@@ -10,12 +11,13 @@ from inferd_daemon.engine.tracing.profilers import ProfiledModel, Profiler
 from inferd_daemon.engine.tracing.recorder import RequestRecorder
 from inferd_daemon.engine.tracing.sinks import AttachedSink
 from inferd_daemon.ipc.artifacts import Artifact
-from inferd_daemon.ipc.records import CounterEvent, ModelEvent, Profile
+from inferd_daemon.ipc.records import TRACEPARENT, CounterEvent, ModelEvent, Profile
 from inferd_daemon.logs import log
 from inferd_daemon.runtime.calls import Call
 from inferd_daemon.runtime.runner import Runner
 from inferd_daemon.sinks import Interest
 
+_IS_SAMPLED = 1
 _FLUSH_SECONDS = 10.0
 _READING_INTERVAL_NS = 10_000_000
 _SAMPLE_SECONDS = 0.1
@@ -27,6 +29,8 @@ class Tracer:
         self._kernels = KernelTimer()
         self.sinks: dict[str, AttachedSink] = {}
         """By name. Replaced and never changed, so that a call reads it with no lock."""
+        self.spans: AttachedSink | None = None
+        """It is asked only about calls that have a trace context, so no other call pays for it."""
         self._has_sinks = threading.Event()
         self._by_model: dict[str | None, list[AttachedSink]] = {}
         self._changing = threading.Lock()
@@ -57,18 +61,26 @@ class Tracer:
                 self._kernels.close()
             sink.close()
 
-    def recorder_for(self, call: Call) -> RequestRecorder | None:
+    def close(self, names: Iterable[str]) -> None:
+        """Detach some sinks, and send the last spans, since the engine is about to end."""
+        for name in names:
+            self.flush(name, detach=True)
+        if self.spans:
+            self.spans.close()
+
+    def recorder_for(
+        self, call: Call, sample: tuple[AttachedSink, Interest] | None
+    ) -> RequestRecorder | None:
         model = call.runner.name
         sinks = self._sinks_for(model)
         if (named := self.sinks.get(call.request.capture)) and named.private:
             sinks = [*sinks, named]
         interests = [(each, interest) for each in sinks if (interest := _sample(each, call))]
-        return self.recorder(call, interests) if interests else None
-
-    def recorder(
-        self, call: Call, interests: list[tuple[AttachedSink, Interest]]
-    ) -> RequestRecorder:
-        return RequestRecorder(call, interests, self.profiler, self._kernels)
+        interests += [sample] if sample else []
+        context = TRACEPARENT.fullmatch(call.request.traceparent)
+        if self.spans and context and int(context["flags"], 16) & _IS_SAMPLED:
+            interests.append((self.spans, Interest()))
+        return RequestRecorder(call, interests, self.profiler, self._kernels) if interests else None
 
     def read_memory(self, model: str) -> None:
         if (now := time.monotonic_ns()) - self._last_reading_ns > _READING_INTERVAL_NS:

@@ -16,15 +16,14 @@ from inferd_daemon.calls.lanes import issue_ticket
 from inferd_daemon.ipc import payloads
 from inferd_daemon.ipc.limits import idle_error
 from inferd_daemon.models.catalog import Catalog
-from inferd_daemon.serving.grpc.guard import (
+from inferd_daemon.serving.grpc.streams import MAX_INLINE, CallStreams, chunks_in
+from inferd_daemon.serving.guard import (
     caller,
     check_offered,
     check_version,
     require_admin,
-    stamp,
+    sign,
 )
-from inferd_daemon.serving.grpc.interceptor import request_id
-from inferd_daemon.serving.grpc.streams import MAX_INLINE, CallStreams, chunks_in
 from inferd_daemon.supervisor.engines import Engines
 
 _STREAM_INFER = "/inferd.v1.InferenceService/StreamInfer"
@@ -41,7 +40,7 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
     async def Infer(
         self, request: inference_pb2.InferRequest, context: Any
     ) -> inference_pb2.InferResponse:
-        async with self._run(request, context, payloads.chunks_of(b"")) as (reply, payload):
+        async with self._run(request, payloads.chunks_of(b"")) as (reply, payload):
             if len(payload) > MAX_INLINE:
                 raise InvalidArgument("the outputs are too large for one message; use StreamInfer")
             protos.fill_reply(response := inference_pb2.InferResponse(), reply, inline=payload)
@@ -50,9 +49,9 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
     async def StreamInfer(
         self, parts: AsyncIterator[inference_pb2.StreamInferRequest], context: Any
     ) -> AsyncIterator[inference_pb2.StreamInferResponse]:
-        async for part in self._streams.heads(parts := aiter(parts), _STREAM_INFER, context):
+        async for part in self._streams.heads(parts := aiter(parts), _STREAM_INFER):
             chunks = chunks_in(parts, part.head.payload_size)
-            async with self._run(part.head, context, chunks) as (reply, payload):
+            async with self._run(part.head, chunks) as (reply, payload):
                 protos.fill_reply((response := inference_pb2.StreamInferResponse()).head, reply)
                 yield response
                 for start in range(0, len(payload), CHUNK_SIZE):
@@ -77,13 +76,13 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
         )
 
     def _run(
-        self, message: inference_pb2.InferRequest, context: Any, chunks: AsyncIterator[bytes]
+        self, message: inference_pb2.InferRequest, chunks: AsyncIterator[bytes]
     ) -> AbstractAsyncContextManager[tuple[Reply, memoryview]]:
         if message.profile:
             require_admin("trace a call")
         check_version(message.version)
         check_offered(self._catalog, message.model)
-        stamp(call := protos.request_from_proto(message, request_id.get()), context)
+        sign(call := protos.request_from_proto(message))
         call.suspect &= caller.get().is_admin  # A suspect holds up every other call.
         return self._inference.run(call, chunks, profile=message.profile)
 
@@ -95,15 +94,15 @@ class SessionService(sessions_pb2_grpc.SessionServiceServicer):
     async def RunSession(
         self, parts: AsyncIterator[sessions_pb2.RunSessionRequest], context: Any
     ) -> AsyncIterator[sessions_pb2.RunSessionResponse]:
-        heads = self._streams.heads(parts := aiter(parts), _RUN_SESSION, context, in_session=True)
+        heads = self._streams.heads(parts := aiter(parts), _RUN_SESSION, in_session=True)
         with closing(RemoteSession(self._sessions)) as session:
             while part := await self._next(heads):
                 chunks = chunks_in(parts, part.head.call.payload_size)
                 try:
                     check_version(part.head.call.version)
                     check_offered(self._catalog, part.head.call.model)
-                    step = protos.step_from_proto(part.head, request_id.get())
-                    stamp(step.request, context)
+                    step = protos.step_from_proto(part.head)
+                    sign(step.request)
                     async with session.step(step, chunks) as (reply, payload):
                         protos.fill_reply(
                             (response := sessions_pb2.RunSessionResponse()).head, reply

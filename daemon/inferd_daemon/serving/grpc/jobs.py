@@ -14,9 +14,9 @@ from inferd_daemon.ipc import payloads
 from inferd_daemon.jobs.bodies import Head
 from inferd_daemon.jobs.queue import JobQueue
 from inferd_daemon.models.catalog import Catalog
-from inferd_daemon.serving.grpc.guard import caller, check_offered
-from inferd_daemon.serving.grpc.interceptor import Activity
+from inferd_daemon.serving.activity import Activity
 from inferd_daemon.serving.grpc.streams import MAX_INLINE, CallStreams, chunks_in
+from inferd_daemon.serving.guard import caller, check_offered
 
 _FETCH_SECONDS = 0.25
 """How long a fetch waits for its job. A client has few streams, so it waits longer by WaitJob."""
@@ -37,7 +37,7 @@ class JobService(jobs_pb2_grpc.JobServiceServicer):
     async def StreamJobs(
         self, parts: AsyncIterator[pb.StreamJobsRequest], context: Any
     ) -> AsyncIterator[pb.StreamJobsResponse]:
-        async for part in self._streams.heads(parts := aiter(parts), _STREAM_JOBS, context):
+        async for part in self._streams.heads(parts := aiter(parts), _STREAM_JOBS):
             if part.HasField("submit"):
                 job = await self._submit(
                     part.submit, chunks_in(parts, part.submit.call.payload_size)

@@ -38,9 +38,8 @@ from inferd_daemon.models.leases import Lease, ModelLeases
 from inferd_daemon.models.leftovers import Leftovers
 from inferd_daemon.models.sharing import Share, SharedModels
 from inferd_daemon.models.tuning import Tuner
-from inferd_daemon.serving.grpc.guard import caller, check_offered, check_version
-from inferd_daemon.serving.grpc.interceptor import request_id
 from inferd_daemon.serving.grpc.streams import LeaseStreams, head_and_chunks, with_progress
+from inferd_daemon.serving.guard import caller, check_offered, check_version, request_id
 from inferd_daemon.storage.blobs import Blobs
 from inferd_daemon.storage.cache import DiskCache
 

@@ -27,8 +27,8 @@ from inferd.wire.sizes import CHUNK_SIZE
 from inferd_daemon.history import queries
 from inferd_daemon.history.journal import Journal
 from inferd_daemon.models.catalog import Catalog
-from inferd_daemon.serving.grpc.guard import caller
 from inferd_daemon.serving.grpc.streams import LeaseStreams
+from inferd_daemon.serving.guard import caller
 from inferd_daemon.supervisor.engines import Engines
 from inferd_daemon.traces.recorder import CaptureControl
 

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -23,6 +24,7 @@ from inferd.v1 import (
     models_pb2_grpc,
     sessions_pb2_grpc,
     status_pb2_grpc,
+    text_pb2_grpc,
     traces_pb2_grpc,
     tuning_pb2_grpc,
     usage_pb2_grpc,
@@ -32,9 +34,9 @@ from inferd_daemon.ipc.limits import MESSAGE_ALLOWANCE, spare_descriptors
 from inferd_daemon.services import Services
 from inferd_daemon.serving import sockets
 from inferd_daemon.serving.access import Access
-from inferd_daemon.serving.grpc.guard import Guard
+from inferd_daemon.serving.activity import Activity
 from inferd_daemon.serving.grpc.inference import InferenceService, SessionService
-from inferd_daemon.serving.grpc.interceptor import Activity, Interceptor
+from inferd_daemon.serving.grpc.interceptor import Interceptor
 from inferd_daemon.serving.grpc.jobs import JobService
 from inferd_daemon.serving.grpc.models import (
     BlobService,
@@ -52,9 +54,11 @@ from inferd_daemon.serving.grpc.monitoring import (
     UsageService,
 )
 from inferd_daemon.serving.grpc.streams import CallStreams, LeaseStreams
-from inferd_daemon.serving.grpc.tls import server_credentials
+from inferd_daemon.serving.grpc.text import TextService
+from inferd_daemon.serving.guard import Guard
 from inferd_daemon.serving.kserve import protocol_pb2_grpc
 from inferd_daemon.serving.kserve.service import GRPCInferenceService
+from inferd_daemon.serving.tls import Certificate
 
 _FOR_EVER = 2**31 - 1
 _LAST_WRITES_SECONDS = 0.5
@@ -66,9 +70,12 @@ _NOTICE_SECONDS = 3.0
 class Server:
     def __init__(self, services: Services, access: Access) -> None:
         self.guard = Guard(access, services.why_unfit)
-        self._tls = server_credentials(services.settings)
+        self._tls = (
+            _credentials(Certificate(services.settings)) if services.settings.tls_cert else None
+        )
+        self._services, self._is_stopping = services, False
         expect_chunks()
-        self._activity = activity = Activity()
+        self.activity = activity = Activity()
         message_limit = min(services.settings.max_request_size + MESSAGE_ALLOWANCE, 2**31 - 1)
         # grpcio applies this limit to each address.
         connections = spare_descriptors() // 2 // len(services.settings.listen)
@@ -112,6 +119,7 @@ class Server:
             ),
             (sessions_pb2_grpc, SessionService(services.sessions, services.catalog, streams)),
             (status_pb2_grpc, StatusService(services.status)),
+            (text_pb2_grpc, TextService(services.texts, services.catalog)),
             (traces_pb2_grpc, TraceService(services.recorder, services.catalog, leases)),
             (tuning_pb2_grpc, TuningService(services.tuner, services.scratch)),
             (usage_pb2_grpc, UsageService(services.usage)),
@@ -119,8 +127,8 @@ class Server:
         for stubs, servicer in servicers:
             getattr(stubs, f"add_{type(servicer).__name__}Servicer_to_server")(servicer, server)
         self._names = [f"inferd.v1.{type(servicer).__name__}" for _, servicer in servicers]
-        oip = GRPCInferenceService(services, streams)
-        protocol_pb2_grpc.add_GRPCInferenceServiceServicer_to_server(oip, server)
+        self.kserve = GRPCInferenceService(services, streams)
+        protocol_pb2_grpc.add_GRPCInferenceServiceServicer_to_server(self.kserve, server)
         self._names.append("inference.GRPCInferenceService")
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
@@ -129,7 +137,11 @@ class Server:
 
     @property
     def is_working(self) -> bool:
-        return self._activity.is_working
+        return self.activity.is_working
+
+    def is_ready(self) -> bool:
+        """Whether to send this daemon calls: it has all its models, and is not about to stop."""
+        return self._services.ready and not (self._is_stopping or self._services.why_unfit())
 
     async def start(self, addresses: Sequence[Address]) -> list[Address]:
         """Listen, and give the addresses with the ports that were chosen."""
@@ -147,6 +159,7 @@ class Server:
 
     async def stop(self, grace: float) -> None:
         """Take no new calls, and give the running ones so many seconds, or until cancelled."""
+        self._is_stopping = True
         await self._health.enter_graceful_shutdown()
         stopping = None
         try:
@@ -161,7 +174,7 @@ class Server:
                         stop = self._server.stop(grace + _LAST_WRITES_SECONDS)
                         stopping = asyncio.create_task(stop)
                         await asyncio.sleep(0)
-                    await self._activity.wind_down()
+                    await self.activity.wind_down()
         finally:
             await self._server.stop(_LAST_WRITES_SECONDS)
             if stopping:
@@ -182,3 +195,14 @@ class Server:
             return address
         sockets.probe_peers(port)
         return TcpAddress(address.host, port)
+
+
+def _credentials(certificate: Certificate) -> grpc.ServerCredentials:
+    def current() -> grpc.ServerCertificateConfiguration:
+        return grpc.ssl_server_certificate_configuration([certificate.pair], certificate.roots)
+
+    def renewed() -> Any:
+        """None means that the certificate stays."""
+        return current() if certificate.renew() else None
+
+    return grpc.dynamic_ssl_server_credentials(current(), renewed, bool(certificate.roots))

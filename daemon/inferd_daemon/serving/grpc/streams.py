@@ -10,8 +10,8 @@ from inferd.errors import InvalidArgument, ResourceExhausted
 from inferd.types import Progress
 from inferd_daemon.ipc.children import OnStage
 from inferd_daemon.ipc.limits import SESSION_PAUSE_SECONDS
-from inferd_daemon.serving.grpc.guard import Guard
-from inferd_daemon.serving.grpc.interceptor import Activity, request_id
+from inferd_daemon.serving.activity import Activity
+from inferd_daemon.serving.guard import Guard, request_id
 
 MAX_INLINE = 2**31 - 2**20
 """The most bytes of tensors in one message."""
@@ -25,7 +25,7 @@ class CallStreams:
         self.activity, self._guard = activity, guard
 
     async def messages(
-        self, messages: AsyncIterator[Any], method: str, context: Any, *, in_session: bool = False
+        self, messages: AsyncIterator[Any], method: str, *, in_session: bool = False
     ) -> AsyncIterator[Any]:
         """Yield each call's message. A stop does not wait for the next, except in a session."""
         stream_id, access = request_id.get(), self._guard.access
@@ -36,14 +36,14 @@ class CallStreams:
                 return
             request_id.set(f"{stream_id}.{number}" if number else stream_id)
             if access is not (access := self._guard.access):  # Its token may have been revoked.
-                self._guard.admit(method, dict(context.invocation_metadata() or ()), context)
+                self._guard.admit(method)
             yield message
 
     async def heads(
-        self, parts: AsyncIterator[Any], method: str, context: Any, *, in_session: bool = False
+        self, parts: AsyncIterator[Any], method: str, *, in_session: bool = False
     ) -> AsyncIterator[Any]:
         """Like `messages`, for a stream in which each call is a head and then chunks."""
-        async for part in self.messages(parts, method, context, in_session=in_session):
+        async for part in self.messages(parts, method, in_session=in_session):
             if part.WhichOneof("part") in (None, "chunk"):
                 raise InvalidArgument("a call must begin with a head, and have no chunks to spare")
             yield part

@@ -1,29 +1,32 @@
 """GRPCInferenceService: the Open Inference Protocol, as Triton's and KServe's clients speak it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 from inferd.errors import DeadlineExceeded, Error, InvalidArgument, NotFound
 from inferd.types import Model
 from inferd.version import __version__
+from inferd_daemon.ipc import payloads
 from inferd_daemon.ipc.channel import explain
 from inferd_daemon.ipc.limits import MAX_ID
 from inferd_daemon.repository.config import TritonConfig
 from inferd_daemon.services import Services
-from inferd_daemon.serving.grpc.guard import (
+from inferd_daemon.serving.grpc.streams import CallStreams
+from inferd_daemon.serving.guard import (
     caller,
     check_offered,
     check_version,
     is_offered,
-    stamp,
+    sign,
 )
-from inferd_daemon.serving.grpc.interceptor import request_id
-from inferd_daemon.serving.grpc.streams import CallStreams
 from inferd_daemon.serving.kserve import descriptions, parameters, protocol_pb2_grpc
 from inferd_daemon.serving.kserve import protocol_pb2 as pb
 from inferd_daemon.serving.kserve.loading import Repository
+
+T = TypeVar("T")
+Copy: TypeAlias = Callable[[bytes | memoryview], Awaitable[T]]
 
 _EXTENSIONS = ["classification", "model_configuration"]
 _OF_ONE_DAEMON = ["model_repository", "statistics"]
@@ -75,6 +78,14 @@ class GRPCInferenceService(protocol_pb2_grpc.GRPCInferenceServiceServicer):
     async def ModelInfer(
         self, message: pb.ModelInferRequest, context: Any
     ) -> pb.ModelInferResponse:
+        response, contents = await self.infer(message, message.raw_input_contents, _as_bytes)
+        response.raw_output_contents.extend(contents)
+        return response
+
+    async def infer(
+        self, message: pb.ModelInferRequest, raw: Sequence[Any], copy: Copy[T]
+    ) -> tuple[pb.ModelInferResponse, list[T]]:
+        """The tensors' bytes stay outside the messages. `copy` takes an output's from the lane."""
         name, version = message.model_name, parameters.version_number(message.model_version)
         self._check(name, version)
         try:
@@ -84,13 +95,13 @@ class GRPCInferenceService(protocol_pb2_grpc.GRPCInferenceServiceServicer):
                 while True:  # A swap during the call may bring another config. It then runs again.
                     config = self._services.catalog.registration(name).version(version).triton
                     try:
-                        response = await self._infer(message, config, context)
+                        response, contents = await self._infer(message, raw, copy, config)
                     except InvalidArgument:
                         if self._still_has(config, name, version):
                             raise
                     else:
                         if self._still_has(config, name, int(response.model_version)):
-                            return response
+                            return response, contents
         except TimeoutError:
             raise DeadlineExceeded("the call's timeout passed") from None
 
@@ -114,7 +125,7 @@ class GRPCInferenceService(protocol_pb2_grpc.GRPCInferenceServiceServicer):
 
         last = None
         try:
-            async for message in self._streams.messages(aiter(messages), _STREAM_INFER, context):
+            async for message in self._streams.messages(aiter(messages), _STREAM_INFER):
                 last = asyncio.create_task(answer(message, last))
                 await room.acquire()
         except Error:
@@ -173,20 +184,21 @@ class GRPCInferenceService(protocol_pb2_grpc.GRPCInferenceServiceServicer):
             return True
 
     async def _infer(
-        self, message: pb.ModelInferRequest, config: TritonConfig, context: Any
-    ) -> pb.ModelInferResponse:
-        from inferd_daemon.serving.kserve import tensors  # Nothing else in the daemon needs numpy.
+        self, message: pb.ModelInferRequest, raw: Sequence[Any], copy: Copy[T], config: TritonConfig
+    ) -> tuple[pb.ModelInferResponse, list[T]]:
+        from inferd_daemon.serving.kserve import tensors  # Most daemons never need numpy.
 
-        request, payload = tensors.to_request(message, config)
-        request.request_id = message.id[:MAX_ID] or request_id.get()
-        stamp(request, context)
+        request, payload = tensors.to_request(message, raw, config)
+        request.request_id = message.id[:MAX_ID]
+        sign(request)
         has_rows = False
         if parameters.class_counts(message):  # Only a classification needs to know.
             model = self._services.catalog.get(request.model, request.version)
             has_rows = descriptions.max_batch_size(model, config) > 0
-        run = self._services.inference.run(request, _as_async(payload.chunks()), profile=False)
+        run = self._services.inference.run(request, payloads.paced(payload.chunks()), profile=False)
         async with run as (reply, outputs):
-            return tensors.to_response(message, reply, outputs, config, has_rows)
+            response, contents = tensors.to_response(message, reply, outputs, config, has_rows)
+            return response, [await copy(each) for each in contents]
 
     def _check(self, name: str, version: int) -> None:
         check_offered(self._services.catalog, name)
@@ -214,6 +226,5 @@ def _model_name(request: pb.RepositoryModelLoadRequest | pb.RepositoryModelUnloa
     return request.model_name or request.repository_name
 
 
-async def _as_async(chunks: Iterable[bytes]) -> AsyncIterator[bytes]:
-    for chunk in chunks:
-        yield chunk
+async def _as_bytes(content: bytes | memoryview) -> bytes:
+    return bytes(content)

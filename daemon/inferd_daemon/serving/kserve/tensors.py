@@ -22,9 +22,11 @@ from inferd_daemon.serving.kserve.parameters import (
 )
 
 
-def to_request(message: pb.ModelInferRequest, config: TritonConfig) -> tuple[Request, Payload]:
+def to_request(
+    message: pb.ModelInferRequest, raw: Sequence[Any], config: TritonConfig
+) -> tuple[Request, Payload]:
     refuse_sequences(message.parameters)
-    raw, payload = message.raw_input_contents, Payload()
+    payload = Payload()
     if raw and len(raw) != len(message.inputs):
         raise InvalidArgument(
             f"the call has {len(message.inputs)} inputs, and raw contents for {len(raw)}"
@@ -54,11 +56,12 @@ def to_response(
     payload: memoryview,
     config: TritonConfig,
     has_rows: bool,
-) -> pb.ModelInferResponse:
+) -> tuple[pb.ModelInferResponse, list[bytes | memoryview]]:
+    """The response without its contents, and each output's bytes, which may lie in the payload."""
     response = pb.ModelInferResponse(
         model_name=asked.model_name, model_version=str(reply.version), id=asked.id
     )
-    classes = class_counts(asked)
+    classes, contents = class_counts(asked), list[bytes | memoryview]()
     for name, value in reply.outputs.items():
         if not isinstance(value, Tensor) or dtypes.NAMES[value.dtype] not in DATATYPES:
             raise InvalidArgument(
@@ -70,12 +73,11 @@ def to_response(
             labels = config.outputs[name].labels if name in config.outputs else ()
             value = _top_classes(codec.view(value, payload), count, labels, has_rows)
             shape = value.shape
-        if isinstance(data := value.data, Span):
-            data = bytes(payload[data.offset : data.offset + data.size])
+        data = value.data
         datatype = DATATYPES[dtypes.NAMES[value.dtype]]
         response.outputs.add(name=name, datatype=datatype, shape=shape)
-        response.raw_output_contents.append(data)
-    return response
+        contents.append(payload[data.offset :][: data.size] if isinstance(data, Span) else data)
+    return response, contents
 
 
 def _tensor(

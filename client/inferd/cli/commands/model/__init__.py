@@ -11,7 +11,7 @@ from inferd.cli.output import showing_progress
 from inferd.cli.tables import MODEL_STATE_STYLES, Cell, table
 from inferd.client.blocking import connect
 from inferd.transport import addresses
-from inferd.types import Model, ModelOptions, ValueSpec
+from inferd.types import Model, ModelOptions, Pooling, ValueSpec
 from inferd.units import format_duration, format_size
 
 _LONGEST_LINE = 80
@@ -57,6 +57,10 @@ def load(
             "--name", metavar="NAME", help="The name to serve it as; by default the file's."
         ),
     ] = None,
+    pooling: Annotated[
+        Pooling | None,
+        typer.Option(help="How a text's tokens become one vector, if the files do not say."),
+    ] = None,
     options: ModelOptions,
     pin: Pin = None,
     keep_alive: KeepAlive = None,
@@ -73,6 +77,7 @@ def load(
     arguments: dict[str, Any] = {
         "name": name,
         "options": options,
+        "pooling": pooling,
         "pin": pin,
         "keep_alive": keep_alive,
         "if_absent": if_absent,
@@ -87,7 +92,11 @@ def load(
         return
     verb = "Serving" if if_absent else "Loaded"
     output.heading(f"{verb} {model.name}, version {model.version}, on {model.device}")
-    output.fields(_signature(model) | {"compiled": _compiled(model)} | _placement(model, most=3))
+    output.fields(
+        _signature(model)
+        | {"text": _text(model), "compiled": _compiled(model)}
+        | _placement(model, most=3)
+    )
 
 
 @app.command("list", epilog=flags.examples("infer-ctl model list --json"))
@@ -133,6 +142,7 @@ def show(
             "use": f"{calls}, last used {_last_use(model)}" if model.last_use_time else calls,
             "source": f"{model.source} ({format_size(model.size)})",
             "digest": model.digest,
+            "text": _text(model),
             "compiled": _compiled(model),
             "batching": f"{'on' if model.batching.enabled else 'off'}: {model.batching.reason}",
             "options": as_flags(model.options) or "the defaults",
@@ -290,6 +300,13 @@ def _tuned(model: Model) -> list[str]:
     if not (tuning := model.tuning):
         return []
     return [tuning.describe(), *as_flags(tuning.options)]
+
+
+def _text(model: Model) -> str:
+    if not (text := model.text) or text.problem:
+        return f"not taken: {text.problem}" if text else ""
+    vectors = f"embeddings, by {text.pooling} pooling{', normalised' * text.normalize}"
+    return f"{vectors if text.pooling else 'reranking'}, of up to {text.max_tokens:,} tokens"
 
 
 def _placement(model: Model, most: int) -> dict[str, str | list[str]]:

@@ -2,7 +2,7 @@
 
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.text import Text
@@ -14,6 +14,7 @@ from inferd.cli.output import showing_progress
 from inferd.cli.tables import Cell, table
 from inferd.client.blocking import connect
 from inferd.errors import InvalidArgument
+from inferd.inputs.tokens import TEXT_SUFFIXES, read_texts
 from inferd.names import printable
 from inferd.types import Accuracy, Goal, Model, Trial, TuneReport, Tuning
 from inferd.units import format_size
@@ -82,7 +83,12 @@ def tune(
         if reset:
             model = client.reset_tuning(name, programs=programs or ())
             return output.result(model, f"{name} runs with its own options", as_json)
-        feeds, made_up = inputs.read_all(model := client.model(name))
+        model, given = client.model(name), inputs.file_of_all
+        feeds: list[Any]
+        if model.text and given and given.suffix.lower() in TEXT_SUFFIXES:
+            feeds, made_up = read_texts(given, pairs=model.text.task == "rerank"), list[str]()
+        else:
+            feeds, made_up = inputs.read_all(model)
         if made_up and allows_loss:
             raise InvalidArgument(
                 f"the values of {', '.join(made_up)} would be random, which says nothing of "

@@ -1,21 +1,49 @@
-"""Who may make which RPC. One that is not listed here is for administrators, with no balancer."""
+"""Who may make which call. An HTTP path counts as the RPC that does the same.
 
+An RPC that is not listed here is for administrators, with no balancer.
+"""
+
+import itertools
 import math
+import os
 import time
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from typing import Any
+from typing import NamedTuple
+from urllib.parse import unquote
 
 from inferd.errors import FailedPrecondition, PermissionDenied, Unavailable
 from inferd.wire.frames import Request
+from inferd_daemon import logs
+from inferd_daemon.ipc.limits import MAX_ID
 from inferd_daemon.models.catalog import Catalog
 from inferd_daemon.serving.access import TRUSTED, Access, Principal
 
+
+class Origin(NamedTuple):
+    """What a front knows of a call before it reads the request."""
+
+    connection: str
+    """As gRPC writes it: `unix:`, or `ipv4:HOST:PORT`."""
+    headers: Mapping[str, str]
+    common_name: str = ""
+    """That of the client's certificate."""
+    has_deadline: bool = False
+
+    @property
+    def is_local(self) -> bool:
+        """A balancer on the Unix socket speaks for callers that could not open it."""
+        return self.connection.startswith("unix:") and BALANCER_HEADER not in self.headers
+
+
 caller: ContextVar[Principal] = ContextVar("caller")
+origin: ContextVar[Origin] = ContextVar("origin")
+request_id = ContextVar("request_id", default="")
 
 BALANCER_HEADER = "x-inferd-balancer"
+KSERVE, TEXT = "/inference.GRPCInferenceService/", "/inferd.v1.TextService/"
 
-_KSERVE = "/inference.GRPCInferenceService/"
+_ID_PREFIX, _numbers = os.urandom(4).hex(), itertools.count(1)
 _FOR_ANY_DAEMON = {
     "/grpc.health.v1.Health/",
     "/grpc.reflection.v1alpha.ServerReflection/",
@@ -25,15 +53,13 @@ _FOR_ANY_DAEMON = {
     "/inferd.v1.ModelService/ListModels",
     "/inferd.v1.SessionService/RunSession",
     "/inferd.v1.StatusService/GetStatus",
-    *(
-        _KSERVE + name
-        for name in ("ServerLive", "ServerReady", "ServerMetadata", "RepositoryIndex")
-    ),
-    *(_KSERVE + name for name in ("ModelReady", "ModelMetadata", "ModelConfig")),
-    *(_KSERVE + name for name in ("ModelInfer", "ModelStreamInfer")),
+    *(TEXT + name for name in ("Embed", "Rerank")),
+    *(KSERVE + name for name in ("ServerLive", "ServerReady", "ServerMetadata", "RepositoryIndex")),
+    *(KSERVE + name for name in ("ModelReady", "ModelMetadata", "ModelConfig")),
+    *(KSERVE + name for name in ("ModelInfer", "ModelStreamInfer")),
 }
 """The methods and whole services that mean the same at each daemon of a fleet."""
-_FOR_INFERENCE = {*_FOR_ANY_DAEMON, "/inferd.v1.JobService/", _KSERVE + "ModelStatistics"}
+_FOR_INFERENCE = {*_FOR_ANY_DAEMON, "/inferd.v1.JobService/", KSERVE + "ModelStatistics"}
 
 
 class Guard:
@@ -42,13 +68,11 @@ class Guard:
         self.last_balanced = -math.inf
         """When a load balancer last called, on the monotonic clock."""
 
-    def admit(self, method: str, metadata: Mapping[str, Any], context: Any) -> None:
+    def admit(self, method: str) -> None:
         """Find out who the caller is, and refuse it unless it may call the method."""
-        balanced = BALANCER_HEADER in metadata
-        # A balancer on the Unix socket speaks for callers that could not open it.
-        trusted = context.peer().startswith("unix:") and not balanced
-        who = TRUSTED if trusted else self._identify(metadata.get("authorization"), context)
-        if balanced:
+        known = origin.get()
+        who = TRUSTED if known.is_local else self._identify(known)
+        if balanced := BALANCER_HEADER in known.headers:
             who, self.last_balanced = who._replace(is_balanced=True), time.monotonic()
         caller.set(who)
         service, _, name = method.rpartition("/")
@@ -59,19 +83,33 @@ class Guard:
         if balanced and (reason := self._why_unfit()):
             raise Unavailable(f"this daemon takes no calls from a balancer, since {reason}")
 
-    def _identify(self, header: str | None, context: Any) -> Principal:
-        scheme, _, token = (header or "").partition(" ")
-        names = context.auth_context().get("x509_common_name") or [b""]
-        return self.access.identify(
-            token.strip() if scheme.lower() == "bearer" else header,
-            names[0].decode(errors="backslashreplace"),
-        )
+    def _identify(self, known: Origin) -> Principal:
+        scheme, _, token = ((header := known.headers.get("authorization")) or "").partition(" ")
+        shown = token.strip() if scheme.lower() == "bearer" else header
+        return self.access.identify(shown, known.common_name)
 
 
-def stamp(request: Request, context: Any) -> None:
-    """Say in a request who makes it, and whether the RPC has a deadline."""
-    caller.get().sign(request, context.peer())
-    request.has_deadline |= context.time_remaining() is not None
+def begin(known: Origin) -> str:
+    """Note where this task's call comes from, and give it an id."""
+    id = known.headers.get("x-request-id", "")[:MAX_ID] or f"{_ID_PREFIX}-{next(_numbers)}"
+    origin.set(known)
+    request_id.set(id)
+    logs.rpc_id.set(id)
+    return id
+
+
+def sign(request: Request) -> None:
+    """Put in a request what is known of its caller, for the scheduler, the history and traces."""
+    who, known = caller.get(), origin.get()
+    if who.name and not who.is_anonymous:
+        request.peer, request.caller = who.name, who.name.removesuffix(":")
+    else:
+        host = unquote(known.connection.partition(":")[2].rpartition(":")[0])
+        is_unix = known.connection.startswith("unix:")
+        request.peer, request.caller = known.connection, "gRPC on the socket" if is_unix else host
+    request.request_id = request.request_id or request_id.get()
+    request.has_deadline |= known.has_deadline
+    request.traceparent = (request.traceparent or known.headers.get("traceparent", ""))[:MAX_ID]
 
 
 def require_admin(action: str) -> None:

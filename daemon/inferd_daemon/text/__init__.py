@@ -1,0 +1,1 @@
+"""Text models: tokenizing in the daemon, ordinary calls to an engine, and pooling."""
