@@ -28,7 +28,7 @@ with tempfile.TemporaryDirectory(prefix="inferd-bench-") as home:
     }
     command = [
         *(Path(sys.executable).with_name("infinity_emb"), "v2", "--model-id", *sys.argv[1:]),
-        *("--served-model-name", "model", "--engine", "optimum", "--device", "cpu"),
+        *("--served-model-name", "m", "--engine", "optimum", "--device", "cpu"),
         *("--host", "127.0.0.1", "--port", str(port), "--log-level", "error"),
         *("--url-prefix", "/v1"),
     ]

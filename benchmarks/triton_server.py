@@ -37,7 +37,7 @@ RENAMED_TYPES = {"float": "fp32", "double": "fp64", "float16": "fp16"}
 
 @contextmanager
 def serve(model: Path, settings: dict[str, int]) -> Iterator[tuple[int, str, str]]:
-    """Yield the pid and the gRPC and HTTP addresses of a Triton that is ready, on loopback alone."""
+    """Yield the pid and the gRPC and HTTP addresses of a ready Triton, on loopback alone."""
     with tempfile.TemporaryDirectory(prefix="inferd-bench-") as folder:
         models, backends = Path(folder, "models"), Path(folder, "backends")
         _write_model(models / MODEL, model, settings)

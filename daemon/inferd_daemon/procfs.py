@@ -48,8 +48,8 @@ def _script(arguments: list[str]) -> str:
     for word in words:
         if word in ("-W", "-X"):
             next(words, "")
-        elif word == "-" or re.fullmatch(r"-[a-zA-Z]*c", word):
-            break
+        elif found := re.match(r"-[^-WXcm]*([cm])(.*)|-$", word, re.DOTALL):
+            return (found[2] or next(words, "")) if found[1] == "m" else ""
         elif not word.startswith("-"):
             return PurePath(word).name
     return ""

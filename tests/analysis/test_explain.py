@@ -1,15 +1,18 @@
 """`explain`, on written histories. test_staged_incidents.py has the real slowdowns."""
 
+import itertools
 import re
 
 import numpy as np
 import pytest
+from msgspec import msgpack
 from msgspec.structs import replace
 
 import small_models
 from harness import infer_ctl
 from inferd.analysis.history.explanation import explain
 from inferd_daemon.engine.history.contention import Contention, Runs
+from inferd_daemon.history.store import _by_the_minute
 from made_history import START, Writer, calls
 
 WEEK = 7 * 86400
@@ -104,6 +107,42 @@ def test_one_restart_is_an_incident_and_one_cold_load_is_not():
     assert found.causes[0].kind == "engine_restart"
     assert "the cpu engine was killed, once" in found.causes[0].message
     assert re.match(r"the slowest call took \d+ ms", found.describe())
+
+
+def test_the_backlog_after_a_restart_is_not_more_traffic():
+    writer = Writer().add(6).note("restart", "the cpu engine was killed", "")
+    writer.add(1, calls(480), calls(2, load=400_000), calls(18, queue=90_000)).add(2)
+    assert kinds(writer) == [["engine_restart"]]
+
+
+def test_one_restart_is_not_blamed_for_many_loads():
+    writer = Writer().add(6).note("restart", "the cpu engine was killed", "")
+    for _ in range(12):
+        writer.note("unload").add(1, calls(60, load=45_000))
+    assert kinds(writer) == [["cold_loads"]]
+
+
+def test_a_neighbour_that_starves_too_is_not_blamed():
+    calm, starved = calls(us=1000, behind=("b", 150)), calls(us=2000, behind=("b", 3000))
+    assert kinds(Writer().add(6, calm).add(4, starved, **STARVED))[0][0] == "cpu_starved"
+
+
+def test_twenty_seconds_of_trouble_outlast_the_merging_into_minutes():
+    writer = Writer(noise=0.05).add(124).add(4, calls(us=6000), version=2).add(16)
+    minutes = itertools.groupby(writer.steps, lambda step: step.start // 60 * 60)
+    writer.steps = [each for start, own in minutes for each in _by_the_minute(start, list(own))]
+    assert len(writer.steps) == 11 + 12
+    assert kinds(writer) == [["new_version"]]
+
+
+def test_a_step_of_late_calls_is_slow():
+    writer = Writer().add(6).add(4, LONG)
+    for number, step in enumerate(writer.steps[6:], 6):
+        detail = replace(step.detail, late=step.latencies).encode()
+        none = {"encoded_latencies": msgpack.encode({}), "errors": step.calls}
+        writer.steps[number] = replace(step, encoded_detail=detail, **none)
+    (found,) = incidents(writer)
+    assert (found.causes[0].kind, found.errors) == ("larger_inputs", found.calls)
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ import inferd
 import small_models
 from command_line import InProcess
 from harness import wait_until
+from inferd_daemon import procfs
 
 ONE = {"x": np.ones(1, np.float32)}
 
@@ -209,14 +210,42 @@ def test_a_step_keeps_few_shapes_and_all_the_calls(client, name):
     groups = [calls for step in steps for calls in step.detail.calls]
     assert sum(each.count for each in groups) == 299
     assert sum(each.size for each in groups) == 4 * sum(range(300))
+    sizes = [each.input_size for each in client.history(name, by="shape").totals]
+    assert len(sizes) == len({size.bit_length() for size in sizes})
 
 
-def test_a_wait_for_a_load_is_told_from_the_run(client, name):
+@pytest.mark.parametrize("earlier_calls", [0, 5], ids=["whole", "prepared"])
+def test_a_wait_for_a_load_is_told_from_the_run(client, name, earlier_calls):
     client.load(small_models.add(1), name)
+    for _ in range(earlier_calls):
+        client.infer(name, ONE)
     client.unload(name)
     client.infer(name, ONE)
-    (period,) = client.history(name).periods
+    (period,) = client.history(name, step="1000d").periods
     assert 0 < period.load_us < period.max_us * 1.03
+
+
+def test_the_time_of_a_call_that_timed_out_is_kept(daemon, client, name):
+    client.load(small_models.counter(), name)
+    with pytest.raises(inferd.DeadlineExceeded):
+        client.infer(name, {"n": 10**12}, timeout=0.3)
+
+    (total,) = wait_until(lambda: client.history(name, by="caller").totals)
+
+    assert (total.calls, total.errors) == (1, 1)
+    assert total.run_us > 0
+    assert client.explain(name).models[0].p99_us == pytest.approx(total.mean_us, rel=0.03)
+    assert "1 call, 1 failed" in daemon.ctl("explain", name).stdout
+    with pytest.raises(inferd.InvalidArgument, match="whole number"):
+        client.history(name, by="caller", step="7s")
+
+
+@pytest.mark.parametrize(
+    ("words", "program"),
+    [("-u a/b.py c", "b.py"), ("-m pkg c", "pkg"), ("-umpkg c", "pkg"), ("-cpass secret", "")],
+)
+def test_a_python_program_is_never_named_after_its_arguments(words, program):
+    assert procfs._script(words.split()) == program
 
 
 def test_operators_are_sampled_from_few_calls_and_never_from_urgent_ones(

@@ -189,11 +189,16 @@ def test_a_second_start_names_the_first_and_leaves_it_running(client):
     assert client.pull_trace(first.id).report().runs == 0
 
 
+def test_a_capture_of_slow_calls_may_be_the_second(client):
+    with client.trace() as first, client.trace(slower_than=1) as second:
+        assert [each.id for each in client.status().captures] == [first.id, second.id]
+
+
 def test_a_capture_of_slow_calls_lets_a_short_one_run_beside_it(client, daemon):
     standing = client.start_trace(slower_than=0)
     call(client, "relu")
     short = client.start_trace(runs=2)
-    with pytest.raises(inferd.FailedPrecondition, match="only one runs at a time, beside"):
+    with pytest.raises(inferd.FailedPrecondition, match="only one runs at a time, or two"):
         client.start_trace(slower_than=1)
     assert [each.id for each in client.status().captures] == [standing.id, short.id]
     assert daemon.ctl("trace", "status").stdout.count("Recording trace") == 2

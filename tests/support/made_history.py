@@ -60,6 +60,7 @@ class Writer:
                 n * tokens * 8,
                 n,
                 n * traced,
+                0,
                 run + n * (waits + load),
                 0,
                 n * load,

@@ -33,7 +33,7 @@ class TraceCalls(Base):
     ) -> Capture:
         """Start tracing one model, several, or by default all.
 
-        One capture runs at a time, but a second may run beside one that has `slower_than`.
+        One capture runs at a time, or two if one of them has `slower_than`.
         It ends after `duration` or `runs`, if given, and keeps the newest requests that fit in
         `max_size`. `sample=N` records one request in N. `slower_than` records every request that
         took so long, and times the operators of only one in `sample`, by default 100. `id` names

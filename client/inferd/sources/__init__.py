@@ -73,7 +73,7 @@ class Source(NamedTuple):
 
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | Source
-"""A file, a folder, `hf://OWNER/REPO[/FILE]`, the bytes of an ONNX file, or what `resolve` found."""
+"""A file, a folder, `hf://OWNER/REPO[/FILE]`, an ONNX file's bytes, or what `resolve` found."""
 
 
 def resolve(source: ModelSource) -> Source:

@@ -16,7 +16,7 @@ from inferd.wire.prepared import Layout, Plan
 from inferd.wire.sizes import align
 from inferd_daemon.engine.admission import LaneCaller
 from inferd_daemon.engine.history import call_log
-from inferd_daemon.engine.history.call_log import FAILED, PLAIN, SAMPLED, TRACED, CallLog, Kind
+from inferd_daemon.engine.history.call_log import PLAIN, SAMPLED, TRACED, CallLog, Kind
 from inferd_daemon.engine.history.sampling import OperatorSampler
 from inferd_daemon.engine.residency.cache import Absent, Resident, WarmCache
 from inferd_daemon.engine.sessions.state import Session, Sessions
@@ -116,7 +116,7 @@ class Service:
                 if isinstance(request, bytes):
                     self._serve_prepared(lane, caller, plans, mailbox, request, streak > _STREAK)
                 elif isinstance(request, Request):
-                    self._serve_request(lane, caller, plans, request)
+                    self._serve_request(lane, caller, plans, request, monotonic_ns())
                 else:
                     self._serve_step(lane, caller, request)
             except Absent:
@@ -141,9 +141,13 @@ class Service:
         return False
 
     def _serve_request(
-        self, lane: Lane, caller: LaneCaller, plans: dict[int, _Accepted], request: Request
+        self,
+        lane: Lane,
+        caller: LaneCaller,
+        plans: dict[int, _Accepted],
+        request: Request,
+        arrival_ns: int,
     ) -> None:
-        arrival_ns = monotonic_ns()
         if self._closed:
             raise Absent
         payload = self._payload(lane, request) if request.payload_size else NOTHING
@@ -174,19 +178,21 @@ class Service:
         plan, signature, names, layout, size, kind = accepted
         due = self._sampler.due
         if self._closed or self._tracer.sinks or (due and kind[1] and kind[0] in due):
-            return self._serve_request(lane, caller, plans, replace(plan.expand(frame), plan=None))
+            return self._serve_request(
+                lane, caller, plans, replace(plan.expand(frame), plan=None), arrival_ns
+            )
         request = plan.request
         resident = self._models.acquire(request.model, request.version)
         runner = resident.runner
         assert runner
         if runner.signature is not signature:  # The model has been swapped or loaded again.
             self._models.release(resident)
-            return self._serve_request(lane, caller, plans, plan.expand(frame))
+            return self._serve_request(lane, caller, plans, plan.expand(frame), arrival_ns)
         call = Call(request, caller, runner, arrival_ns)
         call.feed, call.names, call.row = plan.inputs.view(frame), names, resident.row
         call.size = size
         answer: Reply | Failure | NotHere | bytes | None
-        failed, used = False, 0
+        outcome, used = PLAIN, 0
         try:
             try:
                 values = self._dispatcher.run(call)
@@ -197,14 +203,14 @@ class Service:
                     answer = _reply(lane, request, outputs, results, resident.version)
                     used = results.size
             except Exception as exception:
-                error, failed = explain(exception), True
+                outcome = call_log.outcome_of(error := explain(exception))
                 answer = Failure(error.reason, str(error))
                 del error  # Its traceback keeps the tensors alive.
             if runner.files and not self._is_intact(resident, runner):
                 answer = NotHere()
-            answer_ns = self._models.release(resident, arrival_ns, failed)
+            answer_ns = self._models.release(resident, arrival_ns, outcome != PLAIN)
             mailbox.answer(answer) if type(answer) is bytes else lane.send(answer, used)
-            return self._history.note(call, kind, resident, answer_ns, FAILED if failed else PLAIN)
+            return self._history.note(call, kind, resident, answer_ns, outcome)
         finally:
             self._dispatcher.release(call)
 
@@ -274,7 +280,9 @@ class Service:
         answer_ns = self._models.release(resident, call.arrival_ns - call.held_ns, bool(error))
         if recorder and recorder.run and outcome != SAMPLED:
             outcome = TRACED
-        self._history.note(call, kind, resident, answer_ns, FAILED if error else outcome)
+        self._history.note(
+            call, kind, resident, answer_ns, call_log.outcome_of(error) if error else outcome
+        )
 
         if recorder is None:
             return lane.send(answer, used)

@@ -10,10 +10,9 @@ from datetime import UTC, datetime
 from msgspec import Struct
 from msgspec.structs import replace
 
-from inferd.analysis.history.record import Calls, Step, percentiles, total
-from inferd.errors import InvalidArgument, ResourceExhausted
+from inferd.analysis.history.record import Calls, Step, check_step, percentiles, total
+from inferd.errors import ResourceExhausted
 from inferd.types import History, Incident, Period
-from inferd.units import format_duration
 from inferd_daemon.history.journal import Journal
 from inferd_daemon.history.store import MINUTE, Event
 
@@ -52,12 +51,7 @@ class _Sums:
 
 async def read(journal: Journal, query: Query) -> History:
     if (step := query.step) is not None:
-        multiple = step / journal.step
-        if not (step > 0 and (step % MINUTE == 0 or abs(multiple - round(multiple)) < 1e-6)):
-            raise InvalidArgument(
-                "a history's step is a whole number of minutes, such as 1m or 1h, or of the "
-                f"daemon's own steps of {format_duration(journal.step)}"
-            )
+        check_step(step, journal.step)
     await journal.flush()
     for each in [step] if step else _USUAL_STEPS:
         if history := await _read(journal, query, each):

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 from msgspec import msgpack
 from msgspec.structs import astuple
 
-from inferd.analysis.history.record import Detail, Step, pooled
+from inferd.analysis.history.record import Detail, Step, percentiles, pooled
 from inferd_daemon.storage.database import Database
 
 MINUTE = 60
 _FINE_SECONDS = 6 * 3600
-"""Older steps are merged into minutes."""
+"""Older steps are merged into minutes, unless that would hide a slow part of the minute."""
+_UNEVEN, _FEWEST_CALLS = 1.7, 10
 _PAGE_ROWS = 1_000
 _MOST_DELETES = 200
 """In one transaction, which must fit in the room that the log keeps on a full disk."""
@@ -38,7 +39,7 @@ class HistoryStore:
 
     def __init__(self, database: Database, retention: float, max_size: int) -> None:
         self._database, self.retention, self.max_size = database, retention, max_size
-        self._readers = 0
+        self._readers, self._merged_until = 0, 0.0
 
     def add(self, steps: Sequence[Step], events: Sequence[Event]) -> None:
         def insert(database: sqlite3.Connection) -> None:
@@ -100,12 +101,12 @@ class HistoryStore:
 
     async def _merge_a_minute(self) -> bool:
         (first,) = self._database.execute(
-            f"SELECT min(start) FROM periods WHERE {_FINE}"
+            f"SELECT min(start) FROM periods WHERE {_FINE} AND start >= {self._merged_until}"
         ).fetchone()
         if first is None or first > time.time() - _FINE_SECONDS or self._readers:
             return False
         minute = first // MINUTE * MINUTE
-        which = f"FROM periods WHERE {_FINE} AND start < {minute + MINUTE}"
+        which = f"FROM periods WHERE {_FINE} AND start >= {minute} AND start < {minute + MINUTE}"
         steps = [Step(*row) for row in self._database.execute(f"SELECT {_STEP} {which}")]
         merged = await asyncio.to_thread(_by_the_minute, minute, steps)
 
@@ -114,15 +115,23 @@ class HistoryStore:
             database.executemany(_INSERT, map(astuple, merged))
 
         if not self._readers:
-            self._database.transact_lightly(swap)
+            if any(step.seconds == MINUTE for step in merged):
+                self._database.transact_lightly(swap)
+            self._merged_until = minute + MINUTE
         return True
 
 
 def _by_the_minute(minute: float, steps: Sequence[Step]) -> list[Step]:
     by_version = defaultdict[tuple[str, int], list[Step]](list)
+    medians = defaultdict[str, list[float]](list)
     for step in steps:
-        by_version[step.model, step.version].append(step)
-    return [
+        if step.calls >= _FEWEST_CALLS:
+            medians[step.model] += percentiles(step.latencies, 0.5)
+    uneven = {model for model, us in medians.items() if us and max(us) >= _UNEVEN * min(us)}
+    for step in steps:
+        if step.model not in uneven:
+            by_version[step.model, step.version].append(step)
+    return [step for step in steps if step.model in uneven] + [
         Step(
             minute,
             MINUTE,

@@ -61,10 +61,11 @@ class CaptureControl:
                 f"a capture's id is up to 64 letters, digits and dashes: {id!r:.80}"
             )
         running = [each.header for each in self._running.values()]
-        if running and (len(running) > 1 or running[0].slower_than is None):
+        watches = [options.slower_than, *(each.slower_than for each in running)]
+        if len(running) > 1 or watches == [None, None]:
             raise FailedPrecondition(
-                f"capture {running[-1].id} is running, and only one runs at a time, beside one "
-                "that was started with --slower-than; end it with `infer-ctl trace stop`"
+                f"capture {running[-1].id} is running, and only one runs at a time, or two if one "
+                "of them has --slower-than; end it with `infer-ctl trace stop`"
             )
         if any(capture.id == id for capture in self._store.captures()):
             raise FailedPrecondition(f"there is a trace {id} already")

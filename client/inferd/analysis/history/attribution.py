@@ -13,6 +13,7 @@ traffic, so it is handed on to whatever brought it about.
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -37,6 +38,7 @@ Kind: TypeAlias = Literal[
     "unknown",
 ]
 
+_WAITS = attrgetter("held_us"), attrgetter("load_us")
 _BROAD_RISE = 1.5
 """If the mean has risen less, the slowest calls are compared, and not all."""
 _NOTABLE = 1.25
@@ -63,6 +65,7 @@ class Attribution:
         self.now, self.then = map(record.total, self._groups)
         now, then = self.slow.readings, self.usual.readings
         self.starvation = shortage(now) / shortage(then) if then.seconds else 1.0
+        self._rate_factor = _factor(*(each.whole.count / each.seconds for each in both[:2]))
         self._sizes = _TimeBySize(self.usual.groups)
 
     def times_us(self) -> dict[Kind, float]:
@@ -73,8 +76,14 @@ class Attribution:
         factors = self._factors()
         rise = max(_mean(now, _in_engine(now)) - _mean(then, _in_engine(then)), 0)
         times = defaultdict[Kind, float](float, _divided(rise, factors))
-        waits = _mean(now, now.held_us + now.load_us) - _mean(then, then.held_us + then.load_us)
-        times["engine_restart" if self.restarts else "cold_loads"] += waits
+        held, loading = (_mean(now, of(now)) - _mean(then, of(then)) for of in _WAITS)
+        restarts = sum(each.count for each in self.restarts)
+        unloads = sum(each.count for each in self.events if each.kind in ("eviction", "unload"))
+        of_restarts = held + loading * restarts / (restarts + unloads) if restarts else 0
+        times["cold_loads"] += held + loading - of_restarts
+        times["engine_restart"] += of_restarts
+        if restarts and self._rate_factor < _BROAD_RISE:  # The calls piled up while it was gone.
+            times["engine_restart"] += times.pop("more_traffic", 0)
         return {
             kind: times[kind] for kind in sorted(times, key=lambda k: -times[k]) if times[kind] > 0
         }
@@ -109,11 +118,13 @@ class Attribution:
         starved = self.starvation if self.starvation >= _NOTABLE else 1
         own, others = (_log(_factor(of(now), of(then))) for of in (_own_crowd, _other_crowd))
         inputs = self._factor_of_inputs(starved)
-        factors = defaultdict[Kind, float](float, {"busy_neighbour": others})
+        starving = others * self._starved_share_of_neighbours(starved)
+        factors = defaultdict[Kind, float](float, {"busy_neighbour": others - starving})
+        factors["cpu_starved"] = starving
         factors["larger_inputs"] = min(_log(inputs), _log(service))
         contention: dict[Kind, float] = {
             "cpu_starved": _log(starved),
-            "busy_neighbour": others * (others > _log(_NOTABLE)),
+            "busy_neighbour": (others - starving) * (others > _log(_NOTABLE)),
             "more_traffic": own * (own > _log(_NOTABLE)),
         }
         for kind, part in self._explain(_log(service / max(inputs, 1)), contention).items():
@@ -123,6 +134,12 @@ class Attribution:
         for kind, part in _divided(own, {**factors, "more_traffic": traffic}).items():
             factors[kind] += part
         return factors
+
+    def _starved_share_of_neighbours(self, starved: float) -> float:
+        """Other models starve too. Their runs are then met more often, and waited for longer."""
+        now, then = (_mean(e, sum(e.neighbours_us.values())) for e in (self.now, self.then))
+        explained = 2 * _LEAST_AMPLIFICATION * _log(starved)
+        return explained / max(_log(now / then), explained) if explained else 0
 
     def _explain(self, rest: float, contention: Mapping[Kind, float]) -> dict[Kind, float]:
         """Divide the part of the service time's rise that the inputs do not account for."""
@@ -172,8 +189,7 @@ class Attribution:
 
     def _factor_of_traffic(self, slowing: float) -> float:
         """Callers that wait for their answers show more calls at a time, and not more a second."""
-        stretches = self.slow, self.usual
-        rate = _factor(*(each.whole.count / each.seconds for each in stretches))
+        stretches, rate = (self.slow, self.usual), self._rate_factor
         if 1 / _NOTABLE < rate < _NOTABLE and slowing > _BROAD_RISE:
             return 1.0  # The calls come as ever, and pile up because each takes longer.
         now, then = (_in_engine(each.whole) / 1e6 / each.seconds for each in stretches)

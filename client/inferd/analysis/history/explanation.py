@@ -75,6 +75,7 @@ class Examined(Struct, frozen=True, kw_only=True):
     model: str
     host: str = ""
     calls: int
+    errors: int
     p50_us: float
     p99_us: float
     has_usual: bool
@@ -101,6 +102,7 @@ def explain(histories: Mapping[str, StoredHistory], since: float) -> Explanation
                         model=model,
                         host=host,
                         calls=sum(step.calls for step in whole.steps),
+                        errors=sum(step.errors for step in whole.steps),
                         p50_us=whole.p50_us,
                         p99_us=whole.p99_us,
                         has_usual=len(steps) > FEWEST_CALM_STEPS,

@@ -18,6 +18,9 @@ from typing import Any, Self, TypeAlias
 from msgspec import Struct, msgpack
 from msgspec.structs import astuple, replace
 
+from inferd.errors import InvalidArgument
+from inferd.units import format_duration
+
 BUCKETS_PER_DOUBLING = 16
 MAX_GROUPS, MAX_SLOWEST = 24, 5
 OTHERS, ABOUT = "(others)", "about "
@@ -29,7 +32,10 @@ Latencies: TypeAlias = Mapping[int, int]
 
 
 class Calls(Struct, frozen=True, array_like=True, gc=False):
-    """One caller's calls with one shape of inputs. Sizes and times are of those that succeeded."""
+    """One caller's calls with one shape of inputs.
+
+    `count`, the sizes and the times are of those that succeeded or were late.
+    """
 
     caller: str = ""
     inputs: str = ""
@@ -40,6 +46,8 @@ class Calls(Struct, frozen=True, array_like=True, gc=False):
     batch_size: int = 0
     traced: int = 0
     """How many had their operators timed for a capture, which slows a run."""
+    late: int = 0
+    """How many timed out, or were given up. They are not among the `errors`."""
     latency_us: int = 0
     held_us: int = 0
     """The wait in the daemon, for an engine to start or the model to compile."""
@@ -97,6 +105,8 @@ class Detail(Struct, frozen=True, array_like=True):
     """The runs whose operators were timed."""
     operators_us: dict[str, float] = {}
     readings: Readings = Readings()
+    late: dict[int, int] = {}
+    """The latencies of the late calls."""
 
     @classmethod
     def merged(cls, parts: Sequence[Self]) -> Self:
@@ -108,6 +118,7 @@ class Detail(Struct, frozen=True, array_like=True):
             sum(part.sampled for part in parts),
             by_name((part.operators_us for part in parts), _MAX_OPERATORS),
             total_readings([part.readings for part in parts]),
+            sum((Counter(part.late) for part in parts), Counter()),
         )
 
     def encode(self) -> bytes:
@@ -188,6 +199,21 @@ def grouped(groups: Iterable[Calls], key: Callable[[Calls], Hashable]) -> list[C
 def size_class(calls: Calls) -> int:
     """Each class is twice the last."""
     return round(calls.mean(calls.size)).bit_length()
+
+
+def shape_key(groups: Iterable[Calls]) -> Callable[[Calls], Hashable]:
+    """What tells these groups' inputs apart. A merged group's shape is only its commonest."""
+    is_vague = any(each.inputs.startswith(ABOUT) for each in groups)
+    return size_class if is_vague else attrgetter("inputs")
+
+
+def check_step(step: float, finest: float) -> None:
+    multiple = step / finest
+    if not (step > 0 and (step % 60 == 0 or abs(multiple - round(multiple)) < 1e-6)):
+        raise InvalidArgument(
+            "a history's step is a whole number of minutes, such as 1m or 1h, or of the "
+            f"daemon's own steps of {format_duration(finest)}"
+        )
 
 
 def bounded(groups: Sequence[Calls]) -> list[Calls]:

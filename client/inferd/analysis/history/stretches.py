@@ -48,11 +48,14 @@ class Stretch:
 
     @cached_property
     def latencies(self) -> Counter[int]:
-        return record.pooled(self.steps)
+        """With those of the late calls."""
+        return sum(
+            (Counter(s.detail.late) for s in self.steps if s.errors), record.pooled(self.steps)
+        )
 
     @cached_property
     def spread(self) -> list[float]:
-        """The median, p99 and maximum. They are zero if no call succeeded."""
+        """The median, p99 and maximum. They are zero if every call failed."""
         return record.percentiles(self.latencies, 0.5, 0.99, 1) or [0.0] * 3
 
     @property

@@ -16,12 +16,15 @@ Words = tuple[str, str]
 
 def _larger_inputs(found: Attribution, model: str) -> Words:
     larger, usual = found.larger_inputs(), found.usual
-    common = max(record.grouped(usual.groups, lambda each: each.inputs), key=lambda e: e.count)
-    before = sum(each.count for each in usual.groups if each.inputs == larger.inputs)
-    now = sum(each.count for each in found.slow.groups if each.inputs == larger.inputs)
+    key = record.shape_key([*usual.groups, *found.slow.groups])
+    common = max(record.grouped(usual.groups, key), key=lambda each: each.count)
+    before, now = (
+        sum(each.count for each in stretch.groups if key(each) == key(larger))
+        for stretch in (usual, found.slow)
+    )
     shape, usual_shape = _shape(larger, common), _shape(common, larger).replace("the shape ", "")
     sent = f"{_name(larger)} began sending {shape}, where {usual_shape} is usual"
-    if larger.inputs == common.inputs:
+    if key(larger) == key(common) or larger.inputs == common.inputs:
         sizes = (format_size(each.mean(each.size)) for each in (larger, common))
         sent = "{} sent {} a call, where {} is usual".format(_name(larger), *sizes)
     elif before >= 0.01 * usual.whole.count:
@@ -29,11 +32,11 @@ def _larger_inputs(found: Attribution, model: str) -> Words:
             f"{_name(larger)} sent {shape} in {now / found.slow.whole.count:.0%} of the "
             f"calls, where {before / usual.whole.count:.0%} is usual"
         )
-    return (
-        f"larger inputs: {sent}. A run of them took {_time(larger, larger.run_us)}.",
-        "Have that caller shorten or split its inputs, or give its calls the priority low. If they "
-        f"are mostly padding, `infer-ctl model update {model} --trim-padding MASK` leaves it out.",
-    )
+    advice = "Have that caller shorten or split its inputs, or give its calls the priority low."
+    for mask in re.findall(r"(?i)(\S*mask\S*)=", larger.inputs)[:1]:
+        command = f"infer-ctl model update {model} --trim-padding {mask}"
+        advice += f" If they are mostly padding, `{command}` leaves it out."
+    return f"larger inputs: {sent}. A run of them took {_time(larger, larger.run_us)}.", advice
 
 
 def _more_traffic(found: Attribution, model: str) -> Words:

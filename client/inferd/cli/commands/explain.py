@@ -74,7 +74,8 @@ def _print(found: Explanation, seconds: float) -> None:
 def _calm(model: Examined) -> str:
     verdict = "no slow period" if model.has_usual else "too short a history to know its usual"
     median, tail = map(format_microseconds, (model.p50_us, model.p99_us))
-    return f"{verdict}; {output.count(model.calls, 'call')}, median {median}, p99 {tail}"
+    calls = output.count(model.calls, "call") + f", {model.errors:,} failed" * bool(model.errors)
+    return f"{verdict}; {calls}" + f", median {median}, p99 {tail}" * bool(model.p99_us)
 
 
 def _print_incident(incident: SlowPeriod) -> None:

@@ -6,7 +6,7 @@ A call only packs its times into a list. Another thread sums the list with numpy
 import itertools
 import struct
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import lru_cache
 from math import prod
@@ -15,7 +15,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from inferd.analysis.history.record import MAX_SLOWEST, Calls, Detail
+from inferd.analysis.history.record import BUCKETS_PER_DOUBLING, MAX_SLOWEST, Calls, Detail
+from inferd.errors import Cancelled, DeadlineExceeded, Error
 from inferd.types import format_shape
 from inferd.wire import dtypes
 from inferd.wire.frames import HIGH, Tensor, TensorRef
@@ -29,12 +30,12 @@ Shapes: TypeAlias = tuple[tuple[str, int, tuple[int, ...]], ...]
 Kind: TypeAlias = tuple[Source, bool, float, Shapes]
 """What like calls share: their source, whether one may be sampled, their demand, their inputs."""
 
-PLAIN, FAILED, TRACED, SAMPLED = range(4)
+PLAIN, FAILED, TRACED, SAMPLED, LATE = range(5)
+"""A late call timed out or was given up. Its time counts, or the worst slowdowns would not show."""
 _NAMED_INPUTS, _LONGEST_NAME, _MOST_DIMENSIONS = 3, 40, 8
 _MOST_RUNS = 50_000
 """For each model, of those that are kept to explain the waits of calls that have yet to end."""
 _SLACK_NS = 100_000_000
-_NO_RUN = 0, 0
 
 
 class _Columns(NamedTuple):
@@ -68,6 +69,10 @@ def kind_of(call: Call) -> Kind:
     return source, not (is_urgent or call.session), runner.policy.demand, tuple(shapes)
 
 
+def outcome_of(error: Error) -> int:
+    return LATE if isinstance(error, Cancelled | DeadlineExceeded) else FAILED
+
+
 class CallLog:
     def __init__(self, sampler: OperatorSampler, under_way: Callable[[], list[Call]]) -> None:
         self._sampler, self._under_way = sampler, under_way
@@ -80,6 +85,7 @@ class CallLog:
     def note(
         self, call: Call, kind: Kind, resident: Resident, answer_ns: int, outcome: int
     ) -> None:
+        left_ns = answer_ns if outcome == LATE else 0
         times = _pack(
             outcome,
             0 if outcome == FAILED else call.size or call.input_size(),
@@ -87,9 +93,9 @@ class CallLog:
             call.held_ns,
             call.arrival_ns,
             resident.warm_since_ns,
-            call.queued_ns,
-            call.slot_ns,
-            (call.run_ns or _NO_RUN)[1],
+            call.queued_ns or left_ns,
+            call.slot_ns or left_ns,
+            call.run_ns[1] if call.run_ns else left_ns,
             answer_ns,
         )
         self._entries += kind, times
@@ -169,6 +175,7 @@ def _detail(
 ) -> Detail:
     lost, neighbours = contention.split(model, calls.queued, runs) if contention else (0.0, {})
     run, is_good = calls.end - calls.start, calls.outcome != FAILED
+    is_late = calls.outcome == LATE
     figures = np.array(
         [
             is_good,
@@ -176,6 +183,7 @@ def _detail(
             calls.size,
             calls.batch_size,
             calls.outcome == TRACED,
+            is_late,
             calls.answer - calls.arrival + calls.held,
             calls.held,
             np.maximum(calls.warm - calls.arrival, 0),
@@ -186,7 +194,7 @@ def _detail(
         ]
     )
     figures *= is_good
-    figures[1], figures[5:] = ~is_good, figures[5:] / 1000
+    figures[1], figures[6:] = ~is_good, figures[6:] / 1000
 
     def group(number: int, sums: list[int]) -> Calls:
         (_, _, caller), _, _, shapes = kinds[number]
@@ -200,10 +208,13 @@ def _detail(
 
     present = np.flatnonzero(np.bincount(of_call))
     by_kind = np.array([np.bincount(of_call, each)[present] for each in figures])
-    latencies = figures[5] * (calls.outcome != SAMPLED)
+    latencies = figures[6] * (calls.outcome != SAMPLED)
     slowest = np.argpartition(-latencies, min(MAX_SLOWEST, latencies.size) - 1)[:MAX_SLOWEST]
     slowest = slowest[latencies[slowest] > 0]
-    return Detail(groups(present, by_kind), groups(of_call[slowest], figures[:, slowest]))
+    late = Counter((np.log2(latencies[is_late] + 1) * BUCKETS_PER_DOUBLING).astype(int).tolist())
+    return Detail(
+        groups(present, by_kind), groups(of_call[slowest], figures[:, slowest]), late=late
+    )
 
 
 @lru_cache(maxsize=256)
