@@ -88,6 +88,7 @@ def _parser() -> argparse.ArgumentParser:
         prog="inferd",
         description="Keep ONNX models warm, run them for other processes, and trace them live.",
         epilog=_EXAMPLES,
+        usage="inferd [--config FILE] [--SETTING VALUE]...",
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )

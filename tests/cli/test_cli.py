@@ -70,7 +70,8 @@ def test_every_help_has_an_example_of_its_command(ctl):
         words = pending.pop()
         text = ctl(*words, "--help").out
         assert " ".join(["infer-ctl", *words]) in text.partition("Example:")[2]
-        below = re.findall(r"^  (\w+)  ", text.partition("Commands:")[2], re.MULTILINE)
+        listed = text.partition("Commands:" if words else "Start here:")[2]
+        below = re.findall(r"^  (\w+)  ", listed, re.MULTILINE)
         assert below or "--json" in text or words == ["exec"]
         pending += [[*words, word] for word in below]
         seen += 1
@@ -245,3 +246,29 @@ def test_the_demo_says_that_it_is_offline_and_traces_a_model_of_its_own(tmp_path
     for said in ("offline", "MatMul", str(tmp_path / "demo-trace.json")):
         assert said in done.stdout
     assert inferd.Trace.open(tmp_path / "demo-trace.json").report().runs == 20
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [("list", "model list"), ("ps", "model list"), ("load a.onnx", "model load a.onnx")],
+)
+def test_a_first_word_that_other_tools_have_suggests_ours(typed, meant):
+    assert f"Did you mean `infer-ctl {meant}`?" in infer_ctl(*typed.split(), status=2).stderr
+
+
+def test_help_groups_the_commands_by_task_and_cuts_no_line_short():
+    text = infer_ctl("--help").stdout
+    assert re.search(r"Start here:\n +exec .*\n +model ", text)
+    for group in "model", "trace", "job", "cache":
+        text += infer_ctl(group, "--help").stdout
+    assert not re.search(r"\w\.\.\.$", text, re.MULTILINE)
+
+
+def test_a_load_on_a_machine_with_no_gpu_names_no_kind_of_gpu(start_daemon, shared_cache, tmp_path):
+    daemon = start_daemon(device="auto", cache_dir=shared_cache)
+    if len(daemon.connect().status().engines) > 1 or list(Path("/dev/dri").glob("renderD*")):
+        pytest.skip("this machine has a GPU")
+    (file := tmp_path / "m.onnx").write_bytes(small_models.add(1))
+    printed = daemon.ctl("model", "load", file).stdout
+    assert "cpu, since no GPU was found" in printed
+    assert not re.search("(?i)cuda|webgpu", printed)

@@ -47,7 +47,7 @@ def test_a_shell_completes_a_model_s_name(shell, daemon, client, capsys, require
 
 
 def test_commands_and_flags_are_completed_and_lazy_ones_too(tab):
-    assert tab("t") == ["top", "trace"]
+    assert tab("t") == ["trace", "top"]
     assert tab("model", "tu") == ["tune"]
     assert tab("model", "tune", "--go") == ["--goal"]
     assert tab("status", "--j") == ["--json"]

@@ -160,7 +160,7 @@ def test_a_migration_and_a_preload_wait_for_room(small_disk, start_daemon, share
     wait_until(lambda: not daemon.status().failed_models and len(client.models()) == 2)
     assert daemon.stop() == 0
     with closing(sqlite3.connect(state / "inferd.db")) as database:
-        assert database.execute("PRAGMA user_version").fetchone() == (2,)
+        assert database.execute("PRAGMA user_version").fetchone() == (3,)
         assert database.execute("SELECT key FROM models").fetchall() == [("m",), ("new",)]
 
 

@@ -59,7 +59,7 @@ def test_auto_serves_on_the_cpu_and_says_why_and_cuda_by_name_fails(missing):
         client = daemon.start().connect()
         model = client.load(small_models.add(1), "m")
         assert (model.device, model.provider) == ("cpu", "cpu")
-        assert cause in model.placement
+        assert ("no GPU was found" if cause == NO_DRIVER else cause) in model.placement
         with client.trace() as capture:
             assert client.infer("m", {"x": np.ones(1, np.float32)})["y"] == 2
         assert client.pull_trace(capture.id).report().profiled_runs == 1

@@ -24,8 +24,7 @@ Programs = Annotated[
     Option(
         "--program",
         metavar="NAME",
-        help="For a model that programs share, one that this is for, as `model show` names it. "
-        "Repeatable.",
+        help="Under `exec`, apply this only to this program, as `model show` names it. Repeatable.",
     ),
 ]
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from inferd.types import kind_of
 
 WEBGPU_PACKAGE = "onnxruntime_ep_webgpu"
+NO_RENDER_NODE = "there is no GPU under /dev/dri"
 
 DEVICE_KINDS = {"cpu": "cpu", "cuda": "cuda", "tensorrt": "cuda", "webgpu": "webgpu"}
 """The devices' own providers, each with its kind of device. Any other is asked for its kinds."""
@@ -25,7 +26,7 @@ def environment_for(device: str) -> dict[str, str]:
 def why_not_webgpu() -> str:
     """Why `auto` should skip WebGPU, if it should. A software adapter is slower than the CPU."""
     if not any(Path("/dev/dri").glob("renderD*")):
-        return "there is no GPU under /dev/dri"
+        return NO_RENDER_NODE
     if importlib.util.find_spec(WEBGPU_PACKAGE) is None:
         return f"the package {WEBGPU_PACKAGE.replace('_', '-')} is not installed"
     return ""

@@ -10,11 +10,11 @@ import msgspec
 from msgspec.structs import replace
 
 from inferd.errors import FailedPrecondition, InvalidArgument, LoadFailed
-from inferd.types import AUTO, File, Machine, ModelOptions, Tuning, device_name, kind_of
+from inferd.types import AUTO, NO_DRIVER, File, Machine, ModelOptions, Tuning, device_name, kind_of
 from inferd.units import format_size
 from inferd.version import __version__
 from inferd_daemon.devices import nvml
-from inferd_daemon.devices.selection import DEVICE_KINDS
+from inferd_daemon.devices.selection import DEVICE_KINDS, NO_RENDER_NODE
 from inferd_daemon.ipc.artifacts import Library, Provider, Recipe, tuned
 from inferd_daemon.ipc.commands import FindProvider, Hello
 from inferd_daemon.ipc.tasks import FindPlugin
@@ -149,6 +149,8 @@ async def _candidates(
     free = {engine: await _free_memory(engine) for engine in eligible if engine.device != "cpu"}
     ranked = sorted(free, key=lambda engine: (engine is not present, -free[engine]))
     found, passed_over = [], [f"{name}: {why}" for name, why in (engines.absent | down).items()]
+    if engines.absent == {"cuda": NO_DRIVER, "webgpu": NO_RENDER_NODE}:
+        passed_over = ["no GPU was found"]
     for engine in ranked:
         room = format_size(free[engine])
         if size > free[engine] + engine.memory_used:  # Its own models can be evicted.

@@ -14,7 +14,7 @@ Fields = dict[str, str | list[str]]
 
 @app.command(epilog=flags.examples("infer-ctl devices --json"))
 def devices(address: flags.Address = None, as_json: flags.Json = False) -> None:
-    """Show the devices. Each has its facts and live figures, or why it is not in use."""
+    """List the CPU and the GPUs. Each has its facts and live figures, or why it is not in use."""
     with connect(address) as client:
         found = client.devices()
     if as_json:

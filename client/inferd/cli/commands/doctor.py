@@ -80,7 +80,7 @@ class Check(Struct, frozen=True):
 def doctor(
     device: Devices = None, address: flags.Address = None, as_json: flags.Json = False
 ) -> None:
-    """Find what to fix. It checks the install, the socket, the disk and each device.
+    """Check the install, the socket, the disk and each device.
 
     With no daemon running, it starts a private one. It exits with 1 if it finds a problem.
     """

@@ -46,12 +46,14 @@ def execute(
     name: Annotated[
         str | None,
         typer.Option(
-            "--name", metavar="NAME", help="One name for all its scripts, for `--program`."
+            "--name",
+            metavar="NAME",
+            help="The name by which `model tune --program` knows it; by default its script's.",
         ),
     ] = None,
     address: flags.Address = None,
 ) -> None:
-    """Run a program with its onnxruntime models in the daemon, which is started if need be."""
+    """Run an unchanged program with its models in the daemon. A daemon starts if none runs."""
     variables = os.environ | installing.variables()
     if b"\0LC_CTYPE=" not in b"\0" + Path("/proc/self/environ").read_bytes():
         variables.pop("LC_CTYPE", None)  # Python sets it where there is no locale.

@@ -46,7 +46,7 @@ def profile(
     html: Html = None,
     force: flags.Force = False,
 ) -> None:
-    """Load, run, trace and report in one step, with no daemon.
+    """Show where a model file's time goes, with no daemon.
 
     Inputs that no file gives are random.
     """

@@ -12,5 +12,5 @@ app = typer.Typer()
     epilog=flags.examples("infer-ctl status", "infer-ctl status --address gpu1:7070,gpu2:7070")
 )
 def status(address: flags.Addresses = None, as_json: flags.Json = False) -> None:
-    """Show the daemon at a glance, or a fleet."""
+    """Show whether the daemon is ready, and what it holds."""
     print_status(address, as_json)

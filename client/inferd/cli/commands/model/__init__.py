@@ -194,7 +194,7 @@ def update(
     address: flags.Address = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Change how long a model stays in memory, trim its padding, or reinstate it."""
+    """Change a model's pin, keep-alive or padding, or reinstate it."""
     if pin is None and keep_alive is None and not reinstate and trim_padding is None:
         raise typer.BadParameter(
             "nothing to change; give --pin, --no-pin, --keep-alive, --trim-padding or --reinstate"
@@ -317,6 +317,8 @@ def _placement(model: Model, most: int) -> dict[str, str | list[str]]:
     if model.options.device != "auto":
         return {"device": f"{model.device}{provider}, as asked", "on the CPU": left}
     chosen = [f"{model.device}{provider}, chosen automatically:", *model.placement.splitlines()]
+    if len(chosen) <= 2 and ":" not in model.placement:
+        chosen = [", since ".join([model.device + provider, *chosen[1:]])]
     return {"device": chosen, "on the CPU": left}
 
 

@@ -41,12 +41,17 @@ def tune(
     ] = None,
     min_agreement: Annotated[
         float | None,
-        typer.Option(metavar="X", help="The same, while this share keeps its top class."),
+        typer.Option(
+            metavar="X", help="Allow outputs to move, while this share keeps its top class."
+        ),
     ] = None,
     max_error: Annotated[
-        float | None, typer.Option(metavar="X", help="The same, by at most this in any value.")
+        float | None,
+        typer.Option(metavar="X", help="Allow outputs to move, by at most this in any value."),
     ] = None,
-    goal: Annotated[Goal, typer.Option(help="What to make best.")] = "latency",
+    goal: Annotated[
+        Goal, typer.Option(help="Quick single calls, or many calls a second.")
+    ] = "latency",
     concurrency: Annotated[
         int | None,
         typer.Option(
@@ -55,11 +60,19 @@ def tune(
     ] = None,
     duration: Annotated[
         float | None,
-        typer.Option(metavar="TIME", parser=flags.duration, help="For each trial; by default 2s."),
+        typer.Option(
+            metavar="TIME",
+            parser=flags.duration,
+            help="How long each candidate is timed; by default 2s.",
+        ),
     ] = None,
     budget: Annotated[
         float | None,
-        typer.Option(metavar="TIME", parser=flags.duration, help="For all trials; by default 10m."),
+        typer.Option(
+            metavar="TIME",
+            parser=flags.duration,
+            help="The most time for all candidates; by default 10m.",
+        ),
     ] = None,
     programs: Programs = None,
     path: Annotated[
@@ -67,12 +80,12 @@ def tune(
     ] = None,
     force: flags.Force = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Report, and store nothing.")] = False,
-    reset: Annotated[bool, typer.Option("--reset", help="Forget what was stored.")] = False,
+    reset: Annotated[bool, typer.Option("--reset", help="Undo an earlier tuning.")] = False,
     inputs: InputSources,
     address: flags.Address = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Find the fastest form and options for a model, on the inputs of a trace, folder or file."""
+    """Make a model faster. It tries other forms and options on the inputs that you give."""
     allows_loss = Accuracy(min_cosine, min_agreement, max_error) != Accuracy()
     if reset and dry_run:
         raise typer.BadParameter("--reset has no dry run; `model show` says what it would forget")

@@ -94,7 +94,7 @@ def start(
     address: flags.Addresses = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Start a capture. One runs at a time, beside one with --slower-than."""
+    """Start recording calls. Two captures may run at once if one has --slower-than."""
     # Its usual forms skip typer: see `inferd.cli.trace_start`.
     trace_start.start(
         address,
@@ -127,7 +127,7 @@ def stop(
     address: flags.Addresses = None,
     as_json: flags.Json = False,
 ) -> None:
-    """End the capture, and store its trace. A fleet's is saved as one file."""
+    """Stop recording, and store the trace. A fleet's is saved as one file."""
     flags.check_destination(destination, force)
     if several := addresses.fleet(address):
         fleet.stop_trace(several, id, destination, as_json)
