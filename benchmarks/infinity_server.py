@@ -22,17 +22,22 @@ with tempfile.TemporaryDirectory(prefix="inferd-bench-") as home:
     variables = {
         "INFINITY_ANONYMOUS_USAGE_STATS": "0",
         "INFINITY_HOME": home,
+        "HF_HOME": home,
+        "PYTHONWARNINGS": "ignore",
         "DO_NOT_TRACK": "1",
         "ORT_DISABLE_TELEMETRY": "1",
         "HF_HUB_OFFLINE": "1",
     }
     command = [
-        *(Path(sys.executable).with_name("infinity_emb"), "v2", "--model-id", *sys.argv[1:]),
+        *(Path(sys.executable).with_name("infinity_emb"), "v2", "--model-id", ".", *sys.argv[2:]),
         *("--served-model-name", "m", "--engine", "optimum", "--device", "cpu"),
         *("--host", "127.0.0.1", "--port", str(port), "--log-level", "error"),
-        *("--url-prefix", "/v1"),
+        *("--url-prefix", "/v1", "--pooling-method", "mean"),
     ]
-    server = subprocess.Popen(command, env=os.environ | variables, stdout=sys.stderr, cwd=home)
+    # It finds the ONNX file only if the folder is the working one.
+    server = subprocess.Popen(
+        command, env=os.environ | variables, stdout=sys.stderr, cwd=sys.argv[1]
+    )
     try:
         give_up = time.monotonic() + START_TIMEOUT_S
         while server.poll() is None and time.monotonic() < give_up:

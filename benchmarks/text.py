@@ -8,12 +8,14 @@ import asyncio
 import base64
 import itertools
 import json
+import os
 import random
 import re
 import shutil
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -21,6 +23,8 @@ from pydoc_data.topics import topics
 from statistics import median
 
 import numpy as np
+import onnxruntime
+from tokenizers import Tokenizer
 
 import footprint
 import workloads
@@ -54,8 +58,7 @@ def embeddings(folder: Path, rounds: int, seconds: float) -> Iterator[Section]:
         announce("embeddings")
         servers = {"inferd": stack.enter_context(inferd_server(model, with_http=True))}
         for flags in INFINITY_SETTINGS:
-            own = shutil.copytree(model, folder / f"peer{len(servers)}")  # It writes there.
-            servers[" ".join(flags)] = stack.enter_context(infinity_server(own, flags))
+            servers[" ".join(flags)] = stack.enter_context(infinity_server(model, flags))
         _check_alike(list(servers.values()), loads[8][0])
         rates = {size: {name: list[float]() for name in servers} for size in loads}
         latencies = {name: list[float]() for name in servers}
@@ -68,6 +71,7 @@ def embeddings(folder: Path, rounds: int, seconds: float) -> Iterator[Section]:
         footprint.wait_for_compilers(servers["inferd"])
         memory = {name: footprint.pss(server.pid) for name, server in servers.items()}
 
+    bare = _bare_rate(model, texts[: 100 * rounds])
     for size, by_server in rates.items():
         ours, *peers = ((median(own), name) for name, own in by_server.items())
         best, flags = max(peers)
@@ -77,6 +81,7 @@ def embeddings(folder: Path, rounds: int, seconds: float) -> Iterator[Section]:
                 Figure("inferd", ours[0], f"{ours[0]:.0f}"),
                 Figure(f"Infinity, {flags}", best, f"{best:.0f}"),
                 at_least("their ratio", ours[0] / best, 1.5),
+                Figure("onnxruntime, with no server", bare, f"{bare:.0f}"),
             ],
         )
     times = {name: median(own) for name, own in latencies.items()}
@@ -122,6 +127,20 @@ def tiny_call(folder: Path, rounds: int) -> Section:
             at_most("their ratio", own / theirs, 1.0),
         ],
     )
+
+
+def _bare_rate(model: Path, texts: list[str]) -> float:
+    """Texts a second with a run on each core, no padding, and the tokens made beforehand."""
+    (tokenizer := Tokenizer.from_file(str(model / "tokenizer.json"))).no_padding()
+    tokenizer.no_truncation()
+    (options := onnxruntime.SessionOptions()).intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(model / "model.onnx", options)
+    rows = (np.array([each.ids]) for each in tokenizer.encode_batch(texts))
+    feeds = [{"input_ids": r, "attention_mask": np.sign(r), "token_type_ids": 0 * r} for r in rows]
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
+        start = time.perf_counter()
+        list(threads.map(partial(session.run, None), feeds))
+        return len(texts) / (time.perf_counter() - start)
 
 
 def _sentences() -> list[str]:

@@ -8,6 +8,7 @@ import asyncio
 import zlib
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from functools import lru_cache
 from typing import NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
@@ -113,9 +114,11 @@ class Front:
     ) -> None:
         self._services, self._guard, self._activity = services, guard, activity
         self._is_loopback, self._endpoints = address.is_loopback, endpoints
+        self._by_path = {
+            p: [e for e in endpoints if e.path == p] for p in (e.path for e in endpoints)
+        }
         self._bodies = Room(services.settings.max_request_size)
-        paths = dict.fromkeys(each.path for each in endpoints)
-        routes = [Route(path, _Handler(self, path)) for path in paths]
+        routes = [Route(path, _Handler(self, path)) for path in self._by_path]
         self._router = Router(routes, redirect_slashes=False, default=_Handler(self, ""))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -128,7 +131,7 @@ class Front:
         host, port = scope["client"] or ("", 0)
         id = guard.begin(Origin(f"http:{host}:{port}", headers, scope[COMMON_NAME]))
         method = "GET" if scope["method"] == "HEAD" else scope["method"]
-        own = [each for each in self._endpoints if each.path == path]
+        own = self._by_path.get(path, ())
         endpoint = next((each for each in own if each.method == method), None)
         with ExitStack() as stack:
             try:
@@ -163,11 +166,9 @@ class Front:
         if "origin" in headers:
             raise PermissionDenied("a web page may not call the daemon; call it from a server")
         if self._is_loopback and (host := headers.get("host")) is not None:
-            name = ""
-            with suppress(ValueError):
-                name = (urlsplit(f"//{host}").hostname or "") if "@" not in host else ""
+            name, is_loopback = _host(host)
             allowed = (each.lower() for each in self._services.settings.http_hosts)
-            if not (TcpAddress(name, 0).is_loopback or name in allowed):
+            if not (is_loopback or name in allowed):
                 raise PermissionDenied(
                     f"this listener is on loopback, and the request is for the host {host!r:.80}; "
                     "if a proxy sends that, add its name to the daemon's http_hosts"
@@ -244,6 +245,15 @@ class _Handler:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._front.serve(self._path, scope, receive, send)
+
+
+@lru_cache(maxsize=16)
+def _host(header: str) -> tuple[str, bool]:
+    """The name in a Host header, and whether it is loopback's."""
+    name = ""
+    with suppress(ValueError):
+        name = (urlsplit(f"//{header}").hostname or "") if "@" not in header else ""
+    return name, TcpAddress(name, 0).is_loopback
 
 
 def _no_endpoint(path: str, others: Sequence[Endpoint]) -> Error:

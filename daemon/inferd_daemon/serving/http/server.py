@@ -7,7 +7,7 @@ import ssl
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -70,6 +70,32 @@ class _Server(uvicorn.Server):
         yield
 
 
+class _Corked:
+    """A transport that sends an answer's head with its body, so that the client wakes only once."""
+
+    def __init__(self, transport: asyncio.Transport, loop: asyncio.AbstractEventLoop) -> None:
+        self._transport, self._loop, self._head = transport, loop, b""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+    def write(self, data: bytes) -> None:
+        if not self._head and data.startswith(b"HTTP/1.1 200"):
+            self._head = data
+            self._loop.call_soon(self._flush)
+        else:
+            head, self._head = self._head, b""
+            self._transport.write(head + data)
+
+    def close(self) -> None:
+        self._flush()
+        self._transport.close()
+
+    def _flush(self) -> None:
+        if self._head and not self._transport.is_closing():
+            self.write(b"")
+
+
 class _Connection(HttpToolsProtocol):
     """uvicorn neither bounds a request's head nor passes on the client's certificate."""
 
@@ -78,7 +104,7 @@ class _Connection(HttpToolsProtocol):
     _timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: Any) -> None:
-        super().connection_made(transport)
+        super().connection_made(cast(Any, _Corked(transport, self.loop)))
         subject = (transport.get_extra_info("peercert") or {}).get("subject", ())
         name = next((v for part in subject for key, v in part if key == "commonName"), "")
         self.app = partial(_with_name, self.app, name)
