@@ -23,7 +23,6 @@ from pydoc_data.topics import topics
 from statistics import median
 
 import numpy as np
-import onnxruntime
 from tokenizers import Tokenizer
 
 import footprint
@@ -131,6 +130,8 @@ def tiny_call(folder: Path, rounds: int) -> Section:
 
 def _bare_rate(model: Path, texts: list[str]) -> float:
     """Texts a second with a run on each core, no padding, and the tokens made beforehand."""
+    import onnxruntime  # Not before `contenders` has turned its telemetry off.
+
     (tokenizer := Tokenizer.from_file(str(model / "tokenizer.json"))).no_padding()
     tokenizer.no_truncation()
     (options := onnxruntime.SessionOptions()).intra_op_num_threads = 1
