@@ -21,7 +21,7 @@ from inferd_daemon.config import loading, settings
 
 ROOT = Path(__file__).parents[2]
 DOCS = ROOT / "docs"
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(DOCS.glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(DOCS.rglob("*.md"))]
 MARKDOWN = MarkdownIt().enable("table")
 
 
@@ -131,7 +131,7 @@ def test_relative_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     linked = {span.attrs.get("href") for span in spans(ROOT / "README.md")}
-    assert {f"docs/{page.name}" for page in DOCS.glob("*.md")} <= linked
+    assert {str(page.relative_to(ROOT)) for page in DOCS.rglob("*.md")} <= linked
 
 
 def test_every_setting_is_listed_with_its_default():
