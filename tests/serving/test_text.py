@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 import inferd
 import small_models
 import text_models
+from inferd.inputs.tokens import read_texts
 from text_models import LIMIT, encoder, folder, outputs, vectors, words
 from traffic import traffic
 
@@ -257,3 +258,21 @@ def test_the_results_are_those_of_sentence_transformers(
 
     found = client.rerank(name, REAL[-2], REAL) if reranks else client.embed(name, REAL)
     assert np.abs(found - expected).max() < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "pairs", "expected"),
+    [
+        ("a.txt", '"Hi," he said \r\n\r\na\tb', False, ['"Hi," he said', "a\tb"]),
+        ("a.TSV", 'q\t"A ""drink""\nmore"\t\n\t\n', True, [("q", 'A "drink"\nmore')]),
+        ("a.tsv", "Title\t\nq\td", True, "line 1: write a query"),
+        ("a.tsv", "a\nb\tc", False, "line 2: keep one column"),
+    ],
+)
+def test_a_file_of_texts_is_read_as_it_was_meant(tmp_path, file, content, pairs, expected):
+    (path := tmp_path / file).write_bytes(content.encode())
+    if isinstance(expected, list):
+        assert read_texts(path, pairs=pairs) == expected
+    else:
+        with pytest.raises(inferd.InvalidArgument, match=expected):
+            read_texts(path, pairs=pairs)

@@ -1,6 +1,7 @@
 """A text model's inputs, from tokens; and the texts of a file."""
 
-import re
+import csv
+import io
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -37,22 +38,31 @@ def feed_of(
 
 
 def read_texts(path: Path, *, pairs: bool) -> list[str] | list[tuple[str, str]]:
-    """A text on each line or, with `pairs`, a query, a tab and a document. Blank lines are left."""
+    """A text on each line or, with `pairs`, a query, a tab and a document. Blank lines are skipped.
+
+    In a .tsv file, a cell may be quoted as a spreadsheet quotes it.
+    """
     try:
-        lines = re.split(r"\r\n|\r|\n", decode_text(path.read_bytes()))
+        text = decode_text(path.read_bytes())
     except OSError as error:
         raise InvalidArgument(f"cannot read {path}: {error.strerror}") from None
     except UnicodeError:
         raise InvalidArgument(f"{path} is not in UTF-8; save it again as that") from None
-    texts = {number: line for number, line in enumerate(lines, start=1) if line.strip()}
-    if not texts:
-        raise InvalidArgument(f"{path} has no text")
-    if any("\0" in line for line in texts.values()):
+    if "\0" in text:
         raise InvalidArgument(f"{path} has zero bytes, as UTF-16 does; save it again as UTF-8")
-    if not pairs:
-        return list(texts.values())
-    if lacking := [number for number, line in texts.items() if "\t" not in line]:
-        raise InvalidArgument(
-            f"{path}, line {lacking[0]}: a reranker's line is a query, a tab and a document"
-        )
-    return [line.partition("\t")[::2] for line in texts.values()]
+    is_table, rows = path.suffix.lower() == ".tsv", list[list[str]]()
+    quoting = csv.QUOTE_MINIMAL if is_table else csv.QUOTE_NONE
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter="\t", quoting=quoting, strict=True)
+    try:
+        for row in reader:
+            cells = [cell.strip() for cell in (row if pairs or is_table else ["\t".join(row)])]
+            if len(cells := list(filter(None, cells))) not in (0, 1 + pairs):
+                raise csv.Error(
+                    "write a query, a tab and a document" if pairs else "keep one column"
+                )
+            rows += [cells] if cells else []
+    except csv.Error as error:
+        raise InvalidArgument(f"{path}, line {reader.line_num}: {error}") from None
+    if not rows:
+        raise InvalidArgument(f"{path} has no text")
+    return [(row[0], row[1]) for row in rows] if pairs else [row[0] for row in rows]
