@@ -14,7 +14,7 @@ import inferd
 from workloads import as_model
 
 MINUTES = 1400
-"""Nearly the day that a daemon keeps, so that no row expires during the benchmark."""
+"""About a day, so that no row expires during the benchmark."""
 
 
 def model(path: Path, layers: int, seed: int = 0) -> Path:

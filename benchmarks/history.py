@@ -1,4 +1,4 @@
-"""Measure what the always-on history costs a call, against the last commit that had none.
+"""Measure what the always-on history costs a call, against a commit that kept only latencies.
 
 Two daemons can differ for good by where their memory lies, so several pairs are started. Within a
 pair they take short turns, and the same client code calls both. Exits with status 1 unless every
@@ -6,8 +6,6 @@ target is met.
 """
 
 import os
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -23,6 +21,7 @@ import inferd
 import workloads
 from failures import run
 from paired import Change
+from peer_envs import check_out
 from scorecard import Figure, Section, announce, score
 
 WITHOUT = "2f48fa6"
@@ -32,16 +31,11 @@ TURN_SECONDS = 0.05
 def measure(quick: bool) -> Iterator[Section]:
     pairs = 2 if quick else 10
     with tempfile.TemporaryDirectory(prefix="inferd-bench-") as folder:
-        root = Path(__file__).parent.parent
-        archive = subprocess.check_output(
-            ["git", "-C", root, "archive", WITHOUT, "client", "daemon"]
-        )
-        subprocess.run(["tar", "-xC", folder], input=archive, check=True)
-        subprocess.run([sys.executable, "-m", "compileall", "-q", folder], check=True)
+        old_code = check_out(WITHOUT, folder)
 
         announce("a tiny call")
         tiny = workloads.relu(Path(folder))
-        times = [_pair(tiny, folder, 1 if quick else 6, n) for n in range(pairs)]
+        times = [_pair(tiny, old_code, 1 if quick else 6, n) for n in range(pairs)]
         added = _interval([(new - old) * 1e6 for new, old in times])
         text = f"{added.value:+.2f} µs ({added.low:+.2f} to {added.high:+.2f})"
         without = fmean(old for _, old in times) * 1e6
@@ -54,7 +48,7 @@ def measure(quick: bool) -> Iterator[Section]:
         )
 
         announce("MiniLM")
-        times = [_pair(workloads.minilm(), folder, 1 if quick else 16, n) for n in range(pairs)]
+        times = [_pair(workloads.minilm(), old_code, 1 if quick else 16, n) for n in range(pairs)]
         change = _interval([old / new - 1 for new, old in times])
         figure = Figure(
             "its change", change.value, str(change), "-1%", change.within(-0.01, np.inf)
@@ -62,9 +56,11 @@ def measure(quick: bool) -> Iterator[Section]:
         yield Section("MiniLM's throughput, with one caller", [figure])
 
 
-def _pair(work: workloads.Workload, old_source: str, seconds: float, number: int) -> list[float]:
+def _pair(
+    work: workloads.Workload, old_code: dict[str, str], seconds: float, number: int
+) -> list[float]:
     """The mean seconds of a call, with the history and without. A mean feels the summing too."""
-    variables = [{}, {"PYTHONPATH": f"{old_source}/client:{old_source}/daemon"}]
+    variables = [{}, old_code]
     with ExitStack() as stack:
         calls = {}
         for side in (0, 1) if number % 2 else (1, 0):

@@ -21,6 +21,7 @@ import workloads
 from contenders import MODEL
 from failures import run
 from inferd.units import format_duration, format_size
+from peer_envs import check_out
 from scorecard import Figure, Section, announce, at_most, bounded, met_if, score
 from servers import inferd_server
 
@@ -73,12 +74,8 @@ def script(model: Path, rounds: int) -> Section:
 def idle(folder: str) -> Section:
     """One at a time, or each would have a share of the other's libraries."""
     announce("idle daemons")
-    root = Path(__file__).parent.parent
-    archive = subprocess.check_output(["git", "-C", root, "archive", RELEASE, "client", "daemon"])
-    subprocess.run(["tar", "-xC", folder], input=archive, check=True)
-    subprocess.run([sys.executable, "-m", "compileall", "-q", folder], check=True)
     sizes = []
-    for variables in ({}, {"PYTHONPATH": f"{folder}/client:{folder}/daemon"}):
+    for variables in ({}, check_out(RELEASE, folder)):
         with mock.patch.dict(os.environ, variables), inferd.embedded() as client:
             time.sleep(1)
             sizes.append(footprint.pss(client.status().pid))

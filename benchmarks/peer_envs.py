@@ -37,6 +37,15 @@ def kserve_python() -> Path:
     return _environment("kserve", lambda: sys.executable)
 
 
+def check_out(commit: str, folder: str) -> dict[str, str]:
+    """Put an earlier inferd in a folder, and give the variables with which a daemon is that one."""
+    root = Path(__file__).parent.parent
+    archive = subprocess.check_output(["git", "-C", root, "archive", commit, "client", "daemon"])
+    subprocess.run(["tar", "-xC", folder], input=archive, check=True)
+    subprocess.run([sys.executable, "-m", "compileall", "-q", folder], check=True)
+    return {"PYTHONPATH": f"{folder}/client:{folder}/daemon"}
+
+
 def _environment(peer: str, find_python: Callable[[], str]) -> Path:
     """Its interpreter. Installs it on first use and whenever the pins change."""
     requirements = Path(__file__).resolve().with_name(f"{peer}-requirements.txt")

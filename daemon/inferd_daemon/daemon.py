@@ -130,9 +130,9 @@ async def serve(
             notifier.update(services.status())
 
         async def stop_when_idle() -> None:
-            await on_demand.wait_until_idle(
+            await tasks.wait_until_idle(
                 lambda: services.settings.idle_timeout,
-                lambda: None if server.is_working else services.work_done(),
+                lambda: None if server.activity.is_working else services.work_done(),
             )
             stop.set()
 

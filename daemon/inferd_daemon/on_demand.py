@@ -4,15 +4,13 @@ It uses the user's socket and state, leaves when it is idle, and makes way for o
 starts.
 """
 
-import asyncio
 import fcntl
 import os
 import resource
 import signal
 import socket
-import struct
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -23,6 +21,7 @@ from inferd.errors import FailedPrecondition
 from inferd.files import replacing
 from inferd.transport import addresses, on_demand
 from inferd.transport.addresses import UnixAddress
+from inferd_daemon import procfs
 from inferd_daemon.config import loading
 from inferd_daemon.config.settings import Settings
 from inferd_daemon.logs import log
@@ -30,11 +29,11 @@ from inferd_daemon.logs import log
 _DEFAULTS = {"idle_timeout": "1h", "log_level": "warning"}
 _RETENTION = (
     *("keep_versions", "job_retention", "trace_retention", "trace_store_size"),
-    *("history_retention", "cache_size", "shared_retention", "shared_store_size"),
+    *("history_retention", "history_size", "cache_size", "shared_retention", "shared_store_size"),
 )
 _RETENTION_FILE, _LOCK_FILE = "retention.json", "on-demand.lock"
 _LEAVING_SECONDS = 120
-_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.05, 60.0
+_POLL_SECONDS = 0.05
 
 
 def lift_limits() -> None:
@@ -95,26 +94,13 @@ def displacing(settings: Settings) -> Iterator[None]:
         yield
 
 
-async def wait_until_idle(timeout: Callable[[], float], work: Callable[[], object]) -> None:
-    """`work` gives a value that changes with each piece of work, or None while one goes on."""
-    last, since = work(), time.monotonic()
-    while True:
-        await asyncio.sleep(min(timeout() / 8, _LONGEST_POLL_SECONDS) or _LONGEST_POLL_SECONDS)
-        if not timeout() or (now := work()) is None or last != (last := now):
-            since = time.monotonic()
-        elif time.monotonic() - since >= timeout():
-            log.info("idle for too long", seconds=timeout())
-            return
-
-
 def _stop_holder(lock: IO[bytes], path: Path) -> None:
     if _try_lock(lock):
         return
     log.info("taking over from a daemon that a program started")
     with suppress(OSError), socket.socket(socket.AF_UNIX) as peer:  # It may be leaving already.
         peer.connect(str(path))
-        credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i"))
-        if pid := struct.unpack("3i", credentials)[0]:  # 0 in another container.
+        if pid := procfs.peer(peer)[0]:
             os.kill(pid, signal.SIGTERM)
     give_up = time.monotonic() + _LEAVING_SECONDS
     while not _try_lock(lock) and time.monotonic() < give_up:

@@ -2,6 +2,8 @@
 
 import pwd
 import re
+import socket
+import struct
 from contextlib import suppress
 from pathlib import Path, PurePath
 
@@ -9,6 +11,13 @@ from inferd.names import printable
 
 _LONGEST_NAME = 64
 _PYTHON = re.compile(r"(python|pypy)[\d.]*t?")
+
+
+def peer(connection: socket.socket) -> tuple[int, int]:
+    """The pid and the uid at a Unix socket's other end. The pid is 0 in another container."""
+    data = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i"))
+    pid, uid, _ = struct.unpack("3i", data)
+    return pid, uid
 
 
 def program_name(pid: int) -> str:

@@ -159,3 +159,9 @@ def test_a_folders_ort_file_is_found_if_it_has_no_onnx_file(tmp_path):
     assert [file.name for file in files_of(folder)] == ["net.ort"]
     (folder / "net.onnx").write_bytes(small_models.relu())
     assert [file.name for file in files_of(folder)] == ["net.onnx"]
+
+
+def test_a_sentence_transformer_without_onnx_is_told_the_export_that_keeps_its_pooling(tmp_path):
+    (tmp_path / "modules.json").touch()
+    with pytest.raises(inferd.NotFound, match='backend="onnx"'):
+        sources.resolve(tmp_path)

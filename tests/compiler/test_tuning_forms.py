@@ -169,8 +169,8 @@ def test_agreement_counts_top_classes_and_the_rows_of_one_call_count_singly(clie
 @pytest.mark.parametrize(
     ("source", "arguments", "says"),
     [
-        (mlp(), {"inputs": FEEDS[:19]}, "at least 20 different real inputs, and these are 19"),
-        (mlp(), {"inputs": FEEDS[:2] * 20}, "and these are 2;"),
+        (mlp(), {"inputs": FEEDS[:19]}, "at least 20 different real inputs, and you gave 19"),
+        (mlp(), {"inputs": FEEDS[:2] * 20}, "and you gave 2;"),
         (mlp(), {"inputs": [*FEEDS, {"z": [1]}]}, "call 25 of 25: .* no input 'z'"),
         (mlp(), {"inputs": []}, "at least one call"),
         (mlp(), {"min_cosine": 98}, "at most 1, such as 0.98"),

@@ -29,7 +29,7 @@ X = {"x": np.ones((1, 4), np.float32)}
 FOR_EVERYONE = {
     *("Check", "Watch", "ServerReflectionInfo", "GetStatus", "GetModel", "ListModels"),
     *("Infer", "StreamInfer", "SubmitJob", "StreamJobs", "GetJob", "ListJobs", "WaitJob"),
-    *("GetJobResult", "CancelJob", "RemoveJobs", "RunSession"),
+    *("GetJobResult", "CancelJob", "RemoveJobs", "RunSession", "Embed", "Rerank"),
     *("ServerLive", "ServerReady", "ServerMetadata", "RepositoryIndex", "ModelStatistics"),
     *("ModelReady", "ModelMetadata", "ModelConfig", "ModelInfer", "ModelStreamInfer"),
 }

@@ -8,12 +8,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 import inferd
 import small_models
 import text_models
 from inferd.inputs.tokens import read_texts
+from inferd.types import TextModel
+from inferd_daemon.text.tokenizing import TextTokenizer
 from text_models import LIMIT, encoder, folder, outputs, vectors, words
 from traffic import traffic
 
@@ -203,10 +205,7 @@ def test_text_calls_are_traced_and_a_file_of_texts_tunes(letters, daemon, client
     (texts := tmp_path / "texts.txt").write_text("\r\n".join(TEXTS), "utf-16")
     words = "--inputs", texts, "--dry-run", "--duration", "10ms", "--budget", "10ms"
     assert daemon.ctl_json("model", "tune", "letters", *words)["inputs"] == 9
-    assert (
-        "line 2: a reranker's line"
-        in daemon.ctl("model", "tune", "ranker", *words, status=1).stderr
-    )
+    assert "line 2: write a query" in daemon.ctl("model", "tune", "ranker", *words, status=1).stderr
 
 
 def test_a_whole_repository_is_loaded_from_the_hub(client, name, minilm, download):
@@ -276,3 +275,17 @@ def test_a_file_of_texts_is_read_as_it_was_meant(tmp_path, file, content, pairs,
     else:
         with pytest.raises(inferd.InvalidArgument, match=expected):
             read_texts(path, pairs=pairs)
+
+
+@pytest.mark.parametrize("keeps_end", [False, True])
+@pytest.mark.parametrize("length", [5000, 5001, 5002])
+def test_a_long_word_is_split_as_in_the_whole_text(tmp_path, length, keeps_end):
+    whole = Tokenizer(models.Unigram([("?", 0), ("x", -1), ("xx", -1), ("xxx", -1)], 0))
+    whole.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    whole.save(str(path := tmp_path / "tokenizer.json"))
+    model = TextModel(task="embed", max_tokens=8, keeps_end=keeps_end)
+    ids = whole.encode(text := " ".join(["x" * length] * 3)).ids
+
+    (row,) = TextTokenizer(path, model).texts([text])
+
+    assert (row.ids, row.is_truncated) == (ids[-8:] if keeps_end else ids[:8], True)

@@ -88,3 +88,30 @@ def test_rerank_takes_objects_and_a_limit_for_each_document(url, client):
     (result,) = web.request(f"{url}/v1/rerank", asked | {"max_tokens_per_doc": 4}).json["results"]
     assert (result["document"], result["truncated"]) == (documents[0], True)
     assert result["relevance_score"] == pytest.approx(client.rerank("scores", "a", [words(4)])[0])
+
+
+MANY = [[]] * 500_002
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "status"),
+    [
+        ("/v1/embeddings", {"input": MANY}, 413),
+        ("/v2/rerank", {"query": "q", "documents": MANY}, 413),
+        ("/v2/rerank", {"query": "q", "documents": [{"t": "a"}], "rank_fields": ["t"] * 33}, 400),
+        ("/v2/repository/index", {"parameters": {"a": MANY}}, 413),
+        (
+            "/v2/models/scores/infer",
+            {"inputs": [{"name": "x", "datatype": "BYTES", "shape": [1], "data": MANY}]},
+            413,
+        ),
+    ],
+)
+def test_json_that_would_take_far_more_memory_than_its_size_is_refused(url, path, body, status):
+    assert web.request(url + path, {"model": "scores", **body}).status == status
+
+
+def test_long_texts_that_are_tokenized_in_slices_keep_their_order(api):
+    texts = [words(3, n) + " " * 90_000 for n in range(7)]
+    found = [each.embedding for each in api.embeddings.create(model="vectors", input=texts).data]
+    np.testing.assert_allclose(found, vectors(encoder(), texts), atol=1e-6)

@@ -15,7 +15,6 @@ import trustme
 import yaml
 
 import inferd
-import text_models
 import web
 from harness import BIN, environment, wait_until
 from inferd.transport import grpc_connections
@@ -73,7 +72,7 @@ def test_a_missing_system_daemon_is_to_be_started_by_systemctl(tmp_path, monkeyp
 
 
 def test_the_kubernetes_manifest_starts_a_daemon_that_passes_its_probes(
-    start_daemon, tmp_path, optional
+    start_daemon, tmp_path, optional, minilm, shared_cache
 ):
     """Its config, secrets and probes are real. The addresses and the model are this test's."""
     settings, deployment, _ = yaml.safe_load_all((DEPLOY / "kubernetes.yaml").read_text())
@@ -90,8 +89,7 @@ def test_the_kubernetes_manifest_starts_a_daemon_that_passes_its_probes(
     ports = {each["name"]: each["containerPort"] for each in container["ports"]}
     assert (read.listen[1], read.http) == tuple(f"0.0.0.0:{ports[n]}" for n in ("grpc", "https"))
 
-    text = text.replace("hf://Xenova/all-MiniLM-L6-v2", str(text_models.folder(tmp_path / "m")))
-    daemon = start_daemon(config=text, http="127.0.0.1:0")
+    daemon = start_daemon(config=text, cache_dir=shared_cache, http="127.0.0.1:0")
 
     for probe in ("startupProbe", "livenessProbe", "readinessProbe"):
         path = container[probe]["httpGet"]["path"]

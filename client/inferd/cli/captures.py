@@ -21,7 +21,7 @@ def runs(capture: Capture) -> str:
 def recordings(daemon: Status) -> list[str]:
     return [
         f"{each.id} of {scope(each)}: {runs(each)} in {output.since(each.start_time)}"
-        for each in daemon.captures or filter(None, [daemon.capture])
+        for each in daemon.captures
     ]
 
 

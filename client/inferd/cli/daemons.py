@@ -1,12 +1,12 @@
 """Connecting for a command that can fall back on a private daemon."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from inferd.client.blocking import Client, connect
 from inferd.client.embedding import embedded
 from inferd.errors import Unavailable
+from inferd.transport import addresses
 
 
 @contextmanager
@@ -15,7 +15,7 @@ def running_or_private(address: str | None) -> Iterator[Client]:
     try:
         opened = connect(address)
     except Unavailable:
-        if address or os.environ.get("INFERD_ADDRESS"):
+        if addresses.named(address):
             raise
         with embedded() as client:
             yield client

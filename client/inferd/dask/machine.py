@@ -18,8 +18,8 @@ from typing import TextIO, TypeVar
 from inferd.client.blocking import Client, connect
 from inferd.client.embedding import embedded
 from inferd.dask.payload import ModelPayload
-from inferd.errors import Error, FailedPrecondition, NotFound, Unavailable
-from inferd.transport import addresses
+from inferd.errors import Error, NotFound, Unavailable
+from inferd.transport import addresses, on_demand
 from inferd.types import Model
 
 T = TypeVar("T")
@@ -107,7 +107,7 @@ def _find(lock_file: TextIO) -> Client | None:
     try:
         return connect()
     except Unavailable:
-        if os.environ.get("INFERD_ADDRESS"):
+        if addresses.named():
             raise
     with suppress(Unavailable):
         return connect(shared, reconnect_timeout=0) if (shared := lock_file.read()) else None
@@ -131,11 +131,8 @@ def _lacks(client: Client, model: Model) -> bool:
 
 
 def _lock_path(payload: ModelPayload) -> Path:
-    (folder := addresses.user_socket().parent).mkdir(0o750, parents=True, exist_ok=True)
-    if not addresses.is_own(folder):
-        raise FailedPrecondition(f"{folder} belongs to another user; set XDG_RUNTIME_DIR")
     settings = hashlib.sha256(repr(sorted(payload.settings.items())).encode()).hexdigest()[:12]
-    return folder / f"dask-{settings}.lock"
+    return on_demand.folder() / f"dask-{settings}.lock"
 
 
 @contextmanager

@@ -65,7 +65,7 @@ class Daemon:
         shown = credentials.find(address, None, None)
         self.channel = Channel(address, shown, waiter, _PAUSE_SECONDS)
         finish(self.channel.open())
-        self.calls, self.named = InferenceCalls(self.channel), _named()
+        self.calls, self.named = InferenceCalls(self.channel), addresses.named()
 
 
 _last: Daemon | None = None
@@ -75,7 +75,7 @@ _finding = threading.Lock()
 def attempt(work: Callable[[Daemon], T]) -> T:
     """Do some work with the daemon. One that has gone is waited for, or started again."""
     global _last
-    daemon = _last if _last and _last.named == _named() else None
+    daemon = _last if _last and _last.named == addresses.named() else None
     give_up = time.monotonic() + (_RETURN_SECONDS if daemon else 0)
     while True:
         try:
@@ -97,10 +97,6 @@ def devices() -> list[str]:
     return [engine.device for engine in answer.status.engines]
 
 
-def _named() -> str:
-    return os.environ.get("INFERD_ADDRESS", "")
-
-
 def _own_address() -> UnixAddress:
     return UnixAddress(addresses.user_socket())
 
@@ -110,7 +106,7 @@ def _find() -> Daemon:
     with _finding:
         try:
             address = addresses.find(None)
-            if _named():
+            if addresses.named():
                 _last = Daemon(address)
                 return _last
             if isinstance(address, UnixAddress) and address.probe():
@@ -130,8 +126,8 @@ def _start(address: UnixAddress) -> None:
             return
         if limit := _lasting_limit():
             raise Unavailable(
-                f"no daemon answers, and one that this process started would keep its {limit} "
-                "for other programs too; start one with `inferd`"
+                f"no daemon is running, and none was started, since it would inherit this "
+                f"process's {limit}; start one with `inferd`"
             )
         with no_fork:  # A child's copy of the far end would hide the daemon's death.
             ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)

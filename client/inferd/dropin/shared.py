@@ -22,6 +22,7 @@ from inferd.dropin.runtime import Unshareable, as_onnxruntime_raises
 from inferd.forks import late_import
 from inferd.names import printable
 from inferd.sources import LocalFile, Source
+from inferd.transport import addresses
 from inferd.transport.waiting import finish
 from inferd.types import Model, ModelOptions
 from inferd.v1 import models_pb2
@@ -63,7 +64,7 @@ class SharedModel:
     @classmethod
     def of(cls, source: Source, options: ModelOptions, *, is_bytes: bool) -> "SharedModel":
         identity = [each.file for each in source.files], options, is_bytes, recording.has_seed
-        key = msgspec.json.encode([identity, os.environ.get("INFERD_ADDRESS")], order="sorted")
+        key = msgspec.json.encode([identity, addresses.named()], order="sorted")
         if not (shared := _held.get(key)):
             shared = _held[key] = cls(source, options, is_bytes=is_bytes)
         _linger(shared)

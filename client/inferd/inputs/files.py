@@ -60,15 +60,19 @@ def read_inputs(path: Path, specs: Sequence[ValueSpec]) -> dict[str, Any]:
         return {spec.name: _one(data, format_, spec)}
 
 
+def files_in(folder: Path, but: Path | None = None) -> tuple[list[Path], int]:
+    """The input files below a folder, and the number of others. Hidden ones and `but` are left."""
+    found = (p for p in folder.rglob("*") if p.is_file() and not (but and p.is_relative_to(but)))
+    visible = sorted(p for p in found if not any(n[0] == "." for n in p.relative_to(folder).parts))
+    if not (files := [path for path in visible if path.suffix.lower() in INPUT_SUFFIXES]):
+        raise NotFound(f"{folder} has no file that ends in {', '.join(INPUT_SUFFIXES)}")
+    return files, len(visible) - len(files)
+
+
 def calls_in(folder: Path) -> list[Path]:
     """What `read_inputs` reads one call from: each file of a folder, or each set of test data."""
-    found = sorted(path for path in folder.rglob("*") if path.is_file())
-    visible = [p for p in found if not any(n[0] == "." for n in p.relative_to(folder).parts)]
-    sets = {path.parent for path in visible if path.name == "input_0.pb"}
-    files = [p for p in visible if p.suffix.lower() in INPUT_SUFFIXES]
-    if not files:
-        raise NotFound(f"{folder} has no file that ends in {', '.join(INPUT_SUFFIXES)}")
-    return sorted(sets) or files
+    files, _ = files_in(folder)
+    return sorted({path.parent for path in files if path.name == "input_0.pb"}) or files
 
 
 @contextmanager

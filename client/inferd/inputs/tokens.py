@@ -51,7 +51,7 @@ def read_texts(path: Path, *, pairs: bool) -> list[str] | list[tuple[str, str]]:
     if "\0" in text:
         raise InvalidArgument(f"{path} has zero bytes, as UTF-16 does; save it again as UTF-8")
     is_table, rows = path.suffix.lower() == ".tsv", list[list[str]]()
-    quoting = csv.QUOTE_MINIMAL if is_table else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if is_table else csv.QUOTE_NONE
     reader = csv.reader(io.StringIO(text, newline=""), delimiter="\t", quoting=quoting, strict=True)
     try:
         for row in reader:

@@ -86,7 +86,7 @@ def resolve(source: ModelSource) -> Source:
         raise InvalidArgument(
             f"a model is a path, hf://OWNER/REPO/FILE or bytes, not {type(source).__name__}"
         )
-    text = os.fspath(source)
+    text = str(os.fspath(source))
     if text.startswith(hub.SCHEME):
         return _from_hub(text)
     if "://" in text or "\0" in text or not text:
@@ -173,6 +173,11 @@ def _choose(place: str, files: list[str]) -> str:
             return candidates[0]
     if found:
         raise InvalidArgument(f"{place} holds several models; name one of {', '.join(found)}")
+    if "modules.json" in files:  # Optimum's export would lose its pooling and its length limit.
+        raise NotFound(
+            f"there is no .onnx file in {place}; export it with sentence-transformers[onnx], as "
+            '`SentenceTransformer(NAME, backend="onnx").save(FOLDER)`, and load that folder'
+        )
     for foreign in _FOREIGN:
         if other := [name for suffix in foreign.suffixes for name in ending_in(suffix)]:
             raise NotFound(

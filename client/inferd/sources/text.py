@@ -29,7 +29,10 @@ _POOLINGS: dict[str, Pooling] = {
 }
 """By their names in sentence-transformers: as a mode, and after `pooling_mode_` as a switch."""
 _TENSORS = "to serve it for tensors only, name its .onnx file"
-_ASK = "its files do not say how to pool its tokens; load it with --pooling mean, cls or last"
+_ASK = (
+    "its files do not say how to pool its tokens; load it with --pooling mean, cls or last, or as "
+    "a folder that sentence-transformers saved"
+)
 
 
 class _Module(Struct):

@@ -85,9 +85,14 @@ def split(text: str) -> list[str]:
         raise
 
 
+def named(address: str | None = None) -> str:
+    """The address that the user gave, or else put in the environment. It may be empty."""
+    return address or os.environ.get("INFERD_ADDRESS", "")
+
+
 def fleet(address: str | None) -> list[str]:
     """Those that the argument or else `INFERD_ADDRESS` names, if there are several."""
-    found = split(chosen) if (chosen := address or os.environ.get("INFERD_ADDRESS")) else []
+    found = split(chosen) if (chosen := named(address)) else []
     return found if len(found) > 1 else []
 
 
@@ -116,7 +121,7 @@ def is_own(folder: Path) -> bool:
 
 def find(address: str | None) -> Address:
     """The given address, else `INFERD_ADDRESS`, else the user's socket, else the system's."""
-    if chosen := address or os.environ.get("INFERD_ADDRESS"):
+    if chosen := named(address):
         first, *others = split(chosen) if isinstance(chosen, str) else [chosen]
         if others:
             raise InvalidArgument(

@@ -23,7 +23,7 @@ def folder() -> Path:
     path = addresses.user_socket().parent
     path.mkdir(0o750, parents=True, exist_ok=True)
     if not addresses.is_own(path):
-        raise FailedPrecondition(f"{path} belongs to another user; choose a --listen address")
+        raise FailedPrecondition(f"{path} belongs to another user; set XDG_RUNTIME_DIR to your own")
     return path
 
 

@@ -10,7 +10,7 @@ from inferd.transport.connections import LaneBroke, LaneConnection
 from inferd.transport.pool import Pool
 from inferd.wire.frames import PRIORITIES, Answer, Request, Step
 from inferd_daemon.ipc.commands import Admit
-from inferd_daemon.ipc.limits import Room, affordable_lanes
+from inferd_daemon.ipc.limits import InputBudget, affordable_lanes
 from inferd_daemon.supervisor.engine import Engine
 
 _QUEUES, _SPARE_CALLS = 4, 96
@@ -65,7 +65,7 @@ class Lanes:
 
     def __init__(self, max_queue: int, max_request_size: int) -> None:
         self.max_queue, self.waiter = max_queue, AsyncioWaiter()
-        self._room = Room(max_request_size)
+        self._room = InputBudget(max_request_size)
         self._calls = [0] * len(PRIORITIES)
         size = max(affordable_lanes() // 2, 1)
         self._pools = [Pool[DaemonLane](self.waiter, size) for _ in ("small", "large")]

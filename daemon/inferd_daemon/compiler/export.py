@@ -11,8 +11,6 @@ from inferd_daemon.ipc.children import OnStage
 from inferd_daemon.ipc.tasks import Export
 from inferd_daemon.runtime import loading
 
-_NOTHING_EXTERNAL = 1 << 62
-
 
 def export(task: Export, on_stage: OnStage) -> list[str]:
     """Write the files, prove that they load, and give the names of the side files."""
@@ -23,7 +21,9 @@ def export(task: Export, on_stage: OnStage) -> list[str]:
     interface = Interface.of(original, recipe.options)
     del original  # Its weights may take gigabytes.
     # With no threshold at all, onnxruntime would go on pointing at the source's external data.
-    threshold = _NOTHING_EXTERNAL if task.external_threshold is None else task.external_threshold
+    threshold = (
+        saving.NOTHING_EXTERNAL if task.external_threshold is None else task.external_threshold
+    )
     try:
         on_stage("compiling")
         if recipe.provider.compiles:

@@ -18,6 +18,9 @@ _PREFIX = "session.optimized_model_external_initializers_"
 RECORD_ASSIGNMENT = "session.record_ep_graph_assignment_info"
 _CPU = "CPUExecutionProvider"
 
+NOTHING_EXTERNAL = 1 << 62
+"""A threshold for external data that no initializer reaches."""
+
 
 def save_optimized(
     source: Source, recipe: Recipe, path: Path, external_threshold: int | None, *, prepack: bool
@@ -99,17 +102,17 @@ def _rename(graph: GraphProto, names: dict[str, str]) -> None:
 
     for node in nodes(graph.node):
         node.input[:], node.output[:] = map(renamed, node.input), map(renamed, node.output)
-    _drop_values(graph.value_info, names)
+    drop_values(graph.value_info, names)
 
 
 def _drop_stale_inputs(graph: GraphProto, interface: Interface) -> None:
     """Before IR version 4 each weight is listed as an input, and stays so if it is merged away."""
     used = {spec.name for spec in interface.inputs} | layers.weights(graph)
     used.update(name for node in graph.node for name in layers.reads(node))
-    _drop_values(graph.input, {value.name for value in graph.input} - used)
+    drop_values(graph.input, {value.name for value in graph.input} - used)
 
 
-def _drop_values(values: MutableSequence[ValueInfoProto], names: Container[str]) -> None:
+def drop_values(values: MutableSequence[ValueInfoProto], names: Container[str]) -> None:
     """Delete by position, since `remove` compares a value with every one before it."""
     for index in reversed(range(len(values))):
         if values[index].name in names:

@@ -3,7 +3,6 @@
 import os
 import select
 import socket
-import struct
 import threading
 import time
 from collections.abc import Callable
@@ -20,7 +19,6 @@ from inferd_daemon.runtime.calls import Caller
 
 _TICKET_SECONDS = 30.0
 _HANDSHAKE_SECONDS = 10.0
-_CREDENTIALS = struct.Struct("3i")
 
 
 class LaneCaller(Caller):
@@ -135,7 +133,6 @@ class Admission:
 
 def _peer(sock: socket.socket) -> tuple[str, str]:
     """The process and the program. A process in another namespace has no pid here."""
-    credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    pid, uid, _ = _CREDENTIALS.unpack(credentials)
+    pid, uid = procfs.peer(sock)
     process = f"{procfs.program_name(pid) or 'unknown'} ({pid})" if pid else ""
     return process, procfs.describe(pid, uid)

@@ -138,7 +138,7 @@ class Journal(Observer):
 
     def _read_machine(self, engine: Engine, pid: int, has_calls: bool) -> Readings:
         if (meter := self._meters.get(engine.device)) and meter.pid == pid:
-            return meter.read({pid}, has_calls=has_calls)
+            return meter.read(has_calls=has_calls)
         self._meters[engine.device] = Meter(pid, gpu.uuid if (gpu := engine.hello.gpu) else "")
         return Readings()
 

@@ -4,7 +4,6 @@ import os
 import re
 import time
 from collections import defaultdict
-from collections.abc import Container
 from contextlib import suppress
 from heapq import nlargest
 from pathlib import Path
@@ -40,7 +39,7 @@ class Meter:
         self._before = self._counters()
         self._processes: dict[int, float] | None = None
 
-    def read(self, own_pids: Container[int], *, has_calls: bool) -> Readings:
+    def read(self, *, has_calls: bool) -> Readings:
         """It may block, for seconds if a GPU is failing. A process that is gone gives nothing."""
         before, self._before = self._before, (now := self._counters())
         seconds = now.time - before.time
@@ -63,10 +62,10 @@ class Meter:
             stolen=stolen,
             processes=self._busiest_processes(is_short),
         )
-        return self._with_gpu(readings, own_pids) if self._gpu_uuid and has_calls else readings
+        return self._with_gpu(readings) if self._gpu_uuid and has_calls else readings
 
-    def _with_gpu(self, readings: Readings, own_pids: Container[int]) -> Readings:
-        if (gpu := nvml.read(self._gpu_uuid, own_pids)).problem:
+    def _with_gpu(self, readings: Readings) -> Readings:
+        if (gpu := nvml.read(self._gpu_uuid, {self.pid})).problem:
             return readings
         seconds, others = readings.seconds, (each.name or "unknown" for each in gpu.other_processes)
         return replace(

@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from msgspec import Struct
 from msgspec.structs import replace
 
-from inferd.analysis.history.record import Calls, Step, check_step, percentiles, total
+from inferd.analysis.history.record import Calls, Step, check_step, percentiles, period_start, total
 from inferd.errors import ResourceExhausted
 from inferd.types import History, Incident, Period
 from inferd_daemon.history.journal import Journal
@@ -73,7 +73,7 @@ async def _read(journal: Journal, query: Query, length: float) -> History | None
 
     def add(steps: Iterable[Step]) -> None:
         for step in steps:
-            start = (step.start + 1e-3) // length * length
+            start = period_start(step.start, length)
             sums.setdefault((start, step.model, step.version), _Sums()).add(step)
 
     def periods() -> tuple[Period, ...]:

@@ -25,7 +25,7 @@ _LARGEST_CALLS, _LEAST_ROOM = 4, 1 << 30
 """The inputs of all the calls under way may take as much as so many calls, or so many bytes."""
 
 
-class Room:
+class InputBudget:
     """The memory for the inputs of the calls that are under way in the daemon."""
 
     def __init__(self, max_request_size: int) -> None:

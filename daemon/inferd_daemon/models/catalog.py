@@ -141,14 +141,16 @@ class Catalog:
     def check_programs(self, name: str, programs: Sequence[str], changes_answers: bool) -> None:
         """A change to a shared model's answers is only for the programs that it names."""
         if programs and not self.registration(name).shared:
-            raise InvalidArgument(f"no programs share model {name!r}, so name none")
+            raise InvalidArgument(
+                f"no programs share model {name!r} under `infer-ctl exec`; leave out --program"
+            )
         if not all(programs):
             raise InvalidArgument("a program's name cannot be empty")
         if changes_answers and self.is_shared(name) and not programs:
             users = ", ".join(self.used_by.get(name, ())) or "none since the daemon started"
             raise InvalidArgument(
-                f"programs share model {name!r} and expect exact results, so say which may get "
-                f"others, with --program NAME; those that have used it are: {users}"
+                f"this would change the outputs of model {name!r}, which programs share; name "
+                f"those that accept it, with --program NAME. Those that have used it are: {users}"
             )
 
     async def load(self, load: Load, on_stage: OnStage) -> Model:

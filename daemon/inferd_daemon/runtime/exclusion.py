@@ -14,7 +14,7 @@ _exclusive = threading.RLock()
 _changed = threading.Condition()
 _users: list[int] = []
 """The threads that use the device, once for each use. Garbage collection can nest uses."""
-_capturing = False
+_is_taken = False
 _owners: set[int] = set()
 """The thread that has the device alone, and any thread that it has lent the device to."""
 
@@ -42,7 +42,7 @@ class DeviceObject:
 def _shared() -> Iterator[None]:
     thread = threading.get_ident()
     with _changed:
-        _changed.wait_for(lambda: not _capturing or thread in _users or thread in _owners)
+        _changed.wait_for(lambda: not _is_taken or thread in _users or thread in _owners)
         _users.append(thread)
     try:
         yield
@@ -56,9 +56,9 @@ def _shared() -> Iterator[None]:
 def alone(patience: float | None = None) -> Iterator[bool]:
     """Take a CUDA device alone, and yield whether the other uses ended within so many seconds.
 
-    Only with no patience at all does it give up on a thread that has the device alone.
+    With `patience=0` it does not wait for another thread that has the device alone.
     """
-    global _capturing
+    global _is_taken
     thread = threading.get_ident()
     if thread in _owners or not _exclusive.acquire(blocking=patience != 0):
         yield thread in _owners
@@ -66,7 +66,7 @@ def alone(patience: float | None = None) -> Iterator[bool]:
     try:
         with _changed:
             _users.append(thread)
-            _capturing = True
+            _is_taken = True
             if is_alone := _changed.wait_for(lambda: _users == [thread], patience):
                 _owners.add(thread)
         yield is_alone
@@ -74,7 +74,7 @@ def alone(patience: float | None = None) -> Iterator[bool]:
         with _changed:
             _users.remove(thread)
             _owners.clear()
-            _capturing = False
+            _is_taken = False
             _changed.notify_all()
         _exclusive.release()
 

@@ -76,7 +76,7 @@ class Access:
         if self._tokens:
             raise Unauthenticated(
                 "the daemon wants a token; give it in INFERD_TOKEN, or in a file that "
-                "INFERD_TOKEN_FILE names"
+                "INFERD_TOKEN_FILE names. Other clients send `Authorization: Bearer TOKEN`"
             )
         return TRUSTED if self._settings.anonymous_admin else ANONYMOUS
 

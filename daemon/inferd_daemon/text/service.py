@@ -2,10 +2,12 @@
 
 import asyncio
 import os
+from bisect import bisect
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
+from itertools import accumulate, zip_longest
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from inferd.errors import Error, FailedPrecondition, InvalidArgument
@@ -13,7 +15,7 @@ from inferd.types import TextModel, TextTask
 from inferd.wire.frames import MAX_TEXTS, Request
 from inferd_daemon.calls.inference import Inference
 from inferd_daemon.devices.cpu import usable_cores
-from inferd_daemon.ipc.limits import Room, check_request_size
+from inferd_daemon.ipc.limits import InputBudget, check_request_size
 from inferd_daemon.models.catalog import Catalog
 from inferd_daemon.models.registry import Version
 from inferd_daemon.models.routes import Routes
@@ -26,10 +28,13 @@ if TYPE_CHECKING:
 
     from inferd_daemon.text.tokenizing import Row, TextTokenizer
 
-_Tokenize: TypeAlias = Callable[["TextTokenizer"], list["Row"]]
+_Tokenize: TypeAlias = Callable[["TextTokenizer", slice], list["Row"]]
+"""Gives the rows of some of a call's texts."""
 
 _BRIEF = 1000
 """So many characters are tokenized on the event loop, in less time than a hand-off takes."""
+_SLICE = 200_000
+"""So many are tokenized at a time, so that other calls get a turn, and a cancelled one stops."""
 _COST_OF_A_TEXT = 20
 _BYTES_PER_CHARACTER = 8
 """About what a text and its tokens take while they wait."""
@@ -54,7 +59,7 @@ class Texts:
         self._tokenizers: dict[TextModel, asyncio.Future[TextTokenizer]] = {}
         self._threads = ThreadPoolExecutor(max(usable_cores(), 2), "tokenizer")
         """Its own, so that long texts hold up no other work that needs a thread."""
-        self._room = Room(max_size)
+        self._room = InputBudget(max_size)
         self._under_way = Counter[str]()
         catalog.check_text = self._tokenizer
         catalog.on_commit.append(self._forget_unused)
@@ -62,8 +67,8 @@ class Texts:
 
     async def embed(self, call: Request, texts: Sequence[str], *, truncate: bool = True) -> Result:
         """`call` names the model and the caller. It needs no inputs."""
-        size = self._size(texts)
-        return await self._run(call, "embed", lambda each: each.texts(texts), size, truncate)
+        sizes = self._sizes(texts)
+        return await self._run(call, "embed", lambda t, some: t.texts(texts[some]), sizes, truncate)
 
     async def rerank(
         self,
@@ -74,11 +79,12 @@ class Texts:
         truncate: bool = True,
         max_tokens: int | None = None,
     ) -> Result:
-        def tokenize(tokenizer: "TextTokenizer") -> list["Row"]:
-            return tokenizer.pairs(query, documents, max_tokens)
+        def tokenize(tokenizer: "TextTokenizer", some: slice) -> list["Row"]:
+            return tokenizer.pairs(query, documents[some], max_tokens)
 
-        size = self._size(documents) + len(query)
-        return await self._run(call, "rerank", tokenize, size, truncate)
+        sizes = self._sizes(documents)
+        sizes[:1] = [size + len(query) for size in sizes[:1]]
+        return await self._run(call, "rerank", tokenize, sizes, truncate)
 
     async def tokenize(
         self, name: str, texts: Sequence[str], queries: Sequence[str]
@@ -86,26 +92,29 @@ class Texts:
         if queries and len(queries) != len(texts):
             raise InvalidArgument("give a query for every text, or for none")
 
-        def tokenize(tokenizer: "TextTokenizer") -> list["Row"]:
-            pairs = (tokenizer.pairs(q, [text])[0] for q, text in zip(queries, texts, strict=True))
-            return list(pairs) if queries else tokenizer.texts(texts)
+        def tokenize(tokenizer: "TextTokenizer", some: slice) -> list["Row"]:
+            if not queries:
+                return tokenizer.texts(texts[some])
+            pairs = zip(queries[some], texts[some], strict=True)
+            return [tokenizer.pairs(query, [text])[0] for query, text in pairs]
 
         _, text = self._current(name, "rerank" if queries else "embed")
-        return await self._tokenize(text, tokenize, self._size(texts) + self._size(queries))
+        sizes = zip_longest(self._sizes(texts), self._sizes(queries), fillvalue=0)
+        return await self._tokenize(text, tokenize, [sum(both) for both in sizes])
 
     async def _run(
-        self, call: Request, task: TextTask, tokenize: _Tokenize, size: int, truncate: bool
+        self, call: Request, task: TextTask, tokenize: _Tokenize, sizes: list[int], truncate: bool
     ) -> Result:
         """All the values come from one version: after a swap, it begins again."""
         name = call.model
         self._current(name, task)
         self._under_way[name] += 1
         try:
-            with self._room.hold(size * _BYTES_PER_CHARACTER):
+            with self._room.hold(sum(sizes) * _BYTES_PER_CHARACTER):
                 while True:
                     version, text = self._current(name, task)
                     try:
-                        rows = await self._tokenize(text, tokenize, size)
+                        rows = await self._tokenize(text, tokenize, sizes)
                         if result := await self._run_rows(call, version, text, rows, truncate):
                             return result
                     except Error:
@@ -155,17 +164,24 @@ class Texts:
             raise InvalidArgument(f"model {name!r} {_DOES[text.task]}, so it cannot {task}")
         return version, text
 
-    def _size(self, texts: Sequence[str]) -> int:
+    def _sizes(self, texts: Sequence[str]) -> list[int]:
         if len(texts) > MAX_TEXTS:
             raise InvalidArgument(f"a call takes at most {MAX_TEXTS:,} texts, not {len(texts):,}")
-        check_request_size(size := sum(map(len, texts)), self._max_size)
-        return size + _COST_OF_A_TEXT * len(texts)
+        check_request_size(sum(map(len, texts)), self._max_size)
+        return [len(text) + _COST_OF_A_TEXT for text in texts]
 
-    async def _tokenize(self, text: TextModel, tokenize: _Tokenize, size: int) -> list["Row"]:
-        tokenizer = await self._tokenizer(text)
-        if size <= _BRIEF:
-            return tokenize(tokenizer)
-        return await asyncio.get_running_loop().run_in_executor(self._threads, tokenize, tokenizer)
+    async def _tokenize(
+        self, text: TextModel, tokenize: _Tokenize, sizes: list[int]
+    ) -> list["Row"]:
+        tokenizer, loop = await self._tokenizer(text), asyncio.get_running_loop()
+        if sum(sizes) <= _BRIEF:
+            return tokenize(tokenizer, slice(None)) if sizes else []
+        rows: list[Row] = []
+        while (start := len(rows)) < len(sizes):
+            count = max(bisect(list(accumulate(sizes[start:])), _SLICE), 1)
+            some = slice(start, start + count)
+            rows += await loop.run_in_executor(self._threads, tokenize, tokenizer, some)
+        return rows
 
     async def _tokenizer(self, text: TextModel) -> "TextTokenizer":
         opening = self._tokenizers.get(text)

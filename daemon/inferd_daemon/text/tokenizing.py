@@ -16,7 +16,7 @@ _MARGIN = 64
 _LONGEST_QUERY = 200_000
 _LONGEST_READ = 1 << 20
 """Tokenizing takes a few hundred bytes of memory for each character."""
-_AT_ONCE = 64
+_LONGEST_WORD = 1 << 16
 
 
 class Row(NamedTuple):
@@ -72,24 +72,29 @@ class TextTokenizer:
 
     def _encode(self, texts: Sequence[str], needed: int) -> list[list[int]]:
         """Of a very long text, only as much is read as gives more than `needed` tokens."""
-        found: list[list[int]] = []
-        usual = (needed + _MARGIN) * _CHARACTERS_PER_TOKEN
-        for start in range(0, len(texts), _AT_ONCE):
-            some = texts[start : start + _AT_ONCE]
-            for text, ids in zip(some, self._ids(some, usual), strict=True):
-                length = usual
-                while len(text) > length and len(ids) <= needed + _MARGIN:
-                    if length > _LONGEST_READ:
-                        raise InvalidArgument(
-                            f"text {len(found)} has {length:,} characters with hardly any word"
-                        )
-                    (ids,) = self._ids([text], length := 4 * length)
-                found.append(ids)
-        return found
+        usual = (self._room + _MARGIN) * _CHARACTERS_PER_TOKEN
+        whole = self._ids([text if len(text) <= usual else "" for text in texts])
+        return [
+            ids if len(text) <= usual else self._read(text, usual, needed + _MARGIN)
+            for text, ids in zip(texts, whole, strict=True)
+        ]
 
-    def _ids(self, texts: Sequence[str], length: int) -> list[list[int]]:
-        parts = [text[-length:] if self._model.keeps_end else text[:length] for text in texts]
-        encoded = self._tokenizer.encode_batch_fast(parts, add_special_tokens=False)
+    def _read(self, text: str, length: int, needed: int) -> list[int]:
+        """It stops at a space, since a Unigram model's split of a word depends on all of it."""
+        way = -1 if self._model.keeps_end else 1
+        while length <= 4 * _LONGEST_READ:
+            ahead = (
+                text[-length - _LONGEST_WORD :][::-1] if way < 0 else text[: length + _LONGEST_WORD]
+            )
+            part = (ahead[:length] + ahead[length:].partition(" ")[0])[::way]
+            (ids,) = self._ids([part])
+            if len(part) == len(text) or len(ids) > needed:
+                return self._cut(ids, needed)
+            length *= 4
+        raise InvalidArgument(f"a text has over {_LONGEST_READ:,} characters with hardly any word")
+
+    def _ids(self, texts: list[str]) -> list[list[int]]:
+        encoded = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         return [each.ids for each in encoded]
 
     def _cut(self, ids: list[int], length: int) -> list[int]:

@@ -207,6 +207,11 @@ def shape_key(groups: Iterable[Calls]) -> Callable[[Calls], Hashable]:
     return size_class if is_vague else attrgetter("inputs")
 
 
+def period_start(start: float, length: float) -> float:
+    """That of the period which holds a step. Rounding may put a step's start a little early."""
+    return (start + 1e-3) // length * length
+
+
 def check_step(step: float, finest: float) -> None:
     multiple = step / finest
     if not (step > 0 and (step % 60 == 0 or abs(multiple - round(multiple)) < 1e-6)):

@@ -46,6 +46,14 @@ class Stretch:
     def seconds(self) -> float:
         return sum({step.start: step.seconds for step in self.steps}.values())
 
+    @property
+    def calls(self) -> int:
+        return sum(step.calls for step in self.steps)
+
+    @property
+    def errors(self) -> int:
+        return sum(step.errors for step in self.steps)
+
     @cached_property
     def latencies(self) -> Counter[int]:
         """With those of the late calls."""

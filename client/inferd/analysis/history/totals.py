@@ -17,7 +17,7 @@ def totals(history: StoredHistory, by: HistoryBy, step: float | None) -> Iterato
     for model, steps in history.by_model().items():
         periods = defaultdict[float, list[Stretch]](list)
         for each in steps:
-            periods[(each.start + 1e-3) // step * step if step else steps[0].start].append(each)
+            periods[record.period_start(each.start, step) if step else steps[0].start].append(each)
         for start, parts in periods.items():
             yield from _totals_of(Stretch.joined(parts), by, model, start)
 

@@ -194,7 +194,7 @@ def _unknown(found: Attribution, model: str) -> Words:
 
 NO_DETAIL: Words = (
     "The cause is unknown: the history has only the latencies of that time.",
-    "Release 0.1.0 kept no more, and an engine that dies loses the rest of its last step.",
+    "Nothing to try: an engine's crash lost the details, or they are from before release 0.2.0.",
 )
 
 WORDS: Mapping[Kind, Callable[[Attribution, str], Words]] = {

@@ -115,8 +115,8 @@ def _point(stretch: Stretch) -> Point:
     return Point(
         stretch.start,
         stretch.end,
-        sum(step.calls for step in stretch.steps),
-        sum(step.errors for step in stretch.steps),
+        stretch.calls,
+        stretch.errors,
         stretch.p50_us,
         stretch.p99_us,
         sums("caller"),

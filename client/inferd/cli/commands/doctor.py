@@ -115,7 +115,7 @@ def _checks(address: str | None, also: Sequence[str]) -> Iterator[Check]:
                 yield _check_folder("cache", Path(status.cache_dir), own=False)
             yield from daemon_checks(client, also)
     except Unavailable as error:
-        if address or os.environ.get("INFERD_ADDRESS") or not has_daemon():
+        if addresses.named(address) or not has_daemon():
             detail, _, fix = str(error).partition("; ")
             if not has_daemon():
                 fix = "start the daemon, or give its address with --address"

@@ -59,7 +59,7 @@ def execute(
         variables.pop("LC_CTYPE", None)  # Python sets it where there is no locale.
     if name:
         variables[PROGRAM] = name
-    if address or os.environ.get("INFERD_ADDRESS"):
+    if addresses.named(address):
         variables["INFERD_ADDRESS"] = str(addresses.find(address))
     if not report:
         _become(words, variables)

@@ -35,7 +35,7 @@ def history(
         typer.Option(
             metavar="TIME",
             parser=flags.duration,
-            help="The time in a row; by default 1m, or with --by all.",
+            help="The time that each row covers; by default 1m or more, or with --by all of it.",
         ),
     ] = None,
     by: Annotated[
@@ -62,7 +62,7 @@ def history(
 def _print_totals(totals: Sequence[Total], by: HistoryBy) -> None:
     if by == "operator":
         columns = "FROM MODEL ~OPERATOR >SHARE >SAMPLES >MEAN"
-        nothing = "No run was sampled in that time; that takes a thousand calls from one caller."
+        nothing = "No operators were timed then. By default that is done for one call in 1,000."
     else:
         columns = f"FROM MODEL ~{by.upper()} >SHARE >CALLS >MEAN >QUEUE >RUN >SIZE >ERRORS"
         nothing = "There were no calls in that time."

@@ -75,8 +75,8 @@ class Reference:
                 )
         if single := [name for name in self._names if is_single[name]]:
             raise InvalidArgument(
-                f"output {single[0]!r} has one value for each item, which has no direction and no "
-                "top class; say how far it may move, with --max-error"
+                f"output {single[0]!r} has one value for each item, which --min-cosine and "
+                "--min-agreement cannot judge; say how far it may move, with --max-error"
             )
 
     def score(self, sample: int, outputs: list[Any]) -> list[Score]:

@@ -44,18 +44,17 @@ def simplified(source: Source, recipe: Recipe, path: Path, *, in_float: bool) ->
     recipe = loading.on_cpu(recipe)
     config = {FOLD_WEIGHTS: "1"} if in_float else {}
     options = replace(recipe.options, optimization="basic", config=config, dimensions={})
-    saving.save_optimized(source, replace(recipe, options=options), path, 1 << 62, prepack=False)
+    saving.save_optimized(
+        source, replace(recipe, options=options), path, saving.NOTHING_EXTERNAL, prepack=False
+    )
     model = ModelProto.FromString(path.read_bytes())
     path.unlink()
     onnx_models.name_nodes(model.graph)
     used = {name for node in model.graph.node for name in layers.reads(node)}
     if model.ir_version < FREE_INITIALIZERS:
         model.ir_version, weights = FREE_INITIALIZERS, layers.weights(model.graph)
-        stale = [
-            each for each in model.graph.input if each.name in weights or each.name not in used
-        ]
-        for value in stale:
-            model.graph.input.remove(value)
+        listed = {each.name for each in model.graph.input}
+        saving.drop_values(model.graph.input, (listed - used) | (listed & set(weights)))
     return model
 
 

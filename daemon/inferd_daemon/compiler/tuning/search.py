@@ -62,7 +62,7 @@ class _Search:
         if not trials.may_judge_loss:
             self._notes.append(
                 f"Lower precision was not tried: that takes {FEWEST} different real inputs, and "
-                f"these are {trials.samples.different}."
+                f"you gave {trials.samples.different}."
             )
         self._planned = len(trials.done) + len(changes := self._settings())
         for change in changes:
@@ -115,7 +115,7 @@ class _Search:
     def _objection_to_forms(self) -> str:
         task, description = self._task, self._task.artifact.description
         reasons = {
-            "it goes with the last program that gave it as bytes": not task.may_rewrite,
+            "programs gave it as bytes, so it is removed when they exit": not task.may_rewrite,
             "it was compiled ahead of time": description.precompiled or _is_ort(task.source),
             "a call may replace its weights": any(each.has_default for each in description.inputs),
             "it is larger than 2 GB": _size(task.source) > _LARGEST_FILE,

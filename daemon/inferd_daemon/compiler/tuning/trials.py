@@ -21,6 +21,7 @@ from inferd.errors import Error, FailedPrecondition, InvalidArgument, LoadFailed
 from inferd.types import Accuracy, ModelOptions, Trial, ValueSpec
 from inferd_daemon.compiler.batching.verdict import judge, objection
 from inferd_daemon.compiler.build import build
+from inferd_daemon.compiler.saving import NOTHING_EXTERNAL
 from inferd_daemon.compiler.tuning.accuracy import Reference, Verdict
 from inferd_daemon.compiler.tuning.contender import Contender
 from inferd_daemon.compiler.tuning.samples import FEWEST, Sample, Samples
@@ -73,7 +74,7 @@ class Trials:
         self.may_judge_loss = samples.different >= FEWEST
         if task.options.allows_loss and not self.may_judge_loss:
             raise InvalidArgument(
-                f"a tolerance is judged on at least {FEWEST} different real inputs, and these are "
+                f"a tolerance is judged on at least {FEWEST} different real inputs, and you gave "
                 f"{samples.different}; record some with `infer-ctl trace start --keep-inputs`"
             )
         own = self._contender(task.artifact, task.source)
@@ -186,7 +187,7 @@ class Trials:
             )
             recipe, options = replace(recipe, provider=provider), replace(options, provider=name)
         recipe = replace(recipe, options=options)
-        built = build(Build(source, recipe, str(compiled), 1 << 62), lambda _: None)
+        built = build(Build(source, recipe, str(compiled), NOTHING_EXTERNAL), lambda _: None)
         description, is_saved = built.description, MODEL_FILE in built.checksums
         if [*map(_outline, description.inputs)] != [*map(_outline, own.description.inputs)]:
             raise LoadFailed("it takes other inputs")

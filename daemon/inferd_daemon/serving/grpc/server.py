@@ -135,10 +135,6 @@ class Server:
         listed = [*self._names, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(listed, server)
 
-    @property
-    def is_working(self) -> bool:
-        return self.activity.is_working
-
     def is_ready(self) -> bool:
         """Whether to send this daemon calls: it has all its models, and is not about to stop."""
         return self._services.ready and not (self._is_stopping or self._services.why_unfit())

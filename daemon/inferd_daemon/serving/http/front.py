@@ -23,7 +23,7 @@ from inferd.transport.addresses import TcpAddress
 from inferd.units import format_size
 from inferd.wire.sizes import CHUNK_SIZE
 from inferd_daemon.ipc.channel import explain
-from inferd_daemon.ipc.limits import MESSAGE_ALLOWANCE, Room
+from inferd_daemon.ipc.limits import MESSAGE_ALLOWANCE, InputBudget
 from inferd_daemon.logs import log
 from inferd_daemon.services import Services
 from inferd_daemon.serving import guard
@@ -38,6 +38,8 @@ LARGE = 128 << 10
 """A larger body is read or written on a thread."""
 MAX_JSON = 64 << 20
 """Even to skim JSON holds the GIL, for about a millisecond a megabyte."""
+_MOST_ITEMS = 500_000
+"""Each becomes an object, with the GIL held, and takes far more memory than its text."""
 
 _SILENCE_SECONDS = 60
 _STATUSES = {
@@ -80,11 +82,22 @@ def as_json(value: object, status: int = 200) -> Answer:
     return Answer([msgspec.json.encode(value)], status)
 
 
-def decode(body: bytes | bytearray | memoryview, kind: type[T]) -> T:
+def check_items(json: bytes | bytearray | memoryview, separator: bytes = b",") -> None:
+    """The count includes those in strings, since to tell them apart is to parse it."""
+    if len(json) > _MOST_ITEMS and bytes(json).count(separator) > _MOST_ITEMS:
+        raise ResourceExhausted(
+            f"the JSON has over {_MOST_ITEMS:,} of {separator.decode()!r}; send less in a request, "
+            "or strings as binary tensors"
+        )
+
+
+def decode(body: bytes | bytearray | memoryview, kind: type[T], separator: bytes = b",") -> T:
+    """`separator` is a colon if the arrays of `kind` are raw or hold objects."""
     if len(body) > MAX_JSON:
         raise ResourceExhausted(
             f"a request has at most {format_size(MAX_JSON)} of JSON; send less, or binary tensors"
         )
+    check_items(body, separator)
     try:
         return msgspec.json.decode(body, type=kind)
     except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
@@ -117,7 +130,7 @@ class Front:
         self._by_path = {
             p: [e for e in endpoints if e.path == p] for p in (e.path for e in endpoints)
         }
-        self._bodies = Room(services.settings.max_request_size)
+        self._bodies = InputBudget(services.settings.max_request_size)
         routes = [Route(path, _Handler(self, path)) for path in self._by_path]
         self._router = Router(routes, redirect_slashes=False, default=_Handler(self, ""))
 

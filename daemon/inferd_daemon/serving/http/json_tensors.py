@@ -12,6 +12,7 @@ from inferd.errors import InvalidArgument
 from inferd.wire import codec, dtypes
 from inferd.wire.frames import Tensor
 from inferd_daemon.repository.config import TYPES
+from inferd_daemon.serving.http.front import check_items
 
 _SLICE = 64 << 10
 _WIDEST = {"b": np.bool_, "i": np.int64, "u": np.uint64}
@@ -30,6 +31,7 @@ def read(raw: msgspec.Raw, datatype: str, shape: Sequence[int]) -> Any:
     content: Any
     try:
         if datatype == "BYTES":
+            check_items(data)
             items = np.array(msgspec.json.decode(data), object).ravel()
             content, count = codec.join_strings(items), items.size
         else:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, field
 
 from inferd.errors import Error, InvalidArgument
 from inferd_daemon.ipc import payloads
@@ -23,6 +23,7 @@ from inferd_daemon.serving.http.front import (
 from inferd_daemon.serving.kserve import protocol_pb2 as pb
 from inferd_daemon.serving.kserve.service import GRPCInferenceService
 
+_LONGEST_SHAPE = 4096
 _HEADER_SIZE = "inference-header-content-length"
 _PARAMETERS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
 
@@ -32,9 +33,15 @@ Parameters = dict[str, bool | int | float | str | None]
 class _Input(Struct):
     name: str
     datatype: str
-    shape: list[int]
+    raw_shape: Raw = field(name="shape")
     parameters: Parameters | None = None
     data: Raw = Raw()
+
+    @property
+    def shape(self) -> list[int]:
+        if len(self.raw_shape) > _LONGEST_SHAPE:
+            raise InvalidArgument("its shape has too many dimensions")
+        return decode(bytes(self.raw_shape), list[int])
 
 
 class _Output(Struct):
@@ -154,7 +161,7 @@ def _error(error: Error) -> object:
 
 def _read(header: memoryview, binary: memoryview) -> tuple[_Inference, list[Any]]:
     """The request, and the raw bytes of each input."""
-    asked, contents = decode(header, _Inference), list[Any]()
+    asked, contents = decode(header, _Inference, b":"), list[Any]()
     for each in asked.inputs:
         size = (each.parameters or {}).get("binary_data_size")
         try:
@@ -162,8 +169,12 @@ def _read(header: memoryview, binary: memoryview) -> tuple[_Inference, list[Any]
                 contents.append(b"")  # The service says that this is not served.
             elif size is None:
                 contents.append(json_tensors.read(each.data, each.datatype, each.shape))
-            elif type(size) is not int or not 0 <= size <= len(binary) or len(each.data):
-                raise InvalidArgument("it has data as well, or the body lacks its binary_data_size")
+            elif len(each.data):
+                raise InvalidArgument("give either data or binary_data_size, not both")
+            elif type(size) is not int or not 0 <= size <= len(binary):
+                raise InvalidArgument(
+                    f"binary_data_size must be from 0 to the {len(binary):,} bytes that are left"
+                )
             else:
                 contents.append(binary[:size])
                 binary = binary[size:]
@@ -227,20 +238,20 @@ def _answer(response: Any, outputs: list[list[bytes]], is_binary: list[bool]) ->
 def _plain(message: Any) -> dict[str, Any]:
     """As Triton writes a message. Protobuf's own JSON would put 64-bit numbers in quotes."""
 
-    def value(field: Any, item: Any) -> Any:
-        if field.enum_type:
-            return field.enum_type.values_by_number[item].name
-        return _plain(item) if field.message_type else item
+    def value(each: Any, item: Any) -> Any:
+        if each.enum_type:
+            return each.enum_type.values_by_number[item].name
+        return _plain(item) if each.message_type else item
 
     found: dict[str, Any] = {}
-    for field in message.DESCRIPTOR.fields:
-        items, kind = getattr(message, field.name), field.message_type
+    for each in message.DESCRIPTOR.fields:
+        items, kind = getattr(message, each.name), each.message_type
         if kind and kind.GetOptions().map_entry:
-            found[field.name] = {
+            found[each.name] = {
                 key: value(kind.fields_by_name["value"], items[key]) for key in items
             }
-        elif field.is_repeated:
-            found[field.name] = [value(field, item) for item in items]
-        elif not field.has_presence or message.HasField(field.name):
-            found[field.name] = value(field, items)
+        elif each.is_repeated:
+            found[each.name] = [value(each, item) for item in items]
+        elif not each.has_presence or message.HasField(each.name):
+            found[each.name] = value(each, items)
     return found

@@ -50,7 +50,7 @@ class _Rerank(Struct):
     top_n: Positive | None = None
     max_tokens_per_doc: Positive | None = None
     return_documents: bool | None = None
-    rank_fields: list[str] | None = None
+    rank_fields: Annotated[list[str], Meta(max_length=32)] | None = None
     max_chunks_per_doc: Literal[1] | None = None
     relevant_spans: None = None
     truncate: bool = True
@@ -161,7 +161,7 @@ def _embeddings(asked: _Embed, result: Result) -> Iterator[bytes]:
 def _text_of(document: str | dict[str, Any], fields: list[str] | None) -> str:
     if isinstance(document, str):
         return document
-    values = [document.get(field) for field in fields or ["text"]]
+    values = [document.get(field) for field in dict.fromkeys(fields or ["text"])]
     if not all(isinstance(value, str) for value in values):
         raise InvalidArgument(
             f"a document is a string, or has text in {', '.join(fields or ['text'])}"

@@ -29,7 +29,7 @@ from inferd.errors import (
     NotFound,
     ResourceExhausted,
 )
-from inferd.inputs.files import INPUT_SUFFIXES
+from inferd.inputs.files import files_in
 from inferd.inputs.saving import check_format, write_outputs
 from inferd.types import Model, Priority, Progress
 
@@ -308,19 +308,13 @@ def _list(options: FolderOptions) -> tuple[list[Path], int]:
         raise InvalidArgument(f"{options.destination} is a file; for a folder, -o names a folder")
     if destination and folder.is_relative_to(destination):
         raise InvalidArgument("the folder of inputs lies in that of the outputs; choose another -o")
-    found = sorted(
-        path.relative_to(folder)
-        for path in folder.rglob("*")
-        if path.is_file() and not (destination and path.is_relative_to(destination))
-    )
-    visible = [path for path in found if not any(part.startswith(".") for part in path.parts)]
-    if not (files := [path for path in visible if path.suffix.lower() in INPUT_SUFFIXES]):
-        raise NotFound(f"{options.folder} has no file that ends in {', '.join(INPUT_SUFFIXES)}")
+    found, others = files_in(folder, but=destination)
+    files = [path.relative_to(folder) for path in found]
     stems: dict[Path, Path] = {}
     for file in files if destination else ():
         if (twin := stems.setdefault(file.with_suffix(""), file)) != file:
             raise InvalidArgument(f"{twin} and {file} would have the same output file; rename one")
-    return files, len(visible) - len(files)
+    return files, others
 
 
 def _log_progress() -> Callable[[Progress], None]:
