@@ -8,7 +8,7 @@ import socket
 import sys
 from pathlib import Path
 
-from inferd import Error, InvalidArgument, __version__
+from inferd import Error, FailedPrecondition, InvalidArgument, __version__
 from inferd_daemon import logs, memory
 from inferd_daemon.config import loading, settings
 
@@ -21,6 +21,11 @@ examples:
 Each flag is also a variable (INFERD_STATE_DIR) and a key in the config file (state_dir).
 A flag beats a variable, which beats the file."""
 
+_OLD_PROTOBUF = (
+    "another package has installed a protobuf that is too old for gRPC's; to get versions that "
+    "fit, run `pip install grpcio-health-checking grpcio-reflection PACKAGE`, where PACKAGE is the "
+    "one that needs the old protobuf, such as 'tritonclient[grpc]'"
+)
 _PLACEHOLDERS = {
     "listen": "ADDRESS",
     "device": "DEVICE",
@@ -48,7 +53,8 @@ def main() -> None:
     lifeline = None if arguments.lifeline is None else socket.socket(fileno=arguments.lifeline)
     try:
         if unknown:
-            raise InvalidArgument(f"unrecognized argument {unknown[0]}; see `inferd --help`")
+            hint = "see `inferd --help`" if unknown[0][:1] == "-" else "commands go to `infer-ctl`"
+            raise InvalidArgument(f"unrecognized argument {unknown[0]}; {hint}")
         source = loading.Source(vars(arguments), arguments.config)
         if arguments.on_demand:
             from inferd_daemon import on_demand
@@ -62,17 +68,20 @@ def main() -> None:
             checking.check(chosen, arguments.config, sources=True)
             for refusal in checking.refusals(chosen):
                 print(f"inferd: warning: {refusal}", file=sys.stderr)
-            print(f"{arguments.config or 'With no config file, the settings'}: no mistake found")
+            print(f"{arguments.config or 'The settings'}: no mistake found")
             return
         import uvloop  # Only now, so that `--help` and a mistake in the settings answer quickly.
 
         from inferd_daemon.daemon import serve
 
         logs.configure(chosen.log_level, "daemon")
+        if not (source.config or lifeline) and (usual := loading.users_file()).exists():
+            logs.log.warning("config file not read; name it with --config", path=str(usual))
         os.umask(0o077)  # Models, inputs and traces are private. Sockets are opened up one by one.
         uvloop.run(serve(chosen, source, lifeline, is_on_demand=arguments.on_demand))
-    except* (Error, OSError) as failures:
-        error = failures.exceptions[0]
+    except* (Error, OSError, VersionError) as failures:
+        if isinstance(error := failures.exceptions[0], VersionError):
+            error = FailedPrecondition(_OLD_PROTOBUF)
         if lifeline:
             lifeline.send(f"failed {error}".encode())
         else:

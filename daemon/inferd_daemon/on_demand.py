@@ -47,7 +47,7 @@ def lift_limits() -> None:
 
 def source(flags: Mapping[str, Any], config: Path | None) -> loading.Source:
     """The user's settings. It deletes nothing sooner than the user's own daemon last did."""
-    usual = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "inferd/inferd.toml")
+    usual = loading.users_file()
     config = config or (usual if usual.exists() else None)
     flags, defaults = {**flags, "listen": [f"unix:{addresses.user_socket()}"]}, dict(_DEFAULTS)
     with suppress(FileNotFoundError):

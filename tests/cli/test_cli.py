@@ -272,3 +272,25 @@ def test_a_load_on_a_machine_with_no_gpu_names_no_kind_of_gpu(start_daemon, shar
     printed = daemon.ctl("model", "load", file).stdout
     assert "cpu, since no GPU was found" in printed
     assert not re.search("(?i)cuda|webgpu", printed)
+
+
+@pytest.mark.parametrize(
+    ("words", "hint"),
+    [
+        ("status", "commands go to `infer-ctl`"),
+        ("--http 8000 --check-config", "such as 127.0.0.1:8000"),
+    ],
+)
+def test_the_daemons_command_answers_a_newcomers_mistakes(words, hint):
+    command = [BIN / "inferd", *words.split()]
+    done = subprocess.run(command, env=environment(), capture_output=True, text=True)
+    assert (done.returncode, hint in done.stderr) == (2, True)
+
+
+def test_a_protobuf_that_is_too_old_is_one_line_with_its_cure(tmp_path):
+    (tmp_path / "grpc_health.py").write_text(
+        "from google.protobuf.runtime_version import VersionError\nraise VersionError"
+    )
+    variables = environment(PYTHONPATH=str(tmp_path))
+    done = subprocess.run([BIN / "inferd"], env=variables, capture_output=True, text=True)
+    assert re.fullmatch(r"inferd: another package .* `pip install .*\n", done.stderr)

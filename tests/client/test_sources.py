@@ -165,3 +165,8 @@ def test_a_sentence_transformer_without_onnx_is_told_the_export_that_keeps_its_p
     (tmp_path / "modules.json").touch()
     with pytest.raises(inferd.NotFound, match='backend="onnx"'):
         sources.resolve(tmp_path)
+
+
+def test_a_repositorys_name_without_its_scheme_gets_a_hint():
+    with pytest.raises(inferd.NotFound, match="it is hf://owner/e5-small"):
+        sources.resolve("owner/e5-small")

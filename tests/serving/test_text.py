@@ -1,9 +1,10 @@
 """Text models: what a folder brings, and the vectors and scores that come of it."""
 
+import asyncio
 import json
+import os
 import shutil
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +14,11 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 import inferd
 import small_models
 import text_models
+from harness import wait_until
 from inferd.inputs.tokens import read_texts
 from inferd.types import TextModel
 from inferd_daemon.text.tokenizing import TextTokenizer
+from processes import cpu_seconds
 from text_models import LIMIT, encoder, folder, outputs, vectors, words
 from traffic import traffic
 
@@ -94,18 +97,27 @@ def test_pairs_are_cut_as_the_tokenizers_library_cuts_them(letters, client):
 
 def test_texts_of_different_callers_and_lengths_share_batches(daemon, client, name, tmp_path):
     client.load(folder(tmp_path), name)
-    texts = [words(count) for count in (11, 12, 13, 14)] * 4
-    expected = vectors(encoder(), texts)
+    client.load(small_models.counter(), counter := f"{name}-counter")
+    texts, engine = [words(count) for count in (11, 12, 13, 14)] * 4, daemon.engine_pid
+    client.embed(name, texts[:1])
 
-    def call(number):
-        close(client.embed(name, [texts[number]]), expected[number : number + 1])
+    async def queue_behind_endless_runs():
+        async with inferd.aio.connect(daemon.address) as own:
+            before, slots = cpu_seconds(engine), max(len(os.sched_getaffinity(0)), 2)
+            runs = [asyncio.create_task(own.infer(counter, {"n": 2**62})) for _ in range(slots)]
+            await asyncio.to_thread(wait_until, lambda: cpu_seconds(engine) > before + 0.1 * slots)
+            calls = asyncio.gather(*(own.embed(name, [text]) for text in texts))
+            await asyncio.to_thread(wait_until, lambda: cpu_seconds(engine) > before + 0.4 * slots)
+            for run in runs:
+                run.cancel()
+            return np.concatenate(await calls)
 
     def has_batched():
+        close(asyncio.run(queue_behind_endless_runs()), vectors(encoder(), texts))
         (own,) = (each for each in client.usage().versions if each.model == name)
         return own.batch_size.total > own.batch_size.count
 
-    with ThreadPoolExecutor(16) as pool:
-        assert any([*pool.map(call, range(16))] and has_batched() for _ in range(200))
+    assert any(has_batched() for _ in range(10))
     assert "[1,16]" in " ".join(each.name for each in client.history(name, by="shape").totals)
 
 

@@ -92,6 +92,8 @@ def resolve(source: ModelSource) -> Source:
     if "://" in text or "\0" in text or not text:
         raise InvalidArgument(f"{text!r} is not a file, a folder or hf://OWNER/REPO/FILE")
     path = _absolute(text)
+    if re.fullmatch(r"\w[\w-]*/[\w.-]+(?<!\.onnx)", text) and not os.path.lexists(path.parent):
+        raise NotFound(f"there is no file or folder at {path}; on Hugging Face, it is hf://{text}")
     # A lone file's tokenizer is beside it or, as for `onnx/model.onnx`, a level up.
     folders = [path.parent, *([path.parent.parent] if path.parent.name == "onnx" else [])]
     if is_whole := os.path.isdir(path):  # noqa: PTH112

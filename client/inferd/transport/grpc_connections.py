@@ -291,7 +291,8 @@ class GrpcConnection(Link):
             problem = f"no daemon answers at {address}; start one with `inferd --listen {address}`"
         elif not self._credentials.tls:
             problem = (
-                f"{address} hung up; if the daemon there uses TLS, set INFERD_CA or INFERD_TLS=1"
+                f"{address} hung up; if the daemon there uses TLS, set INFERD_CA or INFERD_TLS=1. "
+                "This must be a port of its --listen, not that of its --http"
             )
         elif getattr(cause, "reason", "") in ("CERTIFICATE_VERIFY_FAILED", "WRONG_VERSION_NUMBER"):
             problem = f"cannot agree on TLS with {address}: {_why(cause)}"
@@ -331,7 +332,7 @@ def _why_no_socket(address: UnixAddress, cause: OSError) -> str:
     is_usual = address.path in (SYSTEM_SOCKET, user_socket())
     how = "`inferd`" if is_usual else f"`inferd --listen {address}`"
     if address.path == SYSTEM_SOCKET:
-        how = f"`systemctl start inferd` or {how}"
+        how += ", or if you have installed the service, with `systemctl start inferd`"
     return f"no daemon at {address.path}; start one with {how}"
 
 

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from msgspec.structs import asdict
@@ -118,10 +118,14 @@ def metrics_address(settings: Settings) -> addresses.TcpAddress | None:
 
 
 def http_address(settings: Settings) -> addresses.TcpAddress | None:
-    found = addresses.parse(settings.http) if settings.http else None
-    if isinstance(found, addresses.UnixAddress):
-        raise InvalidArgument(f"HTTP is served on HOST:PORT, and not on {found}")
-    return found
+    if not settings.http:
+        return None
+    with suppress(InvalidArgument):
+        if isinstance(found := addresses.parse(settings.http), addresses.TcpAddress):
+            return found
+    raise InvalidArgument(
+        f"HTTP is served on HOST:PORT, such as 127.0.0.1:8000, not {settings.http}"
+    )
 
 
 def _check_otlp(endpoint: str | None) -> None:

@@ -37,6 +37,11 @@ class Source(NamedTuple):
     defaults: Mapping[str, str] | None = None
 
 
+def users_file() -> Path:
+    """The config file of a user's service, and of a daemon that a program starts."""
+    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "inferd/inferd.toml")
+
+
 def load(
     flags: Mapping[str, Any], config: Path | None, defaults: Mapping[str, str] | None = None
 ) -> Settings:

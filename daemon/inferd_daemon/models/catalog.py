@@ -136,6 +136,8 @@ class Catalog:
         known = self._names(with_shared=False)
         listed = ", ".join(known[:10]) + (", ..." if len(known) > 10 else "")
         hint = f"the daemon has {listed}" if known else "load one with `infer-ctl model load`"
+        if len(known) < len(self._names(with_shared=True)):
+            hint += ". `infer-ctl model list` also names the models of programs"
         return NotFound(f"there is no model {name!r}; {hint}")
 
     def check_programs(self, name: str, programs: Sequence[str], changes_answers: bool) -> None:

@@ -110,6 +110,9 @@ def _checks(address: str | None, also: Sequence[str]) -> Iterator[Check]:
             for remark in filter(None, [*status.problems, *(d.warning for d in status.disks)]):
                 detail, _, fix = remark.rpartition("; ")
                 yield Check("storage", "problem", detail, fix)
+            for name, why in status.failed_models.items():
+                fix = "correct its entry in the config or the repository, and reload the daemon"
+                yield Check("models", "problem", f"{name} is not loaded: {why}", fix)
             if is_local and status.state_dir:
                 yield _check_folder("state", Path(status.state_dir), own=False)
                 yield _check_folder("cache", Path(status.cache_dir), own=False)

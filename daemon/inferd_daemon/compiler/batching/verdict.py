@@ -37,7 +37,7 @@ def judge(task: Probe) -> Description:
     try:
         graph.prove(any_shape=True)
     except Unsafe as doubt:
-        reason = f"for each shape once it is proved, since {doubt.culprit} may mix rows at others"
+        reason = f"for each shape once it is proved, since {doubt.culprit} may mix rows at some"
         batching = Batching(True, reason)
     else:
         batching = Batching(True, "the graph keeps rows apart, and a probe agrees", any_shape=True)

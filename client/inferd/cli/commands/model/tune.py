@@ -85,7 +85,10 @@ def tune(
     address: flags.Address = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Make a model faster. It tries other forms and options on the inputs that you give."""
+    """Make a model faster. It tries other forms and options on the inputs that you give.
+
+    Here --inputs takes every call of a trace, a folder of input files, or a file of texts.
+    """
     allows_loss = Accuracy(min_cosine, min_agreement, max_error) != Accuracy()
     if reset and dry_run:
         raise typer.BadParameter("--reset has no dry run; `model show` says what it would forget")
@@ -95,7 +98,7 @@ def tune(
     with connect(address) as client, showing_progress() as progress:
         if reset:
             model = client.reset_tuning(name, programs=programs or ())
-            return output.result(model, f"{name} runs with its own options", as_json)
+            return output.result(model, f"{name} now runs untuned", as_json)
         model, given = client.model(name), inputs.file_of_all
         feeds: list[Any]
         if model.text and given and given.suffix.lower() in TEXT_SUFFIXES:
@@ -172,12 +175,10 @@ def _conclusion(report: TuneReport, dry_run: bool, programs: list[str] | None) -
     if not report.trials:
         return "Nothing was tried."
     if not (best := report.best):
-        stored = "" if dry_run or report.cut_short else ", so it runs with those"
+        stored = "" if dry_run or report.cut_short else ", so nothing is stored"
         if any(trial.verdict == "faster" for trial in report.trials):
-            return (
-                f"The best of these lost its lead in a last trial against its own options{stored}."
-            )
-        return f"Nothing was reliably faster than its own options{stored}."
+            return f"The best of these lost its lead in a last trial{stored}."
+        return f"Nothing was reliably faster than the untuned model{stored}."
     users = f" by {', '.join(programs)}" if programs else ""
     fate = "Not stored, as this was a dry run" if dry_run else f"Stored, and in use{users}"
     return f"{fate}: {_label(best)}, {best.speed:.2f} times as fast."
@@ -201,4 +202,5 @@ def _offer(report: TuneReport, model: Model, programs: list[str] | None) -> list
     words += [word for name in programs or only for word in ("--program", name)]
     return [
         f"With {shlex.join(words)}, {_label(trial)} would be {trial.speedup:.2f} times as fast."
+        + " If an output holds scores of classes, add --min-agreement." * (not needs.agreement)
     ]
