@@ -41,6 +41,6 @@ if [ $scope = system ]; then
     ! getent passwd inferd >/dev/null || userdel inferd 2>/dev/null || fail "cannot delete the user inferd"
     ! getent group inferd >/dev/null || groupdel inferd
 else
-    rm -rf "$(dirname "$config")/systemd/user/inferd.service.d"
+    rm -rf "$(dirname "$config")/systemd/user/inferd.service.d" "$cache-digests"
 fi
 echo "inferd is removed, with its config and its data."

@@ -8,6 +8,8 @@ import socket
 import sys
 from pathlib import Path
 
+from google.protobuf.runtime_version import VersionError
+
 from inferd import Error, FailedPrecondition, InvalidArgument, __version__
 from inferd_daemon import logs, memory
 from inferd_daemon.config import loading, settings

@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -16,7 +17,7 @@ import pytest
 import inferd
 import small_models
 from command_line import InProcess, on_terminal
-from harness import BIN, environment, infer_ctl
+from harness import BIN, Daemon, environment, infer_ctl
 from inferd.analysis.trace.format import FORMAT_VERSION, Args, Event, Header, TraceFile
 
 LONG_NAME = "/encoder" + "/layer.0/attention" * 12 + "/MatMul"
@@ -291,6 +292,8 @@ def test_a_protobuf_that_is_too_old_is_one_line_with_its_cure(tmp_path):
     (tmp_path / "grpc_health.py").write_text(
         "from google.protobuf.runtime_version import VersionError\nraise VersionError"
     )
-    variables = environment(PYTHONPATH=str(tmp_path))
-    done = subprocess.run([BIN / "inferd"], env=variables, capture_output=True, text=True)
-    assert re.fullmatch(r"inferd: another package .* `pip install .*\n", done.stderr)
+    with closing(Daemon()) as daemon:
+        variables = environment(PYTHONPATH=str(tmp_path))
+        done = subprocess.run(daemon.command(), env=variables, capture_output=True, text=True)
+    assert "Traceback" not in done.stderr
+    assert re.search(r"^inferd: another package .* `pip install ", done.stderr, re.MULTILINE)

@@ -17,7 +17,7 @@ def test_a_capture_waits_for_the_uses_under_way_and_holds_back_new_ones():
     later = threading.Thread(target=enter, args=(exclusion.using, "later"), daemon=True)
     with exclusion.using("cuda"):
         capture.start()
-        wait_until(lambda: exclusion._capturing)
+        wait_until(lambda: exclusion._is_taken)
         later.start()
         later.join(0.1)
         enter(exclusion.using, "nested")

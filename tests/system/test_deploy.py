@@ -67,7 +67,7 @@ def test_the_sample_passes_the_check_with_everything_switched_on(tmp_path):
 
 def test_a_missing_system_daemon_is_to_be_started_by_systemctl(tmp_path, monkeypatch):
     monkeypatch.setattr(grpc_connections, "SYSTEM_SOCKET", tmp_path / "s")
-    with pytest.raises(inferd.Unavailable, match="with `inferd`, or .* `systemctl start inferd`"):
+    with pytest.raises(inferd.Unavailable, match=r"with `inferd`, or .* `systemctl start inferd`"):
         inferd.connect(f"unix:{tmp_path}/s")
 
 
