@@ -1,5 +1,6 @@
 """`infer-ctl profile`: from a model's file to its report, on a private daemon."""
 
+import shlex
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -68,7 +69,10 @@ def profile(
         trace = client.pull_trace(capture.id, destination)
     if feed and not view.as_json:
         output.note("Inputs: " + ", ".join(f"{key} {describe(each)}" for key, each in feed.items()))
-    print_report(trace.report(view.depth), view)
+    print_report(report := trace.report(view.depth), view)
+    if report.findings and not view.as_json:
+        load = shlex.join(["infer-ctl", "model", "load", source, "--name", model.name])
+        output.note(f"Commands that name {model.name} need it served first: `{load}`")
     save_page(trace, html, view.depth)
     if destination:
         output.note(f"Saved the trace to {destination}")

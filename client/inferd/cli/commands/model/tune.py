@@ -22,6 +22,8 @@ from inferd.units import format_size
 app = typer.Typer(add_completion=False, rich_markup_mode=None)
 
 _STYLES = {"faster": "green", "dropped": "dim", "rejected": "red"}
+_LEAST_COSINE = 0.9
+"""A form below this gives other answers, so it is not suggested."""
 _WORTH_A_WORD = 1.1
 
 
@@ -188,7 +190,8 @@ def _offer(report: TuneReport, model: Model, programs: list[str] | None) -> list
     """What a tolerance, or a looser one, would buy."""
     least = _WORTH_A_WORD * (report.best.speed if report.best else 1)
     refused = (each for each in report.trials if each.verdict == "rejected" and each.accuracy)
-    faster = [each for each in refused if (each.speedup or 0) >= least]
+    usable = (e for e in refused if e.accuracy and (e.accuracy.cosine or 1) >= _LEAST_COSINE)
+    faster = [each for each in usable if (each.speedup or 0) >= least]
     if not faster or not (trial := max(faster, key=lambda t: t.speedup or 0)).accuracy:
         return []
     needs, words = trial.accuracy.rounded(), []
