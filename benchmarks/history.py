@@ -29,13 +29,13 @@ TURN_SECONDS = 0.05
 
 
 def measure(quick: bool) -> Iterator[Section]:
-    pairs = 2 if quick else 10
+    pairs = 2 if quick else 20
     with tempfile.TemporaryDirectory(prefix="inferd-bench-") as folder:
         old_code = check_out(WITHOUT, folder)
 
         announce("a tiny call")
         tiny = workloads.relu(Path(folder))
-        times = [_pair(tiny, old_code, 1 if quick else 6, n) for n in range(pairs)]
+        times = [_pair(tiny, old_code, 1 if quick else 2, n) for n in range(2 * pairs)]
         added = _interval([(new - old) * 1e6 for new, old in times])
         text = f"{added.value:+.2f} µs ({added.low:+.2f} to {added.high:+.2f})"
         without = fmean(old for _, old in times) * 1e6
@@ -48,7 +48,7 @@ def measure(quick: bool) -> Iterator[Section]:
         )
 
         announce("MiniLM")
-        times = [_pair(workloads.minilm(), old_code, 1 if quick else 16, n) for n in range(pairs)]
+        times = [_pair(workloads.minilm(), old_code, 1 if quick else 8, n) for n in range(pairs)]
         change = _interval([old / new - 1 for new, old in times])
         figure = Figure(
             "its change", change.value, str(change), "-1%", change.within(-0.01, np.inf)
@@ -80,7 +80,7 @@ def _pair(
 
 
 def _interval(values: list[float]) -> Change:
-    margin = 2.3 * stdev(values) / len(values) ** 0.5  # Student's t at 95%, for ten.
+    margin = 2.1 * stdev(values) / len(values) ** 0.5  # Student's t at 95%, for twenty.
     return Change(mean := fmean(values), mean - margin, mean + margin)
 
 
