@@ -89,6 +89,11 @@ def test_a_queue_is_blamed_on_what_slowed_the_runs_if_the_traffic_is_the_same():
     assert kinds(Writer().add(6).add(4, slow, version=2)) == [["new_version"]]
 
 
+def test_more_callers_of_a_saturated_model_are_more_traffic_at_the_same_rate():
+    crowded = calls(1100, us=8000, queue=90_000)
+    assert kinds(Writer().add(6, calls(1100)).add(4, crowded)) == [["more_traffic"]]
+
+
 def test_a_steady_neighbour_is_not_blamed_for_new_traffic():
     calm, crowded = calls(behind=("b", 3000)), calls(800, queue=45_000, behind=("b", 48_000))
     assert kinds(Writer().add(6, calm).add(4, crowded)) == [["more_traffic"]]

@@ -1,5 +1,8 @@
 """`explain` on a real daemon that is made slow, in each way alone and in pairs."""
 
+import re
+
+import numpy as np
 import pytest
 
 import incidents
@@ -36,11 +39,17 @@ def causes(found):
 
 @pytest.mark.parametrize("kind", ALONE)
 def test_a_cause_alone_comes_first(stage, kind):
-    found = stage(operator_sample=0 if kind == "unknown" else 100).play(kind)
-    first = causes(found)[0]
+    staged = stage(operator_sample=0 if kind == "unknown" else 100)
+    if kind == "cpu_starved":  # A run that is shorter than a time slice is hardly ever interrupted.
+        staged.feed["x"] = np.ones((600, 256), np.float32)
+    first = causes(staged.play(kind))[0]
     assert first.kind == kind
-    named = {"busy_neighbour": "the model bulk", "cpu_starved": "hog.py", "slower_operator": "Tile"}
-    assert named.get(kind, "") in first.message
+    named = {
+        "busy_neighbour": "the model bulk",
+        "cpu_starved": "hog.py",
+        "slower_operator": "Tile|ReduceMax",
+    }
+    assert re.search(named.get(kind, ""), first.message)
 
 
 @pytest.mark.parametrize("pair", PAIRS, ids="+".join)

@@ -130,7 +130,9 @@ class Attribution:
         for kind, part in self._explain(_log(service / max(inputs, 1)), contention).items():
             factors[kind] += part
         own += factors.pop("more_traffic", 0)
-        traffic = _log(self._factor_of_traffic(service * math.exp(others)))
+        traffic = _log(
+            self._factor_of_traffic(service * math.exp(others), math.exp(sum(factors.values())))
+        )
         for kind, part in _divided(own, {**factors, "more_traffic": traffic}).items():
             factors[kind] += part
         return factors
@@ -187,14 +189,17 @@ class Attribution:
         now, then = (sum(expected_us(e) for e in groups if e.count) for groups in self._groups)
         return _factor(now / self.now.count, then / self.then.count)
 
-    def _factor_of_traffic(self, slowing: float) -> float:
-        """Callers that wait for their answers show more calls at a time, and not more a second."""
+    def _factor_of_traffic(self, slowing: float, explained: float) -> float:
+        """Callers that wait for their answers show more calls at a time, and not more a second.
+
+        `explained` is the part of the slowing that their own crowd does not account for.
+        """
         stretches, rate = (self.slow, self.usual), self._rate_factor
-        if 1 / _NOTABLE < rate < _NOTABLE and slowing > _BROAD_RISE:
-            return 1.0  # The calls come as ever, and pile up because each takes longer.
         now, then = (_in_engine(each.whole) / 1e6 / each.seconds for each in stretches)
         # Callers that were nearly always waiting cannot have more calls under way when those slow.
         busy = min(then, 1) if then >= _MOSTLY_WAITING else 0
+        if 1 / _NOTABLE < rate < _NOTABLE and (explained if busy else slowing) > _BROAD_RISE:
+            return 1.0  # The calls come as ever, and pile up because each takes longer.
         at_once = _factor(now, then) * (busy + (1 - busy) / max(slowing, 1))
         # One more caller, whose calls are the slow ones, is hardly more traffic.
         return max(rate, at_once / (_ONE_MORE_CALLER if slowing > _BROAD_RISE else 1))
