@@ -294,3 +294,14 @@ def test_an_upgrade_under_a_running_daemon_is_named_once_it_needs_a_new_child(
     with pytest.raises(inferd.Unavailable, match="restart the daemon"):
         inferd.connect(daemon.address, reconnect_timeout=0).infer("m", {"x": [1]})
     assert daemon.restart().connect().infer("m", {"x": [1]})["y"] == 2
+
+
+def test_serving_local_calls_loads_no_large_library_into_the_daemon(start_daemon):
+    daemon = start_daemon(history_step="100ms")
+    with daemon.connect() as client:
+        client.load(small_models.relu(), name="relu")
+        client.infer("relu", {"x": np.ones((1, 4), np.float32)})
+        wait_until(lambda: client.history().periods)
+    mapped = Path(f"/proc/{daemon.status().pid}/maps").read_text()
+    assert "/grpc/" in mapped
+    assert not [name for name in ("numpy", "onnxruntime", "tokenizers") if f"/{name}/" in mapped]

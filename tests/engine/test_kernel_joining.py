@@ -23,8 +23,8 @@ from inferd_daemon.ipc.records import (
     ProfileEvent,
     RequestEvent,
 )
-from inferd_daemon.traces.spool import SpoolWriter
-from inferd_daemon.traces.writing import WriteTrace, write
+from inferd_daemon.traces.spool import SpoolWriter, WriteTrace
+from inferd_daemon.traces.writing import write
 from traced import contains, spans
 
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"

@@ -11,7 +11,7 @@ from inferd_daemon.storage import disk
 from inferd_daemon.storage.held import HeldPaths
 from inferd_daemon.storage.state import State
 
-_PERIOD_SECONDS = 0.5
+_PERIOD_SECONDS = 1.0
 _WHEN_FULL = {
     "state": "submits are refused, as are loads and traces that do not fit; "
     "free some space, or remove models, traces or jobs",

@@ -23,8 +23,7 @@ from inferd_daemon.supervisor.engine import Engine, Observer
 from inferd_daemon.supervisor.engines import Engines
 from inferd_daemon.supervisor.processes import WorkerDied, Workers
 from inferd_daemon.traces import spool
-from inferd_daemon.traces.spool import Tally
-from inferd_daemon.traces.writing import WriteTrace, Written
+from inferd_daemon.traces.spool import Tally, WriteTrace, Written
 
 _SAMPLE_OF_SLOW = 100
 

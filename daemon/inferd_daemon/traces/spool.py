@@ -16,8 +16,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
-from msgspec import msgpack
+from msgspec import Struct, msgpack
 
+from inferd.analysis.trace.format import Header
 from inferd_daemon.ipc.records import ModelInfo, Record, RequestEvent
 
 _LENGTH = struct.Struct("<Q")
@@ -35,6 +36,23 @@ class Tally(NamedTuple):
     runs: int
     dropped_runs: int
     size: int
+
+
+class WriteTrace(Struct, frozen=True):
+    """The trace writer's task. It is here so that the daemon need not import the writer."""
+
+    folder: str
+    """The folder with each engine's spool, under the name of its device."""
+    origin_ns: int
+    header: Header
+    """Its counts and models are filled in from the spools."""
+    path: str
+
+
+class Written(Struct, frozen=True):
+    tally: Tally
+    problem: str
+    """Why the trace is incomplete, if it is."""
 
 
 class SpoolWriter:

@@ -7,33 +7,17 @@ from contextlib import closing
 from pathlib import Path
 
 import msgspec
-from msgspec import Struct
 
 from inferd.analysis.graph.structure import Graph
-from inferd.analysis.trace.format import Event, Header, TracedModel
+from inferd.analysis.trace.format import Event, TracedModel
 from inferd.files import replacing
 from inferd_daemon.ipc.children import OnStage, work
 from inferd_daemon.ipc.records import CounterEvent, ModelEvent, ProfileEvent, RequestEvent
 from inferd_daemon.storage import disk
-from inferd_daemon.traces.spool import SpoolReader, Tally
+from inferd_daemon.traces.spool import SpoolReader, Tally, WriteTrace, Written
 from inferd_daemon.traces.timeline import Timeline
 
 _PIDS_APART = 1_000_000
-
-
-class WriteTrace(Struct, frozen=True):
-    folder: str
-    """The folder with each engine's spool, under the name of its device."""
-    origin_ns: int
-    header: Header
-    """Its counts and models are filled in from the spools."""
-    path: str
-
-
-class Written(Struct, frozen=True):
-    tally: Tally
-    problem: str
-    """Why the trace is incomplete, if it is."""
 
 
 def write(task: WriteTrace, on_stage: OnStage) -> Written:
