@@ -29,7 +29,7 @@ $(MORE_LIBRARIES_VENV)/.installed: PACKAGES = piper-tts magika rapidocr faster-w
 USUAL_TESTS := $(BIN)/pytest -m "not (slow or providers or libraries or packaging or systemd or staged)" \
 	--numprocesses 2 --dist loadfile
 LENGTHY := $(foreach name,balancer changes crashes dask disks doctor examples fake_gpus kernel_times\
-	on_demand session_lives shared_models tuning tuning_forms webgpu,\
+	on_demand pool session_lives shared_models trace_safety tuning tuning_forms warm_cache webgpu,\
 	$(wildcard tests/*/test_$(name).py))
 
 export ORT_DISABLE_TELEMETRY := 1

@@ -18,8 +18,9 @@ def minilm_feed(tokens):
     return dict.fromkeys(names, np.ones((1, tokens), np.int64))
 
 
-def record(client, source, name, feed, runs=3, **load):
-    client.load(source, name, **load)
+def record(client, source, name, feed, runs=3, options=None):
+    """On one thread, or on a busy machine the first node's time is that of waking the others."""
+    client.load(source, name, options={"threads": 1} | (options or {}))
     with client.trace(name) as capture:
         for _ in range(runs):
             client.infer(name, feed)
