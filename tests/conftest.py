@@ -3,6 +3,7 @@ import importlib
 import os
 import re
 import shutil
+import signal
 import sys
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -20,6 +21,8 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 for setting in ("ADDRESS", "TOKEN", "TOKEN_FILE", "TLS", "CA", "CLIENT_CERT", "CLIENT_KEY"):
     os.environ.pop(f"INFERD_{setting}", None)  # Those of the person who runs the tests.
 os.environ["INFERD_DEVICE"] = "cpu"  # For private daemons, whatever GPUs the machine has.
+# A script's background job ignores SIGINT, and so would the commands that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # The tests start hundreds of processes. Without these settings each would compile inferd's source
 # again, and numpy's idle threads would spin in each for a tenth of a second.
