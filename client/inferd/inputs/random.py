@@ -21,12 +21,16 @@ _ITEMS = 3
 """The length of a sequence or a map."""
 _WORDS = ("alder", "birch", "cedar", "elm", "hazel", "larch", "maple", "oak", "pine", "rowan")
 
-_MASK = re.compile(r"mask")
 _SEGMENTS = re.compile(r"token_?type|segment_?id|type_?ids")
 _POSITIONS = re.compile(r"position|pos_?ids")
 _LENGTHS = re.compile(r"(?:^|_)len(?:gth)?s?$")
 _FACTOR = re.compile(r"scale|speed|temperature|penalty|(?:^|_)(?:rate|ratio|std|var|sigma)s?$")
 _SAMPLE_RATE = re.compile(r"sr|sampl(?:e|ing)_?rate")
+
+
+def is_mask(name: str) -> bool:
+    """Whether an input is a mask. ONNX does not say, so this goes by its name."""
+    return "mask" in name.lower()
 
 
 def random_inputs(
@@ -115,7 +119,7 @@ class _Maker:
         values: Any
         if dtype == "string":
             values = self._generator.choice(_WORDS, shape)
-        elif _MASK.search(self._name):
+        elif is_mask(self._name):
             values = np.ones(shape, np.int8)
         elif dtype == "bool":
             values = self._bools(shape)

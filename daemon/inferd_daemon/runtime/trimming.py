@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from inferd.analysis.trace.format import Padding
 from inferd.errors import InvalidArgument
-from inferd.inputs.random import random_inputs
+from inferd.inputs.random import is_mask, random_inputs
 from inferd.types import ValueSpec
 from inferd_daemon.ipc.artifacts import Artifact, Description
 from inferd_daemon.runtime.differences import first_difference
@@ -125,7 +125,7 @@ def padding_of(feed: Feed, artifact: Artifact) -> Padding | None:
     """For traces: how much of a call is masked, by the first input that is called a mask."""
     named = artifact.recipe.options.trim_padding
     for spec in filter(_may_be_mask, artifact.description.inputs):
-        if spec.name == named or (not named and "mask" in spec.name.lower()):
+        if spec.name == named or (not named and is_mask(spec.name)):
             mask = feed[spec.name]
             if not (mask == 1).any() or not (masked := float(np.mean(mask == 0))):
                 return None

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from inferd.errors import InvalidArgument
-from inferd.inputs.random import random_inputs
+from inferd.inputs.random import is_mask, random_inputs
 from inferd.wire import codec
 from inferd.wire.frames import Request
 from inferd_daemon.ipc.artifacts import Description
@@ -33,7 +33,7 @@ class Sample(NamedTuple):
     def size_class(self) -> int:
         """Calls of one class take about as long. A mask counts by its ones, as if trimmed."""
         arrays = {n: a for n, a in self.feed.items() if isinstance(a, np.ndarray)}
-        ones = sum(int(np.count_nonzero(a)) for name, a in arrays.items() if "mask" in name)
+        ones = sum(int(np.count_nonzero(a)) for name, a in arrays.items() if is_mask(name))
         return sum(array.nbytes for array in arrays.values()).bit_length() + 64 * ones.bit_length()
 
 
@@ -88,7 +88,7 @@ class Samples:
         feeds = [_made_up(self._description, first)]
         for _ in range(_MASKED_PROBES):
             for name, array in first.items():
-                if "mask" in name.lower() and isinstance(array, np.ndarray) and array.ndim:
+                if is_mask(name) and isinstance(array, np.ndarray) and array.ndim:
                     mask = np.asarray(generator.integers(2, size=array.shape))
                     mask[..., -1:] = 1
                     feeds.append(first | {name: mask.astype(array.dtype)})
