@@ -6,14 +6,18 @@ from contextlib import closing
 from functools import partial
 
 import numpy as np
+import onnx
 import pytest
-from onnxruntime import quantization
+from onnxruntime import InferenceSession, quantization
 
 import inferd
 import quantized_models
 import small_models
 from command_line import InProcess
 from harness import BIN, Daemon, environment, find, wait_until
+from inferd_daemon.compiler.tuning.quantizing import Quantization, Quantizer
+from inferd_daemon.ipc.artifacts import Recipe
+from inferd_daemon.runtime import providers
 from programs import User, ask
 from traffic import traffic
 
@@ -105,6 +109,27 @@ def test_with_no_tolerance_nothing_moves_and_the_report_says_what_one_would_buy(
     assert "as 4-bit weights, at " in ctl("model", "show", name).out
     assert "The earlier tuning stays" in ctl(*words, "--budget", "1ms").out
     assert client.model(name).tuning
+
+
+@pytest.mark.parametrize(
+    ("shape", "transposed"), [((64,), 0), ((1, 64), 1), ((), 0), ((2, 1), 0), ((2, 64), 0)]
+)
+def test_static_int8_takes_each_shape_of_bias_that_gemm_does(tmp_path, shape, transposed):
+    random = np.random.default_rng(0)
+    weights, bias = (random.standard_normal(each, np.float32) for each in ((SIZE, 64), shape))
+    source = small_models.model(
+        f"""(float[2,{SIZE}] x) => (float[2,64] y) {{
+            [product] y = Gemm<beta = 10.0, transB = {transposed}>(x, w, b)
+        }}""",
+        {"w": weights.T if transposed else weights, "b": bias},
+    )
+    feeds = [{"x": random.standard_normal((2, SIZE), np.float32)} for _ in range(8)]
+    recipe = Recipe(inferd.ModelOptions(), providers.find("cpu", {}))
+    quantizer = Quantizer(onnx.load_from_string(source), feeds, recipe, tmp_path / "forms")
+    made = quantizer.quantize(Quantization("static INT8", has_7_bits=True))
+    assert onnx.TensorProto.INT8 in {each.data_type for each in made.graph.initializer}
+    (y,) = InferenceSession(made.SerializeToString()).run(None, feeds[0])
+    np.testing.assert_allclose(y, feeds[0]["x"] @ weights + 10 * bias, atol=1)
 
 
 def test_the_winner_is_swapped_in_saved_kept_traced_and_undone(daemon, name, tmp_path):

@@ -105,7 +105,7 @@ class Quantizer:
             }
             if opset < _PER_CHANNEL_OPSET:
                 model = onnx.version_converter.convert_version(model, _PER_CHANNEL_OPSET)
-            onnx.save(model, source)
+            onnx.save(_with_plain_biases(model), source)
             # Between convolutions all stays in integers, which would ruin a transformer.
             kinds = Counter(node.op_type for node in self._nodes(way))
             reach: dict[str, Any] = {"nodes_to_exclude": [*way.in_float, *self._head()]}
@@ -211,6 +211,33 @@ class _Calibration(quantization.CalibrationDataReader):  # type: ignore[misc]
 
     def get_next(self) -> dict[str, Any] | None:
         return next(self._pending, None)
+
+
+def _with_plain_biases(model: ModelProto) -> ModelProto:
+    """onnxruntime's quantizer needs a Gemm's bias to be a value for each channel, with no `beta`.
+
+    A bias that differs by row becomes an Add.
+    """
+    graph = (model := copy_of(model)).graph
+    weights = {tensor.name: tensor for tensor in graph.initializer}
+    for at, node in reversed([*enumerate(graph.node)]):
+        if node.op_type != "Gemm" or [name in weights for name in node.input[1:]] != [True, True]:
+            continue
+        attributes = {each.name: each for each in node.attribute}
+        is_transposed = "transB" in attributes and attributes["transB"].i
+        channels = weights[node.input[1]].dims[0 if is_transposed else 1]
+        bias, name = numpy_helper.to_array(weights[node.input[2]]), f"{node.output[0]}/bias"
+        if beta := attributes.get("beta"):
+            bias, beta.f = bias * beta.f, 1
+        if bias.ndim < 2 or len(bias) == 1:
+            bias, node.input[2] = np.broadcast_to(bias.ravel(), channels), name
+        else:
+            product = f"{node.output[0]}/product"
+            graph.node.insert(at + 1, helper.make_node("Add", [product, name], node.output, name))
+            node.output[0] = product
+            del node.input[2]
+        graph.initializer.append(numpy_helper.from_array(bias, name))
+    return model
 
 
 def _rounded(array: NDArray[Any], step: Any) -> NDArray[Any]:
