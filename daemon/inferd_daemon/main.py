@@ -68,9 +68,11 @@ def main() -> None:
             from inferd_daemon.config import checking
 
             checking.check(chosen, arguments.config, sources=True)
-            for refusal in checking.refusals(chosen):
+            for refusal in (refusals := [*checking.refusals(chosen)]):
                 print(f"inferd: warning: {refusal}", file=sys.stderr)
-            print(f"{arguments.config or 'The settings'}: no mistake found")
+            partly = f"the daemon can start, but without {len(refusals)} of the repository's models"
+            verdict = partly if refusals else "no mistake found"
+            print(f"{arguments.config or 'The settings'}: {verdict}")
             return
         import uvloop  # Only now, so that `--help` and a mistake in the settings answer quickly.
 

@@ -170,3 +170,14 @@ def test_a_sentence_transformer_without_onnx_is_told_the_export_that_keeps_its_p
 def test_a_repositorys_name_without_its_scheme_gets_a_hint():
     with pytest.raises(inferd.NotFound, match="it is hf://owner/e5-small"):
         sources.resolve("owner/e5-small")
+
+
+@pytest.mark.parametrize(
+    ("beside", "advice"),
+    [("modules.json", "SentenceTransformer"), ("tokenizer.json", "is a reranker.*CrossEncoder")],
+)
+def test_a_text_model_with_no_onnx_file_is_told_its_own_exporter(tmp_path, beside, advice):
+    for name in "model.safetensors", beside:
+        (tmp_path / name).touch()
+    with pytest.raises(inferd.NotFound, match=advice):
+        sources.resolve(tmp_path)

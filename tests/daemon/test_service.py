@@ -132,6 +132,7 @@ def test_checking_the_config_reads_the_repository_too(tmp_path):
     done = check_config(tmp_path, 'model_repository = "models"')
     assert done.returncode == 0
     assert "is a model for 'pytorch'" in done.stderr
+    assert done.stdout.endswith("the daemon can start, but without 1 of the repository's models\n")
 
 
 def check_config(tmp_path, text):

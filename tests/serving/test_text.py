@@ -45,8 +45,9 @@ def letters(daemon, tmp_path_factory):
 def test_each_text_gets_the_vector_that_it_would_get_alone(letters, either_client):
     with pytest.warns(
         UserWarning, match="2 of 10 texts were cut to 24 tokens; the first has the index 8"
-    ):
+    ) as caught:
         found = either_client.embed("letters", TEXTS)
+    assert caught[0].filename == __file__
     assert found.dtype == np.float32
     close(found, vectors(encoder(), TEXTS))
     assert either_client.embed("letters", []).shape == (0, 8)

@@ -1,5 +1,7 @@
 """The calls that run a text model."""
 
+import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -88,7 +90,7 @@ class TextCalls(ModelCalls):
             warnings.warn(
                 f"{len(cut):,} of {len(texts):,} texts were cut to {results[0].max_tokens:,} "
                 f"tokens; the first has the index {cut[0]}",
-                stacklevel=2,
+                stacklevel=_callers_level(),
             )
         values = np.concatenate([np.frombuffer(each.values, np.float32) for each in results])
         return values.reshape(len(texts), results[0].width)
@@ -118,3 +120,11 @@ def _listed(texts: Iterable[str], what: str) -> list[str]:
         if not isinstance(text, str):
             raise InvalidArgument(f"{what} must be text, but item {number} is {text!r:.40}")
     return found
+
+
+def _callers_level() -> int:
+    """The `stacklevel` of the first frame outside the library."""
+    modules = (
+        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1))
+    )
+    return next((n for n, name in enumerate(modules, 1) if not name.startswith("inferd.")), 1)

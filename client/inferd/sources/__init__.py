@@ -38,6 +38,10 @@ _EXPORT = (
     "export the model with `optimum-cli export onnx --model FOLDER_OR_REPOSITORY OUT` or "
     "`torch.onnx.export`, and load the .onnx file"
 )
+_SAVE = (  # Without the bound on transformers, pip 23 searches for many minutes.
+    "run `pip install 'sentence-transformers[onnx]' 'transformers<5'`, export it with "
+    '`{}(NAME, backend="onnx").save(FOLDER)`, and load that folder'
+)
 _CONVERT = "convert it with `python -m tf2onnx.convert`, and load the .onnx file"
 _FOREIGN = (
     _Foreign("safetensors weights", (".safetensors",), rb'.{4}\0{4}\{\s*"', _EXPORT),
@@ -176,15 +180,13 @@ def _choose(place: str, files: list[str]) -> str:
     if found:
         raise InvalidArgument(f"{place} holds several models; name one of {', '.join(found)}")
     if "modules.json" in files:  # Optimum's export would lose its pooling and its length limit.
-        raise NotFound(
-            f"there is no .onnx file in {place}; export it with sentence-transformers[onnx], as "
-            '`SentenceTransformer(NAME, backend="onnx").save(FOLDER)`, and load that folder'
-        )
+        raise NotFound(f"there is no .onnx file in {place}; {_SAVE.format('SentenceTransformer')}")
+    or_reranker = f". If it is a reranker, {_SAVE.format('CrossEncoder')}"
     for foreign in _FOREIGN:
         if other := [name for suffix in foreign.suffixes for name in ending_in(suffix)]:
             raise NotFound(
                 f"there is no .onnx file in {place}, and {PurePosixPath(other[0]).name} looks like "
-                f"{foreign.what}; {foreign.advice}"
+                f"{foreign.what}; {foreign.advice}{or_reranker * ('tokenizer.json' in files)}"
             )
     raise NotFound(f"there is no .onnx file in {place}")
 
