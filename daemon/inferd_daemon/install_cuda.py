@@ -126,7 +126,7 @@ def _has_cuda() -> bool:
 
 
 def _runtime_bounds() -> str:
-    """The versions of onnxruntime that inferd accepts, such as `>=1.31.1`."""
+    """The versions of onnxruntime that inferd accepts, such as `>=1.32.0`."""
     lines = importlib.metadata.requires("inferd") or []
     return next(line.removeprefix(CPU) for line in lines if re.match(rf"{CPU}[<>=!~]", line))
 

@@ -53,6 +53,13 @@ def test_outputs_are_bit_identical_to_the_source_models(client, minilm):
     assert got.tobytes() == small_models.in_process(minilm, feed)["last_hidden_state"].tobytes()
 
 
+def test_prepacked_weights_of_an_odd_size_are_aligned_for_the_kernels(client, name):
+    client.load(small_models.shifts(1, 33), name)
+    x = np.arange(8 * 33, dtype=np.float32).reshape(8, 33)
+
+    assert np.array_equal(client.infer(name, {"x": x})["y"], np.roll(x, 1, axis=1))
+
+
 def test_weights_are_mapped_from_the_cache(daemon, client, name):
     client.load(small_models.matmul(256, seed=11), name)
     folder = daemon.cache_dir / "v1" / client.cache_entries()[0].key
