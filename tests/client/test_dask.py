@@ -195,7 +195,8 @@ def test_a_killed_program_leaves_nothing_on_a_cluster_that_lives_on(cluster, dae
         locks = set(Path(folder).rglob("*.lock"))
         attached = cluster.run(lambda: set(inferd.dask.machine._attached))
         on_scheduler = cluster.run_on_scheduler(held)
-        return locks, attached, on_scheduler, set(private_daemons(cluster)), observer.models()
+        names = {each.name for each in observer.models()}
+        return locks, attached, on_scheduler, set(private_daemons(cluster)), names
 
     code = f"""
 import distributed, inferd.dask, sys
