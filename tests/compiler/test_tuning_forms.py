@@ -132,6 +132,22 @@ def test_static_int8_takes_each_shape_of_bias_that_gemm_does(tmp_path, shape, tr
     np.testing.assert_allclose(y, feeds[0]["x"] @ weights + 10 * bias, atol=1)
 
 
+def test_a_form_that_cannot_be_trimmed_is_not_called_inaccurate(client, name):
+    source = small_models.model(
+        f"""(float[N,L,{SIZE}] x, int64[N,L] mask) => (float[N,L,{SIZE}] y) {{
+            y = MatMul(x, w)
+        }}""",
+        {"w": WEIGHTS["w"]},
+    )
+    client.load(source, name, options={"trim_padding": "mask"})
+    random, mask = np.random.default_rng(0), np.array([[1, 1, 0, 0, 0, 0, 0, 0]])
+    feeds = [{"x": random.standard_normal((1, 8, SIZE), np.float32), "mask": mask} for _ in FEEDS]
+    trials = {t.form: t for t in client.tune(name, feeds, min_cosine=0.9, **QUICK).trials}
+    assert trials["dynamic INT8"].reason == "it cannot be combined with --trim-padding"
+    assert trials["dynamic INT8"].accuracy is None
+    assert trials["static INT8"].accuracy.cosine > 0.99
+
+
 def test_the_winner_is_swapped_in_saved_kept_traced_and_undone(daemon, name, tmp_path):
     client = daemon.connect()
     exact = client.load(mlp(1), name) and answer(client, name)

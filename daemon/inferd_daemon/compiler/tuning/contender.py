@@ -46,6 +46,14 @@ class Contender:
         usual = {number: statistics.median(each) for number, each in repeats.items()}
         return 1e9 / sum(share * usual[sample.number] for sample, share in mix)
 
+    def keeps_padding_unlike(self, other: "Contender") -> bool:
+        """Whether it had to run a call whole for which the other gave zeros at the padding."""
+        own, others = self._runner.trimmer, other._runner.trimmer
+        if not (own and others):
+            return False
+        proofs = (others.proofs.get(cut) for cut, proof in own.proofs.items() if not proof)
+        return any(proof and any(proof.axes) for proof in proofs)
+
     def _each(
         self, samples: Sequence[Sample], work: Callable[[Caller, Sample], T], callers: int
     ) -> list[T]:

@@ -129,6 +129,8 @@ class Trials:
         is_rewrite = entry.candidate.make and not entry.candidate.is_lossy
         samples = [*self.samples.judged, *(self._made_up if is_rewrite else ())]
         change = (verdict := self._judge(entry.contender, samples)).change
+        if change and entry.contender.keeps_padding_unlike(self.own.contender):
+            return replace(trial, reason="it cannot be combined with --trim-padding"), np.inf
         is_lossy, reason = bool(change) or entry.candidate.is_lossy, ""
         if is_lossy:
             if verdict.problem or not self.may_judge_loss:

@@ -179,7 +179,7 @@ def _conclusion(report: TuneReport, dry_run: bool, programs: list[str] | None) -
     if not (best := report.best):
         stored = "" if dry_run or report.cut_short else ", so nothing is stored"
         if any(trial.verdict == "faster" for trial in report.trials):
-            return f"The best of these lost its lead in a last trial{stored}."
+            return f"In a last trial, the best of these did not beat the untuned model{stored}."
         return f"Nothing was reliably faster than the untuned model{stored}."
     users = f" by {', '.join(programs)}" if programs else ""
     fate = "Not stored, as this was a dry run" if dry_run else f"Stored, and in use{users}"
