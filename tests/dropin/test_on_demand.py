@@ -11,6 +11,7 @@ import small_models
 from harness import BIN, is_running, wait_until
 from programs import User, ask, finish
 
+RELU = "import onnxruntime; check(onnxruntime.InferenceSession('relu.onnx'))"
 BUSY = """
 import onnxruntime, threading
 from pathlib import Path
@@ -120,12 +121,17 @@ def test_one_that_cannot_start_leaves_the_model_in_process_and_says_why(user):
     assert "memory_budgit" in err
 
 
-def test_it_keeps_none_of_the_limits_of_the_program_that_started_it(user):
-    code = "import onnxruntime; check(onnxruntime.InferenceSession('relu.onnx'))"
-    limit = "resource.setrlimit(resource.RLIMIT_CPU, (60, 60))"
-    assert "start one with `inferd`" in user.python(f"import resource; {limit}; {code}")[1]
+@pytest.mark.parametrize("limit", ["CPU", "AS", "DATA", "FSIZE"])
+@pytest.mark.parametrize("is_leader", [False, True])
+def test_a_program_with_a_hard_limit_starts_none(user, limit, is_leader):
+    limits = f"import resource; resource.setrlimit(resource.RLIMIT_{limit}, (1 << 40, 1 << 40))"
+    code = f"{'os.setsid(); ' * is_leader}{limits}; {RELU}"
+    assert "start one with `inferd`" in user.python(code)[1]
     assert not user.daemon_pid
+
+
+def test_it_keeps_none_of_the_soft_limits_of_the_program_that_started_it(user):
     pinned = "os.sched_setaffinity(0, [0]); resource.setrlimit(resource.RLIMIT_CPU, (60, -1))"
-    assert user.python(f"import resource; {pinned}; {code}") == ("", "")
+    assert user.python(f"import resource; {pinned}; {RELU}") == ("", "")
     assert os.sched_getaffinity(user.daemon_pid) >= os.sched_getaffinity(0)
     assert resource.prlimit(user.daemon_pid, resource.RLIMIT_CPU) == (-1, -1)

@@ -8,7 +8,6 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -124,7 +123,7 @@ def _start(address: UnixAddress) -> None:
     with on_demand.starting():
         if not address.probe():
             return
-        if limit := _lasting_limit():
+        if limit := _hard_limit():
             raise Unavailable(
                 f"no daemon is running, and none was started, since it would inherit this "
                 f"process's {limit}; start one with `inferd`"
@@ -150,16 +149,12 @@ def _start(address: UnixAddress) -> None:
         raise Unavailable(f"no daemon answers, and one did not start: {detail or f'see {log}'}")
 
 
-def _lasting_limit() -> str:
-    """One that a daemon could not lift. What holds for the whole login session is no objection."""
+def _hard_limit() -> str:
+    """One that a daemon could not lift, and would pass on to every program that uses it."""
     resource = late_import("resource")
     for name, what in on_demand.LIMITS.items():
-        with suppress(OSError):  # The session's leader has gone, or is another user's.
-            own, usual = (
-                resource.prlimit(p, getattr(resource, name))[1] for p in (0, os.getsid(0))
-            )
-            if own not in (usual, resource.RLIM_INFINITY):
-                return f"limit on {what}"
+        if resource.getrlimit(getattr(resource, name))[1] != resource.RLIM_INFINITY:
+            return f"limit on {what}"
     return ""
 
 
