@@ -179,13 +179,14 @@ def test_the_winner_is_swapped_in_saved_kept_traced_and_undone(daemon, name, tmp
 
 
 def test_one_bad_input_rejects_a_form_and_a_dry_run_stores_nothing(daemon, client, name):
-    client.load(mlp(), name)
+    linear = f"(float[N,{SIZE}] x) => (float[N,{SIZE}] y) {{ y = MatMul(x, w) }}"
+    client.load(small_models.model(linear, {"w": WEIGHTS["w"] / 11}), name)
     stored, odd = find(daemon.state_dir, "blobs/*"), {"x": FEEDS[0]["x"] * 1e4}
     usual = client.tune(name, FEEDS, max_error=0.2, dry_run=True, **QUICK)
     assert 0 < usual.best.accuracy.error <= 0.2
     assert find(daemon.state_dir, "blobs/*") == stored
     report = client.tune(name, [*FEEDS, odd], max_error=0.2, dry_run=True, **QUICK)
-    assert report.trials[0].reason == "its error is over 0.2"
+    assert {trial.reason for trial in report.trials if trial.form} == {"its error is over 0.2"}
 
 
 def test_the_most_harmful_node_stays_in_float(client, name):
