@@ -85,6 +85,14 @@ def cosine(a, b):
     return float(a.ravel() @ b.ravel() / np.linalg.norm(a) / np.linalg.norm(b))
 
 
+def findings(client, name, feed):
+    """From several runs, since in a single one a stall of any node would hide them."""
+    with client.trace(name) as capture:
+        for _ in range(4):
+            client.infer(name, feed)
+    return {each.kind: each for each in client.pull_trace(capture.id).report().findings}
+
+
 def answer(client, name):
     return client.infer(name, FEEDS[0])["y"]
 
@@ -284,8 +292,8 @@ def test_the_findings_on_minilm_lead_to_fusions_that_are_exact_for_any_mask(
     ids = np.arange(2000, 2032).reshape(2, 16)
     feed = {"input_ids": ids, "attention_mask": 1 + 0 * ids, "token_type_ids": 0 * ids}
     holes = feed | {"attention_mask": ids % 3 // 2}
-    before, exact = client.load(minilm, name), client.infer(name, holes)["last_hidden_state"]
-    found = {each.kind: each for each in client.profile(name, feed)[1].report().findings}
+    before = client.load(minilm, name)
+    exact, found = client.infer(name, holes)["last_hidden_state"], findings(client, name, feed)
     assert "in 6 places" in found["unfused_attention"].message
     assert f"model tune {name} --inputs TRACE --min-cosine" in found["precision"].advice
     assert client.tune(name, feed, **QUICK).best.form == "fusions"
@@ -293,7 +301,20 @@ def test_the_findings_on_minilm_lead_to_fusions_that_are_exact_for_any_mask(
     after = client.model(name)
     assert (after.producer, after.outputs) == (before.producer, before.outputs)
     assert after.batching.enabled
-    assert [f.kind for f in client.profile(name, feed)[1].report().findings] == ["precision"]
+    assert [*findings(client, name, feed)] == ["precision"]
+
+
+def test_attention_that_the_tools_do_not_know_is_named(client, name):
+    source = small_models.model(
+        """(float[N,4,4] x) => (float[N,4,4] y) {
+            scores = MatMul(x, x)  shares = Softmax(scores)  y = MatMul(shares, x)
+        }"""
+    )
+    client.load(source, name)
+    report = client.tune(name, {"x": np.ones((1, 4, 4), np.float32)}, **QUICK)
+    assert "Its attention was not fused" in report.notes[0]
+    client.load(mlp(), name)
+    assert "attention" not in str(client.tune(name, FEEDS[0], **QUICK).notes)
 
 
 def test_a_plugin_that_lists_the_cpu_is_tried_and_served(daemon, start_daemon, optional, quantized):
@@ -332,6 +353,8 @@ def test_only_the_named_programs_get_a_lossy_form_or_trimming(daemon, client, ca
         name = exact.split()[0]
         with pytest.raises(inferd.InvalidArgument, match=r"--program NAME.*program1\.py"):
             client.tune(name, FEEDS, min_cosine=0.9)
+        mistyped = ctl("model", "tune", name, "--program", "ruogh", "--budget", "1ms")
+        assert "only if a program of that name runs" in mistyped.err
         client.tune(name, FEEDS, min_cosine=0.9, programs="rough", **QUICK)
         lossy = ask(named, line)
         assert lossy != exact == ask(other, line)

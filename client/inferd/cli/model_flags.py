@@ -33,7 +33,8 @@ def note_unknown_programs(model: Model, programs: list[str] | None) -> None:
     if unknown := [name for name in programs or () if name not in model.used_by]:
         output.note(
             f"No program called {', '.join(unknown)} has used {model.name} since the daemon "
-            f"started; those that have are: {', '.join(model.used_by) or 'none'}"
+            f"started; those that have are: {', '.join(model.used_by) or 'none'}. "
+            "This takes effect only if a program of that name runs."
         )
 
 

@@ -43,15 +43,18 @@ def padding(evidence: Evidence) -> Iterator[Finding]:
     )
 
 
-def unfused_attention(evidence: Evidence) -> Iterator[Finding]:
-    """Find each softmax that lies between two products of activations."""
-    edges, names, count = evidence.edges, set[str](), 0
-    for node in edges.nodes.values() if not evidence.tuning else ():
+def attentions(edges: Edges) -> Iterator[tuple[Node, ...]]:
+    """The steps of each softmax that lies between two products of activations."""
+    for node in edges.nodes.values():
         if _multiplies_activations(node, edges) and (late := _back_to(node, {"Softmax"}, edges)):
             early = _back_to(late[-1], _PRODUCTS, edges)
             if early and _multiplies_activations(early[-1], edges):
-                names.update(each.name for each in (node, *late, *early))
-                count += 1
+                yield node, *late, *early
+
+
+def unfused_attention(evidence: Evidence) -> Iterator[Finding]:
+    found = [] if evidence.tuning else [*attentions(evidence.edges)]
+    names, count = {node.name for steps in found for node in steps}, len(found)
     if evidence.matters(nodes := [row for row in evidence.nodes if row.node in names]):
         yield evidence.finding(
             "unfused_attention",

@@ -11,7 +11,9 @@ import onnx
 from onnx import ModelProto
 
 from inferd import names
+from inferd.analysis.findings.tuning import attentions
 from inferd.analysis.graph import onnx_models
+from inferd.analysis.graph.structure import Edges
 from inferd.errors import FailedPrecondition
 from inferd.types import Progress, Trial, TuneReport, Tuning
 from inferd_daemon.compiler import reading
@@ -152,6 +154,11 @@ class _Search:
             trial = self._hold_form("fusions", partial(forms.copy_of, fused), is_lossy=False).trial
             if trial.verdict != "rejected":
                 bases["fusions + "] = fused
+        elif any(attentions(Edges(onnx_models.from_onnx(plain.graph)))):
+            self._notes.append(
+                "Its attention was not fused, since onnxruntime's tools do not know how this graph "
+                "lays it out."
+            )
         if not self._trials.may_judge_loss:
             return
         if not on_cpu:

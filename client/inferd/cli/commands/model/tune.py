@@ -102,6 +102,7 @@ def tune(
             model = client.reset_tuning(name, programs=programs or ())
             return output.result(model, f"{name} now runs untuned", as_json)
         model, given = client.model(name), inputs.file_of_all
+        note_unknown_programs(model, programs)
         feeds: list[Any]
         if model.text and given and given.suffix.lower() in TEXT_SUFFIXES:
             feeds, made_up = read_texts(given, pairs=model.text.task == "rerank"), list[str]()
@@ -128,7 +129,6 @@ def tune(
             dry_run=dry_run,
             progress=progress,
         )
-    note_unknown_programs(model, programs)
     if as_json:
         return output.json(report)
     callers, calls = (
@@ -181,8 +181,8 @@ def _conclusion(report: TuneReport, dry_run: bool, programs: list[str] | None) -
         if any(trial.verdict == "faster" for trial in report.trials):
             return f"In a last trial, the best of these did not beat the untuned model{stored}."
         return f"Nothing was reliably faster than the untuned model{stored}."
-    users = f" by {', '.join(programs)}" if programs else ""
-    fate = "Not stored, as this was a dry run" if dry_run else f"Stored, and in use{users}"
+    kept = f"Stored for {', '.join(programs)}" if programs else "Stored, and in use"
+    fate = "Not stored, as this was a dry run" if dry_run else kept
     return f"{fate}: {_label(best)}, {best.speed:.2f} times as fast."
 
 
