@@ -81,6 +81,7 @@ def test_a_folder_with_no_model_or_with_several_is_explained(client, tmp_path):
         ("", inferd.InvalidArgument, "not a file, a folder or hf://"),
         ("a\0b", inferd.InvalidArgument, "not a file, a folder or hf://"),
         ("s3://bucket/model.onnx", inferd.InvalidArgument, "not a file, a folder or hf://"),
+        ("https://huggingface.co/a/b/tree/main", inferd.InvalidArgument, r"write hf://a/b\["),
         ("hf://owner", inferd.InvalidArgument, "write hf://OWNER/REPO"),
         ("/dev/null", inferd.InvalidArgument, "not a regular file"),
         (b"", inferd.LoadFailed, "is empty"),

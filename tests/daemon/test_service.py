@@ -135,6 +135,19 @@ def test_checking_the_config_reads_the_repository_too(tmp_path):
     assert done.stdout.endswith("the daemon can start, but without 1 of the repository's models\n")
 
 
+@pytest.mark.parametrize(
+    ("file", "repository", "says"),
+    [
+        ("churn.onnx", "models", "models/m/1/model.onnx: No such file"),
+        ("model.onnx", "models/m", "models/m/1 is a version; name the folder above"),
+    ],
+)
+def test_checking_the_config_finds_a_misplaced_model(tmp_path, file, repository, says):
+    (tmp_path / "models/m/1").mkdir(parents=True)
+    (tmp_path / "models/m/1" / file).touch()
+    assert says in check_config(tmp_path, f'model_repository = "{repository}"').stderr
+
+
 def check_config(tmp_path, text):
     (tmp_path / "inferd.toml").write_text(text)
     command = [BIN / "inferd", "--config", "inferd.toml", "--check-config"]

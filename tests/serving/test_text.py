@@ -183,6 +183,12 @@ def test_what_is_not_implemented_is_refused(client, name, tmp_path, files, words
     assert client.load(tmp_path / "onnx/model.onnx", name).text is None
 
 
+def test_pooling_a_reranker_names_the_cure(client, name, tmp_path):
+    client.load(text_models.reranker(tmp_path), name, pooling="mean")
+    with pytest.raises(inferd.FailedPrecondition, match="a reranker takes no --pooling"):
+        client.rerank(name, "a", ["b"])
+
+
 def test_a_broken_tokenizer_leaves_the_old_version_serving(client, name, tmp_path):
     client.load(folder(tmp_path), name)
     (tmp_path / "tokenizer.json").write_text("{}")

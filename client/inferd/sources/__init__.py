@@ -93,6 +93,8 @@ def resolve(source: ModelSource) -> Source:
     text = str(os.fspath(source))
     if text.startswith(hub.SCHEME):
         return _from_hub(text)
+    if page := re.match(r"https://huggingface\.co/([\w.-]+/[\w.-]+)", text):
+        raise InvalidArgument(f"{text!r} is a web address; write hf://{page[1]}[/FILE]")
     if "://" in text or "\0" in text or not text:
         raise InvalidArgument(f"{text!r} is not a file, a folder or hf://OWNER/REPO/FILE")
     path = _absolute(text)

@@ -100,7 +100,8 @@ def refusals(settings: Settings) -> Iterator[str]:
 
     for folder in folders(settings.model_repository):
         try:
-            reading.read(folder)
+            for path in reading.read(folder).versions.values():
+                _require(path)
         except (Error, OSError) as error:
             yield str(error)
 

@@ -33,6 +33,8 @@ def problem_of(text: TextModel, description: Description) -> str:
     if all(spec.name != "input_ids" for spec in description.inputs):
         return "it has no input 'input_ids'"
     if not output_of(text, description):
+        outputs = [spec.name for spec in description.outputs]
         wanted = "one score for each pair" if text.task == "rerank" else "a vector for each token"
-        return f"it has no output that is clearly {wanted}"
+        cure = "; a reranker takes no --pooling" * (text.task != "rerank" and "logits" in outputs)
+        return f"it has no output that is clearly {wanted}{cure}"
     return ""

@@ -79,6 +79,8 @@ def read(folder: Path) -> Entry:
         numbers = [number for number in numbers if number in policy.specific.versions]
     elif not policy.HasField("all"):
         numbers = numbers[: policy.latest.num_versions or 1]
+    if not found and (folder / "model.onnx").exists() and folder.name.isdigit():
+        raise LoadFailed(f"{folder} is a version; name the folder above {folder.parent} instead")
     if not numbers:
         raise LoadFailed(f"{folder} has no version to serve, such as 1/model.onnx")
     file = config.default_model_filename or "model.onnx"
