@@ -2,13 +2,14 @@
 
 import signal
 import subprocess
+from collections import Counter
 from contextlib import closing
 from functools import partial
 
 import numpy as np
 import onnx
 import pytest
-from onnxruntime import InferenceSession, quantization
+from onnxruntime import InferenceSession, SessionOptions, quantization
 
 import inferd
 import quantized_models
@@ -138,6 +139,26 @@ def test_static_int8_takes_each_shape_of_bias_that_gemm_does(tmp_path, shape, tr
     assert onnx.TensorProto.INT8 in {each.data_type for each in made.graph.initializer}
     (y,) = InferenceSession(made.SerializeToString()).run(None, feeds[0])
     np.testing.assert_allclose(y, feeds[0]["x"] @ weights + 10 * bias, atol=1)
+
+
+@pytest.mark.parametrize(("operator", "rest"), [("Conv", (1, 1)), ("Gemm", ())])
+def test_a_node_that_is_kept_in_float_is_run_in_float(tmp_path, operator, rest):
+    random, shape = np.random.default_rng(0), [2, 64, *rest]
+    source = small_models.model(
+        f"""(float{shape} x) => (float{shape} y) {{
+            [first] a = Op(x, u)  [middle] b = Op(a, v)  c = Relu(b)  [next] d = Op(c, w)
+            [last] y = Op(d, z)
+        }}""".replace("Op", operator),
+        {name: random.standard_normal((64, 64, *rest), np.float32) for name in "uvwz"},
+    )
+    feeds = [{"x": random.standard_normal(shape, np.float32)} for _ in range(8)]
+    recipe = Recipe(inferd.ModelOptions(), providers.find("cpu", {}))
+    quantizer = Quantizer(onnx.load_from_string(source), feeds, recipe, tmp_path / "forms")
+    made = quantizer.quantize(Quantization("static INT8", in_float=("middle",)))
+    (options := SessionOptions()).optimized_model_filepath = str(tmp_path / "run.onnx")
+    InferenceSession(made.SerializeToString(), options)
+    kinds = Counter(node.op_type for node in onnx.load(tmp_path / "run.onnx").graph.node)
+    assert kinds[operator] + kinds[f"Fused{operator}"] == 1
 
 
 def test_a_form_that_cannot_be_trimmed_is_not_called_inaccurate(client, name):

@@ -105,7 +105,7 @@ class Quantizer:
             }
             if opset < _PER_CHANNEL_OPSET:
                 model = onnx.version_converter.convert_version(model, _PER_CHANNEL_OPSET)
-            onnx.save(_with_plain_biases(model), source)
+            onnx.save(_keeping_in_float(_with_plain_biases(model), way.in_float), source)
             # Between convolutions all stays in integers, which would ruin a transformer.
             kinds = Counter(node.op_type for node in self._nodes(way))
             reach: dict[str, Any] = {"nodes_to_exclude": [*way.in_float, *self._head()]}
@@ -237,6 +237,21 @@ def _with_plain_biases(model: ModelProto) -> ModelProto:
             node.output[0] = product
             del node.input[2]
         graph.initializer.append(numpy_helper.from_array(bias, name))
+    return model
+
+
+def _keeping_in_float(model: ModelProto, names: Sequence[str]) -> ModelProto:
+    """Put a Sum of one term after each of these nodes.
+
+    On loading, onnxruntime gives a float Conv or Gemm between quantized tensors INT8 weights after
+    all, with one scale for every channel. It does not look past a Sum, nor remove it.
+    """
+    graph = model.graph
+    for at, node in reversed([*enumerate(graph.node)]):
+        if node.name in names and node.op_type in ("Conv", "Gemm"):
+            exact = f"{node.output[0]}/float"
+            graph.node.insert(at + 1, helper.make_node("Sum", [exact], node.output, exact))
+            node.output[0] = exact
     return model
 
 
