@@ -5,14 +5,14 @@ every ratio is near enough to ten.
 """
 
 import os
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, redirect_stdout
 from functools import partial
 from pathlib import Path
+
+import numpy as np
 
 import growth_inputs
 import inferd
@@ -30,7 +30,7 @@ Timer = Callable[[], float]
 def measure(quick: bool) -> Iterator[Section]:
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
     with tempfile.TemporaryDirectory(prefix="inferd-bench-") as name:
-        folder, rounds = Path(name), 1 if quick else 2
+        folder, rounds = Path(name), 1 if quick else 3
         yield graph(folder, 10 if quick else 500, rounds)
         yield from traces(folder, 2 if quick else 30, rounds)
         yield from daemons(folder, 2 if quick else 30, rounds)
@@ -50,7 +50,7 @@ def traces(folder: Path, runs: int, rounds: int) -> Iterator[Section]:
             for index, size in enumerate([(1, 1, 5), (3, 100, runs), (30, 100, runs)])
         ]
     usual = f"3 models, with 200 nodes and {runs} runs each"
-    timers = [partial(_in_process, "trace", "report", str(file)) for file in files]
+    timers = [partial(_command, "trace", "report", file) for file in files]
     yield _compare("trace report", usual, timers, rounds)
     timers = [partial(_command, "trace", "diff", file, file) for file in files]
     yield _compare("trace diff", usual, timers, rounds)
@@ -59,12 +59,12 @@ def traces(folder: Path, runs: int, rounds: int) -> Iterator[Section]:
 def daemons(folder: Path, models: int, rounds: int) -> Iterator[Section]:
     settings = [growth_inputs.settings(folder / f"models{n}", n) for n in (1, models, 10 * models)]
     starts, usual = [partial(_start, each) for each in settings], f"{models} configured models"
-    yield _compare("a first start, which compiles", usual, starts, 1, repeats=1)
+    yield _section("a first start, which compiles", usual, *(start() for start in starts))
     yield _compare("a later start", usual, starts, rounds)
     with ExitStack() as stack:
         addresses = [_serve(stack, each) for each in settings]
-        timers = [partial(_in_process, "model", "list", "--address", each) for each in addresses]
-        yield _compare("model list", usual, timers, 10 * rounds)
+        timers = [partial(_command, "model", "list", "--address", each) for each in addresses]
+        yield _compare("model list", usual, timers, 3 * rounds)
 
 
 def history(folder: Path, minutes: int, rounds: int) -> Section:
@@ -80,18 +80,23 @@ def history(folder: Path, minutes: int, rounds: int) -> Section:
         return _compare("history", f"2 models, for {minutes:,} minutes", timers, rounds)
 
 
-def _compare(
-    title: str, usual_size: str, timers: Sequence[Timer], rounds: int, repeats: int = 3
-) -> Section:
-    """The three sizes take turns, and the fastest time of each counts, since noise only adds.
+def _compare(title: str, usual_size: str, timers: Sequence[Timer], rounds: int) -> Section:
+    """The machine's speed drifts, so each long run is set against the short ones around it."""
 
-    A round repeats the two small sizes, whose difference is the most easily disturbed.
-    """
+    def short_runs() -> list[list[float]]:
+        return [[timers[0](), timers[1]()] for _ in range(rounds)]
+
     announce(title)
-    times: list[list[float]] = [[], [], []]
-    for size in ([0, 1] * repeats + [2]) * rounds:
-        times[size].append(timers[size]())
-    fixed, usual, tenfold = map(min, times)
+    timers[0]()  # It pays for the imports.
+    times, before = [], short_runs()
+    for _ in range(rounds):
+        tenfold, after = timers[2](), short_runs()
+        times.append([*np.mean(before + after, axis=0), tenfold])
+        before = after
+    return _section(title, usual_size, *np.mean(times, axis=0))
+
+
+def _section(title: str, usual_size: str, fixed: float, usual: float, tenfold: float) -> Section:
     named = {"its fixed cost": fixed, usual_size: usual, "ten times that": tenfold}
     figures = [Figure(label, value, format_duration(value)) for label, value in named.items()]
     label = "their ratio, less the fixed cost"
@@ -101,18 +106,10 @@ def _compare(
 
 
 def _command(*words: str | Path) -> float:
-    start = time.perf_counter()
-    program = Path(sys.executable).with_name("infer-ctl")
-    if subprocess.run([program, *words], stdout=subprocess.DEVNULL, check=False).returncode:
-        raise BenchmarkError(f"infer-ctl {words[0]} failed; see its messages above")
-    return time.perf_counter() - start
-
-
-def _in_process(*words: str) -> float:
-    """For a command that takes less time than Python's start varies by."""
+    """It runs in this process, since Python's start varies by as much as a usual size takes."""
     start = time.perf_counter()
     with Path(os.devnull).open("w") as nowhere, redirect_stdout(nowhere):
-        if infer_ctl(words):
+        if infer_ctl([*map(str, words)]):
             raise BenchmarkError(f"infer-ctl {words[0]} failed; see its messages above")
     return time.perf_counter() - start
 
