@@ -11,6 +11,7 @@ from msgspec.structs import replace
 import small_models
 from harness import infer_ctl
 from inferd.analysis.history.explanation import explain
+from inferd.analysis.history.stretches import Stretch
 from inferd_daemon.engine.history.contention import Contention, Runs
 from inferd_daemon.history.store import _by_the_minute
 from made_history import START, Writer, calls
@@ -148,6 +149,14 @@ def test_a_step_of_late_calls_is_slow():
         writer.steps[number] = replace(step, encoded_detail=detail, **none)
     (found,) = incidents(writer)
     assert (found.causes[0].kind, found.errors) == ("larger_inputs", found.calls)
+
+
+def test_a_late_call_counts_though_its_error_fell_in_another_step():
+    writer = Writer().add(1, LONG)
+    (step,) = writer.steps
+    detail = replace(step.detail, late=step.latencies).encode()
+    apart = replace(step, calls=0, encoded_latencies=msgpack.encode({}), encoded_detail=detail)
+    assert Stretch([apart]).p99_us == Stretch([step]).p99_us > 0
 
 
 @pytest.mark.parametrize(

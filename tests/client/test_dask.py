@@ -241,6 +241,7 @@ def test_chunks_are_cut_to_suit_the_model_and_the_cluster_and_need_an_open_model
         late = model.map_array(da.from_array(X[:24, 0], 10))["y"]
         assert late.chunks == ((8, 12, 4),)
         assert_array_equal(late.compute(), -X[:24, 0])
+        cluster.wait_for_workers(2)  # Earlier tests kill some, and each has its share of chunks.
         assert model.map_array(X[:64, 0])["y"].chunks == ((8,) * 8,)
         with pytest.raises(inferd.InvalidArgument, match="takes 4 rows a call"):
             model.map_array(X[:6, 0])

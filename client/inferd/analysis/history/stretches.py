@@ -56,10 +56,9 @@ class Stretch:
 
     @cached_property
     def latencies(self) -> Counter[int]:
-        """With those of the late calls."""
-        return sum(
-            (Counter(s.detail.late) for s in self.steps if s.errors), record.pooled(self.steps)
-        )
+        """With those of the late calls, whose errors may be counted a step apart."""
+        late = (Counter(step.detail.late) for step in self.steps if step.detail.late)
+        return sum(late, record.pooled(self.steps))
 
     @cached_property
     def spread(self) -> list[float]:
